@@ -24,7 +24,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 NAMES = "GLM-4.7-Flash GLM-4.5-Air GLM-4.7 GLM-4.7-FP8 GLM-5.2 GLM-5-FP8 Qwen3-0.6B Qwen3-30B-A3B MiniMax-M2".split()
-NAMES += "GLM-4-9B-0414 SmolLM2 GLM-4.7-Flash-yarn Qwen3-0.6B-yarn".split()
+NAMES += "GLM-4-9B-0414 SmolLM2 SmolLM3-3B GLM-4.7-Flash-yarn Qwen3-0.6B-yarn".split()
 DENSE = {
     "vocab_size": 0,
     "hidden_size": 0,
@@ -86,6 +86,7 @@ def shrink(config: dict, tokenizer: dict, pick: Callable[[list[int]], int], wide
     """The published config at a small size."""
     latent, fp8 = "kv_lora_rank" in config, "quantization_config" in config
     kv_heads, layers = 2, config.get("first_k_dense_replace", 0) + pick([2, 3])
+    layers += config.get("no_rope_layer_interval", 0)  # so that a layer without RoPE lies among the others
     heads, head_dim = (pick([3, 5]) if latent else kv_heads * pick([2, 3])), 32
     sizes = {
         "hidden_size": 160 if fp8 else pick([64, 96]),

@@ -26,6 +26,8 @@ pub struct Config {
     pub rotary_dim: usize,
     pub rope_interleave: Option<bool>,
     pub rope_parameters: RopeParameters,
+    pub no_rope_layers: Option<Vec<u8>>,
+    pub no_rope_layer_interval: Option<usize>,
 
     pub q_lora_rank: usize,
     pub kv_lora_rank: usize,

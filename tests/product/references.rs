@@ -63,6 +63,7 @@ references! {
     glm4: "GLM-4-9B-0414", BOTH;
     glm_moe_dsa: "GLM-5.2", BOTH;
     llama: "SmolLM2", BOTH;
+    smollm3: "SmolLM3-3B", BOTH;
     qwen3: "Qwen3-0.6B", BOTH;
     qwen3_moe: "Qwen3-30B-A3B", BOTH;
     minimax_m2: "MiniMax-M2", [""];

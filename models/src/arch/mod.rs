@@ -8,6 +8,7 @@ mod llama;
 mod minimax_m2;
 mod qwen3;
 mod qwen3_moe;
+mod smollm3;
 
 use crate::kv_cache::KvLayout;
 use crate::layers::{Block, Rotary};
@@ -23,6 +24,7 @@ const ALL: &[&Architecture] = &[
     &minimax_m2::ARCHITECTURE,
     &qwen3::ARCHITECTURE,
     &qwen3_moe::ARCHITECTURE,
+    &smollm3::ARCHITECTURE,
 ];
 
 pub struct Architecture {

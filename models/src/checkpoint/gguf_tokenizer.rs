@@ -33,7 +33,7 @@ pub struct Dialect {
 
 const DIALECTS: &[Dialect] = &[
     Dialect {
-        names: &["glm4", "glm5", "llama-bpe"],
+        names: &["glm4", "glm5", "llama-bpe", "smaug-bpe"],
         splits: &[GLM],
         ignore_merges: true,
         composes_unicode: false,

@@ -28,6 +28,7 @@ pub struct GroupedAttention {
     v_proj: Linear,
     o_proj: Linear,
     head_dim: usize,
+    rotates: bool,
     keys: RowsId,
     values: RowsId,
 }
@@ -51,9 +52,15 @@ impl GroupedAttention {
             v_proj: w.linear("self_attn.v_proj", kv_heads * head_dim, width)?,
             o_proj: w.linear("self_attn.o_proj", width, heads * head_dim)?,
             head_dim,
+            rotates: true,
             keys: layout.declare(kv_heads, head_dim),
             values: layout.declare(kv_heads, head_dim),
         })
+    }
+
+    /// For a layer with no position embedding (NoPE).
+    pub fn without_rope(self) -> Self {
+        Self { rotates: false, ..self }
     }
 }
 
@@ -70,8 +77,12 @@ impl Projection {
 impl SelfAttention for GroupedAttention {
     fn forward(&self, x: &Tensor, pass: &mut Pass) -> Result<Tensor> {
         let heads = |y: Tensor| y.reshape((x.dim(0)?, (), self.head_dim));
-        let q = pass.angles.rotate(&heads(self.q_proj.forward(x)?)?)?;
-        let k = pass.angles.rotate(&heads(self.k_proj.forward(x)?)?)?;
+        let mut q = heads(self.q_proj.forward(x)?)?;
+        let mut k = heads(self.k_proj.forward(x)?)?;
+        if self.rotates {
+            q = pass.angles.rotate(&q)?;
+            k = pass.angles.rotate(&k)?;
+        }
         pass.cache[self.keys].write(&k, pass.step)?;
         pass.cache[self.values].write(&heads(self.v_proj.forward(x)?)?, pass.step)?;
 
