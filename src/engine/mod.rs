@@ -2,6 +2,7 @@
 
 mod metrics;
 mod pages;
+mod pulse;
 mod scheduler;
 mod sequence;
 
@@ -18,6 +19,7 @@ pub use sequence::{Client, Cost, Job, Prewarm};
 use crate::cache::Disk;
 use crate::{Error, Result};
 use pages::Pages;
+use pulse::Pulse;
 use scheduler::Scheduler;
 
 #[derive(Clone, Copy)]
@@ -40,6 +42,7 @@ pub struct Engine {
     commands: Arc<Mutex<Option<flume::Sender<Command>>>>,
     thread: Mutex<Option<JoinHandle<()>>>,
     config: EngineConfig,
+    pulse: Arc<Pulse>,
     pub metrics: Arc<Metrics>,
 }
 
@@ -64,20 +67,43 @@ impl Engine {
         let pages = Pages::new(model.new_cache(config.pages).map_err(Error::load)?, config.pages, disk);
         let scheduler = Scheduler::new(model, pages, config, metrics.clone());
         let thread = std::thread::Builder::new().name("engine".into()).stack_size(16 << 20);
-        let thread = thread.spawn(move || scheduler.run(&{ mailbox }.inbox)).map_err(Error::load)?;
-        Ok(Self { commands, thread: Mutex::new(Some(thread)), config, metrics })
+        let pulse = Arc::<Pulse>::default();
+        let watched = pulse.clone();
+        let thread =
+            thread.spawn(move || scheduler.run(&{ mailbox }.inbox, &watched)).map_err(Error::load)?;
+        Ok(Self { commands, thread: Mutex::new(Some(thread)), config, pulse, metrics })
     }
 
     pub fn submit(&self, job: Job) -> Result<()> {
+        self.submit_all(vec![job])
+    }
+
+    /// Queues the choices of one request, all or none.
+    pub fn submit_all(&self, jobs: Vec<Job>) -> Result<()> {
         if !self.is_alive() {
             return Err(Error::Stopped);
         }
         let room = self.config.max_running.saturating_add(self.config.max_queue) as u64;
+        let count = jobs.len() as u64;
+        if count > room {
+            let fix = "ask for fewer, or restart with a larger `--max-queue`";
+            return Err(Error::invalid("n", format_args!("asks for {count} replies, but {room} fit; {fix}")));
+        }
         self.metrics
             .open
-            .fetch_update(Relaxed, Relaxed, |open| (open < room).then_some(open + 1))
+            .fetch_update(Relaxed, Relaxed, |open| (open + count <= room).then_some(open + count))
             .map_err(|_| Error::Busy)?;
-        self.send(Command::Run(job))
+        jobs.into_iter().try_for_each(|job| self.send(Command::Run(job)))
+    }
+
+    /// Replies that are running or waiting.
+    pub fn open_requests(&self) -> usize {
+        self.metrics.open.load(Relaxed) as usize
+    }
+
+    /// False once the thread has ended, or is stuck in a step.
+    pub fn is_stepping(&self) -> bool {
+        self.is_alive() && !self.pulse.is_stuck(std::time::Instant::now())
     }
 
     fn send(&self, command: Command) -> Result<()> {

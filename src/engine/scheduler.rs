@@ -65,7 +65,7 @@ impl Scheduler {
         }
     }
 
-    pub fn run(mut self, inbox: &flume::Receiver<Command>) {
+    pub fn run(mut self, inbox: &flume::Receiver<Command>, pulse: &super::Pulse) {
         let mut idle_watchers = Vec::new();
         'serving: loop {
             self.pages.save_some();
@@ -87,12 +87,12 @@ impl Scheduler {
             }
             self.drop_abandoned();
             if self.running.is_empty() && self.waiting.is_empty() {
-                self.prewarm();
+                pulse.watch(|| self.prewarm());
             } else {
                 self.pause_prewarm();
                 self.admit();
                 let chunks = self.plan();
-                self.step(&chunks);
+                pulse.watch(|| self.step(&chunks));
             }
         }
         self.pause_prewarm();
@@ -124,7 +124,8 @@ impl Scheduler {
                 break;
             }
             self.running.extend(self.waiting.pop_front().map(|mut sequence| {
-                sequence.admitted.get_or_insert_with(Instant::now);
+                let admitted = *sequence.admitted.get_or_insert_with(Instant::now);
+                sequence.cost.queue_time = admitted - sequence.arrived;
                 sequence
             }));
         }

@@ -33,6 +33,8 @@ pub struct Job {
 pub struct Cost {
     /// Prompt tokens that were computed for this request.
     pub prefilled: usize,
+    /// From its arrival until it first ran.
+    pub queue_time: Duration,
     pub prefill_time: Duration,
     pub generation_time: Duration,
     /// Steps that added one token, and their time.
@@ -48,6 +50,7 @@ pub struct Sequence {
     pub wanted_from: usize,
     pub client: Box<dyn Client>,
     pub cost: Cost,
+    pub arrived: Instant,
     pub admitted: Option<Instant>,
 }
 
@@ -60,6 +63,7 @@ impl Sequence {
             tokens: job.prompt,
             client: job.client,
             cost: Cost::default(),
+            arrived: Instant::now(),
             admitted: None,
         }
     }
