@@ -62,6 +62,8 @@ pub struct Reply {
     pub thinking: Thinking,
     /// Why a known conversation had to be prefilled again, if it had.
     pub cache_miss: Option<CacheMiss>,
+    /// How many calls were cut off or broken beyond repair. Their text is in the message's content.
+    pub broken_calls: usize,
 }
 
 /// Why a reply ended.
@@ -90,6 +92,8 @@ pub struct Usage {
     pub completion_tokens: usize,
     /// The part of that inside the reasoning.
     pub reasoning_tokens: usize,
+    /// How long the request waited before its first step.
+    pub queue_time: Duration,
     /// From leaving the queue to the first token.
     pub prefill_time: Duration,
     /// From the first token to the last.
@@ -118,15 +122,17 @@ pub struct Thinking {
     pub note: Option<String>,
 }
 
+pub(crate) type Draft = MessageBuilder;
+
 /// Folds events into a message.
 #[derive(Clone)]
-pub(crate) struct Draft {
+pub(crate) struct MessageBuilder {
     pub message: Message,
     open_call: Option<ToolCall>,
     started_calls: usize,
 }
 
-impl Draft {
+impl MessageBuilder {
     pub fn new() -> Self {
         Self { message: Message::assistant(""), open_call: None, started_calls: 0 }
     }

@@ -33,8 +33,8 @@ pub struct Message {
     pub tool_calls: Vec<ToolCall>,
     /// The call that a tool message answers.
     pub tool_call_id: Option<String>,
-    /// Its index in the list that the client sent, where an adapter has split or merged messages.
-    pub(crate) origin: Option<usize>,
+    /// The index that a cache miss reports for it, where the caller has split or merged its own messages.
+    pub origin: Option<usize>,
 }
 
 impl Message {
@@ -115,8 +115,8 @@ impl Tool {
         Self::from_definition(json!({"type": "function", "function": function}))
     }
 
-    /// From OpenAI's form, which reaches the template with its keys as they were sent.
-    pub(crate) fn from_definition(definition: Value) -> Self {
+    /// From OpenAI's `{"type": "function", "function": {…}}`, which reaches the template as it is.
+    pub fn from_definition(definition: Value) -> Self {
         Self(Arc::new(definition))
     }
 
@@ -125,11 +125,18 @@ impl Tool {
         self.0["function"]["name"].as_str().unwrap_or_default()
     }
 
-    pub(crate) fn parameters(&self) -> &Value {
+    /// Whether its definition has `"strict": true`. A grammar then holds its calls to their schema.
+    pub fn is_strict(&self) -> bool {
+        self.0["function"]["strict"] == true
+    }
+
+    /// The JSON Schema of its arguments, or null if it has none.
+    pub fn parameters(&self) -> &Value {
         &self.0["function"]["parameters"]
     }
 
-    pub(crate) fn definition(&self) -> &Value {
+    /// The whole of it, in OpenAI's form.
+    pub fn definition(&self) -> &Value {
         &self.0
     }
 }

@@ -1,8 +1,11 @@
 //! What a caller asks for.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
 use serde_json::{Map, Value};
 
-use crate::{Message, Tool};
+use super::message::{Message, Tool};
 
 /// What the model sees again of its earlier reasoning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
@@ -16,7 +19,8 @@ pub enum ThinkingMode {
 }
 
 impl ThinkingMode {
-    pub(crate) fn from_clear_thinking(clear: bool) -> Self {
+    /// The mode that this value of `clear_thinking` asks for.
+    pub fn from_clear_thinking(clear: bool) -> Self {
         if clear { Self::Interleaved } else { Self::Preserved }
     }
 }
@@ -46,6 +50,40 @@ pub enum ToolChoice {
     Required,
     /// It calls this one, once.
     Named(String),
+    /// It sees all the tools, so the prompt and its cache stay the same, but may call only some.
+    Allowed {
+        /// The tools that it may call.
+        names: Vec<String>,
+        /// Whether it must call at least one.
+        required: bool,
+    },
+}
+
+impl ToolChoice {
+    pub(crate) fn requires_call(&self) -> bool {
+        matches!(self, Self::Required | Self::Named(_) | Self::Allowed { required: true, .. })
+    }
+
+    pub(crate) fn allows(&self, tool: &Tool) -> bool {
+        match self {
+            Self::Auto | Self::Required => true,
+            Self::None => false,
+            Self::Named(name) => name == tool.name(),
+            Self::Allowed { names, .. } => names.iter().any(|name| name == tool.name()),
+        }
+    }
+}
+
+/// A form that the whole answer must have. The reasoning stays free.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Grammar {
+    /// A regular expression, in the syntax of the `regex` crate.
+    Regex(String),
+    /// Exactly one of these texts.
+    Choice(Vec<String>),
+    /// A grammar in llguidance's dialect of Lark, with a rule `start`.
+    Lark(String),
 }
 
 /// How tokens are chosen, and when to stop. What is `None` comes from the model's generation config.
@@ -92,6 +130,8 @@ pub struct ChatRequest {
     pub tool_choice: ToolChoice,
     /// Ends the reply after its first call.
     pub single_tool_call: bool,
+    /// Holds every call to its tool's schema, as if each tool were [strict](Tool::is_strict).
+    pub strict_tools: bool,
     /// By default the runtime's, and else the model's own.
     pub mode: Option<ThinkingMode>,
     /// Whether to think before this reply. By default, yes.
@@ -102,6 +142,8 @@ pub struct ChatRequest {
     pub thinking_budget: Option<usize>,
     /// A JSON Schema that the answer must satisfy. The reasoning stays free.
     pub response_schema: Option<Value>,
+    /// Another form for the answer, in place of a JSON Schema.
+    pub grammar: Option<Grammar>,
     /// Goes on with the last message, which must be the assistant's.
     pub continue_final_message: bool,
     /// Requests with different salts share nothing that is cached.
@@ -111,7 +153,10 @@ pub struct ChatRequest {
     /// How tokens are chosen.
     pub sampling: Sampling,
     /// Ends the prompt with the last message. Only for counting and showing tokens.
-    pub(crate) omit_generation_prompt: bool,
+    pub omit_generation_prompt: bool,
+    /// Set it from another thread to give up a request that still waits for its grammar to be compiled.
+    /// A reply that has started is cancelled by dropping its stream.
+    pub cancelled: Arc<AtomicBool>,
     pub(crate) skip_prewarm: bool,
     /// A reply to force in place of sampling, and how many of its tokens go through one at a time.
     pub(crate) script: Option<(Message, usize)>,
@@ -131,5 +176,15 @@ impl ChatRequest {
     /// The same, with these tools.
     pub fn with_tools(self, tools: impl Into<Vec<Tool>>) -> Self {
         Self { tools: tools.into(), ..self }
+    }
+
+    /// Whether a grammar must be compiled for it. That can take seconds, and such requests take turns.
+    pub fn needs_grammar(&self) -> bool {
+        let is_strict =
+            |tool: &Tool| self.tool_choice.allows(tool) && (self.strict_tools || tool.is_strict());
+        self.response_schema.is_some()
+            || self.grammar.is_some()
+            || !matches!(self.tool_choice, ToolChoice::Auto | ToolChoice::None)
+            || self.tools.iter().any(is_strict)
     }
 }

@@ -53,11 +53,8 @@ fn factory(vocabulary: &Vocabulary) -> Result<ParserFactory> {
 
 /// `None` if the request leaves the answer free.
 pub fn compile(request: &ChatRequest, vocabulary: &Vocabulary) -> Result<Option<Matcher>> {
-    let must_call = matches!(request.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
-    let is_allowed = |tool: &&Tool| match &request.tool_choice {
-        ToolChoice::Named(name) => tool.name() == name,
-        choice => *choice != ToolChoice::None,
-    };
+    let must_call = request.tool_choice.requires_call();
+    let is_allowed = |tool: &&Tool| request.tool_choice.allows(tool);
     let tools: Vec<&Tool> = request.tools.iter().filter(is_allowed).collect();
     if must_call && tools.is_empty() {
         return Err(Error::invalid("tool_choice", "asks for a tool that is not in `tools`"));

@@ -259,9 +259,10 @@ impl Client for Responder {
             let (prefill, generation) = (usage.prefill_time, usage.generation_time);
             tracing::info!(target: "requests", "{prompt} prompt tokens ({cached} cached) in {prefill:.1?}, {written} generated in {generation:.1?}");
         }
+        let broken_calls = usize::from(self.draft.has_unfinished_call());
         let (cache_miss, message) =
             (turn.as_ref().and_then(|turn| turn.explain_miss(usage.cached_tokens)), self.draft.message);
-        let reply = Reply { message: message.clone(), finish, usage, thinking, cache_miss };
+        let reply = Reply { message: message.clone(), finish, usage, thinking, cache_miss, broken_calls };
         self.events.send(Ok(Event::Done(Box::new(reply)))).ok()?;
         turn?.prewarm(message, self.context_length)
     }

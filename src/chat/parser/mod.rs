@@ -28,6 +28,8 @@ pub enum CallSyntax {
     Json,
     /// MiniMax's `<invoke name="name">` inside `<minimax:tool_call>`.
     Invoke,
+    /// Qwen3.5's `<function=name><parameter=k>v</parameter></function>` inside `<tool_call>`.
+    Function,
 }
 
 impl CallSyntax {
@@ -35,7 +37,7 @@ impl CallSyntax {
     pub(crate) fn markers(self) -> &'static [&'static str] {
         match self {
             Self::Glm => &tagged::MARKERS,
-            Self::Json => &tagged::MARKERS[..2],
+            Self::Json | Self::Function => &tagged::MARKERS[..2],
             Self::Invoke => &[invoke::OPEN, invoke::CLOSE],
         }
     }
@@ -44,7 +46,7 @@ impl CallSyntax {
         match self {
             Self::Glm => Box::<tagged::Reader>::default(),
             Self::Json => Box::<json::Reader>::default(),
-            Self::Invoke => Box::<invoke::Reader>::default(),
+            Self::Invoke | Self::Function => Box::<invoke::Reader>::default(),
         }
     }
 }
