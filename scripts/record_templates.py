@@ -8,6 +8,7 @@ TEMPLATE_DIR holds each publisher's template as NAME.jinja, for the names below.
 import json
 import random
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ Json = dict[str, Any]
 FORMATS = {
     "glm-4.5": "GLM-4.5", "glm-4.7": "GLM-4.7-Flash", "glm-5": "GLM-5", "glm-5.1": "GLM-5.1",
     "glm-5.2": "GLM-5.2", "glm-5.3": "GLM-5.3", "qwen3": "Qwen3", "minimax-m2": "MiniMax-M2",
+    "smollm3": "SmolLM3-3B",
 }  # fmt: skip
 PIECES = ["a", "Hi", " ", "\n", "\n\n", "\t", "é世🌍", '"', "\\", "<b>&'", "{{ x }}", "/nothink", "\x1f", "\ufdd0"]
 NUMBERS = [0, -7, 2.5, 1.0, 1e-05, 1e22, 0.0001, 10**15]
@@ -73,12 +75,30 @@ def request(rng: random.Random, name: str) -> Json:
     }
 
 
+def as_smollm3_can_express(rng: random.Random, body: Json) -> Json:
+    """Its template drops reasoning, calls and later system messages, and reads switches in the first."""
+    first, *rest = body["messages"]
+    if first["role"] == "system":
+        switches = rng.sample(["/think", "/no_think", "/system_override"], rng.randrange(3))
+        first["content"] += "".join(switch + text(rng) for switch in switches)
+        # After an override it drops the tools, and ours keeps them.
+        if "/system_override" in switches:
+            body["tools"] = []
+    kept = [{"role": message["role"], "content": message["content"]} for message in rest if message["role"] != "system"]
+    return body | {"messages": [first, *kept]}
+
+
 def main() -> None:
-    templates, cases = Path(sys.argv[1]), int(sys.argv[3]) if len(sys.argv) > 3 else 30
+    templates = Path(sys.argv[1])
+    cases = int(sys.argv[3]) if len(sys.argv) > 3 else 30
     with open(sys.argv[2], "w") as out:
         for name, publisher in FORMATS.items():
-            rng, source = random.Random(name), (templates / f"{publisher}.jinja").read_text()
-            for body in (request(rng, name) for _ in range(cases)):
+            rng = random.Random(name)
+            source = (templates / f"{publisher}.jinja").read_text()
+            for _ in range(cases):
+                body = request(rng, name)
+                if name == "smollm3":
+                    body = as_smollm3_can_express(rng, body)
                 rendered, _ = render_jinja_template(
                     [body["messages"]],
                     tools=body["tools"] or None,
@@ -86,7 +106,8 @@ def main() -> None:
                     add_generation_prompt=body["add_generation_prompt"],
                     **body["chat_template_kwargs"],
                 )
-                print(json.dumps({"format": name, "request": body, "prompt": rendered[0]}), file=out)
+                prompt = rendered[0].replace(time.strftime("%d %B %Y"), "TODAY")
+                print(json.dumps({"format": name, "request": body, "prompt": prompt}), file=out)
 
 
 if __name__ == "__main__":

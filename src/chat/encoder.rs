@@ -38,12 +38,31 @@ pub fn slot(number: usize) -> String {
 pub fn split_slots(text: &str) -> (&str, impl Iterator<Item = (usize, &str)>) {
     let mut pieces = text.split(SLOT);
     let first = pieces.next().unwrap_or_default();
-    (
-        first,
-        pieces.filter_map(|piece| {
-            piece.split_once(';').and_then(|(number, rest)| Some((number.parse().ok()?, rest)))
-        }),
-    )
+    let slots = pieces.filter_map(|piece| {
+        let (number, rest) = piece.split_once(';')?;
+        Some((number.parse().ok()?, rest))
+    });
+    (first, slots)
+}
+
+/// A unit of escaped text.
+pub enum Letter<'a> {
+    Callers(char),
+    /// A break, or the start of a slot.
+    Ours(&'a str),
+}
+
+/// Reads escaped text, for a filter that would otherwise spell our escapes out.
+pub fn letters(mut text: &str) -> impl Iterator<Item = Letter<'_>> {
+    std::iter::from_fn(move || {
+        let first = text.chars().next()?;
+        let escape = [BREAK, LITERAL, SLOT].into_iter().find(|escape| text.starts_with(escape));
+        text = &text[escape.map_or(first.len_utf8(), str::len)..];
+        Some(match escape {
+            None | Some(LITERAL) => Letter::Callers(first),
+            Some(escape) => Letter::Ours(escape),
+        })
+    })
 }
 
 /// The text as the model reads it.
@@ -72,8 +91,8 @@ impl Encoder {
         let added = tokenizer.added_tokens().iter().map(|token| token.content.as_str());
         // Other added tokens are words, or switches such as `/nothink` that users type on purpose.
         let markers = added.clone().filter(|token| token.len() > 1 && token.starts_with(['<', '[', ']']));
-        let (added, markers) =
-            (matcher(added.collect())?, matcher(markers.chain([THINK_OPEN, THINK_CLOSE]).collect())?);
+        let markers = matcher(markers.chain([THINK_OPEN, THINK_CLOSE]).collect())?;
+        let added = matcher(added.collect())?;
         Ok(Self { tokenizer, context_length, added, markers, runs: Memo::new(CACHE_BYTES) })
     }
 
@@ -83,7 +102,8 @@ impl Encoder {
 
     pub fn defuse(&self, text: &str) -> String {
         let text = text.replace(ESCAPE, LITERAL);
-        let (mut defused, mut from) = (String::with_capacity(text.len()), 0);
+        let mut defused = String::with_capacity(text.len());
+        let mut from = 0;
         // Goes on from inside each marker, as another may start there.
         while let Some(found) = self.markers.find(&text[from..]) {
             defused.extend([&text[from..=from + found.start()], BREAK]);
@@ -124,12 +144,8 @@ impl Encoder {
             let end = found.map_or(text.len(), |found| found.start());
             passing(end, tokens.len());
             if from < end {
-                tokens.extend_from_slice(&self.encode_run(
-                    &text[from..end],
-                    root,
-                    tokens.len(),
-                    text.len() - end,
-                )?);
+                let run = self.encode_run(&text[from..end], root, tokens.len(), text.len() - end)?;
+                tokens.extend_from_slice(&run);
             }
             if let Some(found) = found {
                 tokens.push(self.tokenizer.added_tokens()[found.pattern().as_usize()].id);
@@ -152,7 +168,8 @@ impl Encoder {
         if let Some(tokens) = self.runs.get(&key) {
             return Ok(tokens);
         }
-        let (run, mut tokens) = (unescape(run), Vec::new());
+        let run = unescape(run);
+        let mut tokens = Vec::new();
         let mut rest = &run[..];
         while !rest.is_empty() {
             let counted = tokens_before + tokens.len();
@@ -160,13 +177,10 @@ impl Encoder {
                 let prompt = counted + (rest.len() + bytes_after) / TYPICAL_TOKEN_BYTES;
                 return Err(Error::PromptTooLong { prompt, capacity: self.context_length });
             }
-            let piece;
-            (piece, rest) = rest.split_at(piece_end(rest));
-            tokens.extend(
-                self.tokenizer.encode_plain(piece).map_err(|error| {
-                    Error::invalid("messages", format_args!("cannot be tokenised: {error}"))
-                })?,
-            );
+            let (piece, after) = rest.split_at(piece_end(rest));
+            let refuse = |error| Error::invalid("messages", format_args!("cannot be tokenised: {error}"));
+            tokens.extend(self.tokenizer.encode_plain(piece).map_err(refuse)?);
+            rest = after;
         }
         let tokens = Arc::<[u32]>::from(tokens);
         self.runs.put(key, tokens.clone(), size_of_val(&*tokens));
@@ -180,8 +194,8 @@ impl Encoder {
     }
 }
 
-/// Cuts after a letter that punctuation or a space follows, where every pre-tokenizer splits anyway. Only a text with
-/// no such place in a whole piece, which is no word in any language, is cut by force.
+/// Cuts after a letter that punctuation or a space follows, where every pre-tokenizer splits anyway. Only a
+/// text with no such place in a whole piece, which is no word in any language, is cut by force.
 fn piece_end(text: &str) -> usize {
     if text.len() <= PIECE_BYTES {
         return text.len();

@@ -2,7 +2,8 @@
 
 use serde::Serialize;
 
-use crate::{CallSyntax, Effort, ThinkingMode};
+use super::parser::{THINK_CLOSE, THINK_OPEN};
+use crate::{CallSyntax, ThinkingMode};
 
 #[derive(Clone, Copy)]
 pub struct Format {
@@ -37,14 +38,6 @@ pub struct Dialect {
     pub sorts_results: bool,
 }
 
-impl Dialect {
-    pub fn effort_level(&self, effort: Effort) -> &'static str {
-        let levels = [(Effort::Low, "low"), (Effort::High, "high")];
-        let is_enough = |(level, name): &(Effort, &str)| *level >= effort && self.efforts.contains(name);
-        levels.into_iter().find(is_enough).map_or("max", |(_, name)| name)
-    }
-}
-
 const PLAIN: Dialect = Dialect {
     newlines: false,
     nothink: false,
@@ -69,7 +62,7 @@ const GLM: Format = Format {
     dialect: PLAIN,
 };
 
-pub const CHATML: Format = Format {
+const CHATML: Format = Format {
     names: &["chatml"],
     source: include_str!("templates/chatml.jinja"),
     syntax: None,
@@ -79,7 +72,7 @@ pub const CHATML: Format = Format {
 };
 
 /// Every built-in format.
-pub const FORMATS: [Format; 8] = [
+pub const FORMATS: [Format; 9] = [
     Format {
         names: &["glm-4.5", "glm-4.6"],
         dialect: Dialect { newlines: true, nothink: true, empty_pair: true, ..PLAIN },
@@ -106,6 +99,14 @@ pub const FORMATS: [Format; 8] = [
         ..CHATML
     },
     Format {
+        names: &["smollm3"],
+        source: include_str!("templates/smollm3.jinja"),
+        syntax: Some(CallSyntax::Json),
+        stop_markers: &["<|im_end|>", "<|end_of_text|>"],
+        thinks: true,
+        ..CHATML
+    },
+    Format {
         names: &["minimax-m2"],
         source: include_str!("templates/minimax.jinja"),
         syntax: Some(CallSyntax::Invoke),
@@ -115,7 +116,37 @@ pub const FORMATS: [Format; 8] = [
     CHATML,
 ];
 
+/// Tokens that end a turn or a text in every family that has them.
+const COMMON_STOP_MARKERS: &[&str] = &[
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<|user|>",
+    "<|observation|>",
+];
+
 impl Format {
+    /// What the source of another's template gives away.
+    pub fn guess(source: &str) -> Self {
+        let telltales = [
+            ("<arg_key>", CallSyntax::Glm),
+            ("<minimax:tool_call>", CallSyntax::Invoke),
+            ("<function=", CallSyntax::Function),
+            ("<tool_call>", CallSyntax::Json),
+        ];
+        Self {
+            names: &["the model's own"],
+            syntax: telltales.into_iter().find(|(text, _)| source.contains(text)).map(|(_, syntax)| syntax),
+            stop_markers: COMMON_STOP_MARKERS,
+            thinks: source.contains(THINK_OPEN) || source.contains(THINK_CLOSE),
+            ..CHATML
+        }
+    }
+
     pub fn named(name: &str) -> Option<Self> {
         FORMATS
             .into_iter()

@@ -1,5 +1,7 @@
 //! Puts a history in one form, whatever its client's habits, and names each point in it.
 
+use std::collections::{HashMap, HashSet};
+
 use serde_json::Value;
 
 use super::format::Dialect;
@@ -9,17 +11,29 @@ use crate::{Message, Role};
 
 /// Moves a leading `<think>…</think>` out of the content. Returns whether the closing tag was there.
 pub fn lift_inline_reasoning(message: &mut Message) -> bool {
-    let inline =
-        message.content.trim_start().strip_prefix(THINK_OPEN).filter(|_| message.role == Role::Assistant);
-    let Some(inline) = inline else { return false };
+    let Some(inline) = message.content.trim_start().strip_prefix(THINK_OPEN) else { return false };
+    if message.role != Role::Assistant {
+        return false;
+    }
+    let inline = inline.to_owned();
     let closed = inline.split_once(THINK_CLOSE);
-    let (reasoning, content) = closed.unwrap_or((inline, ""));
+    let (reasoning, content) = closed.unwrap_or((&inline, ""));
     if message.trimmed_reasoning().is_empty() {
         message.reasoning = Some(reasoning.trim_start_matches('\n').to_owned());
     }
-    let (content, is_closed) = (content.trim_start_matches('\n').to_owned(), closed.is_some());
-    message.content = content;
-    is_closed
+    message.content = content.trim_start_matches('\n').to_owned();
+    closed.is_some()
+}
+
+/// Splits `thought</think>answer`, which servers give when the opening tag was in their prompt.
+pub fn lift_unopened_reasoning(message: &mut Message) {
+    if message.role == Role::Assistant
+        && message.reasoning.is_none()
+        && let Some((reasoning, content)) = message.content.split_once(THINK_CLOSE)
+    {
+        message.reasoning = Some(reasoning.trim_matches('\n').to_owned());
+        message.content = content.trim_start_matches('\n').to_owned();
+    }
 }
 
 /// The index after the last user message: where the running turn's replies start.
@@ -31,10 +45,10 @@ pub fn turn_start(messages: &[Message]) -> usize {
 pub fn sort_results(messages: &mut [Message]) {
     for exchange in messages.chunk_by_mut(|_, next| next.role == Role::Tool) {
         let Some((asking, results)) = exchange.split_first_mut() else { continue };
-        let order: std::collections::HashMap<&str, usize> =
+        let order: HashMap<&str, usize> =
             asking.tool_calls.iter().map(|call| call.id.as_str()).zip(0..).collect();
         let rank = |result: &Message| order.get(result.tool_call_id.as_deref()?).copied();
-        let ranks: std::collections::HashSet<usize> = results.iter().filter_map(rank).collect();
+        let ranks: HashSet<usize> = results.iter().filter_map(rank).collect();
         if order.len() == asking.tool_calls.len() && !order.contains_key("") && ranks.len() == results.len() {
             results.sort_by_key(rank);
         }
@@ -66,16 +80,13 @@ pub fn shown_reasoning<'a>(
 pub fn visible_hash(message: &Message) -> Hash {
     let mut hasher = blake3::Hasher::new();
     let content = if message.role == Role::Assistant { message.content.trim() } else { &message.content };
-    hash_text(
-        &mut hasher,
-        b'r',
-        match message.role {
-            Role::System => "system",
-            Role::User => "user",
-            Role::Assistant => "assistant",
-            Role::Tool => "tool",
-        },
-    );
+    let role = match message.role {
+        Role::System => "system",
+        Role::User => "user",
+        Role::Assistant => "assistant",
+        Role::Tool => "tool",
+    };
+    hash_text(&mut hasher, b'r', role);
     hash_text(&mut hasher, b's', content);
     for call in &message.tool_calls {
         hash_text(&mut hasher, b'c', &call.name);
@@ -99,7 +110,9 @@ fn hash_json(hasher: &mut blake3::Hasher, value: &Value) {
         Value::String(text) => hash_text(hasher, b's', text),
         Value::Array(items) => {
             hash_text(hasher, b'[', &items.len().to_string());
-            items.iter().for_each(|item| hash_json(hasher, item));
+            for item in items {
+                hash_json(hasher, item);
+            }
         }
         Value::Object(map) => {
             hash_text(hasher, b'{', &map.len().to_string());

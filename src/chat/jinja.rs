@@ -1,17 +1,17 @@
 //! A Jinja environment that renders as the one in transformers does, with bounded fuel.
 
-use std::io;
-
+use jiff::civil::DateTime;
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Rest, Serde};
-use minijinja::{Environment, Error, ErrorKind, Value};
-use serde::Serialize;
-use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
+use minijinja::value::{Kwargs, Rest, Serde, ValueKind, from_args};
+use minijinja::{Environment, Error, ErrorKind, State, Value};
+
+use super::python::{self, JsonStyle};
 
 const NAME: &str = "chat template";
 /// Instructions for a whole rendering, and more for each JSON value that it is given.
 const BASE_FUEL: u64 = 2_000_000;
 const FUEL_PER_VALUE: u64 = 1_000;
+const MAX_INDENT: usize = 16;
 
 pub struct Jinja(Environment<'static>);
 
@@ -19,28 +19,45 @@ impl Jinja {
     pub fn compile(source: &str) -> Result<Self, Error> {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.set_unknown_method_callback(call_method);
+        environment.set_formatter(|output, _, value| Ok(output.write_str(&python::str(value)?)?));
+        environment.add_filter("string", python::str);
         environment.add_filter("tojson", tojson);
         environment.add_filter("trim", trim);
         environment.add_filter("without", without);
+        environment.add_test("iterable", is_iterable);
+        environment.add_test("sequence", is_sequence);
         environment.add_function("raise_exception", |message: String| -> Result<Value, Error> {
             Err(Error::new(ErrorKind::InvalidOperation, message))
         });
-        // Jinja2 reads every line ending as a newline. `generation` blocks only mark text for training.
-        let mut source = source.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-        for start in ["{% ", "{%- "] {
-            source = source.replace(&format!("{start}generation "), &format!("{start}if true "));
-            source = source.replace(&format!("{start}endgeneration "), &format!("{start}endif "));
-        }
-        environment.add_template_owned(NAME, source)?;
+        environment.add_template_owned(NAME, as_jinja2_reads(source))?;
         Ok(Self(environment))
     }
 
-    pub fn render(&self, context: &serde_json::Value) -> Result<String, Error> {
+    /// `now` is what the template's clock reads.
+    pub fn render(&self, context: &serde_json::Value, now: DateTime) -> Result<String, Error> {
         let mut environment = self.0.clone();
         environment.set_fuel(Some(BASE_FUEL + FUEL_PER_VALUE * count_values(context)));
+        environment.add_function("strftime_now", move |format: &str| {
+            jiff::fmt::strtime::format(format, now)
+                .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
+        });
         environment.get_template(NAME)?.render(Serde(context))
     }
+}
+
+/// Every line ending is a newline, and `generation` blocks only mark text for training.
+fn as_jinja2_reads(source: &str) -> String {
+    let source = source.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+    let rewrite = |piece: &str| {
+        let tag = piece.split_once("%}").map_or("", |(tag, _)| tag);
+        match tag.trim_matches(['-', '+']).trim() {
+            "generation" => piece.replacen("generation", "if true", 1),
+            "endgeneration" => piece.replacen("endgeneration", "endif", 1),
+            _ => piece.to_owned(),
+        }
+    };
+    source.split("{%").map(rewrite).collect::<Vec<_>>().join("{%")
 }
 
 fn count_values(value: &serde_json::Value) -> u64 {
@@ -51,13 +68,27 @@ fn count_values(value: &serde_json::Value) -> u64 {
     }
 }
 
-/// Python counts the four ASCII separators as whitespace too.
-fn trim(value: &Value, letters: Option<&str>) -> String {
-    let is_space = |letter: char| letter.is_whitespace() || ('\x1c'..='\x1f').contains(&letter);
-    value
-        .to_string()
-        .trim_matches(|letter| letters.map_or_else(|| is_space(letter), |set| set.contains(letter)))
-        .to_owned()
+fn call_method(state: &mut State, value: &Value, method: &str, args: &[Value]) -> Result<Value, Error> {
+    match (value.as_str(), method, args) {
+        (Some(text), "strip", []) => Ok(text.trim_matches(python::is_space).into()),
+        (Some(text), "lstrip", []) => Ok(text.trim_start_matches(python::is_space).into()),
+        (Some(text), "rstrip", []) => Ok(text.trim_end_matches(python::is_space).into()),
+        _ => minijinja_contrib::pycompat::unknown_method_callback(state, value, method, args),
+    }
+}
+
+fn is_iterable(value: &Value) -> bool {
+    !value.is_none() && value.try_iter().is_ok()
+}
+
+/// In Jinja2, whatever has a length and items.
+fn is_sequence(value: &Value) -> bool {
+    matches!(value.kind(), ValueKind::Undefined | ValueKind::String | ValueKind::Seq | ValueKind::Map)
+}
+
+fn trim(value: &Value, letters: Option<&str>) -> Result<String, Error> {
+    let is_trimmed = |letter| letters.map_or_else(|| python::is_space(letter), |set| set.contains(letter));
+    Ok(python::str(value)?.trim_matches(is_trimmed).to_owned())
 }
 
 fn without(map: &Value, keys: Rest<Value>) -> Result<Value, Error> {
@@ -65,44 +96,27 @@ fn without(map: &Value, keys: Rest<Value>) -> Result<Value, Error> {
     Ok(Value::from_pairs(kept.map(|key| (key.clone(), map.get_item(&key).unwrap_or_default()))))
 }
 
-fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
-    let mut bytes = Vec::new();
-    let written = match options.get::<Option<usize>>("indent")? {
-        Some(width) => value.serialize(&mut Serializer::with_formatter(
-            &mut bytes,
-            PrettyFormatter::with_indent(&b" ".repeat(width.min(16))),
-        )),
-        None => value.serialize(&mut Serializer::with_formatter(&mut bytes, PythonFormatter)),
+/// transformers' `tojson(ensure_ascii=False, indent=None, separators=None, sort_keys=False)`.
+fn tojson(value: &Value, positional: Rest<Value>, named: Kwargs) -> Result<String, Error> {
+    let argument = |position: usize, name| -> Result<Option<Value>, Error> {
+        let given = named.get::<Option<Value>>(name)?.or(positional.get(position).cloned());
+        Ok(given.filter(|value| !value.is_none()))
     };
-    written.map_err(|error| Error::new(ErrorKind::BadSerialization, error.to_string()))?;
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
-}
-
-/// The separators and floats of `json.dumps`.
-struct PythonFormatter;
-
-impl Formatter for PythonFormatter {
-    fn begin_array_value<W: io::Write + ?Sized>(&mut self, writer: &mut W, first: bool) -> io::Result<()> {
-        writer.write_all(if first { b"" } else { b", " })
-    }
-
-    fn begin_object_key<W: io::Write + ?Sized>(&mut self, writer: &mut W, first: bool) -> io::Result<()> {
-        self.begin_array_value(writer, first)
-    }
-
-    fn begin_object_value<W: io::Write + ?Sized>(&mut self, writer: &mut W) -> io::Result<()> {
-        writer.write_all(b": ")
-    }
-
-    fn write_f64<W: io::Write + ?Sized>(&mut self, writer: &mut W, value: f64) -> io::Result<()> {
-        // Rust turns to an exponent at the same sizes, but gives it no sign or second digit.
-        let text = format!("{value:?}");
-        match text
-            .split_once('e')
-            .and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?)))
-        {
-            Some((digits, exponent)) => write!(writer, "{digits}e{exponent:+03}"),
-            None => writer.write_all(text.as_bytes()),
-        }
-    }
+    let indent = argument(1, "indent")?.map(|indent| match indent.as_usize() {
+        Some(width) => " ".repeat(width.min(MAX_INDENT)),
+        None => indent.to_string(),
+    });
+    let (item_separator, key_separator) = match argument(2, "separators")? {
+        Some(pair) => from_args(&pair.try_iter()?.collect::<Vec<_>>())?,
+        None if indent.is_some() => (",".to_owned(), ": ".to_owned()),
+        None => (", ".to_owned(), ": ".to_owned()),
+    };
+    let style = JsonStyle {
+        ensure_ascii: argument(0, "ensure_ascii")?.is_some_and(|flag| flag.is_true()),
+        indent,
+        item_separator,
+        key_separator,
+        sort_keys: argument(3, "sort_keys")?.is_some_and(|flag| flag.is_true()),
+    };
+    python::dumps(value, &style)
 }

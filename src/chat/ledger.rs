@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use jiff::civil::DateTime;
 use serde::{Deserialize, Serialize};
 
 use crate::cache::{Disk, Hash, Memo, derive};
@@ -30,19 +31,22 @@ enum Entry {
     OnlyReasoning(String),
     /// Under a visible history: replies with different reasoning end it.
     SeveralReasonings,
+    /// The local date and time that a reply's prompt showed, in ISO 8601.
+    Date(String),
 }
 
 impl Entry {
     fn bytes(&self) -> usize {
         match self {
             Self::Reply(reply) => reply.opening.len() + size_of_val(&reply.tokens[..]) + reply.closing.len(),
-            Self::OnlyReasoning(reasoning) => reasoning.len(),
+            Self::OnlyReasoning(text) | Self::Date(text) => text.len(),
             Self::SeveralReasonings => 0,
         }
     }
 }
 
 /// What is known of the reasoning behind a message that came back without any.
+#[derive(PartialEq)]
 pub enum Recollection {
     NotOurs,
     One(String),
@@ -57,6 +61,10 @@ pub struct Ledger {
 
 fn reply_key(history: &Hash, reasoning: &str) -> Hash {
     derive(history, format!("reasoning:{reasoning}").as_bytes())
+}
+
+fn date_key(history: &Hash) -> Hash {
+    derive(history, b"date")
 }
 
 impl Ledger {
@@ -79,15 +87,19 @@ impl Ledger {
             Recollection::One(known) if known == reasoning => Entry::OnlyReasoning(known),
             _ => Entry::SeveralReasonings,
         };
-        for (key, entry) in
-            [(*history, author), (reply_key(history, reasoning), Entry::Reply(sampled.into()))]
-        {
-            if let Some(disk) = &self.disk
-                && let Ok(json) = serde_json::to_vec(&entry)
-            {
-                disk.save_entry(*root, key, json);
-            }
-            self.keep(key, entry.into());
+        self.put(root, *history, author);
+        self.put(root, reply_key(history, reasoning), Entry::Reply(sampled.into()));
+    }
+
+    /// `history` ends with a reply whose prompt showed this date.
+    pub fn record_date(&self, root: &Hash, history: &Hash, date: DateTime) {
+        self.put(root, date_key(history), Entry::Date(date.to_string()));
+    }
+
+    pub fn date(&self, history: &Hash) -> Option<DateTime> {
+        match &*self.get(&date_key(history))? {
+            Entry::Date(date) => date.parse().ok(),
+            _ => None,
         }
     }
 
@@ -117,6 +129,15 @@ impl Ledger {
         Some(entry)
     }
 
+    fn put(&self, root: &Hash, key: Hash, entry: Entry) {
+        if let Some(disk) = &self.disk
+            && let Ok(json) = serde_json::to_vec(&entry)
+        {
+            disk.save_entry(*root, key, json);
+        }
+        self.keep(key, entry.into());
+    }
+
     fn keep(&self, key: Hash, entry: Arc<Entry>) {
         self.memory.put(key, entry.clone(), entry.bytes());
     }
@@ -132,8 +153,8 @@ mod tests {
 
     #[test]
     fn memory_is_bounded_and_the_replies_in_use_stay() {
-        let (ledger, history) =
-            (Ledger { memory: Memo::new(20_000), disk: None }, |n: u32| blake3::hash(&n.to_le_bytes()));
+        let ledger = Ledger { memory: Memo::new(20_000), disk: None };
+        let history = |n: u32| blake3::hash(&n.to_le_bytes());
         for n in 0..500 {
             ledger.record(&history(0), &history(n), "r", sampled(vec![n; 100]));
             assert!(ledger.find(&history(0), "r").is_some() && ledger.bytes() <= 20_000);
@@ -150,5 +171,6 @@ mod tests {
         );
         assert_eq!(open(r#"{"only_reasoning": "r"}"#), Entry::OnlyReasoning("r".into()));
         assert_eq!(open(r#""several_reasonings""#), Entry::SeveralReasonings);
+        assert_eq!(open(r#"{"date": "2026-01-02T03:04:05"}"#), Entry::Date("2026-01-02T03:04:05".into()));
     }
 }

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use parking_lot::Mutex;
 
+use super::cache_miss::{CacheMiss, MissCause};
 use super::conversation::Conversation;
 use crate::cache::{Hash, common_prefix};
 use crate::{Message, Prompt, Role};
@@ -11,34 +12,21 @@ use crate::{Message, Prompt, Role};
 const MAX_TRACES: usize = 1024;
 const MAX_BYTES: usize = 64 << 20;
 
-/// Why tokens that had been computed before were computed again.
-#[derive(Clone, Debug, PartialEq, serde::Serialize)]
-#[non_exhaustive]
-pub struct CacheMiss {
-    /// The first message that could not be reused.
-    pub message_index: usize,
-    /// What happened to it.
-    pub cause: MissCause,
-    /// One sentence: what differs, and what to do.
-    pub detail: String,
-}
-
-/// The kinds of [`CacheMiss`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum MissCause {
-    /// Interleaved mode masked a finished turn's reasoning, and the cleared form was not ready.
-    ReasoningCleared,
-    /// The client did not send back reasoning that the mode would have kept.
-    ReasoningDropped,
-    /// A message was edited, removed or inserted.
-    MessageChanged,
-    /// The tool definitions differ.
-    ToolsChanged,
-    /// The cache no longer held it.
-    Evicted,
-}
+const EVICTED: &str = "The cache no longer held this conversation from here on; raise `--cache-tokens`, or \
+    add `--cache-dir`.";
+const TOOLS_CHANGED: &str = "The tool definitions differ from the last request's, and they start the prompt; \
+    send the same tools in the same order.";
+const TEXT_CHANGED: &str =
+    "This message differs from the one sent before; append to a history rather than editing it.";
+const REASONING_CHANGED: &str =
+    "This message's reasoning differs from what the model saw before; send it back unchanged.";
+const REASONING_BACK: &str =
+    "This message now shows reasoning that the last request left out; keep to one thinking mode.";
+const REASONING_CLEARED: &str = "Interleaved mode cleared this message's reasoning before its cleared form \
+    was pre-warmed; `clear_thinking: false` avoids that.";
+const REASONING_DROPPED: &str = "This assistant message came back without its reasoning, so the model no \
+    longer sees it; send `reasoning_content` back, or use `--restore-reasoning`, which works where just one \
+    reply fits the history.";
 
 /// What is remembered of a message: no text.
 #[derive(Clone, Copy, PartialEq)]
@@ -63,18 +51,19 @@ fn short(hash: &Hash) -> u64 {
 
 impl Mark {
     fn new(message: &Message, visible: &Hash, keeps_reasoning: bool) -> Self {
-        let reasoning =
-            Some(message.trimmed_reasoning()).filter(|reasoning| keeps_reasoning && !reasoning.is_empty());
-        let reasoning = reasoning.map_or(0, |reasoning| short(&blake3::hash(reasoning.as_bytes())));
+        let text = message.trimmed_reasoning();
+        let is_seen = keeps_reasoning && !text.is_empty();
+        let reasoning = if is_seen { short(&blake3::hash(text.as_bytes())) } else { 0 };
         Self { visible: short(visible), reasoning, is_reply: message.role == Role::Assistant }
     }
 }
 
 impl Trace {
     pub fn new(conversation: &Conversation, prompt: &Prompt) -> Self {
-        let (request, kept_from) = (&conversation.request, conversation.kept_from());
+        let request = &conversation.request;
+        let kept_from = conversation.kept_from();
         let mark = |(index, message): (usize, _)| {
-            Mark::new(message, &conversation.hashes[index].0, index >= kept_from)
+            Mark::new(message, &conversation.names[index].visible, index >= kept_from)
         };
         let tools: String = request.tools.iter().map(|tool| tool.definition().to_string()).collect();
         let marks = request.messages.iter().enumerate().map(mark).collect();
@@ -97,16 +86,26 @@ impl Trace {
     }
 
     /// How surely `new` is this conversation, if it is at all: it repeats a reply, or all that led to one.
-    fn likeness(&self, new: &Self) -> Option<(usize, usize, bool)> {
+    fn likeness(&self, new: &Self) -> Option<Likeness> {
         let pairs = || self.marks.iter().zip(&new.marks);
         let same = || pairs().filter(|(old, new)| old.visible == new.visible);
         let prefix = pairs().take_while(|(old, new)| old.visible == new.visible).count();
         let is_known = same().any(|(old, _)| old.is_reply)
             || self.marks.get(prefix).is_some_and(|next| next.is_reply && prefix > 0);
-        is_known.then(|| {
-            (same().count(), same().filter(|(old, new)| old == new).count(), self.tools == new.tools)
+        is_known.then(|| Likeness {
+            same_messages: same().count(),
+            same_with_reasoning: same().filter(|(old, new)| old == new).count(),
+            same_tools: self.tools == new.tools,
         })
     }
+}
+
+/// Ordered by its fields in turn.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Likeness {
+    same_messages: usize,
+    same_with_reasoning: usize,
+    same_tools: bool,
 }
 
 /// The latest conversations, newest first.
@@ -188,25 +187,14 @@ pub fn explain(
             prompt.offsets.get(index..).and_then(|offsets| offsets.iter().find(|&&offset| offset > 0));
         cached < offset.copied().unwrap_or(if index < messages.len() { prompt.tokens.len() - 1 } else { 0 })
     };
-    let dropped = |index| {
-        miss(
-            index,
-            MissCause::ReasoningDropped,
-            "This assistant message came back without its reasoning, so the model no longer sees it; send \
-            `reasoning_content` back, or use `--restore-reasoning`, which works where just one reply fits the history.",
-        )
-    };
+    let dropped = |index| miss(index, MissCause::ReasoningDropped, REASONING_DROPPED);
     let by_ledger =
         || conversation.dropped.iter().copied().find(|&index| recomputed_before(index + 1)).and_then(dropped);
     let Some(comparison) = comparison else { return by_ledger() };
     // The last token of a prompt is always computed, for its logits.
     if cached < comparison.known_tokens.min(prompt.tokens.len() - 1) {
         let index = prompt.offsets.iter().rposition(|&offset| (1..=cached).contains(&offset)).unwrap_or(0);
-        return miss(
-            index,
-            MissCause::Evicted,
-            "The cache no longer held this conversation from here on; raise `--cache-tokens`, or add `--cache-dir`.",
-        );
+        return miss(index, MissCause::Evicted, EVICTED);
     }
     // A change in the last message wastes nothing: that message is new.
     let first_new = comparison.known_messages.min(messages.len() - 1);
@@ -216,31 +204,11 @@ pub fn explain(
     };
     let Some((index, change)) = comparison.change.filter(is_costly) else { return by_ledger() };
     match change {
-        Change::Tools => miss(
-            index,
-            MissCause::ToolsChanged,
-            "The tool definitions differ from the last request's, and they start the prompt; send the same tools in the same order.",
-        ),
-        Change::Text => miss(
-            index,
-            MissCause::MessageChanged,
-            "This message differs from the one sent before; append to a history rather than editing it.",
-        ),
-        Change::Reasoning => miss(
-            index,
-            MissCause::MessageChanged,
-            "This message's reasoning differs from what the model saw before; send it back unchanged.",
-        ),
-        Change::ReasoningBack => miss(
-            index,
-            MissCause::MessageChanged,
-            "This message now shows reasoning that the last request left out; keep to one thinking mode.",
-        ),
+        Change::Tools => miss(index, MissCause::ToolsChanged, TOOLS_CHANGED),
+        Change::Text => miss(index, MissCause::MessageChanged, TEXT_CHANGED),
+        Change::Reasoning => miss(index, MissCause::MessageChanged, REASONING_CHANGED),
+        Change::ReasoningBack => miss(index, MissCause::MessageChanged, REASONING_BACK),
         Change::ReasoningGone if index >= conversation.kept_from() => dropped(index),
-        Change::ReasoningGone => miss(
-            index,
-            MissCause::ReasoningCleared,
-            "Interleaved mode cleared this message's reasoning before its cleared form was pre-warmed; `clear_thinking: false` avoids that.",
-        ),
+        Change::ReasoningGone => miss(index, MissCause::ReasoningCleared, REASONING_CLEARED),
     }
 }

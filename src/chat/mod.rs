@@ -1,5 +1,6 @@
 //! From messages to the tokens of a prompt, and from a model's output back to a message.
 
+mod cache_miss;
 mod conversation;
 mod encoder;
 mod format;
@@ -9,16 +10,19 @@ mod ledger;
 mod message;
 mod misses;
 pub mod parser;
+mod probes;
+mod python;
 mod renderer;
 mod request;
 mod template;
 mod turn;
 
+pub use cache_miss::{CacheMiss, MissCause};
 pub use encoder::Encoder;
 pub use history::lift_inline_reasoning;
 pub use ledger::Ledger;
 pub use message::{Message, Role, Tool, ToolCall};
-pub use misses::{CacheMiss, MissCause, Misses};
+pub use misses::Misses;
 pub use renderer::{Prompt, Renderer};
 pub use request::{ChatRequest, Effort, Sampling, ThinkingMode, ToolChoice};
 pub use template::Template;

@@ -12,6 +12,12 @@ use super::parser::{THINK_CLOSE, THINK_OPEN};
 use super::template::Template;
 use crate::{Error, Message, Phase, Result, Role, Thinking, ThinkingMode};
 
+const CANNOT_TURN_OFF: &str =
+    "this model's chat format cannot turn thinking off; `thinking_budget: 0` ends it at once";
+const CANNOT_TURN_ON: &str = "this model's chat format does not think, or its system message turns that off";
+const NO_EFFORT_LEVELS: &str =
+    "this model's chat format has no levels of effort; `thinking_budget` limits the reasoning";
+
 /// Exactly what the model is given.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -20,7 +26,7 @@ pub struct Prompt {
     pub tokens: Vec<u32>,
     /// Their text.
     pub text: String,
-    /// For each message, about how many tokens precede its text. Zero for the assistant's.
+    /// For each message, about how many tokens precede its text. Zero where that is not known.
     pub(crate) offsets: Vec<usize>,
     /// The escaped text from the last assistant tag on.
     pub(crate) opening: String,
@@ -34,6 +40,30 @@ enum Slot {
     Paste(String),
     /// The prompt ends here.
     End,
+}
+
+/// What the slots in a template's output stand for, by number.
+#[derive(Default)]
+struct Slots(Vec<Slot>);
+
+impl Slots {
+    fn place(&mut self, meaning: Slot) -> String {
+        self.0.push(meaning);
+        slot(self.0.len() - 1)
+    }
+
+    /// The text without the slots that only mark where messages start.
+    fn without_offsets(&self, text: &str) -> String {
+        let (first, rest) = split_slots(text);
+        let mut plain = first.to_owned();
+        for (number, after) in rest {
+            if !matches!(self.0.get(number), Some(Slot::Offset(_))) {
+                plain += &slot(number);
+            }
+            plain += after;
+        }
+        plain
+    }
 }
 
 /// Where a rendering stops.
@@ -57,11 +87,12 @@ pub struct Renderer {
 impl Renderer {
     pub fn render(&self, conversation: &Conversation, ending: Ending) -> Result<Prompt> {
         let (text, slots) = self.render_text(conversation, ending)?;
-        let mut prompt = Prompt { offsets: vec![0; conversation.hashes.len()], ..Prompt::default() };
-        let ((first, rest), mut offsets) = (split_slots(&text), Vec::new());
+        let mut prompt = Prompt { offsets: vec![0; conversation.names.len()], ..Prompt::default() };
+        let (first, rest) = split_slots(&text);
         let mut pending = first.to_owned();
+        let mut offsets = Vec::new();
         for (number, after) in rest {
-            match slots.get(number) {
+            match slots.0.get(number) {
                 Some(Slot::Offset(message)) => offsets.push((pending.len(), *message)),
                 Some(Slot::Paste(text)) => pending += text,
                 Some(Slot::Replay(sampled)) => {
@@ -102,81 +133,100 @@ impl Renderer {
     }
 
     /// The template's output, and what its slots stand for.
-    fn render_text(&self, conversation: &Conversation, ending: Ending) -> Result<(String, Vec<Slot>)> {
-        let (request, format) = (&conversation.request, &self.template.format);
-        let (kept_from, turn_start, last) =
-            (conversation.kept_from(), turn_start(&request.messages), request.messages.len() - 1);
-        let shown = shown_reasoning(
-            &request.messages,
-            kept_from,
-            &format.dialect,
-            request.enable_thinking != Some(false),
-        );
-        let (mut slots, mut messages) = (Vec::new(), Vec::new());
-        let mut place = |kind| {
-            slots.push(kind);
-            slot(slots.len() - 1)
-        };
+    fn render_text(&self, conversation: &Conversation, ending: Ending) -> Result<(String, Slots)> {
+        let prompts = ending == Ending::AsRequested
+            && conversation.continues.is_none()
+            && !conversation.request.omit_generation_prompt;
+        let mut slots = Slots::default();
+        let mut messages = self.template_messages(conversation, ending, &mut slots);
+        if self.template.is_built_in {
+            return Ok((self.run_template(conversation, messages, prompts)?, slots));
+        }
+        // Another's template may look at how a text starts, and then the offsets must give way.
+        let marked = self.run_template(conversation, messages.clone(), prompts);
+        for message in &mut messages {
+            let content = slots.without_offsets(message["content"].as_str().unwrap_or_default());
+            message["content"] = content.into();
+        }
+        let plain = self.run_template(conversation, messages, prompts)?;
+        let marked = marked.ok().filter(|marked| slots.without_offsets(marked) == plain);
+        Ok((marked.unwrap_or(plain), slots))
+    }
+
+    fn template_messages(
+        &self,
+        conversation: &Conversation,
+        ending: Ending,
+        slots: &mut Slots,
+    ) -> Vec<Value> {
+        let request = &conversation.request;
+        let format = &self.template.format;
+        let thinks = request.enable_thinking != Some(false);
+        let shown = shown_reasoning(&request.messages, conversation.kept_from(), &format.dialect, thinks);
+        let kept_from = conversation.kept_from();
+        let turn_start = turn_start(&request.messages);
+        let mut messages = Vec::new();
         for (index, (message, reasoning)) in request.messages.iter().zip(shown).enumerate() {
-            let continues = conversation.continues.filter(|_| index == last);
-            let may_replay =
-                self.replay && self.template.assistant_tag.is_some() && message.role == Role::Assistant;
+            let is_last = index + 1 == request.messages.len();
+            let continues = conversation.continues.filter(|_| is_last);
             let is_as_sampled = index >= kept_from || !format.thinks && message.reasoning.is_none();
-            if may_replay
-                && is_as_sampled
+            if is_as_sampled
                 && continues.is_none()
-                && let Some(sampled) =
-                    self.ledger.find(&conversation.hashes[index].1, message.trimmed_reasoning())
+                && let Some(sampled) = self.sampled(conversation, index)
             {
-                messages.push(json!({"role": message.role, "content": place(Slot::Replay(sampled))}));
+                messages.push(json!({"role": message.role, "content": slots.place(Slot::Replay(sampled))}));
                 continue;
             }
-            let (mut content, mut reasoning) =
-                (self.encoder.defuse(&message.content), reasoning.map(|text| self.encoder.defuse(text)));
+            let mut content = self.encoder.defuse(&message.content);
+            let mut reasoning = reasoning.map(|text| self.encoder.defuse(text));
             match continues {
-                Some(Phase::Reasoning) => *reasoning.get_or_insert_default() += &place(Slot::End),
-                Some(_) => content += &place(Slot::End),
-                None if index == last && ending == Ending::BeforeLastText => content = place(Slot::End),
-                // After leading whitespace, so that a template still trims that.
-                None if message.role != Role::Assistant && !content.trim().is_empty() => {
-                    content
-                        .insert_str(content.len() - content.trim_start().len(), &place(Slot::Offset(index)));
-                }
-                None => {}
+                Some(Phase::Reasoning) => *reasoning.get_or_insert_default() += &slots.place(Slot::End),
+                Some(_) => content += &slots.place(Slot::End),
+                None if is_last && ending == Ending::BeforeLastText => content = slots.place(Slot::End),
+                None => mark_start(&mut content, message.role, index, slots),
             }
-            if !self.template.shows_reasoning[usize::from(index >= turn_start)]
-                && let Some(reasoning) = reasoning.take_if(|reasoning| format.thinks && !reasoning.is_empty())
+            let template_shows_it = if index < turn_start {
+                self.template.shows_past_reasoning
+            } else {
+                self.template.shows_running_reasoning
+            };
+            if format.thinks
+                && !template_shows_it
+                && let Some(reasoning) = reasoning.take_if(|reasoning| !reasoning.is_empty())
             {
-                content = [
-                    place(Slot::Paste(format!("{THINK_OPEN}\n"))),
-                    reasoning,
-                    place(Slot::Paste(format!("{THINK_CLOSE}\n"))),
-                    content,
-                ]
-                .concat();
+                let open = slots.place(Slot::Paste(format!("{THINK_OPEN}\n")));
+                let close = slots.place(Slot::Paste(format!("{THINK_CLOSE}\n")));
+                content = [open, reasoning, close, content].concat();
             }
             messages.push(self.message_json(message, content, reasoning));
         }
-        let prompts = ending == Ending::AsRequested
-            && conversation.continues.is_none()
-            && !request.omit_generation_prompt;
-        Ok((self.run_template(conversation, messages, prompts)?, slots))
+        messages
+    }
+
+    /// The tokens that this message was sampled as, if it is a reply of ours that can be replayed.
+    fn sampled(&self, conversation: &Conversation, index: usize) -> Option<Arc<Sampled>> {
+        let message = &conversation.request.messages[index];
+        if !self.replay || self.template.assistant_tag.is_none() || message.role != Role::Assistant {
+            return None;
+        }
+        self.ledger.find(&conversation.names[index].history, message.trimmed_reasoning())
     }
 
     fn message_json(&self, message: &Message, content: String, reasoning: Option<String>) -> Value {
         let mut json = json!({"role": message.role});
         json["content"] = content.into();
-        let calls = message.tool_calls.iter().map(|call| {
-            let function = json!({"name": call.name, "arguments": call.argument_map()});
-            self.encoder.defuse_json(&json!({"id": call.id, "type": "function", "function": function}))
-        });
-        let optional = [
-            ("reasoning_content", reasoning.map(Value::from)),
-            ("tool_calls", (!message.tool_calls.is_empty()).then(|| calls.collect())),
-            ("tool_call_id", message.tool_call_id.as_ref().map(|id| self.encoder.defuse(id).into())),
-        ];
-        for (key, value) in optional {
-            value.into_iter().for_each(|value| json[key] = value);
+        if let Some(reasoning) = reasoning {
+            json["reasoning_content"] = reasoning.into();
+        }
+        if !message.tool_calls.is_empty() {
+            let calls = message.tool_calls.iter().map(|call| {
+                let function = json!({"name": call.name, "arguments": call.argument_map()});
+                self.encoder.defuse_json(&json!({"id": call.id, "type": "function", "function": function}))
+            });
+            json["tool_calls"] = calls.collect();
+        }
+        if let Some(id) = &message.tool_call_id {
+            json["tool_call_id"] = self.encoder.defuse(id).into();
         }
         json
     }
@@ -199,9 +249,9 @@ impl Renderer {
             context["enable_thinking"] = enabled.into();
         }
         if let Some(effort) = request.effort {
-            context["reasoning_effort"] = self.template.format.dialect.effort_level(effort).into();
+            context["reasoning_effort"] = self.template.effort_level(effort).into();
         }
-        self.template.render(context).map_err(|error| {
+        self.template.render(context, conversation.date).map_err(|error| {
             Error::invalid("messages", format_args!("cannot be rendered by the chat template: {error}"))
         })
     }
@@ -210,14 +260,22 @@ impl Renderer {
     pub fn start(&self, conversation: &Conversation, prompt: &Prompt) -> (Phase, Thinking) {
         let phase = conversation.continues.unwrap_or_else(|| Phase::after(&prompt.opening));
         let enabled = phase == Phase::Reasoning || phase == Phase::Undecided && self.template.format.thinks;
-        let was_ignored = enabled
-            && conversation.request.enable_thinking == Some(false)
-            && conversation.continues.is_none();
-        let note = was_ignored.then(|| {
-            "this model's chat format cannot turn thinking off; `thinking_budget: 0` ends it at once"
-                .to_owned()
-        });
+        let note = self.ignored_setting(conversation, enabled).map(str::to_owned);
         (phase, Thinking { enabled, mode: conversation.mode, note })
+    }
+
+    /// What the request asked of the thinking and did not get.
+    fn ignored_setting(&self, conversation: &Conversation, thinks: bool) -> Option<&'static str> {
+        let request = &conversation.request;
+        match request.enable_thinking {
+            _ if conversation.continues.is_some() => None,
+            Some(false) if thinks => Some(CANNOT_TURN_OFF),
+            Some(true) if !thinks => Some(CANNOT_TURN_ON),
+            _ if thinks && request.effort.is_some() && !self.template.has_effort_levels => {
+                Some(NO_EFFORT_LEVELS)
+            }
+            _ => None,
+        }
     }
 
     /// The tokens that the model would have written after `prompt` to give `reply`.
@@ -230,21 +288,29 @@ impl Renderer {
         ];
         let text = self.run_template(conversation, messages, false)?;
         let text = &text[self.last_tag(&text).unwrap_or(0)..];
-        let shared = text.char_indices().zip(prompt.opening.chars()).take_while(|((_, a), b)| a == b).last();
+        let shared = text.chars().zip(prompt.opening.chars()).take_while(|(a, b)| a == b);
+        let shared_bytes: usize = shared.map(|(letter, _)| letter.len_utf8()).sum();
         let written = match text.strip_prefix(&prompt.opening) {
             Some(written) => written.to_owned(),
             None if Phase::after(&prompt.opening) == Phase::Reasoning => {
-                let answer = text.split_once(THINK_CLOSE).map(|(_, answer)| answer);
-                [
-                    THINK_CLOSE,
-                    answer.unwrap_or(&text[shared.map_or(0, |((at, letter), _)| at + letter.len_utf8())..]),
-                ]
-                .concat()
+                let answer = text.split_once(THINK_CLOSE).map_or(&text[shared_bytes..], |(_, answer)| answer);
+                [THINK_CLOSE, answer].concat()
             }
             None => self.encoder.defuse(&reply.content),
         };
         let mut tokens = Vec::new();
         self.encoder.encode(&written, &conversation.root, &mut tokens, &mut |_, _| {})?;
         Ok(tokens)
+    }
+}
+
+/// Marks where a caller's text starts, for miss reports.
+fn mark_start(content: &mut String, role: Role, index: usize, slots: &mut Slots) {
+    // Templates read switches in the leading system message, which starts the prompt anyway.
+    let is_leading_system = index == 0 && role == Role::System;
+    // After leading whitespace, so that a template still trims that.
+    let text = content.trim_start_matches(super::python::is_space);
+    if role != Role::Assistant && !is_leading_system && !text.is_empty() {
+        content.insert_str(content.len() - text.len(), &slots.place(Slot::Offset(index)));
     }
 }

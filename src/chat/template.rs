@@ -2,13 +2,15 @@
 
 use std::path::Path;
 
+use jiff::civil::DateTime;
+use minijinja::ErrorKind;
 use ruminate_models::Checkpoint;
 use serde_json::{Value, json};
 
-use super::format::{CHATML, FORMATS, Format};
+use super::format::{FORMATS, Format};
 use super::jinja::Jinja;
-use super::parser::THINK_CLOSE;
-use crate::{CallSyntax, Error, Result, ThinkingMode};
+use super::probes;
+use crate::{Effort, Error, Result, ThinkingMode};
 
 /// A chat format, ready to render.
 pub struct Template {
@@ -16,54 +18,53 @@ pub struct Template {
     /// Tells this format's replies from another's, in a ledger that outlives the process.
     pub identity: String,
     jinja: Jinja,
-    special_tokens: [(&'static str, Option<String>); 2],
+    bos_token: String,
+    eos_token: String,
+    pub is_built_in: bool,
+    /// Whether it prints the date or the time.
+    pub is_dated: bool,
+    pub has_effort_levels: bool,
     /// The text that every assistant message starts with. Without one there is no replay.
     pub assistant_tag: Option<String>,
-    /// Whether the template shows the reasoning that it is given: in past turns, and in the running one.
-    pub shows_reasoning: [bool; 2],
-}
-
-fn probe_messages() -> [Value; 7] {
-    let call = |id, arguments| json!({"id": id, "type": "function", "function": {"name": "look", "arguments": arguments}});
-    let calls = [call("a", json!({"at": "<é>", "times": [1, true]})), call("b", json!({}))];
-    [
-        json!({"role": "system", "content": "Rules"}),
-        json!({"role": "user", "content": "First"}),
-        json!({"role": "assistant", "content": "Answer"}),
-        json!({"role": "user", "content": "Second"}),
-        json!({"role": "assistant", "content": "", "reasoning_content": " Thought\n", "tool_calls": calls}),
-        json!({"role": "tool", "content": "One", "tool_call_id": "a"}),
-        json!({"role": "tool", "content": "Two", "tool_call_id": "b"}),
-    ]
+    /// Whether it shows the reasoning that it is given for turns before the last user message.
+    pub shows_past_reasoning: bool,
+    /// The same, for the running turn.
+    pub shows_running_reasoning: bool,
 }
 
 impl Template {
     /// `choice` is a built-in format's name or a Jinja file. Without it, the checkpoint decides.
     pub fn choose(checkpoint: &Checkpoint, choice: Option<&str>) -> Result<Self> {
-        let source = match (choice, &checkpoint.chat_template) {
-            (Some(name), _) if !Path::new(name).is_file() => return Self::built_in(name, checkpoint),
-            (Some(file), _) => {
-                std::fs::read_to_string(file).map_err(|error| Error::load(format_args!("{file}: {error}")))?
-            }
-            (None, Some(source)) => source.clone(),
-            (None, None) => return Self::built_in(checkpoint.default_chat_format(), checkpoint),
-        };
-        let own = Self::foreign(&source, checkpoint).map_err(|error| {
-            let place = choice.unwrap_or("the checkpoint's chat template");
-            Error::load(format_args!(
-                "{place}: {error}; name a built-in format or another file with `--chat-template`"
-            ))
-        })?;
-        let probes = own.probe_renderings();
-        let mut built_ins =
-            FORMATS.into_iter().filter_map(|format| Self::new(format, format.source, checkpoint).ok());
-        Ok(built_ins.find(|template| template.probe_renderings() == probes).unwrap_or_else(|| {
+        match (choice, &checkpoint.chat_template) {
+            (Some(file), _) if Path::new(file).is_file() => Self::from_file(file, checkpoint),
+            (Some(name), _) => Self::named(name, checkpoint),
+            (None, Some(source)) => Self::detect(source, checkpoint),
+            (None, None) => Self::named(checkpoint.default_chat_format(), checkpoint),
+        }
+    }
+
+    /// The file always renders, as an edit need not show in the probes.
+    fn from_file(file: &str, checkpoint: &Checkpoint) -> Result<Self> {
+        let source =
+            std::fs::read_to_string(file).map_err(|error| Error::load(format_args!("{file}: {error}")))?;
+        let mut own = Self::foreign(&source, file, checkpoint)?;
+        if let Some(twin) = own.built_in_twin(checkpoint) {
+            own.format = Format { names: own.format.names, ..twin.format };
+            own.identity = twin.identity;
+        }
+        tracing::info!("the chat template {file} is used as it is");
+        Ok(own)
+    }
+
+    fn detect(source: &str, checkpoint: &Checkpoint) -> Result<Self> {
+        let own = Self::foreign(source, "the checkpoint's chat template", checkpoint)?;
+        Ok(own.built_in_twin(checkpoint).unwrap_or_else(|| {
             tracing::info!("no built-in chat format agrees with this template, so it is used as it is");
             own
         }))
     }
 
-    fn built_in(name: &str, checkpoint: &Checkpoint) -> Result<Self> {
+    fn named(name: &str, checkpoint: &Checkpoint) -> Result<Self> {
         let format = Format::named(name).ok_or_else(|| {
             let names = FORMATS.map(|format| format.names.join(", ")).join(", ");
             Error::load(format_args!("`--chat-template {name}` is neither a file nor one of: {names}"))
@@ -71,87 +72,102 @@ impl Template {
         Self::new(format, format.source, checkpoint).map_err(Error::load)
     }
 
-    fn foreign(source: &str, checkpoint: &Checkpoint) -> Result<Self, minijinja::Error> {
-        let syntax = match () {
-            () if source.contains("<arg_key>") => Some(CallSyntax::Glm),
-            () if source.contains("<minimax:tool_call>") => Some(CallSyntax::Invoke),
-            () if source.contains("<tool_call>") && !source.contains("<function=") => Some(CallSyntax::Json),
-            () => None,
-        };
-        let thinks = source.contains(THINK_CLOSE) || source.contains("<think>");
-        let format = Format { names: &["the model's own"], syntax, thinks, stop_markers: &[], ..CHATML };
-        let mut template = Self::new(format, source, checkpoint)?;
+    fn foreign(source: &str, place: &str, checkpoint: &Checkpoint) -> Result<Self> {
+        let mut template = Self::new(Format::guess(source), source, checkpoint).map_err(|error| {
+            let fix = "name a built-in format or another file with `--chat-template`";
+            Error::load(format_args!("{place}: {error}; {fix}"))
+        })?;
+        template.is_built_in = false;
         template.identity = blake3::hash(source.as_bytes()).to_string();
-        if template.shows(&template.reasoning_probe(None), "Earlier") {
+        if template.shows(probes::reasoning(None), probes::PAST_THOUGHT) {
             template.format.mode = ThinkingMode::Preserved;
         }
         Ok(template)
     }
 
     fn new(format: Format, source: &str, checkpoint: &Checkpoint) -> Result<Self, minijinja::Error> {
-        let special_tokens =
-            [("bos_token", checkpoint.bos_token.clone()), ("eos_token", checkpoint.eos_token.clone())];
         let mut template = Self {
             format,
             identity: format.names[0].to_owned(),
             jinja: Jinja::compile(source)?,
-            special_tokens,
+            bos_token: checkpoint.bos_token.clone().unwrap_or_default(),
+            eos_token: checkpoint.eos_token.clone().unwrap_or_default(),
+            is_built_in: true,
+            is_dated: source.contains("strftime_now"),
+            has_effort_levels: false,
             assistant_tag: None,
-            shows_reasoning: [false; 2],
+            shows_past_reasoning: false,
+            shows_running_reasoning: false,
         };
-        let messages = probe_messages();
-        let render = |count, prompt| {
-            template.render(json!({"messages": messages[1..count], "add_generation_prompt": prompt}))
-        };
-        let (question, asked, answered) = (render(2, false)?, render(2, true)?, render(4, false)?);
-        let tag =
-            asked.strip_prefix(&question).zip(answered.strip_prefix(&question)).map(|(asked, answered)| {
-                asked
-                    .chars()
-                    .zip(answered.chars())
-                    .map_while(|(a, b)| (a == b).then_some(a))
-                    .collect::<String>()
-            });
-        template.assistant_tag = tag.filter(|tag| !tag.trim().is_empty());
-        let preserved = template.reasoning_probe(Some(false));
-        template.shows_reasoning = ["Earlier", "Later"].map(|thought| template.shows(&preserved, thought));
+        template.assistant_tag = template.find_assistant_tag()?;
+        let at_effort = |level| template.probe(probes::effort(level)).ok();
+        template.has_effort_levels =
+            at_effort("low") != at_effort("high") || at_effort("high") != at_effort("max");
+        let preserved = probes::reasoning(Some(false));
+        template.shows_past_reasoning = template.shows(preserved.clone(), probes::PAST_THOUGHT);
+        template.shows_running_reasoning = template.shows(preserved, probes::RUNNING_THOUGHT);
         Ok(template)
     }
 
-    pub fn render(&self, mut context: Value) -> Result<String, minijinja::Error> {
-        for (name, token) in &self.special_tokens {
-            context[name] = token.clone().unwrap_or_default().into();
+    /// What a generation prompt and a past answer both start with.
+    fn find_assistant_tag(&self) -> Result<Option<String>, minijinja::Error> {
+        let dialogue = probes::dialogue();
+        let render = |count: usize, prompts: bool| {
+            self.probe(json!({"messages": dialogue[..count], "add_generation_prompt": prompts}))
+        };
+        let question = render(1, false)?;
+        let prompted = render(1, true)?;
+        let answered = render(3, false)?;
+        if !prompted.contains(probes::QUESTION) {
+            return Err(minijinja::Error::new(ErrorKind::InvalidOperation, "it does not show the messages"));
         }
+        let Some((prompt, answer)) = prompted.strip_prefix(&question).zip(answered.strip_prefix(&question))
+        else {
+            return Ok(None);
+        };
+        let shared = prompt.chars().zip(answer.chars()).take_while(|(a, b)| a == b);
+        let tag: String = shared.map(|(letter, _)| letter).collect();
+        Ok(Some(tag).filter(|tag| !tag.trim().is_empty()))
+    }
+
+    /// The built-in format that gives the same bytes for all that this template can express.
+    fn built_in_twin(&self, checkpoint: &Checkpoint) -> Option<Self> {
+        let shows_calls = self.shows(probes::tool_loop(true), probes::ARGUMENT);
+        let renderings =
+            |template: &Self| probes::telling(shows_calls).map(|probe| template.probe(probe).ok());
+        let own = renderings(self);
+        let mut twin = FORMATS
+            .into_iter()
+            .filter_map(|format| Self::new(format, format.source, checkpoint).ok())
+            .find(|template| renderings(template) == own)?;
+        if self.format.mode == ThinkingMode::Preserved {
+            twin.format.mode = ThinkingMode::Preserved;
+        }
+        Some(twin)
+    }
+
+    /// The nearest level that a built-in format has. Another's template is told the level that was asked for.
+    pub fn effort_level(&self, effort: Effort) -> &'static str {
+        let levels = self.format.dialect.efforts;
+        let is_offered = |name: &str| levels.is_empty() || levels.contains(&name);
+        let is_enough = |&(level, name): &(Effort, &str)| level >= effort && is_offered(name);
+        let names = [(Effort::Low, "low"), (Effort::High, "high")];
+        names.into_iter().find(is_enough).map_or("max", |(_, name)| name)
+    }
+
+    pub fn render(&self, mut context: Value, now: DateTime) -> Result<String, minijinja::Error> {
+        context["bos_token"] = self.bos_token.as_str().into();
+        context["eos_token"] = self.eos_token.as_str().into();
         context["dialect"] = json!(self.format.dialect);
-        self.jinja.render(&context)
+        self.jinja.render(&context, now)
     }
 
-    fn reasoning_probe(&self, clear: Option<bool>) -> Value {
-        let mut messages = probe_messages()[1..4].to_vec();
-        messages[1]["reasoning_content"] = "Earlier".into();
-        messages.push(json!({"role": "assistant", "content": "Answer", "reasoning_content": "Later"}));
-        match clear {
-            Some(clear) => {
-                json!({"messages": messages, "clear_thinking": clear, "preserve_thinking": !clear})
-            }
-            None => json!({"messages": messages}),
-        }
+    /// At a fixed time, so that two renderings compare.
+    fn probe(&self, context: Value) -> Result<String, minijinja::Error> {
+        self.render(context, DateTime::default())
     }
 
-    fn shows(&self, context: &Value, text: &str) -> bool {
-        self.render(context.clone()).is_ok_and(|rendered| rendered.contains(text))
-    }
-
-    /// Enough conversations to tell every built-in format from every other.
-    fn probe_renderings(&self) -> Vec<Option<String>> {
-        let parameters = json!({"type": "object", "properties": {"at": {"type": "string"}}});
-        let tools = json!([{"type": "function", "function": {"name": "look", "description": "Looks", "parameters": parameters}}]);
-        let messages = probe_messages();
-        let contexts = [
-            json!({"messages": messages[1..2], "add_generation_prompt": true}),
-            json!({"messages": messages[..4], "add_generation_prompt": true, "enable_thinking": false}),
-            json!({"messages": messages, "add_generation_prompt": true, "tools": tools, "reasoning_effort": "low"}),
-        ];
-        contexts.into_iter().map(|context| self.render(context).ok()).collect()
+    fn shows(&self, context: Value, text: &str) -> bool {
+        self.probe(context).is_ok_and(|rendered| rendered.contains(text))
     }
 }

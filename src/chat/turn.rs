@@ -2,13 +2,16 @@
 
 use std::sync::Arc;
 
-use super::conversation::Conversation;
+use super::cache_miss::CacheMiss;
+use super::conversation::{Conversation, Defaults};
 use super::ledger::Sampled;
-use super::misses::{CacheMiss, Comparison, Misses, Trace, explain};
+use super::misses::{Comparison, Misses, Trace, explain};
 use super::renderer::{Ending, Prompt, Renderer};
 use crate::cache::Hash;
-use crate::engine::Prewarm;
 use crate::{ChatRequest, Message, Parser, Phase, Result, Thinking, ThinkingMode, ToolChoice};
+
+/// Gives a prompt's tokens, or nothing if it cannot be served.
+type RenderLater = dyn FnOnce() -> Option<Vec<u32>> + Send;
 
 /// All that a runtime knows about conversations.
 pub struct Chat {
@@ -19,8 +22,10 @@ pub struct Chat {
 
 impl Chat {
     pub fn render(&self, request: ChatRequest, root: Hash) -> Result<(Conversation, Prompt)> {
-        let conversation = self.renderer.prepare(request, root)?;
-        let prompt = self.renderer.render(&conversation, Ending::AsRequested)?;
+        let renderer = &self.renderer;
+        let defaults = Defaults { mode: renderer.mode, restore_reasoning: renderer.restore_reasoning };
+        let conversation = Conversation::new(request, root, &renderer.template, &renderer.ledger, defaults)?;
+        let prompt = renderer.render(&conversation, Ending::AsRequested)?;
         Ok((conversation, prompt))
     }
 }
@@ -57,7 +62,8 @@ impl Turn {
     }
 
     pub fn parser(&self) -> Parser {
-        let (request, last) = (self.request(), self.request().messages.last());
+        let request = self.request();
+        let last = request.messages.last();
         let has_begun = self.conversation.continues.is_some_and(|phase| {
             phase == Phase::Reasoning || last.is_some_and(|last| !last.content.is_empty())
         });
@@ -76,31 +82,40 @@ impl Turn {
 
     pub fn explain_miss(&self, cached: usize) -> Option<CacheMiss> {
         let miss = explain(&self.conversation, &self.prompt, self.comparison.as_ref(), cached)?;
-        tracing::info!(target: "requests", "cache miss at message {}, {}: {}", miss.message_index, serde_json::json!(miss.cause), miss.detail);
+        let CacheMiss { message_index, detail, .. } = &miss;
+        let cause = serde_json::json!(miss.cause);
+        tracing::info!(target: "requests", "cache miss at message {message_index}, {cause}: {detail}");
         Some(miss)
     }
 
     /// Notes a reply. `computed` are its tokens that have KV. `exact` is what stands for it in a later
     /// prompt: tokens, plain text after them, and a closing marker.
     pub fn record(&self, reply: &Message, computed: &[u32], exact: Option<(&[u32], &str, &str)>) {
-        if self.conversation.continues.is_some() {
+        let conversation = &self.conversation;
+        if conversation.continues.is_some() {
             return;
         }
-        let (renderer, (visible, history)) = (&self.chat.renderer, self.conversation.hashes_with(reply));
-        self.chat.misses.remember(self.trace.with_reply(reply, &visible, computed));
+        let renderer = &self.chat.renderer;
+        let names = conversation.names_with(reply);
+        self.chat.misses.remember(self.trace.with_reply(reply, &names.visible, computed));
+        if renderer.template.is_dated {
+            renderer.ledger.record_date(&conversation.root, &names.history, conversation.date);
+        }
         if let Some((tokens, text, marker)) = exact {
             let closing = renderer.encoder.defuse(text) + marker;
             let sampled = Sampled { opening: self.prompt.opening.clone(), tokens: tokens.to_vec(), closing };
-            renderer.ledger.record(&self.conversation.root, &history, reply.trimmed_reasoning(), sampled);
+            renderer.ledger.record(&conversation.root, &names.history, reply.trimmed_reasoning(), sampled);
         }
     }
 
     /// The prompt up to the user's next words, if the turn is over and the mode will render it anew.
-    pub fn prewarm(self: Arc<Self>, reply: Message, context_length: usize) -> Option<Prewarm> {
+    pub fn prewarm(self: Arc<Self>, reply: Message, context_length: usize) -> Option<Box<RenderLater>> {
         let will_clear =
             self.conversation.mode == ThinkingMode::Interleaved && self.chat.renderer.template.format.thinks;
         let is_over = reply.tool_calls.is_empty() && self.conversation.continues.is_none();
-        (self.chat.prewarm && !self.request().skip_prewarm && will_clear && is_over).then_some(())?;
+        if !self.chat.prewarm || self.request().skip_prewarm || !will_clear || !is_over {
+            return None;
+        }
         Some(Box::new(move || {
             let mut next = self.conversation.clone();
             next.push(reply);

@@ -11,6 +11,7 @@ mod files;
 mod hub;
 mod limits;
 mod misses;
+mod own_templates;
 mod parser;
 mod parser_properties;
 mod quirks;

@@ -1,24 +1,29 @@
-//! Rendering: against the publishers' recorded output, and where we go beyond them.
+//! The built-in chat formats: against the publishers' recorded output, and where we go beyond them.
 
 use std::fs;
+use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::dialogue::{CHAT, Dialogue, ask, cached, count, tool, user};
-use crate::files::{FLASH, checkpoint, text, write};
-use crate::server::{Server, assert_names, failure, ruminate};
+use crate::dialogue::{CHAT, Dialogue, ask, cached, count, user};
+use crate::files::text;
+use crate::server::{Server, assert_names, ruminate};
 
-fn prompt(server: &Server, body: &Value) -> String {
+pub fn prompt(server: &Server, body: &Value) -> String {
     server.post("/tokenize", body)["prompt"].as_str().unwrap().to_owned()
 }
 
-fn second_turn(reply: Value, mut fields: Value) -> Value {
+pub fn second_turn(reply: Value, mut fields: Value) -> Value {
     fields["messages"] = json!([user("Q"), reply, user("U")]);
     fields
 }
 
-fn thoughtful() -> Value {
+pub fn thoughtful() -> Value {
     json!({"role": "assistant", "content": "A", "reasoning_content": "r"})
+}
+
+fn date_in(prompt: &str) -> Option<&str> {
+    prompt.split_once("Today Date: ")?.1.lines().next()
 }
 
 #[test]
@@ -28,10 +33,16 @@ fn every_format_is_byte_equal_to_its_publishers() {
     let cases: Vec<Value> =
         fs::read_to_string(file).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let formats: Vec<_> = cases.chunk_by(|a, b| a["format"] == b["format"]).collect();
-    assert_eq!(formats.len(), 8);
+    assert_eq!(formats.len(), 9);
     for cases in formats {
         let server = Server::start(&["--chat-template", cases[0]["format"].as_str().unwrap()]);
-        cases.iter().for_each(|case| assert_eq!(prompt(&server, &case["request"]), case["prompt"], "{case}"));
+        for case in cases {
+            let mut prompt = prompt(&server, &case["request"]);
+            if let Some(date) = date_in(&prompt) {
+                prompt = prompt.replace(date, "TODAY");
+            }
+            assert_eq!(prompt, case["prompt"], "{case}");
+        }
     }
 }
 
@@ -40,6 +51,7 @@ fn formats_whose_publishers_cannot_preserve_reasoning_do_here() {
     for (format, kept) in [
         ("GLM-4.6", "<|assistant|>\n<think>r</think>\nA<|user|>"),
         ("qwen3", "<|im_start|>assistant\n<think>\nr\n</think>\n\nA<|im_end|>"),
+        ("smollm3", "<|im_start|>assistant\n<think>\nr\n</think>\nA<|im_end|>"),
         ("minimax-m2", "]~b]ai\n<think>\nr\n</think>\n\nA[e~["),
     ] {
         let server = Server::start(&["--chat-template", format]);
@@ -121,6 +133,18 @@ fn effort_takes_the_nearest_level_and_an_ignored_switch_is_reported() {
 }
 
 #[test]
+fn an_effort_or_a_wish_to_think_that_the_format_cannot_meet_is_reported() {
+    for (format, mut fields, words) in [
+        ("glm-4.7", json!({"reasoning_effort": "low"}), "no levels of effort"),
+        ("chatml", json!({"enable_thinking": true}), "does not think"),
+    ] {
+        fields["max_tokens"] = 1.into();
+        let reply = Server::start(&["--chat-template", format]).post(CHAT, ask("Q", fields));
+        assert_names(reply["thinking"]["note"].as_str().unwrap(), &[words]);
+    }
+}
+
+#[test]
 fn markers_in_the_callers_text_stay_text() {
     let server = Server::start(&[]);
     let body = |text: &str| {
@@ -146,51 +170,51 @@ fn markers_in_the_callers_text_stay_text() {
     assert_eq!(prompt(&server, &body(hostile)), prompt(&server, &body("x1")).replace("x1", hostile));
 }
 
-/// Like GLM-Z1's: think tags in plain text, and no way to show old reasoning.
-const FOREIGN: &str = "\u{feff}[gMASK]{% for m in messages %}\r\n<|{{ m.role }}|>{{ greeting }}\r\n\
-    {% generation %}{{ m.content.split('</think>')[-1] | trim }}{% endgeneration %}{% endfor %}\
-    {% if add_generation_prompt %}<|assistant|>\n<think>{% endif %}";
-
 #[test]
-fn a_models_own_template_is_used_and_both_modes_still_work() {
-    let (_folder, file) = write(&[("own.jinja".into(), FOREIGN.into())]);
-    let server = Server::start(&["--chat-template", text(&file)]);
-    assert_names(&server.log(), &["used as it is"]);
-    assert_eq!(
-        prompt(&server, &ask("Q", json!({"chat_template_kwargs": {"greeting": "!"}}))),
-        "[gMASK]<|user|>!\nQ<|assistant|>\n<think>"
-    );
-    assert_names(
-        &prompt(&server, &second_turn(thoughtful(), json!({"clear_thinking": false}))),
-        &["<|assistant|>\n<think>\nr</think>\nA<|user|>"],
-    );
-    assert_names(&prompt(&server, &second_turn(thoughtful(), json!({}))), &["<|assistant|>\nA<|user|>"]);
-    let mut dialogue = Dialogue::new(json!({"clear_thinking": false, "max_tokens": 30}));
-    let first = dialogue.say(&server, "Say tiger.");
-    assert!(cached(&dialogue.say(&server, "Hi")) >= count(&first["usage"]["total_tokens"]) - 1);
-    assert_eq!(server.try_post(CHAT, ask("Q", json!({"tools": [tool("add")]}))).1["error"]["param"], "tools");
+fn a_conversation_keeps_its_date_and_its_cache_after_a_restart_on_another_day() {
+    let folder = tempfile::TempDir::new().unwrap();
+    // These zones are 26 hours apart, so their dates always differ.
+    let serve_in = |zone| {
+        let flags =
+            ["serve", "--port", "0", "--chat-template", "smollm3", "--cache-dir", text(folder.path())];
+        Server::spawn(ruminate(&flags).env("TZ", zone))
+    };
+    let mut dialogue = Dialogue::new(json!({"clear_thinking": false, "max_tokens": 8}));
+    dialogue.messages().push(json!({"role": "system", "content": "Be brief."}));
+    let mut yesterday = serve_in("AAA12");
+    let first = dialogue.say(&yesterday, "Say tiger.");
+    let first_prompt = prompt(&yesterday, &dialogue.0);
+    let id = yesterday.process.id().to_string();
+    assert!(Command::new("kill").arg(id).status().unwrap().success());
+    yesterday.process.wait().unwrap();
+
+    let today = serve_in("BBB-14");
+    let second = dialogue.say(&today, "Hi");
+    assert!(cached(&second) >= count(&first["usage"]["total_tokens"]) - 1, "{second}");
+    assert_eq!(date_in(&prompt(&today, &dialogue.0)), date_in(&first_prompt));
+    assert_ne!(date_in(&prompt(&today, &ask("Hi", json!({})))), date_in(&first_prompt));
 }
 
 #[test]
-fn a_template_that_agrees_with_a_built_in_one_is_replaced_by_it() {
-    let file = concat!(env!("CARGO_MANIFEST_DIR"), "/src/chat/templates/qwen3.jinja");
-    assert_names(
-        &Server::start(&["--model", text(&checkpoint(FLASH)), "--chat-template", file]).log(),
-        &["chat format: qwen3"],
-    );
+fn a_switch_in_smollm3s_system_message_is_reported() {
+    let server = Server::start(&["--chat-template", "smollm3"]);
+    for (system, thinks) in [("Be brief. /no_think", false), ("Be brief.", true)] {
+        let messages = json!([{"role": "system", "content": system}, user("Q")]);
+        let reply = server.post(CHAT, json!({"messages": messages, "max_tokens": 1}));
+        assert_eq!(reply["thinking"]["enabled"], thinks);
+    }
 }
 
 #[test]
-fn a_template_runs_with_bounded_fuel() {
-    let endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
-    let (folder, always) = write(&[
-        ("always.jinja".into(), endless.into()),
-        ("sometimes.jinja".into(), format!("x{{% if spin %}}{endless}{{% endif %}}").into()),
-    ]);
-    assert_names(
-        &failure(&mut ruminate(&["chat", "--chat-template", text(&always)])),
-        &["always.jinja", "fuel"],
-    );
-    let server = Server::start(&["--chat-template", text(&folder.path().join("sometimes.jinja"))]);
-    assert_eq!(server.try_post(CHAT, ask("Q", json!({"chat_template_kwargs": {"spin": true}}))).0, 400);
+fn a_lone_closing_tag_in_a_past_answer_ends_its_reasoning() {
+    for format in ["glm-4.7", "qwen3", "smollm3", "minimax-m2"] {
+        let server = Server::start(&["--chat-template", format]);
+        for clear in [true, false] {
+            let shown = |reply| {
+                let prompt = prompt(&server, &second_turn(reply, json!({"clear_thinking": clear})));
+                prompt.replace(date_in(&prompt).unwrap_or("TODAY"), "")
+            };
+            assert_eq!(shown(json!({"role": "assistant", "content": "r</think>A"})), shown(thoughtful()));
+        }
+    }
 }

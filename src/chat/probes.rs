@@ -1,0 +1,71 @@
+//! Small conversations whose renderings show what a template can do.
+
+use serde_json::{Value, json};
+
+/// Words that the probes' messages hold, to look for in a rendering.
+pub const QUESTION: &str = "First";
+pub const PAST_THOUGHT: &str = "Earlier";
+pub const RUNNING_THOUGHT: &str = "Later";
+pub const ARGUMENT: &str = "times";
+
+fn system() -> Value {
+    json!({"role": "system", "content": "Rules"})
+}
+
+/// A question, its answer and the next question.
+pub fn dialogue() -> [Value; 3] {
+    [
+        json!({"role": "user", "content": QUESTION}),
+        json!({"role": "assistant", "content": "Answer"}),
+        json!({"role": "user", "content": "Second"}),
+    ]
+}
+
+/// Reasoning in a past turn and in the running one. Without `clear`, the template's default mode holds.
+pub fn reasoning(clear: Option<bool>) -> Value {
+    let mut messages = dialogue().to_vec();
+    messages[1]["reasoning_content"] = PAST_THOUGHT.into();
+    messages.push(json!({"role": "assistant", "content": "Answer", "reasoning_content": RUNNING_THOUGHT}));
+    match clear {
+        Some(clear) => json!({"messages": messages, "clear_thinking": clear, "preserve_thinking": !clear}),
+        None => json!({"messages": messages}),
+    }
+}
+
+pub fn effort(level: &str) -> Value {
+    json!({"messages": dialogue(), "add_generation_prompt": true, "reasoning_effort": level})
+}
+
+/// A turn with two results. A template that cannot show calls is given none.
+pub fn tool_loop(with_calls: bool) -> Value {
+    let call = |id, arguments| {
+        let function = json!({"name": "look", "arguments": arguments});
+        json!({"id": id, "type": "function", "function": function})
+    };
+    let mut asking = json!({"role": "assistant", "content": ""});
+    if with_calls {
+        asking["reasoning_content"] = " Thought\n".into();
+        asking["tool_calls"] =
+            json!([call("a", json!({"at": "<é>", ARGUMENT: [1, true]})), call("b", json!({}))]);
+    }
+    let mut messages = vec![system()];
+    messages.extend(dialogue());
+    messages.push(asking);
+    messages.push(json!({"role": "tool", "content": "One", "tool_call_id": "a"}));
+    messages.push(json!({"role": "tool", "content": "Two", "tool_call_id": "b"}));
+    let parameters = json!({"type": "object", "properties": {"at": {"type": "string"}}});
+    let function = json!({"name": "look", "description": "Looks", "parameters": parameters});
+    let tools = json!([{"type": "function", "function": function}]);
+    json!({"messages": messages, "add_generation_prompt": true, "tools": tools, "reasoning_effort": "low"})
+}
+
+/// Enough conversations to tell every built-in format from every other.
+pub fn telling(with_calls: bool) -> [Value; 3] {
+    let [question, answer, next] = dialogue();
+    let instructed = json!([system(), question, answer, next]);
+    [
+        json!({"messages": [question], "add_generation_prompt": true}),
+        json!({"messages": instructed, "add_generation_prompt": true, "enable_thinking": false}),
+        tool_loop(with_calls),
+    ]
+}

@@ -1,0 +1,110 @@
+//! A model's own template, or a file given to `--chat-template`.
+
+use serde_json::json;
+
+use crate::dialogue::{CHAT, Dialogue, ask, cached, count, message, tool};
+use crate::files::{Copy, FLASH, checkpoint, text, write};
+use crate::server::{Server, assert_names, failure, ruminate};
+use crate::templates::{prompt, second_turn, thoughtful};
+
+const SHOW_MESSAGES: &str = "{% for m in messages %}{{ m.content }}{% endfor %}";
+const QWEN3: &str = include_str!("../../src/chat/templates/qwen3.jinja");
+
+fn serve_with(source: &str, flags: &[&str]) -> Server {
+    let (_folder, file) = write(&[("own.jinja".into(), source.into())]);
+    Server::start(&[&["--chat-template", text(&file)], flags].concat())
+}
+
+/// Like GLM-Z1's: think tags in plain text, and no way to show old reasoning.
+const FOREIGN: &str = "\u{feff}[gMASK]{% for m in messages %}\r\n<|{{ m.role }}|>{{ greeting }}\r\n\
+    {% generation %}{{ m.content.split('</think>')[-1] | trim }}{% endgeneration %}{% endfor %}\
+    {% if add_generation_prompt %}<|assistant|>\n<think>{% endif %}";
+
+#[test]
+fn a_models_own_template_is_used_and_both_modes_still_work() {
+    let server = serve_with(FOREIGN, &[]);
+    assert_names(&server.log(), &["used as it is"]);
+    assert_eq!(
+        prompt(&server, &ask("Q", json!({"chat_template_kwargs": {"greeting": "!"}}))),
+        "[gMASK]<|user|>!\nQ<|assistant|>\n<think>"
+    );
+    assert_names(
+        &prompt(&server, &second_turn(thoughtful(), json!({"clear_thinking": false}))),
+        &["<|assistant|>\n<think>\nr</think>\nA<|user|>"],
+    );
+    assert_names(&prompt(&server, &second_turn(thoughtful(), json!({}))), &["<|assistant|>\nA<|user|>"]);
+    let mut dialogue = Dialogue::new(json!({"clear_thinking": false, "max_tokens": 30}));
+    let first = dialogue.say(&server, "Say tiger.");
+    assert!(cached(&dialogue.say(&server, "Hi")) >= count(&first["usage"]["total_tokens"]) - 1);
+    assert_eq!(server.try_post(CHAT, ask("Q", json!({"tools": [tool("add")]}))).1["error"]["param"], "tools");
+}
+
+#[test]
+fn a_checkpoints_template_that_agrees_with_a_built_in_one_is_replaced_by_it() {
+    let model = Copy::of(&checkpoint(FLASH));
+    std::fs::write(model.file("chat_template.jinja"), QWEN3).unwrap();
+    assert_names(&Server::start(&["--model", text(model.folder())]).log(), &["chat format: qwen3"]);
+}
+
+#[test]
+fn a_template_runs_with_bounded_fuel() {
+    let endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
+    let (folder, always) = write(&[
+        ("always.jinja".into(), endless.into()),
+        ("sometimes.jinja".into(), format!("{SHOW_MESSAGES}{{% if spin %}}{endless}{{% endif %}}").into()),
+    ]);
+    assert_names(
+        &failure(&mut ruminate(&["chat", "--chat-template", text(&always)])),
+        &["always.jinja", "fuel"],
+    );
+    let server = Server::start(&["--chat-template", text(&folder.path().join("sometimes.jinja"))]);
+    assert_eq!(server.try_post(CHAT, ask("Q", json!({"chat_template_kwargs": {"spin": true}}))).0, 400);
+}
+
+#[test]
+fn a_template_that_shows_no_messages_is_refused_at_start() {
+    for source in ["", "\n", "Hello"] {
+        let (_folder, file) = write(&[("empty.jinja".into(), source.into())]);
+        let error = failure(&mut ruminate(&["chat", "--chat-template", text(&file)]));
+        assert_names(&error, &["empty.jinja", "does not show the messages", "--chat-template"]);
+    }
+}
+
+#[test]
+fn an_edited_file_is_used_though_the_probes_cannot_see_the_edit() {
+    let server = serve_with(&["{{ 'Edited' if messages | length == 3 and loud }}", QWEN3].concat(), &[]);
+    let body = second_turn(thoughtful(), json!({"chat_template_kwargs": {"loud": true}}));
+    assert!(prompt(&server, &body).starts_with("Edited<|im_start|>"));
+}
+
+#[test]
+fn a_common_end_token_ends_a_reply() {
+    let model = Copy::of(&checkpoint(FLASH));
+    let model = model.edit_json("config.json", |config| config["eos_token_id"] = 1.into());
+    std::fs::write(model.file("generation_config.json"), "{}").unwrap();
+    let server = serve_with(SHOW_MESSAGES, &["--model", text(model.folder())]);
+    let end = server.post("/tokenize", json!({"prompt": "<|endoftext|>"}))["tokens"][0].to_string();
+    let reply = server.post(CHAT, ask("Q", json!({"logit_bias": {end: 100}, "max_tokens": 3})));
+    assert_eq!(reply["choices"][0]["finish_reason"], "stop");
+    assert_eq!(message(&reply)["content"].as_str().unwrap_or_default(), "");
+}
+
+/// `scripts/record_expressions.py` asked transformers.
+#[test]
+fn expressions_render_as_in_transformers() {
+    let recorded: serde_json::Value = serde_json::from_str(include_str!("../expressions.json")).unwrap();
+    let cases = recorded["rendered"].as_object().unwrap();
+    let branches =
+        cases.keys().enumerate().map(|(index, source)| format!("{{% elif case == {index} %}}{source}"));
+    let source =
+        format!("{{% if case is undefined %}}{SHOW_MESSAGES}{}{{% endif %}}", String::from_iter(branches));
+    let server = serve_with(&source, &[]);
+    for (index, (source, expected)) in cases.iter().enumerate() {
+        let variables = json!({"case": index, "value": recorded["value"]});
+        assert_eq!(
+            &prompt(&server, &ask("Q", json!({"chat_template_kwargs": variables}))),
+            expected,
+            "{source}"
+        );
+    }
+}
