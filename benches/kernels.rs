@@ -5,14 +5,35 @@
 use candle_core::Result;
 use fastrand::Rng;
 use ruminate_kernels::check::{random_matrix, random_tensor};
-use ruminate_kernels::ops::{Attention, Experts, Gating, Linear, Router, RouterConfig};
+use ruminate_kernels::ops::{Attention, Experts, Gating, Linear, Mixture, Router, RouterConfig};
 use ruminate_kernels::peak::{self, Operands};
-use ruminate_kernels::{Backend, BackendOptions, DeviceChoice, Format, KvRows, PAGE_TOKENS, RowShape, Step};
+use ruminate_kernels::{
+    Backend, BackendOptions, DeviceChoice, Format, Isa, KvRows, PAGE_TOKENS, PreparedStep, RowShape, Step,
+};
 
 const WIDTH: usize = 2048;
 const DEPTH: usize = 8192;
 /// Enough to leave any CPU's caches, as a real model's layers do.
 const COLD_BYTES: usize = 400 << 20;
+
+struct AttentionKind {
+    name: &'static str,
+    heads: usize,
+    shape: RowShape,
+    value_width: usize,
+}
+
+/// Those of GLM-4.7-Flash, GLM-4.5-Air and SmolLM3.
+const ATTENTION_KINDS: [AttentionKind; 3] = [
+    AttentionKind { name: "latent", heads: 20, shape: RowShape { heads: 1, width: 576 }, value_width: 512 },
+    AttentionKind { name: "grouped", heads: 96, shape: RowShape { heads: 8, width: 128 }, value_width: 128 },
+    AttentionKind {
+        name: "small grouped",
+        heads: 16,
+        shape: RowShape { heads: 4, width: 128 },
+        value_width: 128,
+    },
+];
 
 struct Bench {
     backend: Backend,
@@ -36,119 +57,127 @@ impl Bench {
     ) -> Result<()> {
         run()?;
         let seconds = peak::fastest(|| run().expect("it has just run"));
-        let (rate, traffic) = (products as f64 / seconds, bytes as f64 / seconds);
-        let shares = [rate / peak::arithmetic(&self.backend, operands), traffic / self.bandwidth]
-            .map(|share| 100.0 * share);
+        let rate = products as f64 / seconds;
+        let traffic = bytes as f64 / seconds;
+        let rate_share = 100.0 * rate / peak::arithmetic(&self.backend, operands);
+        let traffic_share = 100.0 * traffic / self.bandwidth;
         println!(
-            "| {name:34} | {:7.1} | {:4.0}% | {:5.1} | {:4.0}% |",
+            "| {name:34} | {:7.1} | {rate_share:4.0}% | {:5.1} | {traffic_share:4.0}% |",
             rate / 1e9,
-            shares[0],
             traffic / 1e9,
-            shares[1]
         );
         Ok(())
     }
 
     fn linear(&self, format: Format, tokens: usize) -> Result<()> {
-        let (name, rows, rng) = (format!("linear {format}, batch {tokens}"), 5120, &mut Rng::with_seed(0));
+        const ROWS: usize = 5120;
+        let name = format!("linear {format}, batch {tokens}");
         if !self.wants(&name) {
             return Ok(());
         }
-        let (matrix, bytes) = (random_matrix(format, rows, WIDTH, rng)?, rows * format.row_bytes(WIDTH));
+        let rng = &mut Rng::with_seed(0);
+        let matrix = random_matrix(format, ROWS, WIDTH, rng)?;
+        let bytes = matrix.bytes().len();
         let copies = if tokens < 16 { COLD_BYTES / bytes } else { 2 };
-        let layers =
-            (0..copies).map(|_| Linear::new(&self.backend, matrix.clone())).collect::<Result<Vec<_>>>()?;
+        let layers = (0..copies).map(|_| Linear::new(&self.backend, matrix.clone()));
+        let layers = layers.collect::<Result<Vec<_>>>()?;
         let x = random_tensor(&self.backend, &[tokens, WIDTH], rng)?;
         let operands = if format.is_quantized() { Operands::Bytes } else { Operands::Floats };
-        self.report(&name, copies * tokens * rows * WIDTH, operands, copies * bytes, || {
+        self.report(&name, copies * tokens * ROWS * WIDTH, operands, copies * bytes, || {
             layers.iter().try_for_each(|layer| layer.forward(&x).map(drop))
         })
     }
 
     fn experts(&self, tokens: usize) -> Result<()> {
-        let (name, hidden, count, rng) =
-            (format!("experts Q4_K, batch {tokens}"), 1536, 64, &mut Rng::with_seed(0));
+        const HIDDEN: usize = 1536;
+        const COUNT: usize = 64;
+        const TOP_K: usize = 4;
+        let name = format!("experts Q4_K, batch {tokens}");
         if !self.wants(&name) {
             return Ok(());
         }
-        let (up, down) = (
-            random_matrix(Format::Q4_K, hidden, WIDTH, rng)?,
-            random_matrix(Format::Q4_K, WIDTH, hidden, rng)?,
-        );
-        let experts =
-            Experts::new(&self.backend, [vec![up.clone(); count], vec![up; count], vec![down; count]])?;
-        let config = RouterConfig { gating: Gating::Sigmoid, top_k: 4, normalize: true, scale: 1.8 };
-        let router =
-            Router::new(&self.backend, &random_matrix(Format::F32, count, WIDTH, rng)?, None, config)?;
-        let inputs = (0..64usize.div_ceil(tokens))
-            .map(|_| random_tensor(&self.backend, &[tokens, WIDTH], rng))
-            .collect::<Result<Vec<_>>>()?;
-        let bytes = inputs.len() * count.min(4 * tokens) * 3 * hidden * Format::Q4_K.row_bytes(WIDTH);
-        self.report(&name, inputs.len() * tokens * 4 * 3 * hidden * WIDTH, Operands::Bytes, bytes, || {
-            inputs.iter().try_for_each(|x| experts.forward(x, &router.forward(x)?).map(drop))
+        let rng = &mut Rng::with_seed(0);
+        let up = vec![random_matrix(Format::Q4_K, HIDDEN, WIDTH, rng)?; COUNT];
+        let down = vec![random_matrix(Format::Q4_K, WIDTH, HIDDEN, rng)?; COUNT];
+        let experts = Experts::new(&self.backend, [up.clone(), up, down])?;
+        let config = RouterConfig { gating: Gating::Sigmoid, top_k: TOP_K, normalize: true, scale: 1.8 };
+        let gate = random_matrix(Format::F32, COUNT, WIDTH, rng)?;
+        let mixture = Mixture::new(Router::new(&self.backend, &gate, None, config)?, experts, None);
+        let inputs = (0..COUNT.div_ceil(tokens)).map(|_| random_tensor(&self.backend, &[tokens, WIDTH], rng));
+        let inputs = inputs.collect::<Result<Vec<_>>>()?;
+        let products = inputs.len() * tokens * TOP_K * 3 * HIDDEN * WIDTH;
+        let bytes = inputs.len() * COUNT.min(TOP_K * tokens) * 3 * HIDDEN * Format::Q4_K.row_bytes(WIDTH);
+        self.report(&name, products, Operands::Bytes, bytes, || {
+            inputs.iter().try_for_each(|x| mixture.forward(x).map(drop))
         })
     }
 
-    /// Flash's latent attention with one cached head, or GLM-4.5-Air's grouped attention with eight.
-    fn attention(&self, kv_heads: usize, tokens: usize) -> Result<()> {
-        let (kind, heads, width, value_width) =
-            if kv_heads == 1 { ("latent", 20, 576, 512) } else { ("grouped", 96, 128, 128) };
-        let (name, shape, rng) = (
-            format!("{kind} attention, batch {tokens}"),
-            RowShape { heads: kv_heads, width },
-            &mut Rng::with_seed(0),
-        );
+    fn attention(&self, kind: &AttentionKind, tokens: usize) -> Result<()> {
+        let name = format!("{} attention, batch {tokens}", kind.name);
         if !self.wants(&name) {
             return Ok(());
         }
-        let (pages, mut history, mut step) =
-            ((0..(DEPTH / PAGE_TOKENS) as u32).collect::<Vec<_>>(), Step::default(), Step::default());
+        let AttentionKind { heads, shape, value_width, .. } = *kind;
+        let rng = &mut Rng::with_seed(0);
+        let pages: Vec<u32> = (0..(DEPTH / PAGE_TOKENS) as u32).collect();
+        let mut history = Step::default();
         history.push(&[0; DEPTH], 0, &pages, 0);
-        step.push(&vec![0; tokens], DEPTH - tokens, &pages, 0);
-        let (rows, bytes) = (
-            random_tensor(&self.backend, &[DEPTH, kv_heads, width], rng)?,
-            pages.len() * shape.page_bytes(&self.backend),
-        );
+        let history = PreparedStep::new(&self.backend, &history)?;
+        let rows = random_tensor(&self.backend, &[DEPTH, shape.heads, shape.width], rng)?;
+        let bytes = pages.len() * shape.page_bytes(&self.backend);
+        let copies = if tokens == 1 { COLD_BYTES / bytes / 2 * 2 } else { 2 };
         let mut stores = Vec::new();
-        for _ in 0..if tokens == 1 { COLD_BYTES / bytes / 2 * 2 } else { 2 } {
-            stores.push(KvRows::new(&self.backend, shape, pages.len())?);
-            stores.last_mut().map_or(Ok(()), |store| store.write(&rows, &history))?;
+        for _ in 0..copies {
+            let mut store = KvRows::new(&self.backend, shape, pages.len())?;
+            store.write(&rows, &history)?;
+            stores.push(store);
         }
-        let layers: Vec<Attention> = match kv_heads {
+        let layers: Vec<Attention> = match shape.heads {
             1 => stores.iter().map(|rows| Attention::latent(rows, value_width, 0.06, None)).collect(),
             _ => stores.chunks(2).map(|pair| Attention::grouped(&pair[0], &pair[1], 0.09)).collect(),
         };
-        let (queries, products) = (
-            random_tensor(&self.backend, &[tokens, heads, width], rng)?,
-            tokens * (DEPTH - tokens / 2) * heads * (width + value_width),
-        );
-        self.report(&name, layers.len() * products, Operands::Shorts, stores.len() * bytes, || {
+
+        let mut step = Step::default();
+        step.push(&vec![0; tokens], DEPTH - tokens, &pages, 0);
+        let step = PreparedStep::new(&self.backend, &step)?;
+        let queries = random_tensor(&self.backend, &[tokens, heads, shape.width], rng)?;
+        let products = layers.len() * tokens * (DEPTH - tokens / 2) * heads * (shape.width + value_width);
+        self.report(&name, products, Operands::Shorts, copies * bytes, || {
             layers.iter().try_for_each(|layer| layer.forward(&queries, None, &step).map(drop))
         })
     }
 }
 
 fn main() -> Result<()> {
-    let (isas, words): (Vec<String>, Vec<String>) = std::env::args()
-        .skip(1)
-        .filter(|arg| arg != "--bench")
-        .partition(|arg| arg.parse::<ruminate_kernels::Isa>().is_ok());
     let mut options = BackendOptions::default();
-    (options.device, options.isa) = (DeviceChoice::Cpu, isas.first().and_then(|isa| isa.parse().ok()));
+    options.device = DeviceChoice::Cpu;
+    let mut words = Vec::new();
+    for arg in std::env::args().skip(1).filter(|arg| arg != "--bench") {
+        match arg.parse::<Isa>() {
+            Ok(isa) => options.isa = Some(isa),
+            Err(_) => words.push(arg),
+        }
+    }
     let backend = Backend::new(&options)?;
-    let bench = Bench { bandwidth: peak::bandwidth(&backend)?, word: words.join(" "), backend };
-    let [bytes, shorts, floats] = [Operands::Bytes, Operands::Shorts, Operands::Floats]
-        .map(|operands| peak::arithmetic(&bench.backend, operands) / 1e9);
+    let bandwidth = peak::bandwidth(&backend)?;
+    let peak = |operands| peak::arithmetic(&backend, operands) / 1e9;
     println!(
-        "{}: peaks of {bytes:.0} (8-bit), {shorts:.0} (16-bit) and {floats:.0} (f32) GMAC/s, and {:.1} GB/s\n",
-        bench.backend,
-        bench.bandwidth / 1e9
+        "{backend}: peaks of {:.0} (8-bit), {:.0} (16-bit) and {:.0} (f32) GMAC/s, and {:.1} GB/s\n",
+        peak(Operands::Bytes),
+        peak(Operands::Shorts),
+        peak(Operands::Floats),
+        bandwidth / 1e9
     );
     println!("| {:34} |  GMAC/s | share |  GB/s | share |\n|---|--:|--:|--:|--:|", "kernel");
+    let bench = Bench { backend, word: words.join(" "), bandwidth };
     for tokens in [1, 512] {
-        Format::ALL.into_iter().try_for_each(|format| bench.linear(format, tokens))?;
+        for format in Format::ALL {
+            bench.linear(format, tokens)?;
+        }
         bench.experts(tokens)?;
-        [1, 8].into_iter().try_for_each(|kv_heads| bench.attention(kv_heads, tokens))?;
+        for kind in &ATTENTION_KINDS {
+            bench.attention(kind, tokens)?;
+        }
     }
     Ok(())
 }

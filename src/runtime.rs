@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ruminate_kernels::{Format, PAGE_TOKENS, check};
+use ruminate_kernels::{PAGE_TOKENS, check};
 use ruminate_models::{Checkpoint, GenerationConfig, LoadOptions, Model};
 
 use crate::cache::{Disk, Hash, derive};
@@ -42,13 +42,7 @@ impl Runtime {
     ///
     /// It blocks, for a download too; in async code, call it on a blocking thread.
     pub fn load(model: &str, options: &Options) -> Result<Self> {
-        let mut backend = options.backend()?;
-        if backend.is_gpu() {
-            backend = check::replace_wrong_ops(
-                &backend,
-                &check::cases(&[Format::BF16, Format::Q8_0, Format::Q4_K, Format::Q6_K]),
-            );
-        }
+        let backend = check::before_loading(options.backend()?).map_err(Error::load)?;
         let disk = options
             .cache_dir
             .as_ref()
@@ -92,7 +86,7 @@ impl Runtime {
             max_running: options.max_running.max(1),
             max_queue: options.max_queue,
         };
-        let settings = format!("{KV_LAYOUT_VERSION} {} {:?}", backend.kv_identity(), options.quantize);
+        let settings = format!("{KV_LAYOUT_VERSION} {}", load.kv_identity(&backend));
         let vocabulary =
             Arc::new(Vocabulary::new(checkpoint.tokenizer.clone(), &checkpoint.stop_tokens, &template));
         let (encoder, ledger) =

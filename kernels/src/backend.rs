@@ -1,43 +1,16 @@
 //! Where ops run, and at what precision.
 
 use std::fmt;
-use std::str::FromStr;
 use std::sync::{Arc, Mutex};
 
 use candle_core::{Device, Result};
 
-use crate::cpu::{Cpu, Isa};
-use crate::{Format, KvDtype, Matrix, gpu};
-
-/// Which device to run on, as `--device` spells it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum DeviceChoice {
-    /// A GPU if one is compiled in and present, else the CPU.
-    #[default]
-    Auto,
-    /// The CPU.
-    Cpu,
-    /// The CUDA device with this ordinal.
-    Cuda(usize),
-    /// Apple's GPU.
-    Metal,
-}
-
-impl FromStr for DeviceChoice {
-    type Err = String;
-
-    fn from_str(text: &str) -> std::result::Result<Self, String> {
-        match text.trim().to_lowercase().as_str() {
-            "auto" => Ok(Self::Auto),
-            "cpu" => Ok(Self::Cpu),
-            "metal" => Ok(Self::Metal),
-            "cuda" => Ok(Self::Cuda(0)),
-            other => (other.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).map(Self::Cuda))
-                .ok_or_else(|| format!("unknown device `{text}`; use auto, cpu, cuda, cuda:N or metal")),
-        }
-    }
-}
+use crate::cpu::simd::Isa;
+use crate::cpu::{Cpu, Packing, Panels};
+use crate::device;
+use crate::format::Format;
+use crate::matrix::Matrix;
+use crate::options::{DeviceChoice, KvDtype};
 
 /// The ops that have a tuned body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,11 +22,23 @@ pub enum Op {
     Norm,
     Rope,
     Attention,
+    Indexer,
 }
 
 impl Op {
-    pub const ALL: [Self; 6] =
-        [Self::Linear, Self::Experts, Self::Router, Self::Norm, Self::Rope, Self::Attention];
+    pub const ALL: [Self; 7] =
+        [Self::Linear, Self::Experts, Self::Router, Self::Norm, Self::Rope, Self::Attention, Self::Indexer];
+}
+
+/// The code that runs an op.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Body {
+    /// Our own SIMD kernels.
+    Cpu,
+    /// candle's fused or quantised kernels.
+    Gpu,
+    /// Stock candle ops, which run on every device and which the other bodies are tested against.
+    Portable,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -76,16 +61,19 @@ pub struct Backend {
     pub(crate) exact: bool,
     pub(crate) kv_dtype: KvDtype,
     /// Whether host weights are repacked at load, or read from their mapping at each use.
-    pub(crate) repack: bool,
+    repack: bool,
     /// Whether the GPU wrappers are in use. The tests turn them on for the CPU.
     pub(crate) gpu_ops: bool,
     portable: Vec<Op>,
     conversions: Arc<Mutex<Vec<(Format, Format)>>>,
+    /// Calls of [`Self::synchronize`], which has no effect that a test without a GPU could see.
+    #[cfg(test)]
+    pub(crate) waits: Arc<std::sync::atomic::AtomicUsize>,
 }
 
 impl Backend {
     pub fn new(options: &BackendOptions) -> Result<Self> {
-        let device = gpu::open(options.device)?;
+        let device = device::open(options.device)?;
         let cores = || num_cpus::get_physical().min(num_cpus::get());
         let threads = options.threads.unwrap_or_else(cores).max(1);
         if options.kv_dtype == KvDtype::Q8 && (options.exact || !device.is_cpu()) {
@@ -102,7 +90,26 @@ impl Backend {
             repack: true,
             portable: Vec::new(),
             conversions: Arc::default(),
+            #[cfg(test)]
+            waits: Arc::default(),
         })
+    }
+
+    /// Which body an op has here. Every op asks this, and nothing else, to choose its code.
+    pub fn body(&self, op: Op) -> Body {
+        let is_replaced = |op| self.portable.contains(&op);
+        match op {
+            _ if is_replaced(op) => Body::Portable,
+            // Both read the KV cache, and a CPU body needs it in another form than a portable one.
+            Op::Attention | Op::Indexer if is_replaced(Op::Attention) || is_replaced(Op::Indexer) => {
+                Body::Portable
+            }
+            _ if !self.gpu_ops => Body::Cpu,
+            // The GPU's expert kernels take quantised weights only.
+            Op::Experts if self.exact => Body::Portable,
+            Op::Linear | Op::Experts | Op::Norm | Op::Rope => Body::Gpu,
+            Op::Router | Op::Attention | Op::Indexer => Body::Portable,
+        }
     }
 
     /// The same, with these ops on their portable bodies.
@@ -139,12 +146,28 @@ impl Backend {
 
     /// The bytes that weights and the KV cache can still take on this device.
     pub fn available_memory(&self) -> Result<usize> {
-        Ok(gpu::available_memory(&self.device)?.unwrap_or_else(available_host_memory))
+        Ok(device::available_memory(&self.device)?.unwrap_or_else(available_host_memory))
     }
 
-    /// Names everything here that decides the bytes of a KV page.
+    /// Waits for the work that this thread has queued on the device.
+    ///
+    /// CUDA has a stream for each thread, and nothing orders two streams. So whatever one thread makes for
+    /// another must be waited for before it is handed over.
+    pub fn synchronize(&self) -> Result<()> {
+        #[cfg(test)]
+        self.waits.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+        self.device.synchronize()
+    }
+
+    /// Names everything here that decides the bytes of a KV page. Pages on disk are filed under these
+    /// words, so changing one orphans them.
     pub fn kv_identity(&self) -> String {
-        format!("{:?} tensors={}", self.kv_dtype, self.kv_in_tensors())
+        let dtype = match self.kv_dtype {
+            KvDtype::Auto => "Auto",
+            KvDtype::Q8 => "Q8",
+            KvDtype::F32 => "F32",
+        };
+        format!("{dtype} tensors={}", self.kv_in_tensors())
     }
 
     /// Rounds a matrix to another format, a few rows at a time on every thread.
@@ -168,17 +191,13 @@ impl Backend {
         }
     }
 
-    pub(crate) fn is_portable(&self, op: Op) -> bool {
-        self.portable.contains(&op)
-    }
-
-    /// The CPU kernels, if they are to run this op.
-    pub(crate) fn cpu_for(&self, op: Op) -> Option<&Arc<Cpu>> {
-        (!self.gpu_ops && !self.is_portable(op)).then_some(&self.cpu)
+    /// Weights as the CPU kernels read them.
+    pub(crate) fn panels(&self, stack: Vec<Matrix>) -> Result<Panels> {
+        Panels::new(&self.cpu, stack, Packing { exact: self.exact, repack: self.repack })
     }
 
     pub(crate) fn kv_in_tensors(&self) -> bool {
-        self.cpu_for(Op::Attention).is_none()
+        self.body(Op::Attention) != Body::Cpu
     }
 }
 

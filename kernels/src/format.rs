@@ -79,7 +79,9 @@ impl Format {
     }
 
     pub const fn block_bytes(self) -> usize {
-        let (fields, mut bytes, mut run) = (self.fields(), 0, 0);
+        let fields = self.fields();
+        let mut bytes = 0;
+        let mut run = 0;
         while run < fields.len() {
             bytes += fields[run].0 * fields[run].1;
             run += 1;

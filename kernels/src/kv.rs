@@ -1,37 +1,19 @@
 //! Paged storage for what a layer keeps per token: keys, values, a latent, or an indexer's key.
 
-use std::ops::Range;
+use candle_core::{DType, Device, Error, Result, Tensor, bail};
 
-use candle_core::{DType, Device, Result, Tensor};
-
+use crate::backend::Backend;
 use crate::cpu::{HostRows, with_view};
-use crate::{Backend, PAGE_TOKENS, Span, Step};
-
-/// How the KV cache stores a value.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum KvDtype {
-    /// Sixteen bits: scaled integers on the CPU, f16 on a GPU.
-    #[default]
-    Auto,
-    /// Eight bits, on the CPU only.
-    Q8,
-    /// Full precision.
-    F32,
-}
-
-/// What one token stores: `heads` rows of `width` values.
-#[derive(Clone, Copy, Debug)]
-pub struct RowShape {
-    pub heads: usize,
-    pub width: usize,
-}
+use crate::options::KvDtype;
+use crate::prepared::PreparedStep;
+use crate::step::{PAGE_TOKENS, RowShape};
 
 impl RowShape {
     pub fn page_bytes(self, backend: &Backend) -> usize {
-        let row = match backend.kv_in_tensors() {
-            true => self.width * tensor_dtype(backend).size_in_bytes(),
-            false => HostRows::row_bytes(backend.kv_dtype, self.width),
+        let row = if backend.kv_in_tensors() {
+            self.width * tensor_dtype(backend).size_in_bytes()
+        } else {
+            HostRows::row_bytes(backend.kv_dtype, self.width)
         };
         PAGE_TOKENS * self.heads * row
     }
@@ -53,10 +35,14 @@ pub struct KvRows {
 }
 
 impl KvRows {
+    /// The rows are zero when this returns, so another thread may use them straight away.
     pub fn new(backend: &Backend, shape: RowShape, pages: usize) -> Result<Self> {
         let store = if backend.kv_in_tensors() {
             let dims = (pages * PAGE_TOKENS, shape.heads * shape.width);
-            Store::Tensor(Tensor::zeros(dims, tensor_dtype(backend), &backend.device)?)
+            let zeros = Tensor::zeros(dims, tensor_dtype(backend), &backend.device)?;
+            // Or the zeros could land on top of what another thread has written.
+            backend.synchronize()?;
+            Store::Tensor(zeros)
         } else {
             Store::Host(HostRows::new(backend.cpu.clone(), backend.kv_dtype, shape, pages)?)
         };
@@ -64,42 +50,65 @@ impl KvRows {
     }
 
     /// Stores `[tokens, heads, width]` in the step's slots.
-    pub fn write(&mut self, rows: &Tensor, step: &Step) -> Result<()> {
+    pub fn write(&mut self, rows: &Tensor, step: &PreparedStep) -> Result<()> {
+        self.check_shape(rows.dims3()?, step)?;
+        let heads = self.shape.heads;
         match &mut self.store {
-            Store::Host(host) => with_view(rows, |rows| host.write(rows, step)),
+            Store::Host(host) => with_view(rows, |rows| {
+                host.write(step.slots(), |token, head, out| {
+                    out.copy_from_slice(rows.row(token * heads + head))
+                });
+            }),
             Store::Tensor(store) => {
                 let rows = rows.flatten_from(1)?.to_dtype(store.dtype())?.contiguous()?;
-                for span in step.spans() {
-                    let mut row = span.rows.start;
-                    while row < span.rows.end {
-                        let position = span.position(row);
-                        let run = (PAGE_TOKENS - position % PAGE_TOKENS).min(span.rows.end - row);
-                        store.slice_set(&rows.narrow(0, row, run)?, 0, span.slot(position))?;
-                        row += run;
-                    }
+                for run in &step.runs {
+                    store.slice_set(&rows.narrow(0, run.rows.start, run.rows.len())?, 0, run.first_slot)?;
                 }
                 Ok(())
             }
         }
     }
 
-    /// A sequence's rows as f32 `[positions, heads, width]`.
-    pub(crate) fn read(&self, span: &Span, positions: Range<usize>) -> Result<Tensor> {
-        let dims = (positions.len(), self.shape.heads, self.shape.width);
+    pub(crate) fn check_shape(&self, dims: (usize, usize, usize), step: &PreparedStep) -> Result<()> {
+        let expected = (step.step.tokens().len(), self.shape.heads, self.shape.width);
+        if dims != expected {
+            bail!("rows of shape {dims:?} cannot be stored where {expected:?} were declared");
+        }
+        Ok(())
+    }
+
+    /// The rows in these slots, as f32 `[slots, heads, width]`.
+    pub(crate) fn read(&self, slots: &Tensor) -> Result<Tensor> {
+        let dims = (slots.elem_count(), self.shape.heads, self.shape.width);
         match &self.store {
             Store::Host(host) => {
-                Tensor::from_vec(host.read(positions.map(|p| span.slot(p))), dims, &Device::Cpu)
+                let slots = slots.to_vec1::<u32>()?.into_iter().map(|slot| slot as usize);
+                Tensor::from_vec(host.read(slots), dims, &Device::Cpu)
             }
+            Store::Tensor(store) => store.index_select(slots, 0)?.to_dtype(DType::F32)?.reshape(dims),
+        }
+    }
+
+    /// Copies the first `tokens` tokens of one page to another, without leaving the device.
+    pub fn copy_page(&mut self, from: u32, to: u32, tokens: usize) -> Result<()> {
+        if from == to || tokens == 0 {
+            return Ok(());
+        }
+        let from = first_slot(from);
+        let to = first_slot(to);
+        match &mut self.store {
+            Store::Host(host) => host.copy(from..from + tokens, to),
+            // Through a copy, as candle does not write a tensor from its own storage.
             Store::Tensor(store) => {
-                let slots = span.device_slots(store.device())?.narrow(0, positions.start, positions.len())?;
-                store.index_select(&slots, 0)?.to_dtype(DType::F32)?.reshape(dims)
+                store.slice_set(&store.narrow(0, from, tokens)?.force_contiguous()?, 0, to)?
             }
         }
+        Ok(())
     }
 
     /// Appends the stored form of a page's first `tokens` tokens.
     pub fn export(&self, page: u32, tokens: usize, out: &mut Vec<u8>) -> Result<()> {
-        let first = page as usize * PAGE_TOKENS;
+        let first = first_slot(page);
         match &self.store {
             Store::Host(host) => out.extend_from_slice(host.bytes(first..first + tokens)),
             // Copied first, as a read-back takes a tensor's whole storage.
@@ -110,9 +119,8 @@ impl KvRows {
 
     /// The reverse of [`Self::export`]; takes its share from the front of `bytes`.
     pub fn import(&mut self, page: u32, tokens: usize, bytes: &mut &[u8]) -> Result<()> {
-        let first = page as usize * PAGE_TOKENS;
-        let mut take =
-            |len| bytes.split_off(..len).ok_or_else(|| candle_core::Error::msg("a KV page is cut short"));
+        let first = first_slot(page);
+        let mut take = |len| bytes.split_off(..len).ok_or_else(|| Error::msg("a KV page is cut short"));
         match &mut self.store {
             Store::Host(host) => {
                 let target = host.bytes_mut(first..first + tokens);
@@ -120,9 +128,63 @@ impl KvRows {
                 Ok(())
             }
             Store::Tensor(store) => {
-                let (dims, dtype) = ([tokens, store.dim(1)?], store.dtype());
-                let bytes = take(dims[0] * dims[1] * dtype.size_in_bytes())?;
-                store.slice_set(&Tensor::from_raw_buffer(bytes, dtype, &dims, store.device())?, 0, first)
+                let width = store.dim(1)?;
+                let bytes = take(tokens * width * store.dtype().size_in_bytes())?;
+                let rows = Tensor::from_raw_buffer(bytes, store.dtype(), &[tokens, width], store.device())?;
+                store.slice_set(&rows, 0, first)
+            }
+        }
+    }
+}
+
+fn first_slot(page: u32) -> usize {
+    page as usize * PAGE_TOKENS
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::Ordering;
+
+    use super::*;
+    use crate::backend::BackendOptions;
+
+    const SHAPE: RowShape = RowShape { heads: 2, width: 32 };
+
+    fn pages(rows: &KvRows, count: u32) -> Vec<Vec<u8>> {
+        let page = |page| {
+            let mut bytes = Vec::new();
+            rows.export(page, PAGE_TOKENS, &mut bytes).unwrap();
+            bytes
+        };
+        (0..count).map(page).collect()
+    }
+
+    #[test]
+    fn a_cache_in_tensors_is_zeroed_before_it_is_handed_over() {
+        let backend = Backend::new(&BackendOptions::default()).unwrap().with_gpu_ops();
+        KvRows::new(&backend, SHAPE, 4).unwrap();
+        assert_eq!(backend.waits.load(Ordering::Relaxed), 1);
+    }
+
+    #[test]
+    fn a_page_copy_changes_just_the_tokens_named() {
+        let device = Backend::new(&BackendOptions::default()).unwrap();
+        for backend in [device.host(), device.with_gpu_ops()] {
+            let mut rows = KvRows::new(&backend, SHAPE, 3).unwrap();
+            let page_bytes = SHAPE.page_bytes(&backend);
+            let mut rng = fastrand::Rng::with_seed(0);
+            let mut expected = Vec::new();
+            for page in 0..3 {
+                // Small bytes, so that no value is a NaN.
+                let bytes: Vec<u8> = (0..page_bytes).map(|_| rng.u8(8..100)).collect();
+                rows.import(page, PAGE_TOKENS, &mut &bytes[..]).unwrap();
+                expected.push(bytes);
+            }
+            for (from, to, tokens) in [(2, 0, 17), (1, 1, 30), (0, 2, 0), (0, 1, PAGE_TOKENS)] {
+                rows.copy_page(from, to, tokens).unwrap();
+                let copied = expected[from as usize][..page_bytes / PAGE_TOKENS * tokens].to_vec();
+                expected[to as usize][..copied.len()].copy_from_slice(&copied);
+                assert!(pages(&rows, 3) == expected, "{tokens} tokens from {from} to {to}");
             }
         }
     }

@@ -3,7 +3,8 @@
 //! Invariant: each op has a portable body of stock candle ops that runs on every device. A tuned body
 //! must agree with it; [`check`] compares them, in the tests and on the user's own machine.
 //!
-//! This crate is internal to ruminate and makes no promise of a stable API.
+//! This crate is internal to ruminate and makes no promise of a stable API, apart from [`DeviceChoice`]
+//! and [`KvDtype`].
 
 #![deny(clippy::undocumented_unsafe_blocks)]
 
@@ -11,17 +12,25 @@ mod backend;
 mod blob;
 pub mod check;
 mod cpu;
+mod device;
 mod format;
 mod gpu;
 mod kv;
 mod matrix;
 pub mod ops;
+mod options;
+pub mod peak;
+mod prepared;
+mod routing;
+mod selection;
 mod step;
 
-pub use backend::{Backend, BackendOptions, DeviceChoice, Op, available_host_memory};
+pub use backend::{Backend, BackendOptions, Body, Op, available_host_memory};
 pub use blob::Blob;
-pub use cpu::{Isa, peak};
+pub use cpu::simd::Isa;
 pub use format::Format;
-pub use kv::{KvDtype, KvRows, RowShape};
+pub use kv::KvRows;
 pub use matrix::Matrix;
-pub use step::{PAGE_TOKENS, Span, Step};
+pub use options::{DeviceChoice, KvDtype};
+pub use prepared::PreparedStep;
+pub use step::{PAGE_TOKENS, RowShape, Span, Step};

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use candle_core::{Device, Result, Tensor, bail};
 
-use crate::{Blob, Format};
+use crate::blob::Blob;
+use crate::format::Format;
 
 #[derive(Clone)]
 pub struct Matrix {
@@ -31,7 +32,8 @@ impl Matrix {
 
     /// From E4M3 codes and the scale of each (row, column), which must not change within 128 columns.
     pub fn from_fp8(cols: usize, codes: &Blob, scale: impl Fn(usize, usize) -> f32) -> Result<Self> {
-        let (rows, block_len) = (codes.len() / cols, Format::Fp8.block_len());
+        let rows = codes.len() / cols;
+        let block_len = Format::Fp8.block_len();
         let mut bytes = Vec::with_capacity(rows * Format::Fp8.row_bytes(cols));
         for (row, codes) in codes.chunks_exact(cols).enumerate() {
             for (block, codes) in codes.chunks(block_len).enumerate() {
@@ -58,6 +60,11 @@ impl Matrix {
 
     pub fn bytes(&self) -> &Blob {
         &self.bytes
+    }
+
+    /// Whether both have the same format and shape.
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        self.format == other.format && self.rows == other.rows && self.cols == other.cols
     }
 
     /// Panics if the rows are out of range.

@@ -1,12 +1,16 @@
 //! One forward pass: a flat, ragged batch of tokens. Prefill, decode and mixed batches are all this.
 
 use std::ops::Range;
-use std::sync::OnceLock;
-
-use candle_core::{Device, Result, Tensor};
 
 /// Tokens in one page of the KV cache.
 pub const PAGE_TOKENS: usize = 64;
+
+/// What one token stores: `heads` rows of `width` values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RowShape {
+    pub heads: usize,
+    pub width: usize,
+}
 
 #[derive(Default)]
 pub struct Step {
@@ -22,7 +26,6 @@ pub struct Span {
     /// The position of its first token; all earlier ones are cached.
     pub(crate) start: usize,
     pages: Vec<u32>,
-    device_slots: OnceLock<Tensor>,
 }
 
 impl Step {
@@ -33,7 +36,7 @@ impl Step {
         let rows = self.tokens.len()..self.tokens.len() + tokens.len();
         self.tokens.extend(tokens);
         self.outputs.extend((rows.end - outputs..rows.end).map(|row| row as u32));
-        self.spans.push(Span { rows, start, pages: pages.to_vec(), device_slots: OnceLock::new() });
+        self.spans.push(Span { rows, start, pages: pages.to_vec() });
     }
 
     pub fn tokens(&self) -> &[u32] {
@@ -66,14 +69,5 @@ impl Span {
     /// Where the cache keeps the token at this position.
     pub(crate) fn slot(&self, position: usize) -> usize {
         self.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
-    }
-
-    /// Every position's slot, uploaded once for all layers.
-    pub(crate) fn device_slots(&self, device: &Device) -> Result<&Tensor> {
-        if let Some(slots) = self.device_slots.get() {
-            return Ok(slots);
-        }
-        let slots = Tensor::from_iter((0..self.end()).map(|position| self.slot(position) as u32), device)?;
-        Ok(self.device_slots.get_or_init(|| slots))
     }
 }

@@ -98,8 +98,9 @@ impl Config {
         }
         // Publishers tell users to add YaRN to a config and leave its stated length alone.
         let rope = &config.rope_parameters;
-        if let (true, Some(factor), Some(original)) =
-            (rope.is_yarn(), rope.factor, rope.original_max_position_embeddings)
+        if rope.is_yarn()
+            && let Some(factor) = rope.factor
+            && let Some(original) = rope.original_max_position_embeddings
         {
             config.max_position_embeddings = config.max_position_embeddings.max((factor * original) as usize);
         }
@@ -180,8 +181,8 @@ fn refuse_unsupported(json: &Value) -> Result<(), String> {
     });
     for (name, allowed) in supported.as_object().into_iter().flatten() {
         let value = json.pointer(&format!("/{}", name.replace('.', "/")));
-        if let Some(value) =
-            value.filter(|value| allowed.as_array().is_some_and(|allowed| !allowed.contains(value)))
+        if let Some(value) = value
+            && allowed.as_array().is_some_and(|allowed| !allowed.contains(value))
         {
             return Err(format!(
                 "`{name}` is {value}, which is not supported; the supported values are {allowed}"

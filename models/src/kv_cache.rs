@@ -4,7 +4,7 @@ use std::ops::{Index, IndexMut};
 
 use ruminate_kernels::{Backend, KvRows, RowShape};
 
-use crate::Result;
+use crate::error::Result;
 
 /// Names the rows that a layer has declared.
 #[derive(Clone, Copy)]
@@ -25,24 +25,36 @@ impl KvLayout {
     }
 
     pub fn allocate(&self, backend: &Backend, pages: usize) -> Result<KvCache> {
-        Ok(KvCache(
-            self.0.iter().map(|&shape| Ok(KvRows::new(backend, shape, pages)?)).collect::<Result<_>>()?,
-        ))
+        let rows = self.0.iter().map(|&shape| KvRows::new(backend, shape, pages));
+        Ok(KvCache(rows.collect::<Result<_, _>>()?))
     }
 }
 
 pub struct KvCache(Vec<KvRows>);
 
 impl KvCache {
+    /// Copies the first `tokens` tokens of one page to another, without leaving the device.
+    pub fn copy_page(&mut self, from: u32, to: u32, tokens: usize) -> Result<()> {
+        for rows in &mut self.0 {
+            rows.copy_page(from, to, tokens)?;
+        }
+        Ok(())
+    }
+
     /// The stored form of a page's first `tokens` tokens.
     pub fn export(&self, page: u32, tokens: usize) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        self.0.iter().try_for_each(|rows| rows.export(page, tokens, &mut bytes))?;
+        for rows in &self.0 {
+            rows.export(page, tokens, &mut bytes)?;
+        }
         Ok(bytes)
     }
 
     pub fn import(&mut self, page: u32, tokens: usize, mut bytes: &[u8]) -> Result<()> {
-        Ok(self.0.iter_mut().try_for_each(|rows| rows.import(page, tokens, &mut bytes))?)
+        for rows in &mut self.0 {
+            rows.import(page, tokens, &mut bytes)?;
+        }
+        Ok(())
     }
 }
 

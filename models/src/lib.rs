@@ -1,6 +1,6 @@
 //! Checkpoints in, equations out: finds and reads a model's files, and runs its forward pass.
 //!
-//! This crate is internal to ruminate and makes no promise of a stable API.
+//! This crate is internal to ruminate and makes no promise of a stable API, apart from [`Quantize`].
 
 #![forbid(unsafe_code)]
 
@@ -10,6 +10,7 @@ mod config;
 mod error;
 mod kv_cache;
 mod layers;
+mod load_options;
 mod model;
 mod random_flash;
 mod tokenizer;
@@ -18,7 +19,7 @@ mod weights;
 pub use checkpoint::{Checkpoint, GenerationConfig, gguf_header};
 pub use error::{Error, Result};
 pub use kv_cache::KvCache;
+pub use load_options::{LoadOptions, Quantize};
 pub use model::Model;
 pub use random_flash::write_random_flash;
 pub use tokenizer::{AddedToken, Tokenizer};
-pub use weights::{LoadOptions, Quantize};

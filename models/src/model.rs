@@ -2,12 +2,15 @@
 
 use candle_core::Tensor;
 use ruminate_kernels::ops::{Embedding, Linear, RmsNorm, Rope};
-use ruminate_kernels::{Backend, Step};
+use ruminate_kernels::{Backend, PreparedStep, Step};
 
-use crate::kv_cache::KvLayout;
-use crate::layers::{Block, Pass};
+use crate::arch;
+use crate::checkpoint::Checkpoint;
+use crate::error::{Error, Result};
+use crate::kv_cache::{KvCache, KvLayout};
+use crate::layers::{Block, Pass, Residual};
+use crate::load_options::LoadOptions;
 use crate::weights::{Loader, Weights};
-use crate::{Checkpoint, Error, KvCache, LoadOptions, Result};
 
 pub struct Model {
     embed_tokens: Embedding,
@@ -21,16 +24,19 @@ pub struct Model {
 }
 
 impl Model {
+    /// The weights are on their device when this returns, so another thread may use them straight away.
     pub fn load(checkpoint: &Checkpoint, backend: &Backend, options: LoadOptions) -> Result<Self> {
-        let (config, architecture) = (&checkpoint.config, checkpoint.architecture);
+        let config = &checkpoint.config;
+        let architecture = arch::of(checkpoint);
         let loader = Loader::new(checkpoint, backend, options)?;
-        let (root, mut layout) = (Weights::root(&loader), KvLayout::default());
+        let root = Weights::root(&loader);
+        let mut layout = KvLayout::default();
         let rotary = (architecture.rotary)(checkpoint);
         let rope = rotary.build(config, backend).map_err(|cause| Error::at(&checkpoint.place, cause))?;
         let table = root.stored("model.embed_tokens", config.vocab_size, config.hidden_size)?;
         let head = if checkpoint.is_tied() { "model.embed_tokens" } else { "lm_head" };
         let block = |layer| (architecture.block)(&root.layer(layer), &mut layout);
-        Ok(Self {
+        let model = Self {
             embed_tokens: Embedding::new(backend, table),
             rope,
             layers: (0..config.num_hidden_layers).map(block).collect::<Result<_>>()?,
@@ -39,7 +45,9 @@ impl Model {
             layout,
             backend: backend.clone(),
             vocab_size: config.vocab_size,
-        })
+        };
+        backend.synchronize()?;
+        Ok(model)
     }
 
     /// The length of a row of logits, which may exceed the tokenizer's vocabulary.
@@ -57,17 +65,19 @@ impl Model {
 
     /// Writes the step's tokens into `cache`, and gives the logits of its outputs, row after row.
     pub fn forward(&self, step: &Step, cache: &mut KvCache) -> Result<Vec<f32>> {
-        let mut pass = Pass { step, angles: self.rope.angles(step)?, cache, selection: None };
-        let mut x = self.embed_tokens.forward(step.tokens())?;
+        let prepared = PreparedStep::new(&self.backend, step)?;
+        let mut pass = Pass { step: &prepared, angles: self.rope.angles(&prepared)?, cache, selection: None };
+        let mut residual = Residual::new(self.embed_tokens.forward(step.tokens())?);
         for layer in &self.layers {
-            x = layer.forward(&x, &mut pass)?;
+            layer.forward(&mut residual, &mut pass)?;
         }
         if step.outputs().is_empty() {
             // No read-back follows, and the engine must not queue work that it can no longer interrupt.
-            x.device().synchronize()?;
+            self.backend.synchronize()?;
             return Ok(Vec::new());
         }
-        let x = x.index_select(&Tensor::new(step.outputs(), x.device())?, 0)?;
-        Ok(self.lm_head.forward(&self.norm.forward(&x)?)?.flatten_all()?.to_vec1()?)
+        let outputs = Tensor::new(step.outputs(), self.backend.device())?;
+        let x = residual.select(&outputs)?.normed(&self.norm)?;
+        Ok(self.lm_head.forward(&x)?.flatten_all()?.to_vec1()?)
     }
 }

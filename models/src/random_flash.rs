@@ -4,13 +4,12 @@ use std::fs::File;
 use std::io::BufWriter;
 use std::path::Path;
 
-use candle_core::Device;
-use candle_core::Tensor;
 use candle_core::quantized::GgmlDType::{self, F32, Q4K, Q5K, Q6K, Q8_0};
 use candle_core::quantized::gguf_file::{self, Value};
 use candle_core::quantized::{QTensor, ggml_file};
+use candle_core::{Device, Tensor};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 const VOCABULARY: usize = 154_880;
 /// Quantising is slow, so a tensor repeats this many blocks. A prime, so that its rows differ.
@@ -36,6 +35,7 @@ const SIZES: [(&str, u32); 17] = [
     ("expert_gating_func", 2),
 ];
 
+/// Names, shapes and types.
 type Plan = &'static [(&'static str, &'static [usize], GgmlDType)];
 const OUTER: Plan = &[
     ("token_embd.weight", &[VOCABULARY, 2048], Q4K),
@@ -94,7 +94,10 @@ pub fn write_random_flash(path: &Path, layers: u32) -> Result<()> {
             .map(|&(name, dims, dtype)| Ok((name, random_tensor(name, dims, dtype)?)))
             .collect::<Result<Vec<_>>>()
     };
-    let (outer, attention, dense, mixture) = (make(OUTER)?, make(ATTENTION)?, make(DENSE)?, make(MIXTURE)?);
+    let outer = make(OUTER)?;
+    let attention = make(ATTENTION)?;
+    let dense = make(DENSE)?;
+    let mixture = make(MIXTURE)?;
     let mut tensors: Vec<(String, &QTensor)> =
         outer.iter().map(|(name, tensor)| (name.to_string(), tensor)).collect();
     for layer in 0..layers {

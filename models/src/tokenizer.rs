@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// A token that stands outside the merges: a role tag, a think tag, and the like.
 #[derive(Clone, Debug, Deserialize)]

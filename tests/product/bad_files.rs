@@ -27,7 +27,8 @@ fn flash_gguf() -> Vec<u8> {
 fn truncated_downloads_and_lfs_pointers() {
     for file in ["model.safetensors", "model.gguf"] {
         let copy = Copy::of(&checkpoint(FLASH));
-        let (whole, model) = (fs::read(copy.file(file)).unwrap(), copy.file(file));
+        let model = copy.file(file);
+        let whole = fs::read(&model).unwrap();
         for len in [6, 1000, whole.len() / 2] {
             fs::write(&model, &whole[..len]).unwrap();
             assert_refused(&model, &[file, "download"]);
@@ -46,10 +47,9 @@ fn missing_parts() {
     fs::remove_file(sharded.file("b.safetensors")).unwrap();
     assert_refused(sharded.folder(), &["b.safetensors", "missing"]);
     assert_refused(&write(&Gguf::of(FLASH).split("flash")[..2]).1, &["flash-00003-of-00003.gguf", "missing"]);
-    assert_refused(
-        Copy::of(&checkpoint(FLASH)).edit_tensors(|tensors| _ = tensors.remove("model.norm.weight")).folder(),
-        &["model.norm.weight"],
-    );
+    let lacking =
+        Copy::of(&checkpoint(FLASH)).edit_tensors(|tensors| _ = tensors.remove("model.norm.weight"));
+    assert_refused(lacking.folder(), &["model.norm.weight"]);
     assert_refused(Path::new("/no/such/model"), &["/no/such/model", "no such file"]);
 }
 
@@ -67,10 +67,8 @@ fn settings_that_are_wrong_absurd_or_not_supported() {
         ("rope_scaling", json!({"rope_type": "longrope"}), "longrope"),
         ("quantization_config", json!({"quant_method": "awq"}), "awq"),
     ] {
-        assert_refused(
-            Copy::of(&checkpoint(FLASH)).edit_json("config.json", |config| config[key] = value).folder(),
-            &[word],
-        );
+        let copy = Copy::of(&checkpoint(FLASH)).edit_json("config.json", |config| config[key] = value);
+        assert_refused(copy.folder(), &[word]);
     }
 }
 
@@ -80,7 +78,8 @@ fn an_unknown_gguf_architecture_or_tensor_type() {
     gguf.metadata.insert("general.architecture".into(), Meta::String("foo9".into()));
     assert_gguf_refused(gguf.bytes(), &["foo9", "glm4moe", "deepseek2"]);
 
-    let (mut bytes, name) = (flash_gguf(), b"token_embd.weight");
+    let mut bytes = flash_gguf();
+    let name = b"token_embd.weight";
     let after_name = bytes.windows(name.len()).position(|window| window == name).unwrap() + name.len();
     // The type follows the count of dimensions, and two of them. 16 is IQ2_XXS.
     bytes[after_name + 4 + 2 * 8] = 16;

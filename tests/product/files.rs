@@ -64,17 +64,14 @@ impl Copy {
         let tensors = candle_core::safetensors::load(self.file("model.safetensors"), &Device::Cpu).unwrap();
         let map: Value = tensors.keys().map(|name| (name.as_str(), shard(name))).collect();
         let mut files: HashMap<&str, HashMap<String, Tensor>> = HashMap::new();
-        tensors
-            .into_iter()
-            .for_each(|(name, tensor)| _ = files.entry(shard(&name)).or_default().insert(name, tensor));
-        files
-            .iter()
-            .for_each(|(file, tensors)| candle_core::safetensors::save(tensors, self.file(file)).unwrap());
-        fs::write(
-            self.file("model.safetensors.index.json"),
-            serde_json::json!({"weight_map": map}).to_string(),
-        )
-        .unwrap();
+        for (name, tensor) in tensors {
+            files.entry(shard(&name)).or_default().insert(name, tensor);
+        }
+        for (file, tensors) in &files {
+            candle_core::safetensors::save(tensors, self.file(file)).unwrap();
+        }
+        let index = serde_json::json!({"weight_map": map});
+        fs::write(self.file("model.safetensors.index.json"), index.to_string()).unwrap();
         fs::remove_file(self.file("model.safetensors")).unwrap();
         self
     }
@@ -123,10 +120,9 @@ impl Gguf {
             Self::default(),
             Self::default(),
         ];
-        self.tensors
-            .into_iter()
-            .enumerate()
-            .for_each(|(index, (name, tensor))| _ = parts[1 + index % 2].tensors.insert(name, tensor));
+        for (index, (name, tensor)) in self.tensors.into_iter().enumerate() {
+            parts[1 + index % 2].tensors.insert(name, tensor);
+        }
         let finish = |(number, part): (u32, &mut Self)| {
             part.set("split.no", number);
             part.set("split.count", 3);
@@ -139,7 +135,9 @@ impl Gguf {
 /// Writes files to a new folder. Returns it, and the first file's path.
 pub fn write(files: &[(String, Vec<u8>)]) -> (TempDir, PathBuf) {
     let folder = TempDir::new().unwrap();
-    files.iter().for_each(|(name, bytes)| fs::write(folder.path().join(name), bytes).unwrap());
+    for (name, bytes) in files {
+        fs::write(folder.path().join(name), bytes).unwrap();
+    }
     let first = folder.path().join(&files[0].0);
     (folder, first)
 }

@@ -31,24 +31,24 @@ struct Hub {
 
 impl Hub {
     fn with(files: Files) -> Self {
-        let (server, state) = (tiny_http::Server::http("127.0.0.1:0").unwrap(), Arc::<State>::default());
-        let hub = Self {
-            url: format!("http://{}", server.server_addr()),
-            home: TempDir::new().unwrap(),
-            state: state.clone(),
-        };
+        let server = tiny_http::Server::http("127.0.0.1:0").unwrap();
+        let url = format!("http://{}", server.server_addr());
+        let state = Arc::<State>::default();
+        let shared = state.clone();
         std::thread::spawn(move || {
-            server.incoming_requests().for_each(|request| answer(request, &files, &state))
+            for request in server.incoming_requests() {
+                answer(request, &files, &shared);
+            }
         });
-        hub
+        Self { url, home: TempDir::new().unwrap(), state }
     }
 
     fn run(&self, command: &str, model: &str) -> Command {
         let mut command = ruminate(&[command, "--model", model, "--dtype", "f32"]);
-        for (name, _) in std::env::vars()
-            .filter(|(name, _)| name.starts_with("HF_") || name.to_lowercase().ends_with("_proxy"))
-        {
-            command.env_remove(name);
+        for (name, _) in std::env::vars() {
+            if name.starts_with("HF_") || name.to_lowercase().ends_with("_proxy") {
+                command.env_remove(name);
+            }
         }
         command
             .env("HF_ENDPOINT", &self.url)
@@ -68,12 +68,8 @@ impl Hub {
 }
 
 fn answer(request: tiny_http::Request, files: &Files, state: &State) {
-    let name = request
-        .url()
-        .split_once("/resolve/")
-        .and_then(|(_, rest)| rest.split_once('/'))
-        .map_or("", |(_, name)| name)
-        .to_owned();
+    let revision_and_name = request.url().split_once("/resolve/").map_or("", |(_, rest)| rest);
+    let name = revision_and_name.split_once('/').map_or("", |(_, name)| name).to_owned();
     let range = request.headers().iter().find(|header| header.field.equiv("range"));
     let end = range.and_then(|range| range.value.as_str().rsplit('-').next()?.parse::<usize>().ok());
     let listing: Vec<_> = files
@@ -83,9 +79,10 @@ fn answer(request: tiny_http::Request, files: &Files, state: &State) {
     let (status, body) = match files.get(&name) {
         _ if state.is_down.load(SeqCst) => (404, Vec::new()),
         _ if request.url().contains("/tree/") => (200, json!(listing).to_string().into_bytes()),
-        Some(bytes) => {
-            end.map_or((200, bytes.clone()), |end| (206, bytes[..bytes.len().min(end + 1)].to_vec()))
-        }
+        Some(bytes) => match end {
+            Some(end) => (206, bytes[..bytes.len().min(end + 1)].to_vec()),
+            None => (200, bytes.clone()),
+        },
         None => (404, Vec::new()),
     };
     let is_get = *request.method() == tiny_http::Method::Get;
@@ -93,36 +90,33 @@ fn answer(request: tiny_http::Request, files: &Files, state: &State) {
         state.downloads.lock().unwrap().push(name.clone());
     }
     let is_cut = is_get && status == 200 && name.starts_with("model") && state.cuts_weights.load(SeqCst);
-    let (sent, etag) =
-        (if is_cut { &body[..body.len() / 2] } else { &body[..] }, blake3::hash(name.as_bytes()));
+    let sent = if is_cut { &body[..body.len() / 2] } else { &body[..] };
+    let length = sent.len();
+    let etag = blake3::hash(name.as_bytes());
+    let commit = "7".repeat(40);
     let head = format!(
-        "HTTP/1.1 {status} -\r\nContent-Length: {}\r\nETag: \"{etag}\"\r\nX-Repo-Commit: {:040}\r\nConnection: close\r\n\r\n",
-        sent.len(),
-        7
+        "HTTP/1.1 {status} -\r\nContent-Length: {length}\r\nETag: \"{etag}\"\r\nX-Repo-Commit: {commit}\r\n\
+         Connection: close\r\n\r\n"
     );
+    let response = [head.as_bytes(), if is_get { sent } else { &[] }].concat();
     let mut writer = request.into_writer();
-    writer
-        .write_all(&[head.as_bytes(), if is_get { sent } else { &[] }].concat())
-        .and_then(|()| writer.flush())
-        .ok();
+    // The client may have hung up.
+    let _ = writer.write_all(&response).and_then(|()| writer.flush());
 }
 
 fn folder(copy: &Copy) -> Files {
-    let files = copy
-        .folder()
-        .read_dir()
-        .unwrap()
-        .flatten()
-        .map(|entry| (entry.file_name().into_string().unwrap(), std::fs::read(entry.path()).unwrap()));
-    files.filter(|(name, _)| name != "model.gguf").collect()
+    let mut files = Files::new();
+    for entry in copy.folder().read_dir().unwrap().flatten() {
+        files.insert(entry.file_name().into_string().unwrap(), std::fs::read(entry.path()).unwrap());
+    }
+    files.remove("model.gguf");
+    files
 }
 
 #[test]
 fn sharded_safetensors_download_once_and_then_need_no_network() {
-    let hub = Hub::with(folder(
-        &Copy::of(&checkpoint(FLASH))
-            .sharded(|name| if name.contains("mlp") { "a.safetensors" } else { "b.safetensors" }),
-    ));
+    let shard = |name: &str| if name.contains("mlp") { "a.safetensors" } else { "b.safetensors" };
+    let hub = Hub::with(folder(&Copy::of(&checkpoint(FLASH)).sharded(shard)));
     assert_serves(&hub.serve("acme/flash"), FLASH);
     assert!(hub.home.path().join("hub/models--acme--flash/refs/main").exists());
     assert!(!hub.downloads().contains(&"expected.json".to_owned()));

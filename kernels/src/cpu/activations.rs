@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable, cast};
 
-use super::Cpu;
+use super::context::Cpu;
 use super::simd::{LANES, Simd, with_simd};
 use super::view::View;
 
@@ -33,7 +33,8 @@ impl<'a> Activations<'a> {
         let rows_per_task = 8192_usize.div_ceil(floats.cols);
         cpu.pool.chunks(&mut groups, rows_per_task * per_row.max(1), |task, groups| {
             with_simd!(cpu.isa, s => for (row, groups) in groups.chunks_mut(per_row).enumerate() {
-                for (group, values) in groups.iter_mut().zip(floats.row(task * rows_per_task + row).as_chunks().0) {
+                let values = floats.row(task * rows_per_task + row);
+                for (group, values) in groups.iter_mut().zip(values.as_chunks().0) {
                     *group = round_group(s, values);
                 }
             })
@@ -59,7 +60,8 @@ fn round_group<S: Simd>(s: S, values: &[f32; GROUP]) -> Group {
     let inverse = s.splat(1.0 / scale.max(f32::MIN_POSITIVE));
     let [low, high]: [S::Floats; 2] = cast(*values);
     let codes: [[i32; LANES]; 2] = cast([s.round(s.mul(low, inverse)), s.round(s.mul(high, inverse))]);
-    let (mut bytes, mut sums) = ([[0i8; LANES]; 2], [0i32; 2]);
+    let mut bytes = [[0i8; LANES]; 2];
+    let mut sums = [0i32; 2];
     for half in 0..2 {
         for lane in 0..LANES {
             bytes[half][lane] = codes[half][lane] as i8;

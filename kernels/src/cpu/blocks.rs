@@ -10,10 +10,10 @@ use bytemuck::cast;
 use super::activations::GROUP;
 use super::panels::Fields;
 use super::simd::{LANES, Simd};
-use crate::Format;
-use crate::format::{FP4_DOUBLED, IQ4_VALUES};
+use crate::format::{FP4_DOUBLED, Format, IQ4_VALUES};
 
-pub trait Block {
+/// One format's blocks.
+pub trait Quant {
     const FORMAT: Format;
     /// The bytes of one row's block, and the groups in it.
     const BYTES: usize = Self::FORMAT.block_bytes();
@@ -42,10 +42,11 @@ pub trait Block {
     }
 }
 
-/// The same weights with the reading done: a block is one group's codes, and then each part's scale and offset.
+/// The same weights with the reading done: a block is one group's codes, and then each part's scale and
+/// offset.
 pub struct Unpacked<B>(PhantomData<B>);
 
-impl<B: Block> Unpacked<B> {
+impl<B: Quant> Unpacked<B> {
     /// `out` takes a vector for each four bytes of a row.
     #[inline(always)]
     pub fn fill<S: Simd>(s: S, panels: &[u8], out: &mut [S::Ints]) {
@@ -66,7 +67,7 @@ impl<B: Block> Unpacked<B> {
     }
 }
 
-impl<B: Block> Block for Unpacked<B> {
+impl<B: Quant> Quant for Unpacked<B> {
     const FORMAT: Format = B::FORMAT;
     const BYTES: usize = GROUP + 8 * B::PARTS;
     const GROUPS: usize = 1;
@@ -99,7 +100,7 @@ macro_rules! block {
      $($function:ident($fields:ident, $part:pat) $body:block)*) => {
         pub struct $name;
 
-        impl Block for $name {
+        impl Quant for $name {
             const FORMAT: Format = Format::$format;
             $(const $constant: $type = $value;)+
 
@@ -148,15 +149,16 @@ fn negated<S: Simd>(s: S, value: S::Floats) -> S::Floats {
 #[inline(always)]
 fn six_bits<S: Simd>(b: Fields<S>, group: usize, which: usize) -> S::Ints {
     let byte = group % 4 + 4 * which;
-    match group < 4 {
-        true => b.byte(4, byte, 0, 63),
-        false => b.0.or(b.byte(12, group % 4, 4 * which, 15), b.byte(4, byte, 2, 48)),
+    if group < 4 {
+        b.byte(4, byte, 0, 63)
+    } else {
+        b.0.or(b.byte(12, group % 4, 4 * which, 15), b.byte(4, byte, 2, 48))
     }
 }
 
 /// Q2_K's and Q3_K's two-bit codes: 32 bytes hold four groups.
 #[inline(always)]
-fn crumbs<S: Simd>(b: Fields<S>, offset: usize, group: usize, quad: usize) -> S::Ints {
+fn two_bits<S: Simd>(b: Fields<S>, offset: usize, group: usize, quad: usize) -> S::Ints {
     b.bytes(offset + 32 * (group / 4) + 4 * quad, 2 * (group % 4), 3)
 }
 
@@ -187,15 +189,16 @@ block! { Q80: Q8_0, BITS: u32 = 8;
 }
 
 block! { Q2K: Q2_K, BITS: u32 = 2, HAS_OFFSET: bool = true, PARTS: usize = 2;
-    codes(b, group, quad) { crumbs(b, 16, group, quad) }
+    codes(b, group, quad) { two_bits(b, 16, group, quad) }
     scale(b, part) { scaled(b.0, b.f16(80), b.byte(0, part, 0, 15), 0.0) }
     offset(b, part) { scaled(b.0, negated(b.0, b.f16(82)), b.byte(0, part, 4, 15), 0.0) }
 }
 
 block! { Q3K: Q3_K, BITS: u32 = 3, ZERO: u32 = 4, PARTS: usize = 2;
-    codes(b, group, quad) { join(b.0, crumbs(b, 32, group, quad), b.bytes(4 * quad, group, 1), 2) }
+    codes(b, group, quad) { join(b.0, two_bits(b, 32, group, quad), b.bytes(4 * quad, group, 1), 2) }
     scale(b, part) {
-        let (low, high) = (b.byte(96, part % 8, 4 * (part / 8), 15), b.byte(104, part % 4, 2 * (part / 4), 3));
+        let low = b.byte(96, part % 8, 4 * (part / 8), 15);
+        let high = b.byte(104, part % 4, 2 * (part / 4), 3);
         scaled(b.0, b.f16(108), join(b.0, low, high, 4), 32.0)
     }
 }
@@ -207,7 +210,9 @@ block! { Q4K: Q4_K, BITS: u32 = 4, HAS_OFFSET: bool = true;
 }
 
 block! { Q5K: Q5_K, BITS: u32 = 5, HAS_OFFSET: bool = true;
-    codes(b, group, quad) { join(b.0, paired_nibbles(b, 48, group, quad), b.bytes(16 + 4 * quad, group, 1), 4) }
+    codes(b, group, quad) {
+        join(b.0, paired_nibbles(b, 48, group, quad), b.bytes(16 + 4 * quad, group, 1), 4)
+    }
     scale(b, group) { Q4K::scale(b, group) }
     offset(b, group) { Q4K::offset(b, group) }
 }
@@ -215,7 +220,7 @@ block! { Q5K: Q5_K, BITS: u32 = 5, HAS_OFFSET: bool = true;
 block! { Q6K: Q6_K, BITS: u32 = 6, ZERO: u32 = 32, PARTS: usize = 2;
     codes(b, group, quad) {
         let low = b.bytes(64 * (group / 4) + 32 * (group % 2) + 4 * quad, 4 * (group % 4 / 2), 15);
-        join(b.0, low, crumbs(b, 128, group, quad), 4)
+        join(b.0, low, two_bits(b, 128, group, quad), 4)
     }
     scale(b, part) {
         // A signed byte: moved to the top of the lane, it converts to 2^24 times its value.
@@ -231,7 +236,8 @@ block! { Iq4Nl: IQ4_NL, BITS: u32 = 8;
 block! { Iq4Xs: IQ4_XS, BITS: u32 = 8;
     codes(b, group, quad) { b.0.look_up(IQ4_VALUES, nibbles(b, 8 + 16 * group, quad)) }
     scale(b, group) {
-        let (low, high) = (b.0.bits(b.word(4), 4 * group as u32, 15), b.0.bits(b.short(2), 2 * group as u32, 3));
+        let low = b.0.bits(b.word(4), 4 * group as u32, 15);
+        let high = b.0.bits(b.short(2), 2 * group as u32, 3);
         scaled(b.0, b.f16(0), join(b.0, low, high, 4), 32.0)
     }
 }

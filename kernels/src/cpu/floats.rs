@@ -4,7 +4,7 @@ use bytemuck::cast;
 
 use super::panels::Fields;
 use super::simd::Simd;
-use crate::Format;
+use crate::format::Format;
 
 pub trait Float {
     const FORMAT: Format;
@@ -13,12 +13,12 @@ pub trait Float {
     fn column<S: Simd>(panel: Fields<S>, col: usize) -> S::Floats;
 }
 
-pub struct Single;
-pub struct Half;
-pub struct Brain;
+pub struct F32;
+pub struct F16;
+pub struct Bf16;
 pub struct Fp8;
 
-impl Float for Single {
+impl Float for F32 {
     const FORMAT: Format = Format::F32;
 
     #[inline(always)]
@@ -27,7 +27,7 @@ impl Float for Single {
     }
 }
 
-impl Float for Half {
+impl Float for F16 {
     const FORMAT: Format = Format::F16;
 
     #[inline(always)]
@@ -36,7 +36,7 @@ impl Float for Half {
     }
 }
 
-impl Float for Brain {
+impl Float for Bf16 {
     const FORMAT: Format = Format::BF16;
 
     #[inline(always)]
@@ -50,7 +50,8 @@ impl Float for Fp8 {
 
     #[inline(always)]
     fn column<S: Simd>(panel: Fields<S>, col: usize) -> S::Floats {
-        let (s, len) = (panel.0, Format::Fp8.block_len());
+        let s = panel.0;
+        let len = Format::Fp8.block_len();
         let block = col / len * const { Format::Fp8.block_bytes() };
         let code = panel.byte(block + 4, col % len, 0, 255);
         // Rebiasing the exponent is right for normal codes. A subnormal one is twice that less 2^-6,

@@ -6,11 +6,12 @@ use std::ops::Range;
 use bytemuck::cast;
 
 use super::activations::Activations;
+use super::context::Cpu;
 use super::panels::{BAND, Panels};
 use super::pool::Disjoint;
 use super::simd::{Simd, with_simd};
+use super::tiles;
 use super::view::View;
-use super::{Cpu, tiles};
 
 type Products = Vec<[f32; BAND]>;
 
@@ -44,7 +45,8 @@ impl Assignments {
 impl Cpu {
     /// Row `i` of `x` times matrix `i % count` of the stack.
     pub fn linear(&self, stack: &Panels, x: View) -> Vec<f32> {
-        let (tokens, bands) = (x.rows / stack.count, stack.bands());
+        let tokens = x.rows / stack.count;
+        let bands = stack.bands();
         let x = Activations::new(self, x, stack.format.is_quantized());
         let rows: Vec<u32> = (0..stack.count)
             .flat_map(|matrix| (0..tokens).map(move |t| (t * stack.count + matrix) as u32))
@@ -52,7 +54,8 @@ impl Cpu {
         let mut out = vec![0.0; rows.len() * stack.rows];
         let shared = Disjoint::new(&mut out);
         self.pool.run(stack.count * bands, |task| {
-            let (matrix, band) = (task / bands, task % bands);
+            let matrix = task / bands;
+            let band = task % bands;
             let rows = &rows[matrix * tokens..][..tokens];
             PRODUCTS.with_borrow_mut(|[products, _]| {
                 self.multiply(stack, matrix, band, &x, rows, products);
@@ -80,7 +83,8 @@ impl Cpu {
         let mut hidden = vec![0.0; work.tokens.len() * gate.rows];
         let shared = Disjoint::new(&mut hidden);
         self.pool.run(work.experts.len() * gate.bands(), |task| {
-            let ((expert, pairs), band) = (&work.experts[task / gate.bands()], task % gate.bands());
+            let (expert, pairs) = &work.experts[task / gate.bands()];
+            let band = task % gate.bands();
             PRODUCTS.with_borrow_mut(|[gates, ups]| {
                 self.multiply(gate, *expert, band, &x, &work.tokens[pairs.clone()], gates);
                 self.multiply(up, *expert, band, &x, &work.tokens[pairs.clone()], ups);
@@ -94,7 +98,8 @@ impl Cpu {
         let hidden = Activations::new(self, View::new(&hidden, gate.rows), down.format.is_quantized());
         let rows: Vec<u32> = (0..work.tokens.len() as u32).collect();
         let shared = Disjoint::new(&mut out);
-        // A task adds up every expert for some bands, so sums need no lock and have one order.
+        // A task adds up every expert for some bands, so sums need no lock, and a token's experts are
+        // added in the order of their indices, whatever else is in the step.
         let per_task = (down.bands() / (4 * self.pool.threads())).clamp(1, 4);
         self.pool.run(down.bands().div_ceil(per_task), |task| {
             PRODUCTS.with_borrow_mut(|[products, _]| {
@@ -105,7 +110,9 @@ impl Cpu {
                             // SAFETY: this task alone has this band, of every token.
                             let sums = unsafe { band_of(&shared, down, work.tokens[pair] as usize, band) };
                             let weight = work.weights[pair];
-                            sums.iter_mut().zip(product).for_each(|(sum, value)| *sum += weight * value);
+                            for (sum, value) in sums.iter_mut().zip(product) {
+                                *sum += weight * value;
+                            }
                         }
                     }
                 }
@@ -150,7 +157,8 @@ fn copy(target: &mut [f32], product: &[f32; BAND]) {
 
 #[inline(always)]
 fn swiglu<S: Simd>(s: S, gate: [f32; BAND], up: [f32; BAND]) -> [f32; BAND] {
-    let (mut gate, up): ([S::Floats; 2], [S::Floats; 2]) = (cast(gate), cast(up));
+    let mut gate: [S::Floats; 2] = cast(gate);
+    let up: [S::Floats; 2] = cast(up);
     for half in 0..2 {
         let decay = s.exp2(s.mul(gate[half], s.splat(-std::f32::consts::LOG2_E)));
         gate[half] = s.div(s.mul(gate[half], up[half]), s.add(decay, s.splat(1.0)));

@@ -1,40 +1,29 @@
 //! The tuned CPU kernels. Each is written once against [`simd::Simd`] and compiled for every
 //! instruction set.
+//!
+//! Invariant: a token's result does not depend on the other tokens of a step, nor on the thread count.
 
 #![allow(clippy::needless_range_loop, reason = "fixed-count index loops are what unrolls into registers")]
 
 mod activations;
 mod arena;
 mod attention;
-mod attention_tile;
 mod blocks;
+mod context;
 mod floats;
 mod matmul;
 mod panels;
-pub mod peak;
 mod pool;
 mod rows;
-mod simd;
+pub mod simd;
 mod tiles;
 mod tokenwise;
 mod view;
 
-use candle_core::Result;
-
-pub(crate) use attention::Attention;
-pub(crate) use panels::Panels;
-pub(crate) use rows::HostRows;
-pub use simd::Isa;
-pub(crate) use view::{View, with_view};
-
-pub(crate) struct Cpu {
-    pub isa: Isa,
-    pub pool: pool::Pool,
-    arena: arena::Arena,
-}
-
-impl Cpu {
-    pub fn new(isa: Isa, threads: usize) -> Result<Self> {
-        Ok(Self { isa, pool: pool::Pool::new(threads)?, arena: arena::Arena::default() })
-    }
-}
+pub use attention::{Attention, index_scores};
+pub use context::Cpu;
+pub use panels::{Packing, Panels};
+pub use rows::HostRows;
+pub use tiles::PREFETCH;
+pub use tokenwise::Rotation;
+pub use view::{View, on_host, with_view, with_views};

@@ -10,13 +10,22 @@ use std::cell::RefCell;
 use bytemuck::{cast, pod_read_unaligned};
 use candle_core::{Result, bail};
 
-use super::Cpu;
 use super::arena::Allocation;
+use super::context::Cpu;
 use super::simd::{LANES, Simd};
-use crate::{Backend, Format, Matrix};
+use crate::format::Format;
+use crate::matrix::Matrix;
 
 /// Rows in a band.
 pub const BAND: usize = 2 * LANES;
+
+#[derive(Clone, Copy)]
+pub struct Packing {
+    /// Whether activations stay in f32.
+    pub exact: bool,
+    /// Whether weights are repacked at load, or read from their mapping at each use.
+    pub repack: bool,
+}
 
 enum Backing {
     Packed(Allocation),
@@ -35,17 +44,20 @@ pub struct Panels {
 }
 
 impl Panels {
-    pub fn new(backend: &Backend, stack: Vec<Matrix>) -> Result<Self> {
+    pub fn new(cpu: &Cpu, stack: Vec<Matrix>, packing: Packing) -> Result<Self> {
         let Some(first) = stack.first() else { bail!("a stack of weights is empty") };
-        let (stored, count, rows, cols) = (first.format(), stack.len(), first.rows(), first.cols());
-        if stack.iter().any(|matrix| (matrix.format(), matrix.rows(), matrix.cols()) != (stored, rows, cols))
-        {
+        let stored = first.format();
+        let count = stack.len();
+        let rows = first.rows();
+        let cols = first.cols();
+        if !stack.iter().all(|matrix| matrix.is_like(first)) {
             bail!("the matrices of one stack differ in shape or format");
         }
-        let format = if backend.exact && stored.is_quantized() { Format::F32 } else { stored };
-        let backing = match backend.repack && format == stored {
-            true => Backing::Packed(pack_all(&backend.cpu, &stack)?),
-            false => Backing::Mapped(stack),
+        let format = if packing.exact && stored.is_quantized() { Format::F32 } else { stored };
+        let backing = if packing.repack && format == stored {
+            Backing::Packed(pack_all(cpu, &stack)?)
+        } else {
+            Backing::Mapped(stack)
         };
         Ok(Self { format, count, rows, cols, backing })
     }
@@ -77,19 +89,25 @@ impl Panels {
 fn pack_all(cpu: &Cpu, stack: &[Matrix]) -> Result<Allocation> {
     // The source is let go of in pieces, so that the two copies are never resident together.
     const PIECE: usize = 16 << 20;
-    let (format, rows, cols) = (stack[0].format(), stack[0].rows(), stack[0].cols());
+    let format = stack[0].format();
+    let rows = stack[0].rows();
+    let cols = stack[0].cols();
     let band_bytes = BAND * format.row_bytes(cols);
     let bands: Vec<Matrix> = stack.iter().flat_map(|matrix| matrix.chunks(BAND)).collect();
     let mut packed = cpu.arena.allocate(bands.len() * band_bytes)?;
-    let (per_matrix, per_piece) = (rows.div_ceil(BAND), PIECE.div_ceil(band_bytes));
+    let per_matrix = rows.div_ceil(BAND);
+    let per_piece = PIECE.div_ceil(band_bytes);
     cpu.pool.chunks(packed.bytes_mut(), band_bytes, |index, out| {
         pack(format, cols, bands[index].bytes(), out);
-        let (matrix, done) = (&stack[index / per_matrix], index % per_matrix + 1);
+        let matrix = &stack[index / per_matrix];
+        let done = index % per_matrix + 1;
         if done == per_matrix || done % per_piece == 0 {
             matrix.slice(done.saturating_sub(per_piece) * BAND..rows.min(done * BAND)).bytes().release();
         }
     });
-    stack.iter().for_each(|matrix| matrix.bytes().release());
+    for matrix in stack {
+        matrix.bytes().release();
+    }
     Ok(packed)
 }
 

@@ -10,11 +10,11 @@ use std::sync::Arc;
 use bytemuck::{cast_slice, cast_slice_mut};
 use memmap2::{MmapMut, MmapOptions};
 
-use super::Cpu;
+use super::context::Cpu;
 use super::simd::LANES;
 use super::tokenwise::sum_of_squares;
-use super::view::View;
-use crate::{KvDtype, PAGE_TOKENS, RowShape, Step};
+use crate::options::KvDtype;
+use crate::step::{PAGE_TOKENS, RowShape};
 
 pub const LENGTH: f32 = 32_000.0;
 
@@ -88,28 +88,30 @@ impl HostRows {
         &self.memory[(slot * self.shape.heads + head) * self.row_bytes..][..self.row_bytes]
     }
 
-    pub fn write(&mut self, rows: View, step: &Step) {
-        let (dtype, row_bytes, heads) = (self.dtype, self.row_bytes, self.shape.heads);
-        assert_eq!(
-            (rows.rows, rows.cols),
-            (step.tokens().len() * heads, self.shape.width),
-            "one row per head"
-        );
-        let mut shorts = vec![0i16; padded(rows.cols)];
-        for (span, token) in
-            step.spans().iter().flat_map(|span| span.rows.clone().map(move |row| (span, row)))
-        {
-            let slot = span.slot(span.position(token));
+    /// Copies the rows of `slots` to the slots from `to` on.
+    pub fn copy(&mut self, slots: Range<usize>, to: usize) {
+        let stride = self.shape.heads * self.row_bytes;
+        self.memory.copy_within(slots.start * stride..slots.end * stride, to * stride);
+    }
+
+    /// Stores a row for each head of each token. `fill` is given the token, the head, and the row to fill.
+    pub fn write(&mut self, slots: impl Iterator<Item = usize>, fill: impl Fn(usize, usize, &mut [f32])) {
+        let dtype = self.dtype;
+        let row_bytes = self.row_bytes;
+        let mut values = vec![0.0; self.shape.width];
+        let mut shorts = vec![0i16; padded(self.shape.width)];
+        for (token, slot) in slots.enumerate() {
             for (head, out) in self.bytes_mut(slot..slot + 1).chunks_exact_mut(row_bytes).enumerate() {
-                let (values, (scale_out, out)) = (rows.row(token * heads + head), out.split_at_mut(4));
+                fill(token, head, &mut values);
+                let (scale_out, out) = out.split_at_mut(4);
                 let scale = match dtype {
                     KvDtype::F32 => {
-                        cast_slice_mut(out)[..values.len()].copy_from_slice(values);
+                        cast_slice_mut(out)[..values.len()].copy_from_slice(&values);
                         1.0
                     }
-                    KvDtype::Auto => round_row(values, cast_slice_mut(out)),
+                    KvDtype::Auto => round_row(&values, cast_slice_mut(out)),
                     KvDtype::Q8 => {
-                        let scale = round_row(values, &mut shorts);
+                        let scale = round_row(&values, &mut shorts);
                         shorten(&shorts, out);
                         scale
                     }
@@ -124,27 +126,31 @@ impl HostRows {
     pub fn expand<T: Copy + From<i16>>(&self, row: &[u32], out: &mut [T]) {
         if self.dtype == KvDtype::Q8 {
             let (codes, steps) = cast_slice::<_, u8>(row).split_at(padded(self.shape.width));
-            for ((out, codes), &step) in
-                out.as_chunks_mut::<LANES>().0.iter_mut().zip(codes.as_chunks::<LANES>().0).zip(steps)
-            {
+            let runs = out.as_chunks_mut::<LANES>().0.iter_mut().zip(codes.as_chunks::<LANES>().0);
+            for ((out, codes), &step) in runs.zip(steps) {
                 for lane in 0..LANES {
                     out[lane] = T::from(i16::from(codes[lane] as i8).wrapping_mul(i16::from(step)));
                 }
             }
         } else {
-            out.iter_mut().zip(cast_slice::<_, i16>(row)).for_each(|(out, &value)| *out = T::from(value));
+            for (out, &value) in out.iter_mut().zip(cast_slice::<_, i16>(row)) {
+                *out = T::from(value);
+            }
         }
     }
 
     pub fn read(&self, slots: impl Iterator<Item = usize>) -> Vec<f32> {
-        let (mut out, mut values) = (Vec::new(), vec![0.0f32; padded(self.shape.width)]);
-        for (scale, row) in slots.flat_map(|slot| (0..self.shape.heads).map(move |head| self.row(slot, head)))
-        {
-            match self.dtype {
-                KvDtype::F32 => values.copy_from_slice(cast_slice(row)),
-                _ => self.expand(row, &mut values),
+        let mut out = Vec::new();
+        let mut values = vec![0.0f32; padded(self.shape.width)];
+        for slot in slots {
+            for head in 0..self.shape.heads {
+                let (scale, row) = self.row(slot, head);
+                match self.dtype {
+                    KvDtype::F32 => values.copy_from_slice(cast_slice(row)),
+                    _ => self.expand(row, &mut values),
+                }
+                out.extend(values[..self.shape.width].iter().map(|value| value * scale));
             }
-            out.extend(values[..self.shape.width].iter().map(|value| value * scale));
         }
         out
     }

@@ -8,11 +8,11 @@ use std::marker::PhantomData;
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 
 use super::activations::{Activations, GROUP, Group};
-use super::blocks::{self, Block, Unpacked};
+use super::blocks::{self, Quant, Unpacked};
 use super::floats::{self, Float};
 use super::panels::{BAND, Fields};
 use super::simd::{Isa, LANES, Simd, Vector, scoped, with_simd};
-use crate::Format;
+use crate::format::Format;
 
 /// How far ahead of the arithmetic the weights are asked for, in bytes.
 pub const PREFETCH: usize = 5120;
@@ -37,9 +37,9 @@ pub fn multiply(
         };
     }
     by_format! {
-        F32 => FloatTile<floats::Single>,
-        F16 => FloatTile<floats::Half>,
-        BF16 => FloatTile<floats::Brain>,
+        F32 => FloatTile<floats::F32>,
+        F16 => FloatTile<floats::F16>,
+        BF16 => FloatTile<floats::Bf16>,
         Fp8 => FloatTile<floats::Fp8>,
         Q4_0 => IntegerTile<blocks::Q40>,
         Q4_1 => IntegerTile<blocks::Q41>,
@@ -86,7 +86,8 @@ trait Tile {
 fn tiled<S: Simd, K: Tile>(s: S, band: &[u8], x: &Activations, all: &[u32], all_out: &mut [[f32; BAND]]) {
     let mut done = 0;
     while done < all.len() {
-        let (tokens, out) = (&all[done..], &mut all_out[done..]);
+        let tokens = &all[done..];
+        let out = &mut all_out[done..];
         done += match tokens.len() {
             1 if S::ROOMY && K::HAS_ONE_CHAIN => tile::<S, K, 2, 1>(s, band, x, tokens, out),
             // One panel after the other reads memory as one stream, which is far faster.
@@ -161,7 +162,7 @@ impl<F: Float> Tile for FloatTile<F> {
 
 struct IntegerTile<B>(PhantomData<B>);
 
-impl<B: Block> Tile for IntegerTile<B> {
+impl<B: Quant> Tile for IntegerTile<B> {
     #[inline(always)]
     fn run_many<S: Simd>(
         s: S,
@@ -171,15 +172,19 @@ impl<B: Block> Tile for IntegerTile<B> {
         out: &mut [[f32; BAND]],
     ) -> usize {
         thread_local!(static SCRATCH: RefCell<Vec<Vector>> = RefCell::default());
-        let (mut scratch, len) = (SCRATCH.take(), 2 * x.floats.cols / GROUP * Unpacked::<B>::BYTES / 4);
+        let mut scratch = SCRATCH.take();
+        let len = 2 * x.floats.cols / GROUP * Unpacked::<B>::BYTES / 4;
         scratch.resize(scratch.len().max(len), Vector([0; LANES]));
         scoped!(s, Unpacked::<B>::fill(s, band, cast_slice_mut(&mut scratch[..len])));
-        let (band, mut done) = (cast_slice(&scratch[..len]), 0);
+        let band = cast_slice(&scratch[..len]);
+        let mut done = 0;
         while tokens.len() - done >= if S::ROOMY { 6 } else { 4 } {
-            let (tokens, out) = (&tokens[done..], &mut out[done..]);
-            done += match S::ROOMY {
-                true => tile::<S, IntegerTile<Unpacked<B>>, 2, 6>(s, band, x, tokens, out),
-                false => tile::<S, IntegerTile<Unpacked<B>>, 1, 4>(s, band, x, tokens, out),
+            let tokens = &tokens[done..];
+            let out = &mut out[done..];
+            done += if S::ROOMY {
+                tile::<S, IntegerTile<Unpacked<B>>, 2, 6>(s, band, x, tokens, out)
+            } else {
+                tile::<S, IntegerTile<Unpacked<B>>, 1, 4>(s, band, x, tokens, out)
             };
         }
         SCRATCH.set(scratch);
@@ -193,7 +198,8 @@ impl<B: Block> Tile for IntegerTile<B> {
         x: &Activations,
         tokens: &[u32],
     ) -> [[S::Floats; P]; T] {
-        let (block_bytes, groups) = (LANES * B::BYTES, B::GROUPS);
+        let block_bytes = LANES * B::BYTES;
+        let groups = B::GROUPS;
         let blocks = x.floats.cols / GROUP / groups;
         let mut inputs: [&[Group]; T] = [&[]; T];
         for t in 0..T {
@@ -231,7 +237,7 @@ impl<B: Block> Tile for IntegerTile<B> {
 
 /// Adds the columns of a group that share one weight scale.
 #[inline(always)]
-fn add_part<S: Simd, B: Block, const P: usize, const T: usize, const PART: usize>(
+fn add_part<S: Simd, B: Quant, const P: usize, const T: usize, const PART: usize>(
     fields: [Fields<S>; P],
     group: usize,
     x: [&Group; T],
@@ -257,13 +263,15 @@ fn add_part<S: Simd, B: Block, const P: usize, const T: usize, const PART: usize
 
 /// The sum of `(code - ZERO) * activation code` over a part.
 #[inline(always)]
-fn part_dots<S: Simd, B: Block, const P: usize, const T: usize, const PART: usize>(
+fn part_dots<S: Simd, B: Quant, const P: usize, const T: usize, const PART: usize>(
     fields: [Fields<S>; P],
     group: usize,
     x: [&Group; T],
 ) -> [[S::Ints; P]; T] {
     let s = fields[0].0;
-    let (quads, signed, nothing) = (8 / B::PARTS, B::BITS == 8, s.splat_bits(0));
+    let quads = 8 / B::PARTS;
+    let signed = B::BITS == 8;
+    let nothing = s.splat_bits(0);
     let zero = if signed { S::SIGNED_BIAS } else { B::ZERO };
     let mut totals = [[nothing; P]; T];
     if zero != 0 {
@@ -275,7 +283,9 @@ fn part_dots<S: Simd, B: Block, const P: usize, const T: usize, const PART: usiz
     if S::MATRIX_UNIT && T.is_multiple_of(2) {
         for p in 0..P {
             for pair in 0..T / 2 {
-                let (first, second, mut sums) = (x[2 * pair], x[2 * pair + 1], [nothing; 2]);
+                let first = x[2 * pair];
+                let second = x[2 * pair + 1];
+                let mut sums = [nothing; 2];
                 for step in 0..quads / 2 {
                     let quad = PART * quads + 2 * step;
                     let codes = [B::codes(fields[p], group, quad), B::codes(fields[p], group, quad + 1)];
@@ -297,18 +307,21 @@ fn part_dots<S: Simd, B: Block, const P: usize, const T: usize, const PART: usiz
     let mut sums = if S::SHORT_SUMS { [[nothing; P]; T] } else { totals };
     macro_rules! unrolled {
         ($($step:literal)*) => {$(if $step < quads {
-            let (quad, mut codes) = ((PART * quads + $step) % 8, [nothing; P]);
+            let quad = (PART * quads + $step) % 8;
+            let mut codes = [nothing; P];
             for p in 0..P {
                 codes[p] = B::codes(fields[p], group, quad);
             }
             for t in 0..T {
                 for p in 0..P {
-                    sums[t][p] = match signed {
-                        true => s.dot_signed(sums[t][p], codes[p], x[t].quads[quad]),
-                        false => s.dot(sums[t][p], codes[p], x[t].quads[quad]),
+                    sums[t][p] = if signed {
+                        s.dot_signed(sums[t][p], codes[p], x[t].quads[quad])
+                    } else {
+                        s.dot(sums[t][p], codes[p], x[t].quads[quad])
                     };
                     if S::SHORT_SUMS && ($step + 1) % run == 0 {
-                        (totals[t][p], sums[t][p]) = (s.settle(totals[t][p], sums[t][p]), nothing);
+                        totals[t][p] = s.settle(totals[t][p], sums[t][p]);
+                        sums[t][p] = nothing;
                     }
                 }
             }

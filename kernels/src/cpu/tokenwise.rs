@@ -1,9 +1,13 @@
 //! The ops that treat each token alone: norms, rotations and routing.
 
-use super::Cpu;
+use super::context::Cpu;
+use super::pool::Disjoint;
 use super::simd::LANES;
 use super::view::View;
-use crate::ops::{Gating, RouterConfig};
+use crate::routing::{Gating, RouterConfig};
+
+/// Values in a task: enough to be worth another thread's while.
+const TASK_VALUES: usize = 8192;
 
 pub fn sum_of_squares(values: &[f32]) -> f32 {
     let (vectors, rest) = values.as_chunks::<LANES>();
@@ -16,40 +20,69 @@ pub fn sum_of_squares(values: &[f32]) -> f32 {
     sums.iter().sum::<f32>() + rest.iter().map(|value| value * value).sum::<f32>()
 }
 
+fn normalize(row: &[f32], weight: &[f32], eps: f32, out: &mut [f32]) {
+    let scale = (sum_of_squares(row) / row.len() as f32 + eps).sqrt().recip();
+    for ((out, value), weight) in out.iter_mut().zip(row).zip(weight) {
+        *out = value * scale * weight;
+    }
+}
+
+/// A step's angles, with a row for each token.
+#[derive(Clone, Copy)]
+pub struct Rotation<'a> {
+    pub cos: View<'a>,
+    pub sin: View<'a>,
+    pub interleaved: bool,
+}
+
+impl Rotation<'_> {
+    /// Copies one head, with its leading pairs rotated by its token's angles.
+    pub fn apply(&self, token: usize, head: &[f32], out: &mut [f32]) {
+        out.copy_from_slice(head);
+        for (pair, (cos, sin)) in self.cos.row(token).iter().zip(self.sin.row(token)).enumerate() {
+            let first = if self.interleaved { 2 * pair } else { pair };
+            let second = first + if self.interleaved { 1 } else { self.cos.cols };
+            out[first] = head[first] * cos - head[second] * sin;
+            out[second] = head[first] * sin + head[second] * cos;
+        }
+    }
+}
+
 impl Cpu {
     pub fn rms_norm(&self, x: View, weight: &[f32], eps: f32) -> Vec<f32> {
-        self.map_rows(x, |_, row, out| {
-            let scale = (sum_of_squares(row) / row.len() as f32 + eps).sqrt().recip();
-            for ((out, value), weight) in out.iter_mut().zip(row).zip(weight) {
-                *out = value * scale * weight;
-            }
-        })
+        self.map_rows(x, |_, row, out| normalize(row, weight, eps, out))
     }
 
-    /// Rotates the leading pairs of each head by its token's angles.
-    pub fn rope(&self, x: View, cos: View, sin: View, interleaved: bool) -> Vec<f32> {
-        let (heads, pairs) = (x.rows / cos.rows, cos.cols);
-        self.map_rows(x, |index, row, out| {
-            out.copy_from_slice(row);
-            for (pair, (cos, sin)) in cos.row(index / heads).iter().zip(sin.row(index / heads)).enumerate() {
-                let (a, b) = if interleaved { (2 * pair, 2 * pair + 1) } else { (pair, pair + pairs) };
-                (out[a], out[b]) = (row[a] * cos - row[b] * sin, row[a] * sin + row[b] * cos);
+    /// The sum of `x` and `update`, and the norm of that sum.
+    pub fn add_norm(&self, x: View, update: View, weight: &[f32], eps: f32) -> (Vec<f32>, Vec<f32>) {
+        let mut sums = vec![0.0; x.rows * x.cols];
+        let shared = Disjoint::new(&mut sums);
+        let normed = self.map_rows(x, |index, row, out| {
+            // SAFETY: `map_rows` visits each row once.
+            let sum = unsafe { shared.part(index * x.cols, x.cols) };
+            for ((sum, value), update) in sum.iter_mut().zip(row).zip(update.row(index)) {
+                *sum = value + update;
             }
-        })
+            normalize(sum, weight, eps, out);
+        });
+        (sums, normed)
+    }
+
+    /// The rows of `x` are tokens times heads.
+    pub fn rope(&self, x: View, rotation: Rotation) -> Vec<f32> {
+        let heads = x.rows / rotation.cos.rows;
+        self.map_rows(x, |index, head, out| rotation.apply(index / heads, head, out))
     }
 
     /// Each token's experts and their weights.
     pub fn route(&self, logits: View, bias: &[f32], config: &RouterConfig) -> (Vec<u32>, Vec<f32>) {
         let scores = self.map_rows(logits, |_, row, out| match config.gating {
-            Gating::Sigmoid => out.iter_mut().zip(row).for_each(|(out, x)| *out = 1.0 / (1.0 + (-x).exp())),
-            Gating::Softmax => {
-                let peak = row.iter().copied().fold(f32::MIN, f32::max);
-                out.iter_mut().zip(row).for_each(|(out, x)| *out = (x - peak).exp());
-                let total: f32 = out.iter().sum();
-                out.iter_mut().for_each(|out| *out /= total);
-            }
+            Gating::Sigmoid => sigmoid(row, out),
+            Gating::Softmax => softmax(row, out),
         });
-        let (mut experts, mut weights, mut order) = (Vec::new(), Vec::new(), Vec::new());
+        let mut experts = Vec::new();
+        let mut weights = Vec::new();
+        let mut order = Vec::new();
         for scores in scores.chunks(logits.cols) {
             order.clear();
             order.extend(0..scores.len());
@@ -65,7 +98,7 @@ impl Cpu {
     }
 
     fn map_rows(&self, x: View, task: impl Fn(usize, &[f32], &mut [f32]) + Sync) -> Vec<f32> {
-        let rows_per_task = 8192_usize.div_ceil(x.cols);
+        let rows_per_task = TASK_VALUES.div_ceil(x.cols);
         let mut out = vec![0.0; x.rows * x.cols];
         self.pool.chunks(&mut out, rows_per_task * x.cols, |index, out| {
             for (row, out) in (index * rows_per_task..).zip(out.chunks_mut(x.cols)) {
@@ -73,5 +106,22 @@ impl Cpu {
             }
         });
         out
+    }
+}
+
+fn sigmoid(logits: &[f32], out: &mut [f32]) {
+    for (out, logit) in out.iter_mut().zip(logits) {
+        *out = 1.0 / (1.0 + (-logit).exp());
+    }
+}
+
+fn softmax(logits: &[f32], out: &mut [f32]) {
+    let peak = logits.iter().copied().fold(f32::MIN, f32::max);
+    for (out, logit) in out.iter_mut().zip(logits) {
+        *out = (logit - peak).exp();
+    }
+    let total: f32 = out.iter().sum();
+    for out in out {
+        *out /= total;
     }
 }

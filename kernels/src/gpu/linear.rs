@@ -3,7 +3,10 @@
 use candle_core::quantized::QMatMul;
 use candle_core::{DType, Module, Result, Tensor};
 
-use crate::{Backend, Format, Matrix};
+use super::weights::{device_bytes, upload};
+use crate::backend::Backend;
+use crate::format::Format;
+use crate::matrix::Matrix;
 
 pub enum DeviceLinear {
     Quantized(QMatMul),
@@ -12,16 +15,10 @@ pub enum DeviceLinear {
 }
 
 impl DeviceLinear {
-    pub(super) fn format(stored: Format, cols: usize) -> Format {
-        match stored.candle() {
-            Some(_) => stored,
-            None if Format::Q8_0.fits(cols) => Format::Q8_0,
-            None => Format::F16,
-        }
-    }
-
     pub fn new(backend: &Backend, stack: &[Matrix]) -> Result<Self> {
-        let (heads, rows, cols) = (stack.len(), stack[0].rows(), stack[0].cols());
+        let heads = stack.len();
+        let rows = stack[0].rows();
+        let cols = stack[0].cols();
         let mut format = backend.loaded_format(stack[0].format(), cols, false);
         // Quantised products have no batched form, and Metal's mat-vec writes rows in eights, unchecked.
         let no_kernel = format.is_quantized() && (heads > 1 || !rows.is_multiple_of(8));
@@ -29,7 +26,7 @@ impl DeviceLinear {
         if no_kernel || (format == Format::BF16 && backend.device.is_cpu()) {
             format = Format::F16;
         }
-        let bytes = backend.device_bytes(stack, format)?;
+        let bytes = device_bytes(backend, stack, format)?;
         let dense = |dtype| {
             Tensor::from_raw_buffer(&bytes, dtype, &[heads, rows, cols], &backend.device).map(Self::Dense)
         };
@@ -37,7 +34,7 @@ impl DeviceLinear {
             Format::F32 => dense(DType::F32),
             Format::F16 => dense(DType::F16),
             Format::BF16 => dense(DType::BF16),
-            _ => QMatMul::from_qtensor(super::upload(&backend.device, format, &bytes, &[rows, cols])?)
+            _ => QMatMul::from_qtensor(upload(&backend.device, format, &bytes, &[rows, cols])?)
                 .map(Self::Quantized),
         }
     }

@@ -1,6 +1,9 @@
+//! Token embeddings.
+
 use candle_core::{Device, Result, Tensor, bail};
 
-use crate::{Backend, Matrix};
+use crate::backend::Backend;
+use crate::matrix::Matrix;
 
 /// A table that stays in its file: a step reads a few rows of it, so it is not worth device memory.
 pub struct Embedding {

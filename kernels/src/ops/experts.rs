@@ -1,57 +1,62 @@
+//! Gated MLPs: a stack of routed ones, or one that every token goes through.
+
 use std::sync::Arc;
 
 use candle_core::{Device, Result, Tensor};
 
-use super::linear::product;
-use super::{Linear, Routing, on_host};
-use crate::cpu::{Cpu, Panels, with_view};
+use super::linear::{Linear, product};
+use super::router::Routing;
+use crate::backend::{Backend, Body, Op};
+use crate::cpu::{Cpu, Panels, on_host, with_view};
 use crate::gpu::DeviceStack;
-use crate::{Backend, Matrix, Op};
+use crate::matrix::Matrix;
 
 /// Gate, up and down, in that order.
 #[allow(clippy::large_enum_variant, reason = "there is one for each layer")]
-enum Body {
+enum Stacks {
     Cpu(Arc<Cpu>, [Panels; 3]),
-    Device([DeviceStack; 3]),
+    Gpu([DeviceStack; 3]),
     Portable([Vec<Matrix>; 3]),
 }
 
 /// For each token, the weighted sum of its experts' `down(silu(gate x) * up x)`.
-pub struct Experts(Body);
+pub struct Experts(Stacks);
 
 impl Experts {
     /// With a CPU backend the experts run there, wherever their input is.
     pub fn new(backend: &Backend, stacks: [Vec<Matrix>; 3]) -> Result<Self> {
-        let has_kernel = !backend.exact && stacks.iter().all(|stack| DeviceStack::accepts(&stack[0]));
-        Ok(Self(match backend.cpu_for(Op::Experts) {
-            Some(cpu) => Body::Cpu(cpu.clone(), each(stacks, |stack| Panels::new(backend, stack))?),
-            None if backend.is_portable(Op::Experts) || !has_kernel => Body::Portable(stacks),
-            None => Body::Device(each(stacks, |stack| DeviceStack::new(backend, &stack))?),
+        let has_kernel = stacks.iter().all(|stack| DeviceStack::accepts(&stack[0]));
+        Ok(Self(match backend.body(Op::Experts) {
+            Body::Cpu => Stacks::Cpu(backend.cpu.clone(), each(stacks, |stack| backend.panels(stack))?),
+            Body::Gpu if has_kernel => Stacks::Gpu(each(stacks, |stack| DeviceStack::new(backend, &stack))?),
+            Body::Gpu | Body::Portable => Stacks::Portable(stacks),
         }))
     }
 
     /// Maps `[tokens, width]` to the same.
     pub fn forward(&self, x: &Tensor, routing: &Routing) -> Result<Tensor> {
         match &self.0 {
-            Body::Cpu(cpu, panels) => {
+            Stacks::Cpu(cpu, panels) => {
                 let (experts, weights) = routing.to_host()?;
                 let y = with_view(&x.to_device(&Device::Cpu)?, |x| {
                     cpu.experts(panels.each_ref(), x, &experts, &weights)
                 })?;
                 on_host(y, x.shape())?.to_device(x.device())
             }
-            Body::Device([gate, up, down]) => {
-                let (x, experts) = (x.unsqueeze(1)?, &routing.experts);
+            Stacks::Gpu([gate, up, down]) => {
+                let x = x.unsqueeze(1)?;
+                let experts = &routing.experts;
                 let hidden = (gate.forward(&x, experts)?.silu()? * up.forward(&x, experts)?)?;
                 down.forward(&hidden, experts)?.broadcast_mul(&routing.weights.unsqueeze(2)?)?.sum(1)
             }
-            Body::Portable(stacks) => portable(stacks, x, routing),
+            Stacks::Portable(stacks) => portable(stacks, x, routing),
         }
     }
 }
 
 fn portable([gate, up, down]: &[Vec<Matrix>; 3], x: &Tensor, routing: &Routing) -> Result<Tensor> {
-    let ((experts, weights), per_token) = (routing.to_host()?, routing.experts.dim(1)?);
+    let (experts, weights) = routing.to_host()?;
+    let per_token = routing.experts.dim(1)?;
     let mut y = x.zeros_like()?;
     for expert in 0..gate.len() {
         let pairs: Vec<_> = (0..experts.len()).filter(|&pair| experts[pair] as usize == expert).collect();
@@ -78,11 +83,13 @@ pub struct GatedMlp(Dense);
 
 impl GatedMlp {
     pub fn new(backend: &Backend, weights: [Matrix; 3]) -> Result<Self> {
-        Ok(Self(match backend.cpu_for(Op::Experts) {
-            Some(cpu) => {
-                Dense::Fused(cpu.clone(), each(weights, |weight| Panels::new(backend, vec![weight]))?)
+        Ok(Self(match backend.body(Op::Experts) {
+            Body::Cpu => {
+                Dense::Fused(backend.cpu.clone(), each(weights, |weight| backend.panels(vec![weight]))?)
             }
-            None => Dense::Separate(each(weights, |weight| Linear::new(backend, weight))?),
+            Body::Gpu | Body::Portable => {
+                Dense::Separate(each(weights, |weight| Linear::new(backend, weight))?)
+            }
         }))
     }
 

@@ -1,21 +1,23 @@
+//! Matrix products.
+
 use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 
-use super::on_host;
-use crate::cpu::{Cpu, Panels, with_view};
+use crate::backend::{Backend, Body, Op};
+use crate::cpu::{Cpu, Panels, on_host, with_view};
 use crate::gpu::DeviceLinear;
-use crate::{Backend, Matrix, Op};
+use crate::matrix::Matrix;
 
-enum Body {
+enum Weights {
     Cpu(Arc<Cpu>, Panels),
-    Device(DeviceLinear),
+    Gpu(DeviceLinear),
     Portable(Vec<Matrix>),
 }
 
 /// `x Wᵀ + b`, with one `W` for all of `x` or one for each head.
 pub struct Linear {
-    body: Body,
+    weights: Weights,
     heads: usize,
     rows: usize,
     bias: Option<Tensor>,
@@ -29,13 +31,14 @@ impl Linear {
 
     /// Maps `[tokens, heads, cols]` to `[tokens, heads, rows]`.
     pub fn per_head(backend: &Backend, stack: Vec<Matrix>) -> Result<Self> {
-        let (heads, rows) = (stack.len(), stack[0].rows());
-        let body = match backend.cpu_for(Op::Linear) {
-            Some(cpu) => Body::Cpu(cpu.clone(), Panels::new(backend, stack)?),
-            None if backend.is_portable(Op::Linear) => Body::Portable(stack),
-            None => Body::Device(DeviceLinear::new(backend, &stack)?),
+        let heads = stack.len();
+        let rows = stack[0].rows();
+        let weights = match backend.body(Op::Linear) {
+            Body::Cpu => Weights::Cpu(backend.cpu.clone(), backend.panels(stack)?),
+            Body::Gpu => Weights::Gpu(DeviceLinear::new(backend, &stack)?),
+            Body::Portable => Weights::Portable(stack),
         };
-        Ok(Self { body, heads, rows, bias: None })
+        Ok(Self { weights, heads, rows, bias: None })
     }
 
     pub fn with_bias(self, bias: Option<Tensor>) -> Self {
@@ -45,17 +48,21 @@ impl Linear {
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let (leading, cols) = x.dims().split_at(x.rank() - 1);
         let dims = [leading, &[self.rows]].concat();
-        let y = match &self.body {
-            Body::Cpu(cpu, panels) => on_host(with_view(x, |x| cpu.linear(panels, x))?, dims)?,
-            Body::Device(weight) => weight.forward(&x.reshape(((), self.heads, cols[0]))?)?.reshape(dims)?,
-            Body::Portable(stack) => {
-                let x = x.reshape(((), self.heads, cols[0]))?;
+        let by_head = || x.reshape(((), self.heads, cols[0]));
+        let y = match &self.weights {
+            Weights::Cpu(cpu, panels) => on_host(with_view(x, |x| cpu.linear(panels, x))?, dims)?,
+            Weights::Gpu(weight) => weight.forward(&by_head()?)?.reshape(dims)?,
+            Weights::Portable(stack) => {
+                let x = by_head()?;
                 let head = |(head, weight)| product(&x.narrow(1, head, 1)?.squeeze(1)?, weight);
-                Tensor::stack(&stack.iter().enumerate().map(head).collect::<Result<Vec<_>>>()?, 1)?
-                    .reshape(dims)?
+                let heads = stack.iter().enumerate().map(head).collect::<Result<Vec<_>>>()?;
+                Tensor::stack(&heads, 1)?.reshape(dims)?
             }
         };
-        self.bias.as_ref().map_or(Ok(y.clone()), |bias| y.broadcast_add(bias))
+        match &self.bias {
+            Some(bias) => y.broadcast_add(bias),
+            None => Ok(y),
+        }
     }
 }
 

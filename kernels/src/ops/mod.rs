@@ -1,12 +1,11 @@
-//! The ops. Each takes and gives f32 tensors, and picks its body once, from the [`Backend`].
-//!
-//! [`Backend`]: crate::Backend
+//! The ops. Each takes and gives f32 tensors, and runs the body that its backend names.
 
 mod attention;
 mod embedding;
 mod experts;
 mod indexer;
 mod linear;
+mod mixture;
 mod norm;
 mod rope;
 mod router;
@@ -14,15 +13,13 @@ mod router;
 pub use attention::Attention;
 pub use embedding::Embedding;
 pub use experts::{Experts, GatedMlp};
-pub use indexer::{Selection, select_tokens};
+pub(crate) use indexer::index_scores;
+pub use indexer::select_tokens;
 pub use linear::Linear;
+pub use mixture::Mixture;
 pub use norm::RmsNorm;
 pub use rope::{Angles, Rope};
-pub use router::{Gating, Router, RouterConfig, Routing};
+pub use router::{Router, Routing};
 
-fn on_host(
-    values: Vec<f32>,
-    shape: impl Into<candle_core::Shape>,
-) -> candle_core::Result<candle_core::Tensor> {
-    candle_core::Tensor::from_vec(values, shape.into(), &candle_core::Device::Cpu)
-}
+pub use crate::routing::{Gating, RouterConfig};
+pub use crate::selection::Selection;

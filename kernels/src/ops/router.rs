@@ -1,25 +1,15 @@
+//! The choice of each token's experts.
+
 use std::sync::Arc;
 
 use candle_core::{D, Device, Result, Tensor};
 
-use super::{Linear, on_host};
-use crate::cpu::{Cpu, with_view};
-use crate::{Backend, Format, Matrix, Op};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Gating {
-    Sigmoid,
-    Softmax,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct RouterConfig {
-    pub gating: Gating,
-    pub top_k: usize,
-    /// Whether the chosen scores are divided by their sum.
-    pub normalize: bool,
-    pub scale: f32,
-}
+use super::linear::Linear;
+use crate::backend::{Backend, Body, Op};
+use crate::cpu::{Cpu, on_host, with_view};
+use crate::format::Format;
+use crate::matrix::Matrix;
+use crate::routing::{Gating, RouterConfig};
 
 /// Each token's experts and their weights, both `[tokens, top_k]`.
 pub struct Routing {
@@ -53,14 +43,16 @@ impl Router {
             gate: Linear::new(backend, backend.convert(gate, Format::F32)?)?,
             bias: Tensor::new(bias.unwrap_or_else(|| vec![0.0; gate.rows()]), &backend.device)?,
             config,
-            cpu: backend.cpu_for(Op::Router).cloned(),
+            cpu: (backend.body(Op::Router) == Body::Cpu).then(|| backend.cpu.clone()),
         })
     }
 
     pub fn forward(&self, x: &Tensor) -> Result<Routing> {
-        let (logits, config) = (self.gate.forward(x)?, &self.config);
+        let logits = self.gate.forward(x)?;
+        let config = &self.config;
         if let Some(cpu) = &self.cpu {
-            let (bias, dims) = (self.bias.to_vec1()?, (x.dim(0)?, config.top_k));
+            let bias = self.bias.to_vec1()?;
+            let dims = (x.dim(0)?, config.top_k);
             let (experts, weights) = with_view(&logits, |logits| cpu.route(logits, &bias, config))?;
             return Ok(Routing {
                 experts: Tensor::from_vec(experts, dims, &Device::Cpu)?,

@@ -1,16 +1,19 @@
 //! GLM-4.5, 4.5-Air, 4.6 and 4.7: grouped-query attention and a mixture of experts.
 
-use super::Architecture;
-use crate::Result;
+use super::architecture::Architecture;
+use crate::checkpoint::Names;
+use crate::error::Result;
 use crate::kv_cache::KvLayout;
 use crate::layers::{Block, FeedForward, GroupedAttention, QkNorm, Rotary};
 use crate::weights::Weights;
 
 pub const ARCHITECTURE: Architecture = Architecture {
-    model_type: "glm4_moe",
-    gguf_name: "glm4moe",
-    chat_format: "glm-4.7",
-    gguf_tensors: &[("post_attention_layernorm", "post_attention_norm")],
+    names: Names {
+        model_type: "glm4_moe",
+        gguf_name: "glm4moe",
+        chat_format: "glm-4.7",
+        gguf_tensors: &[("post_attention_layernorm", "post_attention_norm")],
+    },
     rotary: |checkpoint| Rotary::front(&checkpoint.config, 0.5, false),
     block,
 };

@@ -1,16 +1,19 @@
 //! GLM-4.7-Flash: latent attention and a mixture of experts.
 
-use super::Architecture;
-use crate::Result;
+use super::architecture::Architecture;
+use crate::checkpoint::Names;
+use crate::error::Result;
 use crate::kv_cache::KvLayout;
 use crate::layers::{Block, FeedForward, LatentAttention, Rotary};
 use crate::weights::Weights;
 
 pub const ARCHITECTURE: Architecture = Architecture {
-    model_type: "glm4_moe_lite",
-    gguf_name: "deepseek2",
-    chat_format: "glm-4.7",
-    gguf_tensors: &[],
+    names: Names {
+        model_type: "glm4_moe_lite",
+        gguf_name: "deepseek2",
+        chat_format: "glm-4.7",
+        gguf_tensors: &[],
+    },
     rotary: |checkpoint| Rotary {
         dims: checkpoint.config.qk_rope_head_dim,
         interleaved: checkpoint.config.rope_interleave.unwrap_or(true),

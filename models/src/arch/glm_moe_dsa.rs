@@ -1,16 +1,14 @@
 //! GLM-5 to 5.3: as GLM-4.7-Flash, but attention sees only the tokens that an indexer picks.
 
-use super::Architecture;
-use crate::Result;
+use super::architecture::Architecture;
+use crate::checkpoint::Names;
+use crate::error::Result;
 use crate::kv_cache::KvLayout;
 use crate::layers::{Block, FeedForward, Indexer, LatentAttention};
 use crate::weights::Weights;
 
 pub const ARCHITECTURE: Architecture = Architecture {
-    model_type: "glm_moe_dsa",
-    gguf_name: "glm-dsa",
-    chat_format: "glm-5",
-    gguf_tensors: &[],
+    names: Names { model_type: "glm_moe_dsa", gguf_name: "glm-dsa", chat_format: "glm-5", gguf_tensors: &[] },
     rotary: super::glm4_moe_lite::ARCHITECTURE.rotary,
     block,
 };
@@ -22,7 +20,8 @@ fn block(w: &Weights, layout: &mut KvLayout) -> Result<Block> {
 
 /// A layer without one reuses the selection of the last layer that has one.
 fn has_indexer(w: &Weights) -> bool {
-    let (c, layer) = (w.config(), w.index());
+    let c = w.config();
+    let layer = w.index();
     if let Some(kinds) = &c.indexer_types {
         return kinds.get(layer).is_none_or(|kind| kind == "full");
     }
@@ -30,7 +29,8 @@ fn has_indexer(w: &Weights) -> bool {
         return pattern.as_bytes().get(layer) != Some(&b'S');
     }
     // Early GGUF files of GLM-5.2 do not say; only its context length tells it from GLM-5.1.
-    let (every, from) = if w.is_gguf() && c.max_position_embeddings >= 1 << 20 { (4, 3) } else { (1, 2) };
-    let (every, from) = (c.index_topk_freq.unwrap_or(every), c.index_skip_topk_offset.unwrap_or(from));
+    let is_glm_5_2 = w.is_gguf() && c.max_position_embeddings >= 1 << 20;
+    let every = c.index_topk_freq.unwrap_or(if is_glm_5_2 { 4 } else { 1 });
+    let from = c.index_skip_topk_offset.unwrap_or(if is_glm_5_2 { 3 } else { 2 });
     (layer + 1).saturating_sub(from).is_multiple_of(every.max(1))
 }

@@ -1,16 +1,14 @@
 //! Llama, and so SmolLM2.
 
-use super::Architecture;
-use crate::Result;
+use super::architecture::Architecture;
+use crate::checkpoint::Names;
+use crate::error::Result;
 use crate::kv_cache::KvLayout;
 use crate::layers::{Block, FeedForward, GroupedAttention, QkNorm, Rotary};
 use crate::weights::Weights;
 
 pub const ARCHITECTURE: Architecture = Architecture {
-    model_type: "llama",
-    gguf_name: "llama",
-    chat_format: "chatml",
-    gguf_tensors: &[],
+    names: Names { model_type: "llama", gguf_name: "llama", chat_format: "chatml", gguf_tensors: &[] },
     // The GGUF converter reorders the rows of Q and K so that pairs are neighbours.
     rotary: |checkpoint| Rotary::front(&checkpoint.config, 1.0, checkpoint.is_gguf()),
     block,

@@ -1,26 +1,29 @@
 //! MiniMax-M2: a mixture of experts in every layer, and one norm across all heads.
 
-use super::Architecture;
-use crate::Result;
+use super::architecture::Architecture;
+use crate::checkpoint::Names;
+use crate::error::Result;
 use crate::kv_cache::KvLayout;
-use crate::layers::{Block, FeedForward, GroupedAttention, MixtureNames, QkNorm, Rotary};
-use crate::weights::Weights;
+use crate::layers::{Block, FeedForward, GroupedAttention, QkNorm, Rotary};
+use crate::weights::{MixtureNames, Weights};
 
 pub const ARCHITECTURE: Architecture = Architecture {
-    model_type: "minimax_m2",
-    gguf_name: "minimax-m2",
-    chat_format: "minimax-m2",
-    gguf_tensors: &[(NAMES.gate, "ffn_gate_inp"), (NAMES.bias, "exp_probs_b.bias")],
+    names: Names {
+        model_type: "minimax_m2",
+        gguf_name: "minimax-m2",
+        chat_format: "minimax-m2",
+        gguf_tensors: &[(MIXTURE.gate, "ffn_gate_inp"), (MIXTURE.bias, "exp_probs_b.bias")],
+    },
     rotary: |checkpoint| Rotary::front(&checkpoint.config, 1.0, false),
     block,
 };
 
 fn block(w: &Weights, layout: &mut KvLayout) -> Result<Block> {
-    let mlp = FeedForward::mixture(w, &NAMES, w.config().intermediate_size, true)?;
+    let mlp = FeedForward::mixture(w, &MIXTURE, w.config().intermediate_size, true)?;
     Block::load(w, GroupedAttention::load(w, layout, QkNorm::AcrossHeads)?, mlp)
 }
 
-const NAMES: MixtureNames = MixtureNames {
+const MIXTURE: MixtureNames = MixtureNames {
     gate: "block_sparse_moe.gate",
     bias: "block_sparse_moe.e_score_correction_bias",
     experts: "block_sparse_moe.experts",

@@ -1,5 +1,6 @@
 //! The architectures. A new one is a file here and a line in the registry.
 
+mod architecture;
 mod glm4;
 mod glm4_moe;
 mod glm4_moe_lite;
@@ -10,10 +11,10 @@ mod qwen3;
 mod qwen3_moe;
 mod smollm3;
 
-use crate::kv_cache::KvLayout;
-use crate::layers::{Block, Rotary};
-use crate::weights::Weights;
-use crate::{Checkpoint, Result};
+use architecture::Architecture;
+
+use crate::checkpoint::{self, Checkpoint};
+use crate::error::Result;
 
 const ALL: &[&Architecture] = &[
     &glm4::ARCHITECTURE,
@@ -27,25 +28,15 @@ const ALL: &[&Architecture] = &[
     &smollm3::ARCHITECTURE,
 ];
 
-pub struct Architecture {
-    /// Its name in `config.json`.
-    pub model_type: &'static str,
-    /// Its name in GGUF.
-    pub gguf_name: &'static str,
-    /// The chat format of a checkpoint that ships no template.
-    pub chat_format: &'static str,
-    /// The tensors of a block whose GGUF names are not the usual ones.
-    pub gguf_tensors: &'static [(&'static str, &'static str)],
-    pub rotary: fn(&Checkpoint) -> Rotary,
-    pub block: fn(&Weights, &mut KvLayout) -> Result<Block>,
+impl Checkpoint {
+    /// Opens `demo`, a folder, a GGUF file, or `owner/repo[:QUANT]` on the hub, if its architecture is here.
+    pub fn open(model: &str) -> Result<Self> {
+        let supported: Vec<_> = ALL.iter().map(|architecture| &architecture.names).collect();
+        checkpoint::open(model, &supported)
+    }
 }
 
-impl Architecture {
-    /// Looks `name` up by `spelling`, one of the two name fields.
-    pub fn find(name: &str, spelling: fn(&Self) -> &'static str) -> Result<&'static Self, String> {
-        ALL.iter().copied().find(|architecture| spelling(architecture) == name).ok_or_else(|| {
-            let known: Vec<_> = ALL.iter().map(|architecture| spelling(architecture)).collect();
-            format!("the architecture {name:?} is not supported; the supported ones are {}", known.join(", "))
-        })
-    }
+pub fn of(checkpoint: &Checkpoint) -> &'static Architecture {
+    let found = ALL.iter().find(|architecture| architecture.names.model_type == checkpoint.model_type());
+    found.expect("a checkpoint opens only if its architecture is here")
 }

@@ -1,16 +1,14 @@
 //! Qwen3, dense.
 
-use super::Architecture;
-use crate::Result;
+use super::architecture::Architecture;
+use crate::checkpoint::Names;
+use crate::error::Result;
 use crate::kv_cache::KvLayout;
 use crate::layers::{Block, FeedForward, GroupedAttention, QkNorm, Rotary};
 use crate::weights::Weights;
 
 pub const ARCHITECTURE: Architecture = Architecture {
-    model_type: "qwen3",
-    gguf_name: "qwen3",
-    chat_format: "qwen3",
-    gguf_tensors: &[],
+    names: Names { model_type: "qwen3", gguf_name: "qwen3", chat_format: "qwen3", gguf_tensors: &[] },
     rotary: |checkpoint| Rotary::front(&checkpoint.config, 1.0, false),
     block,
 };

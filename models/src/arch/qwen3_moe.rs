@@ -1,16 +1,14 @@
 //! Qwen3 with a mixture of experts.
 
-use super::Architecture;
-use crate::Result;
+use super::architecture::Architecture;
+use crate::checkpoint::Names;
+use crate::error::Result;
 use crate::kv_cache::KvLayout;
-use crate::layers::{Block, FeedForward, GroupedAttention, MixtureNames, QkNorm};
-use crate::weights::Weights;
+use crate::layers::{Block, FeedForward, GroupedAttention, QkNorm};
+use crate::weights::{MixtureNames, Weights};
 
 pub const ARCHITECTURE: Architecture = Architecture {
-    model_type: "qwen3_moe",
-    gguf_name: "qwen3moe",
-    chat_format: "qwen3",
-    gguf_tensors: &[],
+    names: Names { model_type: "qwen3_moe", gguf_name: "qwen3moe", chat_format: "qwen3", gguf_tensors: &[] },
     rotary: super::qwen3::ARCHITECTURE.rotary,
     block,
 };
@@ -21,9 +19,10 @@ fn block(w: &Weights, layout: &mut KvLayout) -> Result<Block> {
         && (w.index() + 1).is_multiple_of(c.decoder_sparse_step.unwrap_or(1));
     // GGUF has no key for it, and every published model has it on.
     let normalize = c.norm_topk_prob.unwrap_or(w.is_gguf());
-    let mlp = match sparse {
-        true => FeedForward::mixture(w, &MixtureNames::USUAL, c.moe_intermediate_size, normalize)?,
-        false => FeedForward::dense(w)?,
+    let mlp = if sparse {
+        FeedForward::mixture(w, &MixtureNames::USUAL, c.moe_intermediate_size, normalize)?
+    } else {
+        FeedForward::dense(w)?
     };
     Block::load(w, GroupedAttention::load(w, layout, QkNorm::PerHead)?, mlp)
 }

@@ -1,7 +1,8 @@
 //! SmolLM3: Llama, with no position embedding in some layers.
 
-use super::Architecture;
-use crate::Result;
+use super::architecture::Architecture;
+use crate::checkpoint::Names;
+use crate::error::Result;
 use crate::kv_cache::KvLayout;
 use crate::layers::{Block, FeedForward, GroupedAttention, QkNorm};
 use crate::weights::Weights;
@@ -10,11 +11,9 @@ use crate::weights::Weights;
 const NO_ROPE_INTERVAL: usize = 4;
 
 pub const ARCHITECTURE: Architecture = Architecture {
-    model_type: "smollm3",
-    gguf_name: "smollm3",
-    chat_format: "smollm3",
+    names: Names { model_type: "smollm3", gguf_name: "smollm3", chat_format: "smollm3", gguf_tensors: &[] },
+    rotary: super::llama::ARCHITECTURE.rotary,
     block,
-    ..super::llama::ARCHITECTURE
 };
 
 fn block(w: &Weights, layout: &mut KvLayout) -> Result<Block> {

@@ -8,11 +8,13 @@ use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::tensors::Tensors;
-use super::{Checkpoint, GenerationConfig, gguf, map_file};
-use crate::arch::Architecture;
+use super::contents::{Checkpoint, GenerationConfig};
+use super::gguf;
+use super::names::{self, Names, Supported};
+use super::tensors::{Tensors, layer_of, map_file};
 use crate::config::Config;
-use crate::{Error, Result, Tokenizer};
+use crate::error::{Error, Result};
+use crate::tokenizer::Tokenizer;
 
 pub const INDEX: &str = "model.safetensors.index.json";
 /// Every file but the weights that is read if it is there.
@@ -30,19 +32,18 @@ enum Folder<'a> {
     Demo,
 }
 
-pub fn open(path: &Path) -> Result<Checkpoint> {
-    if path.join("config.json").is_file()
-        && (path.join(INDEX).exists() || path.join("model.safetensors").exists())
-    {
-        return Folder::Disk(path).open();
+pub fn open(path: &Path, supported: Supported) -> Result<Checkpoint> {
+    let has_weights = path.join(INDEX).exists() || path.join("model.safetensors").exists();
+    if has_weights && path.join("config.json").is_file() {
+        return Folder::Disk(path).open(supported);
     }
     let entries = path.read_dir().map_err(|error| Error::at(path.display(), error))?;
     let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
     let mut models: Vec<_> = names.filter(|name| gguf::begins_model(name)).collect();
     models.sort();
     match &models[..] {
-        [] => Folder::Disk(path).open(),
-        [only] => gguf::open(&path.join(only)),
+        [] => Folder::Disk(path).open(supported),
+        [only] => gguf::open(&path.join(only), supported),
         _ => Err(Error::at(
             path.display(),
             format!("it holds several GGUF files; name one of {}", models.join(", ")),
@@ -50,15 +51,15 @@ pub fn open(path: &Path) -> Result<Checkpoint> {
     }
 }
 
-pub fn open_demo() -> Result<Checkpoint> {
-    Folder::Demo.open()
+pub fn open_demo(supported: Supported) -> Result<Checkpoint> {
+    Folder::Demo.open(supported)
 }
 
 /// Says whether a `config.json` can be honoured.
-pub fn parse_config(json: &Value) -> Result<(&'static Architecture, Config), String> {
+pub fn parse_config(json: &Value, supported: Supported) -> Result<(&'static Names, Config), String> {
     let model_type = json["model_type"].as_str().ok_or("it names no `model_type`")?;
-    let architecture = Architecture::find(model_type, |architecture| architecture.model_type)?;
-    Ok((architecture, Config::parse(json.as_object().cloned().unwrap_or_default())?))
+    let names = names::find(supported, model_type, |names| names.model_type)?;
+    Ok((names, Config::parse(json.as_object().cloned().unwrap_or_default())?))
 }
 
 pub fn parse_json(bytes: &[u8]) -> Result<Value, String> {
@@ -75,6 +76,20 @@ pub fn weight_files(index: &Value) -> BTreeSet<&str> {
         Some(map) => map.values().filter_map(Value::as_str).collect(),
         None => ["model.safetensors"].into(),
     }
+}
+
+/// A shard that holds only the next-token layer, which is never run, may be left out.
+fn is_needed(index: &Value, file: &str, layers: usize) -> bool {
+    let tensors = index["weight_map"].as_object().into_iter().flatten();
+    let mut held = tensors.filter(|(_, shard)| *shard == file);
+    index.is_null() || held.any(|(name, _)| layer_of(name).is_none_or(|layer| layer < layers))
+}
+
+/// `eos_token_id` is one id, or a list.
+fn listed_stop_tokens(json: &Value) -> Vec<u32> {
+    let given = &json["eos_token_id"];
+    let ids = given.as_array().map_or(std::slice::from_ref(given), Vec::as_slice);
+    ids.iter().filter_map(|id| u32::deserialize(id).ok()).collect()
 }
 
 impl Folder<'_> {
@@ -121,21 +136,15 @@ impl Folder<'_> {
         move |cause| Error::at(&name, cause)
     }
 
-    fn open(&self) -> Result<Checkpoint> {
+    fn open(&self, supported: Supported) -> Result<Checkpoint> {
         let settings = self.require("config.json")?;
         let json = parse_json(&settings).map_err(self.blame("config.json"))?;
-        let (architecture, config) = parse_config(&json).map_err(self.blame("config.json"))?;
+        let (names, config) = parse_config(&json, supported).map_err(self.blame("config.json"))?;
 
         let mut tensors = Tensors::new(self.name(""), settings.to_vec());
         let index = self.json(INDEX)?;
         for file in weight_files(&index) {
-            // A shard that holds only the next-token layer, which is never run, may be left out.
-            let mut held =
-                index["weight_map"].as_object().into_iter().flatten().filter(|(_, shard)| *shard == file);
-            let layer = |name: &str| name.split('.').find_map(|part| part.parse::<usize>().ok());
-            if index.is_null()
-                || held.any(|(name, _)| layer(name).is_none_or(|layer| layer < config.num_hidden_layers))
-            {
+            if is_needed(&index, file, config.num_hidden_layers) {
                 self.add_tensors(file, &mut tensors)?;
             }
         }
@@ -143,17 +152,15 @@ impl Folder<'_> {
         let tokenizer = parse_json(&self.require("tokenizer.json")?)
             .and_then(|json| Tokenizer::from_json(json, config.vocab_size));
         let tokenizer = tokenizer.map_err(self.blame("tokenizer.json"))?;
-        let (tokenizer_config, generation) =
-            (self.json("tokenizer_config.json")?, self.json("generation_config.json")?);
+        let tokenizer_config = self.json("tokenizer_config.json")?;
+        let generation = self.json("generation_config.json")?;
         let token = |key: &str| {
             let token = &tokenizer_config[key];
             token.as_str().or(token["content"].as_str()).map(str::to_owned)
         };
-        let listed = [&json, &generation].map(|json| &json["eos_token_id"]);
-        let listed = listed
-            .into_iter()
-            .flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
-        let named = token("eos_token").and_then(|text| tokenizer.added_id(&text));
+        let mut stop_tokens = listed_stop_tokens(&json);
+        stop_tokens.extend(listed_stop_tokens(&generation));
+        stop_tokens.extend(token("eos_token").and_then(|text| tokenizer.added_id(&text)));
         let chat_template = match self.read("chat_template.jinja")? {
             Some(bytes) => Some(String::from_utf8_lossy(without_bom(&bytes)).into_owned()),
             None => default_template(&tokenizer_config["chat_template"]),
@@ -161,14 +168,14 @@ impl Folder<'_> {
         let defaults =
             Option::<GenerationConfig>::deserialize(&generation).map_err(|error| error.to_string());
         Ok(Checkpoint {
-            stop_tokens: listed.filter_map(|id| u32::deserialize(id).ok()).chain(named).collect(),
+            stop_tokens,
             tokenizer: tokenizer.into(),
             chat_template,
             bos_token: token("bos_token"),
             eos_token: token("eos_token"),
             generation: defaults.map_err(self.blame("generation_config.json"))?.unwrap_or_default(),
             place: self.name(""),
-            architecture,
+            names,
             config,
             tensors,
             gguf: false,

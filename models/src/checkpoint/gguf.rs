@@ -5,12 +5,13 @@ use std::path::Path;
 use ruminate_kernels::Format;
 use serde_json::{Map, Value, json};
 
+use super::contents::{Checkpoint, GenerationConfig};
 use super::gguf_header::{self, Header};
-use super::tensors::Tensors;
-use super::{Checkpoint, GenerationConfig, gguf_tokenizer, map_file};
-use crate::arch::Architecture;
+use super::gguf_tokenizer;
+use super::names::{self, Names, Supported};
+use super::tensors::{Tensors, map_file};
 use crate::config::Config;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 const TENSORS: &[(&str, &str)] = &[
     ("model.embed_tokens", "token_embd"),
@@ -89,10 +90,10 @@ const ROPE_SETTINGS: &[(&str, &str)] = &[
 ];
 
 /// The GGUF name of a tensor that a layer asks for.
-pub fn tensor_name(architecture: &Architecture, layer: Option<usize>, name: &str) -> String {
+pub fn tensor_name(names: &Names, layer: Option<usize>, name: &str) -> String {
     let suffix = [".weight", ".bias"].into_iter().find(|suffix| name.ends_with(suffix)).unwrap_or_default();
     let module = &name[..name.len() - suffix.len()];
-    let renamed = architecture.gguf_tensors.iter().chain(TENSORS).find(|(ours, _)| *ours == module);
+    let renamed = names.gguf_tensors.iter().chain(TENSORS).find(|(ours, _)| *ours == module);
     let prefix = layer.map(|layer| format!("blk.{layer}.")).unwrap_or_default();
     format!("{prefix}{}{suffix}", renamed.map_or(module, |(_, theirs)| theirs))
 }
@@ -144,17 +145,21 @@ pub fn check_tensors(header: &Header) -> Result<(), String> {
 }
 
 /// Says whether the metadata can be honoured.
-pub fn parse_config(metadata: &Map<String, Value>) -> Result<(&'static Architecture, Config), String> {
+pub fn parse_config(
+    metadata: &Map<String, Value>,
+    supported: Supported,
+) -> Result<(&'static Names, Config), String> {
     let name =
         metadata.get("general.architecture").and_then(Value::as_str).ok_or("it names no architecture")?;
-    let architecture = Architecture::find(name, |architecture| architecture.gguf_name)?;
+    let names = names::find(supported, name, |names| names.gguf_name)?;
     gguf_tokenizer::dialect(metadata)?;
     let get = |key: &str| metadata.get(&format!("{name}.{key}"));
     let size = |key: &str| get(key).and_then(Value::as_u64);
     let renamed = |table: &[(&str, &str)]| -> Map<_, _> {
         table.iter().filter_map(|&(ours, theirs)| Some((ours.to_owned(), get(theirs)?.clone()))).collect()
     };
-    let (mut json, mut rope) = (renamed(SETTINGS), renamed(ROPE_SETTINGS));
+    let mut json = renamed(SETTINGS);
+    let mut rope = renamed(ROPE_SETTINGS);
     if let Some(tenth) = get("rope.scaling.yarn_log_multiplier").and_then(Value::as_f64) {
         rope.extend(["mscale", "mscale_all_dim"].map(|key| (key.to_owned(), json!(10.0 * tenth))));
     }
@@ -164,20 +169,16 @@ pub fn parse_config(metadata: &Map<String, Value>) -> Result<(&'static Architect
     let layers =
         size("block_count").and_then(|count| count.checked_sub(size("nextn_predict_layers").unwrap_or(0)));
     set("num_hidden_layers", json!(layers));
-    set(
-        "scoring_func",
-        match size("expert_gating_func") {
-            None | Some(0) => Value::Null,
-            Some(1) => "softmax".into(),
-            Some(2) => "sigmoid".into(),
-            Some(other) => other.into(),
-        },
-    );
+    let scoring = match size("expert_gating_func") {
+        None | Some(0) => Value::Null,
+        Some(1) => "softmax".into(),
+        Some(2) => "sigmoid".into(),
+        Some(other) => other.into(),
+    };
+    set("scoring_func", scoring);
     if let Some(kinds) = get("attention.indexer.types").and_then(Value::as_array) {
-        set(
-            "indexer_types",
-            kinds.iter().map(|full| if *full == true || *full == 1 { "full" } else { "shared" }).collect(),
-        );
+        let kind = |full: &Value| if *full == true || *full == 1 { "full" } else { "shared" };
+        set("indexer_types", kinds.iter().map(kind).collect());
     }
     if size("attention.kv_lora_rank").is_some() {
         // With the `_mla` keys there, the plain ones describe the cache instead of a head.
@@ -187,12 +188,13 @@ pub fn parse_config(metadata: &Map<String, Value>) -> Result<(&'static Architect
         set("qk_nope_head_dim", json!(of_head("key_length").and_then(|len| len.checked_sub(rotated))));
         set("v_head_dim", json!(of_head("value_length")));
     }
-    Ok((architecture, Config::parse(json)?))
+    Ok((names, Config::parse(json)?))
 }
 
-pub fn open(path: &Path) -> Result<Checkpoint> {
+pub fn open(path: &Path, supported: Supported) -> Result<Checkpoint> {
     let place = path.display().to_string();
-    let (mut tensors, mut metadata) = (Tensors::new(place.clone(), Vec::new()), None);
+    let mut tensors = Tensors::new(place.clone(), Vec::new());
+    let mut metadata = None;
     let files = parts(&place);
     for file in &files {
         if !Path::new(file).exists() {
@@ -216,11 +218,12 @@ pub fn open(path: &Path) -> Result<Checkpoint> {
     let blame = |cause| Error::at(&place, cause);
     if let Some(count) = number("split.count").filter(|&count| count > files.len() as u64) {
         return Err(blame(format!(
-            "this is one of {count} parts; keep their names, which end in -00001-of-{count:05}.gguf and so on"
+            "this is one of {count} parts; keep their names, which end in \
+             -00001-of-{count:05}.gguf and so on"
         )));
     }
 
-    let (architecture, mut config) = parse_config(&metadata).map_err(blame)?;
+    let (names, mut config) = parse_config(&metadata, supported).map_err(blame)?;
     if let Some(&[rows, _]) = tensors.dims("token_embd.weight") {
         config.vocab_size = config.vocab_size.max(rows.min(1 << 20));
     }
@@ -247,7 +250,7 @@ pub fn open(path: &Path) -> Result<Checkpoint> {
         },
         tokenizer: tokenizer.into(),
         place,
-        architecture,
+        names,
         config,
         tensors,
         gguf: true,

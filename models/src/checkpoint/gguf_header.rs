@@ -7,6 +7,7 @@ use serde_json::{Map, Value};
 
 /// Array elements in all of the metadata; a large vocabulary with its merges has under a million.
 const MAX_ELEMENTS: usize = 8 << 20;
+const MAX_STRING: usize = 16 << 20;
 const MAX_DIMS: usize = 4;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -48,10 +49,12 @@ pub fn parse(bytes: &[u8]) -> Result<Header, HeaderError> {
             "GGUF version {version} is not supported; use a little-endian file of version 2 or 3"
         )));
     }
-    let (tensor_count, key_count) = (reader.count()?, reader.count()?);
+    let tensor_count = reader.count()?;
+    let key_count = reader.count()?;
     let mut metadata = Map::new();
     for _ in 0..key_count {
-        let (key, kind) = (reader.string()?, reader.u32()?);
+        let key = reader.string()?;
+        let kind = reader.u32()?;
         metadata.insert(key, reader.value(kind)?);
     }
     let mut tensors = (0..tensor_count).map(|_| reader.tensor()).collect::<Result<Vec<_>, _>>()?;
@@ -91,16 +94,18 @@ impl Reader<'_> {
     fn count(&mut self) -> Result<usize, HeaderError> {
         let count = self.size()?;
         self.elements = self.elements.saturating_add(count);
-        match self.elements <= MAX_ELEMENTS {
-            true => Ok(count),
-            false => {
-                Err(Invalid(format!("the header claims an absurd {count} entries; download the file again")))
-            }
+        if self.elements > MAX_ELEMENTS {
+            let cause = format!("the header claims an absurd {count} entries; download the file again");
+            return Err(Invalid(cause));
         }
+        Ok(count)
     }
 
     fn string(&mut self) -> Result<String, HeaderError> {
-        let len = Some(self.size()?).filter(|&len| len <= 16 << 20).ok_or(CutShort)?;
+        let len = self.size()?;
+        if len > MAX_STRING {
+            return Err(CutShort);
+        }
         Ok(String::from_utf8_lossy(self.rest.split_off(..len).ok_or(CutShort)?).into_owned())
     }
 
@@ -116,10 +121,14 @@ impl Reader<'_> {
             6 => f32::from_le_bytes(self.take()?).into(),
             7 => (self.take()? != [0]).into(),
             8 => self.string()?.into(),
-            ARRAY => match (self.u32()?, self.count()?) {
-                (ARRAY, _) => return Err(Invalid("arrays of arrays are not supported".into())),
-                (kind, count) => (0..count).map(|_| self.value(kind)).collect::<Result<_, _>>()?,
-            },
+            ARRAY => {
+                let kind = self.u32()?;
+                let count = self.count()?;
+                if kind == ARRAY {
+                    return Err(Invalid("arrays of arrays are not supported".into()));
+                }
+                (0..count).map(|_| self.value(kind)).collect::<Result<_, _>>()?
+            }
             10 => u64::from_le_bytes(self.take()?).into(),
             11 => i64::from_le_bytes(self.take()?).into(),
             12 => f64::from_le_bytes(self.take()?).into(),
@@ -132,13 +141,16 @@ impl Reader<'_> {
     }
 
     fn tensor(&mut self) -> Result<TensorInfo, HeaderError> {
-        let (name, rank) = (self.string()?, self.u32()? as usize);
+        let name = self.string()?;
+        let rank = self.u32()? as usize;
         let absurd = || Invalid(format!("tensor {name:?} has an absurd shape; download the file again"));
         if !(1..=MAX_DIMS).contains(&rank) {
             return Err(absurd());
         }
         let mut dims = (0..rank).map(|_| self.size()).collect::<Result<Vec<_>, _>>()?;
-        let (format, start, cols) = (format(self.u32()?), self.size()?, dims[0]);
+        let format = format(self.u32()?);
+        let start = self.size()?;
+        let cols = dims[0];
         dims.reverse();
         let elements = dims.iter().try_fold(1usize, |product, &dim| product.checked_mul(dim));
         let elements = elements.filter(|elements| (1..1 << 48).contains(elements)).ok_or_else(absurd)?;

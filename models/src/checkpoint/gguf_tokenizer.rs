@@ -8,14 +8,22 @@ use tokenizers::pre_tokenizers::sequence::Sequence;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::{PreTokenizerWrapper, SplitDelimiterBehavior};
 
-use crate::{AddedToken, Tokenizer};
+use crate::tokenizer::{AddedToken, Tokenizer};
 
-const GLM: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const QWEN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const GLM: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+",
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const QWEN: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+",
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
 const GPT_2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
 const GPT_4O: &str = concat!(
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
-    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
 
@@ -46,7 +54,8 @@ const DIALECTS: &[Dialect] = &[
 
 pub fn dialect(metadata: &Map<String, Value>) -> Result<&'static Dialect, String> {
     let text = |key: &str| metadata.get(key).and_then(Value::as_str).unwrap_or("none");
-    let (model, name) = (text("tokenizer.ggml.model"), text("tokenizer.ggml.pre"));
+    let model = text("tokenizer.ggml.model");
+    let name = text("tokenizer.ggml.pre");
     DIALECTS.iter().find(|dialect| model == "gpt2" && dialect.names.contains(&name)).ok_or_else(|| {
         let known = DIALECTS.iter().flat_map(|dialect| dialect.names).copied().collect::<Vec<_>>().join(", ");
         format!("the tokenizer {model:?} with splitting {name:?} is not supported; \"gpt2\" is, with {known}")
@@ -56,7 +65,8 @@ pub fn dialect(metadata: &Map<String, Value>) -> Result<&'static Dialect, String
 pub fn build(metadata: &Map<String, Value>, rows: usize) -> Result<Tokenizer, String> {
     let dialect = dialect(metadata)?;
     let list = |key: &str| metadata.get(key).and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
-    let (mut vocabulary, mut added) = (Vocab::default(), Vec::new());
+    let mut vocabulary = Vocab::default();
+    let mut added = Vec::new();
     let kinds = list("tokenizer.ggml.token_type");
     for (id, token) in (0..).zip(list("tokenizer.ggml.tokens")) {
         let content = token.as_str().ok_or("a token is not a string")?.to_owned();

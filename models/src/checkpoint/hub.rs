@@ -14,8 +14,9 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::Value;
 
 use super::gguf_header::{self, HeaderError};
+use super::names::Supported;
 use super::{folder, gguf};
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// The default among several GGUF files, best first.
 const PREFERRED: [&str; 11] =
@@ -50,35 +51,37 @@ impl<'a> Repository<'a> {
     }
 
     /// The checkpoint's folder, or its first GGUF file.
-    pub fn fetch(&self) -> Result<PathBuf> {
+    pub fn fetch(&self, supported: Supported) -> Result<PathBuf> {
         // The blocking client runs its own async runtime, which cannot start on a thread that is in one.
-        let fetched = std::thread::scope(|scope| scope.spawn(|| self.fetch_on_this_thread()).join());
+        let fetched = std::thread::scope(|scope| scope.spawn(|| self.fetch_on_this_thread(supported)).join());
         fetched.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 
-    fn fetch_on_this_thread(&self) -> Result<PathBuf> {
+    fn fetch_on_this_thread(&self, supported: Supported) -> Result<PathBuf> {
         let client = HFClient::builder().retry_max_attempts(2).build().map_err(|error| self.error(error))?;
         if let Some(path) = self.cached(client.cache_dir()) {
             return Ok(path);
         }
-        if std::env::var("HF_HUB_OFFLINE")
-            .is_ok_and(|value| matches!(&*value.to_lowercase(), "1" | "true" | "yes" | "on"))
-        {
-            return Err(self
-                .error("it is not a local path, nor in the hub cache; unset HF_HUB_OFFLINE to download it"));
+        let offline = std::env::var("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
+        if matches!(&*offline, "1" | "true" | "yes" | "on") {
+            let cause = "it is not a local path, nor in the hub cache; unset HF_HUB_OFFLINE to download it";
+            return Err(self.error(cause));
         }
         let remote =
             HFClientSync::from_inner(client).map_err(|error| self.error(error))?.model(self.owner, self.name);
         let entries = remote.list_tree().recursive(true).send().map_err(|error| {
-            self.error(format!("it is not a local path, and the hub cannot list it ({error}); check the name, the network and HF_TOKEN"))
+            self.error(format!(
+                "it is not a local path, and the hub cannot list it ({error}); check the name, the network \
+                 and HF_TOKEN"
+            ))
         })?;
-        let listing: Listing = (entries.into_iter())
-            .filter_map(|entry| match entry {
-                RepoTreeEntry::File { path, size, .. } => Some((path, size)),
-                _ => None,
-            })
-            .collect();
-        let download = Download { repository: self, remote, listing: &listing };
+        let mut listing = Listing::new();
+        for entry in entries {
+            if let RepoTreeEntry::File { path, size, .. } = entry {
+                listing.insert(path, size);
+            }
+        }
+        let download = Download { repository: self, remote, listing: &listing, supported };
         match self.choose(&listing)? {
             Some(first) => download.gguf(first),
             None => download.folder(),
@@ -116,25 +119,22 @@ impl<'a> Repository<'a> {
             listing.keys().map(String::as_str).filter(|name| gguf::begins_model(name)).collect();
         let named = |quant: &str| {
             let matches = |name: &&str| {
-                let (label, quant) = (quant_label(name), quant.to_uppercase());
+                let label = quant_label(name);
+                let quant = quant.to_uppercase();
                 label == quant || label.strip_prefix("UD-") == Some(&quant)
             };
             models.iter().copied().filter(matches).min_by_key(|name| quant_label(name).len())
         };
         let labels = models.iter().map(|name| quant_label(name)).collect::<Vec<_>>().join(", ");
-        let chosen =
-            match self.quant {
-                None if models.is_empty() => {
-                    return Err(self.error("it has neither safetensors weights nor GGUF files"));
-                }
-                Some(_) if models.is_empty() => {
-                    return Err(self
-                        .error("it has no GGUF files; drop the `:QUANT`, and use `--quantize` if you like"));
-                }
-                Some(quant) => named(quant)
-                    .ok_or_else(|| self.error(format!("it has no {quant} file; it has {labels}")))?,
-                None => PREFERRED.into_iter().find_map(named).unwrap_or(models[0]),
-            };
+        let chosen = match self.quant {
+            None if models.is_empty() => Err("it has neither safetensors weights nor GGUF files".to_owned()),
+            Some(_) if models.is_empty() => {
+                Err("it has no GGUF files; drop the `:QUANT`, and use `--quantize` if you like".to_owned())
+            }
+            Some(quant) => named(quant).ok_or_else(|| format!("it has no {quant} file; it has {labels}")),
+            None => Ok(PREFERRED.into_iter().find_map(named).unwrap_or(models[0])),
+        };
+        let chosen = chosen.map_err(|cause| self.error(cause))?;
         tracing::info!("using {chosen}; add `:QUANT` to the model's name for another file");
         Ok(Some(chosen))
     }
@@ -163,6 +163,7 @@ struct Download<'a> {
     repository: &'a Repository<'a>,
     remote: HFRepositorySync<RepoTypeModel>,
     listing: &'a Listing,
+    supported: Supported<'a>,
 }
 
 impl Download<'_> {
@@ -208,24 +209,28 @@ impl Download<'_> {
     }
 
     fn folder(&self) -> Result<PathBuf> {
-        folder::parse_config(&self.json("config.json")?).map_err(|cause| self.error("config.json", cause))?;
+        let config = self.json("config.json")?;
+        folder::parse_config(&config, self.supported).map_err(|cause| self.error("config.json", cause))?;
         let mut folder = self.file("tokenizer.json")?;
         folder.pop();
-        for file in folder::SMALL_FILES
-            .into_iter()
-            .filter(|file| self.listing.contains_key(*file) && !folder.join(file).exists())
-        {
-            self.file(file)?;
+        for file in folder::SMALL_FILES {
+            if self.listing.contains_key(file) && !folder.join(file).exists() {
+                self.file(file)?;
+            }
         }
         let index =
             if self.listing.contains_key(folder::INDEX) { self.json(folder::INDEX)? } else { Value::Null };
-        folder::weight_files(&index).into_iter().try_for_each(|file| self.file(file).map(drop))?;
+        for file in folder::weight_files(&index) {
+            self.file(file)?;
+        }
         Ok(folder)
     }
 
     fn gguf(&self, first: &str) -> Result<PathBuf> {
         let parts = gguf::parts(first);
-        parts.iter().try_for_each(|part| self.check_header(part, part == first))?;
+        for part in &parts {
+            self.check_header(part, part == first)?;
+        }
         Ok(parts.iter().map(|part| self.file(part)).collect::<Result<Vec<_>>>()?.swap_remove(0))
     }
 
@@ -243,7 +248,7 @@ impl Download<'_> {
                 Err(HeaderError::CutShort) => continue,
                 Err(error) => Err(error.to_string()),
                 Ok(header) if has_metadata => {
-                    gguf::parse_config(&header.metadata).and(gguf::check_tensors(&header))
+                    gguf::parse_config(&header.metadata, self.supported).and(gguf::check_tensors(&header))
                 }
                 Ok(header) => gguf::check_tensors(&header),
             };
@@ -259,7 +264,9 @@ impl ProgressHandler for Bar {
     fn on_progress(&self, event: &ProgressEvent) {
         match event {
             ProgressEvent::Download(DownloadEvent::Progress { files }) => {
-                files.iter().for_each(|file| self.0.set_position(file.bytes_completed))
+                for file in files {
+                    self.0.set_position(file.bytes_completed);
+                }
             }
             ProgressEvent::Download(DownloadEvent::AggregateProgress { bytes_completed, .. }) => {
                 self.0.set_position(*bytes_completed)

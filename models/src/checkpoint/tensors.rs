@@ -1,11 +1,12 @@
 //! The tensors of a checkpoint, by their names in its files.
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::time::SystemTime;
 
 use ruminate_kernels::{Blob, Format, Matrix};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// Files up to this size are hashed whole; hashing a larger one would hold up the start.
 const HASHED_WHOLE: usize = 512 << 20;
@@ -122,16 +123,16 @@ impl Tensors {
             .find_map(|name| self.entries.get_key_value(&name));
         let (name, entry) =
             found.filter(|(_, entry)| entry.format != Ok(Format::Fp8)).ok_or("is FP8 but has no scales")?;
-        let (down, across) =
-            (entry.dims.first().copied().unwrap_or(1), entry.dims.get(1).copied().unwrap_or(1));
+        let down = entry.dims.first().copied().unwrap_or(1);
+        let across = entry.dims.get(1).copied().unwrap_or(1);
         let step = |len: usize, count: usize, steps: &[usize]| {
             let step = steps.iter().copied().find(|&step| len.div_ceil(step) == count);
             step.ok_or_else(|| {
                 format!("is {rows} x {cols}, which scales of shape {:?} do not cover", entry.dims)
             })
         };
-        let (row_step, col_step) =
-            (step(rows, down, &[1, FP8_BLOCK, rows])?, step(cols, across, &[FP8_BLOCK, cols])?);
+        let row_step = step(rows, down, &[1, FP8_BLOCK, rows])?;
+        let col_step = step(cols, across, &[FP8_BLOCK, cols])?;
         let scales = self.matrix(name, &[down, across]).and_then(|scales| Ok(scales.values()?));
         let scales = scales.map_err(|error| format!("has unusable scales ({error})"))?;
         Ok(move |row, col| scales[row / row_step * across + col / col_step])
@@ -160,4 +161,21 @@ impl Tensors {
             bytes.release();
         }
     }
+}
+
+/// The number in a tensor's name, if it belongs to a layer.
+pub fn layer_of(name: &str) -> Option<usize> {
+    name.split('.').find_map(|part| part.parse().ok())
+}
+
+/// Maps a file, and names the commonest reason that it is not what it should be.
+pub fn map_file(path: &Path) -> Result<Blob> {
+    let bytes = Blob::map(path).map_err(|error| Error::at(path.display(), error))?;
+    if bytes.starts_with(b"version https://git-lfs") {
+        return Err(Error::at(
+            path.display(),
+            "this is a Git LFS pointer, not the file itself; run `git lfs pull`",
+        ));
+    }
+    Ok(bytes)
 }

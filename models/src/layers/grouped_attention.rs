@@ -3,7 +3,8 @@
 use candle_core::{D, Result, Tensor};
 use ruminate_kernels::ops::{Attention, Linear, RmsNorm};
 
-use super::{Pass, SelfAttention};
+use super::pass::{Pass, SelfAttention};
+use crate::error;
 use crate::kv_cache::{KvLayout, RowsId};
 use crate::weights::Weights;
 
@@ -34,11 +35,13 @@ pub struct GroupedAttention {
 }
 
 impl GroupedAttention {
-    pub fn load(w: &Weights, layout: &mut KvLayout, qk_norm: QkNorm) -> crate::Result<Self> {
+    pub fn load(w: &Weights, layout: &mut KvLayout, qk_norm: QkNorm) -> error::Result<Self> {
         let c = w.config();
-        let (width, head_dim, heads, kv_heads) =
-            (c.hidden_size, c.head_dim, c.num_attention_heads, c.num_key_value_heads);
-        let projection = |name: &str, heads: usize| -> crate::Result<_> {
+        let width = c.hidden_size;
+        let head_dim = c.head_dim;
+        let heads = c.num_attention_heads;
+        let kv_heads = c.num_key_value_heads;
+        let projection = |name: &str, heads: usize| -> error::Result<_> {
             let span = if qk_norm == QkNorm::PerHead { head_dim } else { heads * head_dim };
             let norm = (qk_norm != QkNorm::None)
                 .then(|| w.norm(&format!("self_attn.{name}_norm"), span))
@@ -78,12 +81,13 @@ impl SelfAttention for GroupedAttention {
     fn forward(&self, x: &Tensor, pass: &mut Pass) -> Result<Tensor> {
         let heads = |y: Tensor| y.reshape((x.dim(0)?, (), self.head_dim));
         let mut q = heads(self.q_proj.forward(x)?)?;
-        let mut k = heads(self.k_proj.forward(x)?)?;
+        let k = heads(self.k_proj.forward(x)?)?;
         if self.rotates {
             q = pass.angles.rotate(&q)?;
-            k = pass.angles.rotate(&k)?;
+            pass.angles.rotate_and_store(None, &k, &mut pass.cache[self.keys])?;
+        } else {
+            pass.cache[self.keys].write(&k, pass.step)?;
         }
-        pass.cache[self.keys].write(&k, pass.step)?;
         pass.cache[self.values].write(&heads(self.v_proj.forward(x)?)?, pass.step)?;
 
         let scale = (self.head_dim as f32).powf(-0.5);

@@ -3,7 +3,8 @@
 use candle_core::{D, Result, Tensor};
 use ruminate_kernels::ops::{Linear, RmsNorm, Selection, select_tokens};
 
-use super::Pass;
+use super::pass::Pass;
+use crate::error;
 use crate::kv_cache::{KvLayout, RowsId};
 use crate::weights::Weights;
 
@@ -18,9 +19,10 @@ pub struct Indexer {
 }
 
 impl Indexer {
-    pub fn load(w: &Weights, layout: &mut KvLayout) -> crate::Result<Self> {
+    pub fn load(w: &Weights, layout: &mut KvLayout) -> error::Result<Self> {
         let c = w.config();
-        let (heads, head_dim) = (c.index_n_heads, c.index_head_dim);
+        let heads = c.index_n_heads;
+        let head_dim = c.index_head_dim;
         if c.index_topk == 0 {
             return Err(w.invalid("`index_topk` is missing"));
         }
@@ -45,11 +47,9 @@ impl Indexer {
     pub fn forward(&self, x: &Tensor, q_latent: &Tensor, pass: &mut Pass) -> Result<Selection> {
         // A layer norm is an RMS norm of the centred values, plus a bias.
         let k = self.wk.forward(x)?.unsqueeze(1)?;
-        let k = self
-            .k_norm
-            .forward(&k.broadcast_sub(&k.mean_keepdim(D::Minus1)?)?)?
-            .broadcast_add(&self.k_norm_bias)?;
-        pass.cache[self.keys].write(&pass.angles.rotate(&k)?, pass.step)?;
+        let centred = k.broadcast_sub(&k.mean_keepdim(D::Minus1)?)?;
+        let k = self.k_norm.forward(&centred)?.broadcast_add(&self.k_norm_bias)?;
+        pass.angles.rotate_and_store(None, &k, &mut pass.cache[self.keys])?;
 
         let q = pass.angles.rotate(&self.wq_b.forward(q_latent)?.reshape((x.dim(0)?, (), k.dim(2)?))?)?;
         select_tokens(&q, &self.weights_proj.forward(x)?, &pass.cache[self.keys], pass.step, self.top_k)

@@ -5,8 +5,10 @@ use candle_core::{Result, Tensor};
 use ruminate_kernels::Format;
 use ruminate_kernels::ops::{Attention, Linear, RmsNorm};
 
+use super::indexer::Indexer;
+use super::pass::{Pass, SelfAttention};
 use super::rotary::yarn_gain;
-use super::{Indexer, Pass, SelfAttention};
+use crate::error;
 use crate::kv_cache::{KvLayout, RowsId};
 use crate::weights::Weights;
 
@@ -31,10 +33,13 @@ pub struct LatentAttention {
 }
 
 impl LatentAttention {
-    pub fn load(w: &Weights, layout: &mut KvLayout, indexer: Option<Indexer>) -> crate::Result<Self> {
+    pub fn load(w: &Weights, layout: &mut KvLayout, indexer: Option<Indexer>) -> error::Result<Self> {
         let c = w.config();
-        let (width, heads, rank) = (c.hidden_size, c.num_attention_heads, c.kv_lora_rank);
-        let (nope, rope) = (c.qk_nope_head_dim, c.qk_rope_head_dim);
+        let width = c.hidden_size;
+        let heads = c.num_attention_heads;
+        let rank = c.kv_lora_rank;
+        let nope = c.qk_nope_head_dim;
+        let rope = c.qk_rope_head_dim;
         let gain = yarn_gain(c, c.rope_parameters.mscale_all_dim.unwrap_or(0.0));
         let (k_up_transposed, v_up) = up_projections(w)?;
         Ok(Self {
@@ -57,10 +62,12 @@ impl LatentAttention {
 }
 
 /// Newer GGUF files have them ready; everything else has both in `kv_b_proj`, head after head.
-fn up_projections(w: &Weights) -> crate::Result<(Linear, Linear)> {
+fn up_projections(w: &Weights) -> error::Result<(Linear, Linear)> {
     let c = w.config();
-    let (heads, rank, nope, value) =
-        (c.num_attention_heads, c.kv_lora_rank, c.qk_nope_head_dim, c.v_head_dim);
+    let heads = c.num_attention_heads;
+    let rank = c.kv_lora_rank;
+    let nope = c.qk_nope_head_dim;
+    let value = c.v_head_dim;
     if w.has("self_attn.k_b_proj.weight") {
         let keys = w.per_head(w.stack("self_attn.k_b_proj", heads, rank, nope)?)?;
         return Ok((keys, w.per_head(w.stack("self_attn.v_b_proj", heads, value, rank)?)?));
@@ -80,8 +87,8 @@ impl SelfAttention for LatentAttention {
 
         let compressed = self.kv_a_proj_with_mqa.forward(x)?.unsqueeze(1)?; // [tokens, 1, rank + rope]
         let latent = self.kv_a_layernorm.forward(&compressed.narrow(2, 0, self.rank)?)?;
-        let k_pe = pass.angles.rotate(&compressed.narrow(2, self.rank, self.rope)?)?;
-        pass.cache[self.rows].write(&Tensor::cat(&[latent, k_pe], 2)?, pass.step)?;
+        let k_pe = compressed.narrow(2, self.rank, self.rope)?;
+        pass.angles.rotate_and_store(Some(&latent), &k_pe, &mut pass.cache[self.rows])?;
         if let Some(indexer) = &self.indexer {
             pass.selection = Some(indexer.forward(x, &q_latent, pass)?);
         }

@@ -27,7 +27,8 @@ impl Rotary {
         {
             return Err(format!("{} values of a head cannot be rotated", self.dims));
         }
-        let (rope, dims) = (&config.rope_parameters, self.dims as f64);
+        let rope = &config.rope_parameters;
+        let dims = self.dims as f64;
         let theta = rope.rope_theta.unwrap_or(10_000.0);
         let mut frequencies: Vec<f64> =
             (0..self.dims / 2).map(|pair| theta.powf(-2.0 * pair as f64 / dims)).collect();
@@ -36,12 +37,14 @@ impl Rotary {
             let original =
                 rope.original_max_position_embeddings.unwrap_or(config.max_position_embeddings as f64);
             let pair_turning = |turns: f64| dims * (original / (turns * TAU)).ln() / (2.0 * theta.ln());
-            let (mut low, mut high) =
-                (pair_turning(rope.beta_fast.unwrap_or(32.0)), pair_turning(rope.beta_slow.unwrap_or(1.0)));
+            let mut low = pair_turning(rope.beta_fast.unwrap_or(32.0));
+            let mut high = pair_turning(rope.beta_slow.unwrap_or(1.0));
             if rope.truncate != Some(false) {
-                (low, high) = (low.floor(), high.ceil());
+                low = low.floor();
+                high = high.ceil();
             }
-            let (low, high) = (low.max(0.0), high.min(dims - 1.0));
+            let low = low.max(0.0);
+            let high = high.min(dims - 1.0);
             for (pair, frequency) in frequencies.iter_mut().enumerate() {
                 let stretched = ((pair as f64 - low) / (high - low).max(1e-3)).clamp(0.0, 1.0);
                 *frequency *= 1.0 - stretched + stretched / yarn_factor(config);

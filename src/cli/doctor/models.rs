@@ -6,15 +6,17 @@ use anyhow::{Context, Result, ensure};
 use ruminate_kernels::Isa;
 use ruminate_kernels::check::Verdict;
 
-use super::Row;
+use super::report::Row;
 use crate::{DeviceChoice, Event, Options, Runtime, Sampling};
 
-const DIALOGUE: &str = "[gMASK]<sop><|user|>Say tiger.<|assistant|><think>I should say tiger.\n</think>You said tiger.\
+const DIALOGUE: &str = "[gMASK]<sop>\
+    <|user|>Say tiger.<|assistant|><think>I should say tiger.\n</think>You said tiger.\
     <|user|>Pick a secret number.<|assistant|><think>The secret is 4 7 1 9.\n</think>I have picked one.\
     <|user|>What was the secret?<|assistant|><think>";
 const GENERATED: usize = 16;
-/// Sixteen-bit weights and cache against f32, and f32 against transformers.
+/// Sixteen-bit weights and cache, against f32.
 const DEMO_TOLERANCE: f32 = 0.15;
+/// f32, against transformers.
 const REFERENCE_TOLERANCE: f32 = 2e-3;
 
 #[derive(serde::Deserialize)]
@@ -39,30 +41,31 @@ fn logprobs(
     };
     let events: Vec<Event> =
         runtime.complete_choice(&prompt(&runtime)?, &sampling, None, true, 0)?.collect::<Result<_, _>>()?;
-    Ok(events
-        .iter()
-        .filter_map(|event| if let Event::Logprob(token) = event { Some(token.logprob) } else { None })
-        .collect())
+    let mut logprobs = Vec::new();
+    for event in events {
+        if let Event::Logprob(token) = event {
+            logprobs.push(token.logprob);
+        }
+    }
+    Ok(logprobs)
 }
 
-fn verdict(tolerance: f32, both: impl FnOnce() -> Result<[Vec<f32>; 2]>) -> Verdict {
-    let error = both().and_then(|[actual, expected]| {
-        ensure!(
-            actual.len() == expected.len(),
-            "{} log-probabilities came for {}",
-            actual.len(),
-            expected.len()
-        );
-        Ok(actual
-            .iter()
-            .zip(expected)
-            .map(|(actual, expected)| (actual - expected).abs())
-            .fold(0.0, f32::max))
-    });
-    Verdict { error: error.map_err(|error| format!("{error:#}")), tolerance }
+fn largest_difference(actual: &[f32], expected: &[f32]) -> Result<f32> {
+    ensure!(actual.len() == expected.len(), "{} log-probabilities came for {}", actual.len(), expected.len());
+    let differences = actual.iter().zip(expected).map(|(actual, expected)| (actual - expected).abs());
+    // In this order a NaN is the largest, where `f32::max` would pass over it.
+    differences.max_by(f32::total_cmp).context("no log-probabilities came")
+}
+
+fn row(name: String, error: Result<f32>, tolerance: f32) -> Row {
+    Row { name, verdict: Verdict { error: error.map_err(|error| format!("{error:#}")), tolerance } }
 }
 
 pub fn demo(options: &Options) -> Row {
+    row("demo model, log-probabilities".into(), demo_error(options), DEMO_TOLERANCE)
+}
+
+fn demo_error(options: &Options) -> Result<f32> {
     let plain = Options {
         device: DeviceChoice::Cpu,
         isa: Isa::available().first().copied(),
@@ -70,36 +73,32 @@ pub fn demo(options: &Options) -> Row {
         ..options.clone()
     };
     let run = |options| logprobs("demo", options, |runtime| runtime.tokenize(DIALOGUE));
-    ("demo model, log-probabilities".into(), verdict(DEMO_TOLERANCE, || Ok([run(options)?, run(&plain)?])))
+    largest_difference(&run(options)?, &run(&plain)?)
 }
 
 pub fn references(folder: &Path, options: &Options) -> Result<Vec<Row>> {
     let entries = folder.read_dir().with_context(|| folder.display().to_string())?;
-    let mut checkpoints: Vec<_> = entries
-        .flatten()
-        .map(|entry| entry.path())
-        .filter(|path| path.join("expected.json").exists())
-        .collect();
+    let mut checkpoints: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
+    checkpoints.retain(|path| path.join("expected.json").exists());
     checkpoints.sort();
     ensure!(!checkpoints.is_empty(), "{}: no folder in it has an expected.json", folder.display());
-    let (options, mut rows) = (Options { full_precision: true, ..options.clone() }, Vec::new());
+
+    let options = Options { full_precision: true, ..options.clone() };
+    let mut rows = Vec::new();
     for checkpoint in checkpoints {
-        for model in
-            [checkpoint.clone(), checkpoint.join("model.gguf")].into_iter().filter(|model| model.exists())
-        {
-            let both = || {
-                let expected: Expected =
-                    serde_json::from_slice(&std::fs::read(checkpoint.join("expected.json"))?)?;
-                Ok([
-                    logprobs(&model.to_string_lossy(), &options, |_| Ok(expected.prompt))?,
-                    expected.token_logprobs.into_iter().flatten().collect(),
-                ])
-            };
-            rows.push((
-                model.strip_prefix(folder)?.display().to_string(),
-                verdict(REFERENCE_TOLERANCE, both),
-            ));
+        for model in [checkpoint.clone(), checkpoint.join("model.gguf")] {
+            if model.exists() {
+                let name = model.strip_prefix(folder)?.display().to_string();
+                rows.push(row(name, reference_error(&checkpoint, &model, &options), REFERENCE_TOLERANCE));
+            }
         }
     }
     Ok(rows)
+}
+
+fn reference_error(checkpoint: &Path, model: &Path, options: &Options) -> Result<f32> {
+    let expected: Expected = serde_json::from_slice(&std::fs::read(checkpoint.join("expected.json"))?)?;
+    let actual = logprobs(&model.to_string_lossy(), options, |_| Ok(expected.prompt))?;
+    let expected: Vec<f32> = expected.token_logprobs.into_iter().flatten().collect();
+    largest_difference(&actual, &expected)
 }

@@ -27,14 +27,12 @@ pub fn measure(layers: u32, depths: &[u32], options: &Options) -> Result<comfy_t
     let mut speeds = table([&format!("depth, on {layers} layers"), "prefill tokens/s", "decode tokens/s"]);
     for &depth in depths {
         let history = random(depth as usize);
+        // Fills the cache with the history, and warms up.
         run(&[history.clone(), random(PREFILL)].concat(), 2)?;
         let usage = run(&[history, random(PREFILL)].concat(), DECODE)?;
         let prefill = usage.computed_tokens() as f64 / usage.prefill_time.as_secs_f64();
-        speeds.add_row([
-            depth.to_string(),
-            format!("{prefill:.0}"),
-            format!("{:.1}", usage.decode_speed.unwrap_or(0.0)),
-        ]);
+        let decode = usage.decode_speed.unwrap_or(0.0);
+        speeds.add_row([depth.to_string(), format!("{prefill:.0}"), format!("{decode:.1}")]);
     }
     Ok(speeds)
 }

@@ -4,23 +4,26 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{LANES, Simd, per_register};
+use super::lanes::{LANES, Simd, per_register};
+
+type Floats = [__m256; 2];
+type Ints = [__m256i; 2];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Avx2(());
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx2")
+        let present = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
-            && is_x86_feature_detected!("f16c"))
-        .then_some(Self(()))
+            && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
     }
 }
 
 impl Simd for Avx2 {
-    type Floats = [__m256; 2];
-    type Ints = [__m256i; 2];
+    type Floats = Floats;
+    type Ints = Ints;
 
     const SHORT_SUMS: bool = true;
     const FAST_SHORTS: bool = true;
@@ -36,7 +39,8 @@ impl Simd for Avx2 {
         unsafe { enabled(body) }
     }
 
-    per_register! { 2;
+    per_register! {
+        #[target_feature(enable = "avx2,fma,f16c")] 2;
         add(a: Floats, b: Floats) -> Floats = _mm256_add_ps(a, b);
         sub(a: Floats, b: Floats) -> Floats = _mm256_sub_ps(a, b);
         mul(a: Floats, b: Floats) -> Floats = _mm256_mul_ps(a, b);

@@ -4,7 +4,10 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{LANES, Simd, per_register};
+use super::lanes::{LANES, Simd, per_register};
+
+type Floats = [__m512; 1];
+type Ints = [__m512i; 1];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Avx512(());
@@ -20,8 +23,8 @@ impl Avx512 {
 }
 
 impl Simd for Avx512 {
-    type Floats = [__m512; 1];
-    type Ints = [__m512i; 1];
+    type Floats = Floats;
+    type Ints = Ints;
 
     const ROOMY: bool = true;
     const SIGNED_BIAS: u32 = 128;
@@ -38,7 +41,8 @@ impl Simd for Avx512 {
         unsafe { enabled(body) }
     }
 
-    per_register! { 1;
+    per_register! {
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")] 1;
         add(a: Floats, b: Floats) -> Floats = _mm512_add_ps(a, b);
         sub(a: Floats, b: Floats) -> Floats = _mm512_sub_ps(a, b);
         mul(a: Floats, b: Floats) -> Floats = _mm512_mul_ps(a, b);

@@ -5,7 +5,10 @@ use std::arch::{asm, is_aarch64_feature_detected};
 
 use bytemuck::cast;
 
-use super::{LANES, Simd, per_register};
+use super::lanes::{LANES, Simd, per_register};
+
+type Floats = [float32x4_t; 4];
+type Ints = [uint32x4_t; 4];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Neon<const I8MM: bool>(());
@@ -18,8 +21,8 @@ impl<const I8MM: bool> Neon<I8MM> {
 }
 
 impl<const I8MM: bool> Simd for Neon<I8MM> {
-    type Floats = [float32x4_t; 4];
-    type Ints = [uint32x4_t; 4];
+    type Floats = Floats;
+    type Ints = Ints;
 
     const MATRIX_UNIT: bool = I8MM;
 
@@ -39,7 +42,8 @@ impl<const I8MM: bool> Simd for Neon<I8MM> {
         unsafe { if I8MM { with_i8mm(body) } else { with_dotprod(body) } }
     }
 
-    per_register! { 4;
+    per_register! {
+        #[target_feature(enable = "neon,dotprod")] 4;
         add(a: Floats, b: Floats) -> Floats = vaddq_f32(a, b);
         sub(a: Floats, b: Floats) -> Floats = vsubq_f32(a, b);
         mul(a: Floats, b: Floats) -> Floats = vmulq_f32(a, b);
@@ -98,7 +102,8 @@ impl<const I8MM: bool> Simd for Neon<I8MM> {
     ) -> [Self::Ints; 2] {
         assert!(I8MM, "only the matrix unit works on pairs");
         for register in 0..4 {
-            let (first, second) = (codes[0][register], codes[1][register]);
+            let first = codes[0][register];
+            let second = codes[1][register];
             // SAFETY: `self` proves that the CPU has i8mm, as `I8MM` was just asserted.
             unsafe {
                 sums[0][register] = smmla(sums[0][register], cast(x), vzip1q_u32(first, second));

@@ -2,21 +2,25 @@
 
 use bytemuck::cast;
 
-use super::{LANES, Simd, per_register};
+use super::lanes::{LANES, Simd, per_register};
+
+type Floats = [f32; LANES];
+type Ints = [u32; LANES];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Scalar;
 
 impl Simd for Scalar {
-    type Floats = [f32; LANES];
-    type Ints = [u32; LANES];
+    type Floats = Floats;
+    type Ints = Ints;
 
     #[inline(never)]
     fn scoped<R>(self, body: impl FnOnce() -> R) -> R {
         body()
     }
 
-    per_register! { LANES;
+    per_register! {
+        #[inline] LANES;
         add(a: Floats, b: Floats) -> Floats = a + b;
         sub(a: Floats, b: Floats) -> Floats = a - b;
         mul(a: Floats, b: Floats) -> Floats = a * b;
@@ -48,7 +52,8 @@ impl Simd for Scalar {
 
     #[inline(never)]
     fn dot(self, mut sums: Self::Ints, codes: Self::Ints, x: u32) -> Self::Ints {
-        let (codes, x): ([[i8; 4]; LANES], [i8; 4]) = (cast(codes), cast(x));
+        let codes: [[i8; 4]; LANES] = cast(codes);
+        let x: [i8; 4] = cast(x);
         for (sum, codes) in sums.iter_mut().zip(codes) {
             *sum = sum.wrapping_add_signed((0..4).map(|i| i32::from(codes[i]) * i32::from(x[i])).sum());
         }

@@ -5,9 +5,9 @@ use std::time::Instant;
 
 use bytemuck::cast;
 
-use super::simd::{LANES, Simd, with_simd};
-use super::tiles::PREFETCH;
-use crate::Backend;
+use crate::backend::Backend;
+use crate::cpu::PREFETCH;
+use crate::cpu::simd::{LANES, Simd, with_simd};
 
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -27,7 +27,8 @@ pub fn arithmetic(backend: &Backend, operands: Operands) -> f64 {
 
     #[inline(always)]
     fn spin<S: Simd, const PER_LANE: usize>(s: S) {
-        let (mut sums, word) = black_box(([s.splat_bits(0); 12], 0x0101_0101));
+        let mut sums = black_box([s.splat_bits(0); 12]);
+        let word = black_box(0x0101_0101);
         for _ in 0..ROUNDS {
             for sum in &mut sums[..chains(s)] {
                 // Each result feeds the next product, so that none can be hoisted.

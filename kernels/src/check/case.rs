@@ -1,0 +1,87 @@
+//! One comparison of an op with its portable body.
+
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use candle_core::{Device, Result, Tensor};
+use fastrand::Rng;
+
+use crate::backend::{Backend, Op};
+use crate::options::KvDtype;
+
+type Run = dyn Fn(&Backend, &mut Rng) -> Result<Tensor>;
+
+/// One op on one kind of input. The seed decides the sizes, odd ones too, and the values.
+pub struct Case {
+    pub op: Op,
+    pub variant: String,
+    run: Box<Run>,
+}
+
+#[derive(Debug)]
+pub struct Verdict {
+    /// The length of the difference over the length of the right answer, or why there is none.
+    pub error: std::result::Result<f32, String>,
+    pub tolerance: f32,
+}
+
+impl Verdict {
+    pub fn passed(&self) -> bool {
+        self.error.as_ref().is_ok_and(|&error| error <= self.tolerance)
+    }
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.error {
+            Ok(error) => write!(f, "an error of {error:.1e}, where {:.1e} is allowed", self.tolerance),
+            // Without the backtrace that candle may append.
+            Err(cause) => f.write_str(cause.lines().next().unwrap_or_default()),
+        }
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} ({})", self.op, self.variant)
+    }
+}
+
+impl Case {
+    pub(super) fn new(
+        op: Op,
+        variant: &str,
+        run: impl Fn(&Backend, &mut Rng) -> Result<Tensor> + 'static,
+    ) -> Self {
+        Self { op, variant: variant.to_owned(), run: Box::new(run) }
+    }
+
+    pub(super) fn run(&self, backend: &Backend, seed: u64) -> Result<Tensor> {
+        (self.run)(backend, &mut Rng::with_seed(seed))?.to_device(&Device::Cpu)
+    }
+
+    pub fn check(&self, backend: &Backend, seed: u64) -> Verdict {
+        let mut oracle = backend.host().with_portable(&Op::ALL);
+        oracle.exact = true;
+        oracle.kv_dtype = KvDtype::F32;
+        let compare = || -> Result<f32> {
+            let expected = self.run(&oracle, seed)?;
+            let actual = self.run(backend, seed)?;
+            let length = |x: &Tensor| x.sqr()?.sum_all()?.sqrt()?.to_scalar::<f32>();
+            Ok(length(&(actual - &expected)?)? / length(&expected)?)
+        };
+        let error = match catch_unwind(AssertUnwindSafe(compare)) {
+            Ok(result) => result.map_err(|error| error.to_string()),
+            Err(_) => Err("it panicked".to_owned()),
+        };
+        // What rounding the activations, or the cache, to eight or sixteen bits can explain.
+        let tolerance = match self.op {
+            Op::Linear if !backend.exact => 0.02,
+            Op::Experts if !backend.exact => 0.04,
+            Op::Attention | Op::Indexer if backend.kv_dtype == KvDtype::Q8 => 0.02,
+            Op::Attention | Op::Indexer if backend.kv_dtype == KvDtype::Auto => 2e-3,
+            _ => 2e-5,
+        };
+        Verdict { error, tolerance }
+    }
+}

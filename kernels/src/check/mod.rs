@@ -1,0 +1,13 @@
+//! Runs each op on seeded random inputs, and compares it with its portable body on the CPU.
+
+mod case;
+mod cases;
+mod random;
+mod start;
+#[cfg(test)]
+mod tests;
+
+pub use case::{Case, Verdict};
+pub use cases::cases;
+pub use random::{random_matrix, random_tensor};
+pub use start::before_loading;

@@ -1,0 +1,49 @@
+//! Seeded inputs for the checks and the benchmarks.
+
+use candle_core::{Result, Tensor};
+use fastrand::Rng;
+
+use crate::backend::Backend;
+use crate::format::Format;
+use crate::matrix::Matrix;
+
+pub fn noise(len: usize, rng: &mut Rng) -> Vec<f32> {
+    (0..len).map(|_| 2.0 * rng.f32() - 1.0).collect()
+}
+
+/// Uniform between -1 and 1.
+pub fn random_tensor(backend: &Backend, dims: &[usize], rng: &mut Rng) -> Result<Tensor> {
+    Tensor::from_vec(noise(dims.iter().product(), rng), dims, backend.device())
+}
+
+/// Weights of about the size that keeps a product as large as its input.
+pub fn random_matrix(format: Format, rows: usize, cols: usize, rng: &mut Rng) -> Result<Matrix> {
+    let size = (cols as f32).sqrt().recip() * 2.0;
+    if format.candle().is_some() {
+        let values: Vec<f32> = noise(rows * cols, rng).iter().map(|x| x * size).collect();
+        return Matrix::from_values(format, cols, &values);
+    }
+    // Any bits are valid codes, so only the leading scale of each block needs care.
+    let mut bytes = vec![0; rows * format.row_bytes(cols)];
+    rng.fill(&mut bytes);
+    for block in bytes.chunks_mut(format.block_bytes()) {
+        let size = size * (0.5 + rng.f32());
+        match format {
+            Format::Fp8 => block[..4].copy_from_slice(&(size / 200.0).to_le_bytes()),
+            Format::MXFP4 => block[0] = (128.0 + (size / 8.0).log2()) as u8,
+            Format::IQ4_XS => block[..2].copy_from_slice(&half::f16::from_f32(size / 2000.0).to_le_bytes()),
+            _ => block[..2].copy_from_slice(&half::f16::from_f32(size / 100.0).to_le_bytes()),
+        }
+    }
+    Matrix::new(format, rows, cols, bytes.into())
+}
+
+pub fn random_stack(
+    format: Format,
+    count: usize,
+    rows: usize,
+    cols: usize,
+    rng: &mut Rng,
+) -> Result<Vec<Matrix>> {
+    (0..count).map(|_| random_matrix(format, rows, cols, rng)).collect()
+}

@@ -1,0 +1,92 @@
+//! The scores of sparse attention's indexer: attention's first product, summed over the heads.
+
+use std::ops::Range;
+
+use bytemuck::{cast, zeroed_vec};
+
+use super::job::{Attention, Block, TILE};
+use super::queries::Queries;
+use super::scores::Scorer;
+use super::tile::{Tile, uses_shorts};
+use crate::cpu::rows::HostRows;
+use crate::cpu::simd::{LANES, Simd, Vector, scoped, with_simd};
+use crate::cpu::view::View;
+use crate::step::Span;
+
+/// Keys in a task.
+const RUN: usize = 16 * TILE;
+
+/// For each of a span's `tokens`, `Σ weight · relu(query · key)` for every key up to its own.
+///
+/// The rows of `queries` are the step's tokens times heads, and those of `weights` its tokens.
+pub fn index_scores(
+    queries: View,
+    weights: View,
+    keys: &HostRows,
+    span: &Span,
+    tokens: Range<usize>,
+) -> Vec<Vec<f32>> {
+    let cpu = &keys.cpu;
+    // This scale undoes the queries' change to units of log 2.
+    let scale = std::f32::consts::LN_2;
+    let job =
+        Attention { queries: &[queries], heads: weights.cols, keys, values: keys, value_width: 0, scale };
+    let block = |token| Block { span, tokens: token..token + 1, kv_head: 0, chosen: None };
+    let blocks: Vec<Block> = tokens.map(block).collect();
+    let queries = cpu.pool.map(blocks.len(), |index| Queries::new(&job, &blocks[index]));
+
+    let mut tasks = Vec::new();
+    for (index, block) in blocks.iter().enumerate() {
+        let count = block.key_count();
+        tasks.extend((0..count).step_by(RUN).map(|start| (index, start..count.min(start + RUN))));
+    }
+    let runs = cpu.pool.map(tasks.len(), |task| {
+        let (index, run) = tasks[task].clone();
+        let block = &blocks[index];
+        let queries = &queries[index];
+        let weights = weights.row(block.tokens.start);
+        with_simd!(cpu.isa, s => if uses_shorts(s, keys) {
+            score_run(Scorer::<_, true> { s, store: keys, block, queries }, weights, run)
+        } else {
+            score_run(Scorer::<_, false> { s, store: keys, block, queries }, weights, run)
+        })
+    });
+
+    let mut scores: Vec<_> = blocks.iter().map(|block| Vec::with_capacity(block.key_count())).collect();
+    for ((index, _), run) in tasks.iter().zip(runs) {
+        scores[*index].extend(run);
+    }
+    scores
+}
+
+#[inline(always)]
+fn score_run<S: Simd, const SHORT: bool>(
+    scorer: Scorer<S, SHORT>,
+    weights: &[f32],
+    run: Range<usize>,
+) -> Vec<f32> {
+    let s = scorer.s;
+    // Scales are never negative, so they can be applied after the relu.
+    let mut factors = scorer.queries.scales.clone();
+    for (factor, weight) in factors.iter_mut().zip(weights) {
+        *factor *= weight;
+    }
+    let mut products: Vec<Vector> = zeroed_vec(scorer.queries.vectors() * TILE);
+    let mut scratch = Vec::new();
+    let mut scores = Vec::with_capacity(run.len());
+    for start in run.clone().step_by(TILE) {
+        let tile = start..run.end.min(start + TILE);
+        let next = tile.end..run.end.min(tile.end + TILE);
+        let keys = Tile::load::<SHORT>(scorer.store, scorer.block, tile.clone(), &mut scratch);
+        scoped!(s, scorer.score(&keys, next, &mut products));
+        for key in 0..tile.len() {
+            let mut sums = s.splat(0.0);
+            for (vector, factors) in factors.as_chunks::<LANES>().0.iter().enumerate() {
+                let relu = s.max(s.splat(0.0), cast(products[vector * TILE + key]));
+                sums = s.mul_add(relu, cast(*factors), sums);
+            }
+            scores.push(cast::<_, [f32; LANES]>(sums).iter().sum::<f32>() * keys.scales[key]);
+        }
+    }
+    scores
+}

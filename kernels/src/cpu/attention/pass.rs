@@ -1,0 +1,237 @@
+//! Attention for one block of queries: two matrix products per tile of keys, joined by an online
+//! softmax, so that each cached row is read once for all the heads that share it.
+
+use std::ops::Range;
+
+use bytemuck::{cast, cast_slice, pod_read_unaligned, zeroed_vec};
+
+use super::job::{Attention, Block, MASKED, QUERY_STEP, TILE, segments};
+use super::partial::{CHUNK, Partial};
+use super::queries::Queries;
+use super::scores::Scorer;
+use super::tile::{Tile, multiply_add, to_floats, uses_shorts, values_per_word};
+use crate::cpu::rows::LENGTH;
+use crate::cpu::simd::{LANES, Simd, Vector, scoped, with_simd};
+
+/// `keys` must be one segment, or start at the first key.
+pub fn attend(job: &Attention, block: &Block, queries: &Queries, keys: Range<usize>) -> Partial {
+    with_simd!(job.keys.cpu.isa, s => if uses_shorts(s, job.keys) {
+        Pass::<_, true>::new(s, job, block, queries).run(keys)
+    } else {
+        Pass::<_, false>::new(s, job, block, queries).run(keys)
+    })
+}
+
+struct Pass<'a, S, const SHORT: bool> {
+    s: S,
+    job: &'a Attention<'a>,
+    block: &'a Block<'a>,
+    queries: &'a Queries,
+    /// `[vector][key]`: scores, and then each key's (or pair of keys') weight.
+    scores: Vec<Vector>,
+    /// By how much each query's old sums, and the tile's, count.
+    keep: Vec<f32>,
+    gain: Vec<f32>,
+    /// Of the segment in hand.
+    partial: Partial,
+}
+
+impl<'a, S: Simd, const SHORT: bool> Pass<'a, S, SHORT> {
+    const STEPS: usize = TILE / values_per_word(SHORT);
+
+    #[inline(always)]
+    fn new(s: S, job: &'a Attention<'a>, block: &'a Block<'a>, queries: &'a Queries) -> Self {
+        Self {
+            s,
+            job,
+            block,
+            queries,
+            scores: zeroed_vec(queries.vectors() * TILE),
+            keep: vec![0.0; queries.vectors() * LANES],
+            gain: vec![0.0; queries.vectors() * LANES],
+            partial: Partial::new(queries.count, job.value_width, SHORT),
+        }
+    }
+
+    #[inline(always)]
+    fn run(mut self, keys: Range<usize>) -> Partial {
+        let s = self.s;
+        let mut scratch = [Vec::new(), Vec::new()];
+        let mut joined: Option<Partial> = None;
+        for segment in segments(keys.clone()) {
+            for start in segment.clone().step_by(TILE) {
+                let tile = start..segment.end.min(start + TILE);
+                let next = tile.end..keys.end.min(tile.end + TILE);
+                self.add_tile(tile, next, &mut scratch);
+            }
+            if let Some(joined) = &mut joined {
+                scoped!(s, joined.absorb(&mut self.partial));
+            } else if segment.end < keys.end {
+                let fresh = Partial::new(self.queries.count, self.job.value_width, SHORT);
+                joined = Some(std::mem::replace(&mut self.partial, fresh));
+            }
+        }
+        joined.unwrap_or(self.partial)
+    }
+
+    #[inline(always)]
+    fn add_tile(&mut self, tile: Range<usize>, next: Range<usize>, scratch: &mut [Vec<u32>; 2]) {
+        let Self { s, job, block, queries, .. } = *self;
+        let [key_scratch, value_scratch] = scratch;
+        let keys = Tile::load::<SHORT>(job.keys, block, tile.clone(), key_scratch);
+        let values = if std::ptr::eq(job.keys, job.values) {
+            &keys
+        } else {
+            &Tile::load::<SHORT>(job.values, block, tile.clone(), value_scratch)
+        };
+        let scorer = Scorer::<S, SHORT> { s, store: job.keys, block, queries };
+        scoped!(s, scorer.score(&keys, next, &mut self.scores));
+        if block.sees_all(&tile) {
+            scoped!(s, self.online_softmax::<false>(tile, &keys.scales, &values.scales));
+        } else {
+            scoped!(s, self.online_softmax::<true>(tile, &keys.scales, &values.scales));
+        }
+        scoped!(s, self.mix(values));
+    }
+
+    /// Turns scores into weights, and brings each query's running softmax up to date.
+    #[inline(always)]
+    fn online_softmax<const MASK: bool>(
+        &mut self,
+        tile: Range<usize>,
+        key_scales: &[f32; TILE],
+        value_scales: &[f32; TILE],
+    ) {
+        let s = self.s;
+        let mut positions = [1e8; TILE];
+        if MASK {
+            for (position, key) in positions.iter_mut().zip(tile) {
+                *position = self.block.position(key) as f32 - 0.5;
+            }
+        }
+        for (vector, scores) in self.scores.as_chunks_mut::<TILE>().0.iter_mut().enumerate() {
+            let lanes = vector * LANES..(vector + 1) * LANES;
+            let query_scales = read::<S>(&self.queries.scales[lanes.clone()]);
+            let query_positions = read::<S>(&self.queries.positions[lanes.clone()]);
+            let mut peak = s.splat(MASKED);
+            for key in 0..TILE {
+                let mut score = s.mul(cast(scores[key]), s.mul(query_scales, s.splat(key_scales[key])));
+                if MASK {
+                    // Below `MASKED` if the key comes after the query, and hugely positive if not.
+                    let distance = s.sub(query_positions, s.splat(positions[key]));
+                    score = s.min(s.mul(distance, s.splat(-4.0 * MASKED)), score);
+                }
+                peak = s.max(peak, score);
+                scores[key] = cast(score);
+            }
+            let mut total = s.splat(0.0);
+            let mut weight_total = s.splat(1e-12);
+            for key in 0..TILE {
+                let score = cast(scores[key]);
+                let mut share = s.exp2(s.sub(score, peak));
+                if MASK {
+                    // `exp2` never gives zero, and a later token in the chunk must leave no trace.
+                    share = s.min(s.max(s.sub(score, s.splat(MASKED)), s.splat(0.0)), share);
+                }
+                let weight = s.mul(share, s.splat(value_scales[key]));
+                total = s.add(total, share);
+                weight_total = s.add(weight_total, weight);
+                scores[key] = cast(weight);
+            }
+            let unit = if SHORT { round_weights(s, scores, weight_total) } else { s.splat(1.0) };
+
+            let old_peak = read::<S>(&self.partial.peaks[lanes.clone()]);
+            let old_total = read::<S>(&self.partial.totals[lanes.clone()]);
+            let new_peak = s.max(old_peak, peak);
+            let keep = s.exp2(s.sub(old_peak, new_peak));
+            let gain = s.exp2(s.sub(peak, new_peak));
+            let new_total = s.mul_add(old_total, keep, s.mul(total, gain));
+            self.partial.peaks[lanes.clone()].copy_from_slice(cast_slice(&[new_peak]));
+            self.partial.totals[lanes.clone()].copy_from_slice(cast_slice(&[new_total]));
+            self.keep[lanes.clone()].copy_from_slice(cast_slice(&[keep]));
+            self.gain[lanes].copy_from_slice(cast_slice(&[s.mul(gain, unit)]));
+        }
+    }
+
+    /// Weights times values.
+    #[inline(always)]
+    fn mix(&mut self, values: &Tile) {
+        let s = self.s;
+        let mut columns = [[s.splat_bits(0); 2]; TILE];
+        for chunk in 0..self.job.value_width.div_ceil(CHUNK) {
+            for step in 0..Self::STEPS {
+                columns[step] = if SHORT {
+                    // A word must pair two keys' values, where a row pairs two neighbouring values.
+                    let a: S::Ints =
+                        pod_read_unaligned(cast_slice(&values.words[2 * step][chunk * LANES..][..LANES]));
+                    let b: S::Ints =
+                        pod_read_unaligned(cast_slice(&values.words[2 * step + 1][chunk * LANES..][..LANES]));
+                    [s.or(s.bits(a, 0, 0xffff), s.shl(b, 16)), s.or(s.shr(a, 16), s.bits(b, 0, 0xffff_0000))]
+                } else {
+                    pod_read_unaligned(cast_slice(&values.words[step][chunk * CHUNK..][..CHUNK]))
+                };
+            }
+            let mut query = 0;
+            while query < self.partial.queries {
+                query += match self.partial.queries - query {
+                    8.. if S::ROOMY => self.mix_queries::<8, 2>(&columns, chunk, query),
+                    _ if S::ROOMY => self.mix_queries::<QUERY_STEP, 2>(&columns, chunk, query),
+                    _ => self.mix_queries::<QUERY_STEP, 1>(&columns, chunk, query),
+                };
+            }
+        }
+    }
+
+    /// `Q` queries against `V` vectors of values at a time. Returns `Q`.
+    #[inline(always)]
+    fn mix_queries<const Q: usize, const V: usize>(
+        &mut self,
+        columns: &[[S::Ints; 2]; TILE],
+        chunk: usize,
+        first: usize,
+    ) -> usize {
+        let s = self.s;
+        let weights = &self.scores.as_chunks::<TILE>().0[first / LANES];
+        let lane = (first % LANES).min(LANES - Q);
+        let mixed = &mut self.partial.mixed[chunk * self.partial.queries + first..][..Q];
+        let keep = &self.keep[first..][..Q];
+        let gain = &self.gain[first..][..Q];
+        for half in 0..2 / V {
+            let mut sums = [[s.splat_bits(0); V]; Q];
+            for step in 0..Self::STEPS {
+                for q in 0..Q {
+                    let weight = s.splat_bits(weights[step].0[lane + q]);
+                    for v in 0..V {
+                        sums[q][v] = multiply_add::<S, SHORT>(s, sums[q][v], columns[step][half + v], weight);
+                    }
+                }
+            }
+            for q in 0..Q {
+                for v in 0..V {
+                    let kept = s.mul(cast(mixed[q][half + v]), s.splat(keep[q]));
+                    let added = to_floats::<S, SHORT>(s, sums[q][v]);
+                    mixed[q][half + v] = cast(s.mul_add(added, s.splat(gain[q]), kept));
+                }
+            }
+        }
+        Q
+    }
+}
+
+/// Packs the weights into pairs of i16 at the front, and returns what one unit of them is worth.
+#[inline(always)]
+fn round_weights<S: Simd>(s: S, weights: &mut [Vector; TILE], total: S::Floats) -> S::Floats {
+    // Weights that sum to `LENGTH` cannot overflow an i32 against values that are at most that.
+    let factor = s.div(s.splat(LENGTH), total);
+    for pair in 0..TILE / 2 {
+        let first = s.round(s.mul(cast(weights[2 * pair]), factor));
+        let second = s.round(s.mul(cast(weights[2 * pair + 1]), factor));
+        weights[pair] = cast(s.or(first, s.shl(second, 16)));
+    }
+    s.div(s.splat(1.0), factor)
+}
+
+#[inline(always)]
+fn read<S: Simd>(lanes: &[f32]) -> S::Floats {
+    pod_read_unaligned(cast_slice(lanes))
+}

@@ -1,0 +1,101 @@
+//! Shares attention out among threads.
+//!
+//! A block is one task, unless it is too large a part of the step to keep every thread busy, as in decode.
+//! Then each of its segments is a task. That decides who computes a segment, and never where it is cut.
+
+use std::ops::Range;
+
+use super::job::{Attention, Block, segments};
+use super::partial::Partial;
+use super::pass::attend;
+use super::queries::Queries;
+use crate::cpu::pool::Disjoint;
+use crate::cpu::simd::with_simd;
+use crate::selection::Selection;
+use crate::step::{Span, Step};
+
+/// Queries in a block: enough to pay for loading a tile, few enough to stay in the second-level cache.
+const BLOCK_QUERIES: usize = 160;
+/// A block is split if it is more than one in this many of a thread's work.
+const TASKS_PER_THREAD: usize = 4;
+
+enum Task<'a> {
+    Whole(&'a Block<'a>),
+    /// Of the split block with this index.
+    Segment(usize, Range<usize>),
+}
+
+impl Attention<'_> {
+    /// `[tokens, heads, value_width]`
+    pub fn run(&self, step: &Step, selection: Option<&Selection>) -> Vec<f32> {
+        let pool = &self.keys.cpu.pool;
+        let blocks: Vec<Block> = step.spans().iter().flat_map(|span| self.blocks(span, selection)).collect();
+        let work = |block: &Block| block.tokens.len() * block.key_count();
+        let share = blocks.iter().map(work).sum::<usize>().div_ceil(TASKS_PER_THREAD * pool.threads());
+        let is_split = |block: &Block| work(block) > share && segments(0..block.key_count()).count() > 1;
+        let (split, whole): (Vec<&Block>, Vec<&Block>) = blocks.iter().partition(|block| is_split(block));
+
+        let mut tasks = Vec::new();
+        for (index, block) in split.iter().enumerate() {
+            tasks.extend(segments(0..block.key_count()).map(|keys| Task::Segment(index, keys)));
+        }
+        tasks.extend(whole.into_iter().map(Task::Whole));
+        // Later keys and later tokens are the longer tasks; ending on the short ones evens the threads out.
+        tasks.reverse();
+
+        let mut out = vec![0.0; step.tokens().len() * self.heads * self.value_width];
+        let shared = Disjoint::new(&mut out);
+        let finish = |block: &Block, partials: &[Partial], query: usize| {
+            // SAFETY: no two blocks share a query, and each query of a block is finished once: below by the
+            // block's only task if it is whole, and else by the merge.
+            let out = unsafe { shared.part(self.row(block, query) * self.value_width, self.value_width) };
+            with_simd!(self.keys.cpu.isa, _s => partials[0].write(&partials[1..], query, out));
+        };
+
+        let split_queries = pool.map(split.len(), |index| Queries::new(self, split[index]));
+        let results = pool.map(tasks.len(), |task| match &tasks[task] {
+            Task::Whole(block) => {
+                let partials = [attend(self, block, &Queries::new(self, block), 0..block.key_count())];
+                for query in 0..self.query_count(block) {
+                    finish(block, &partials, query);
+                }
+                None
+            }
+            Task::Segment(index, keys) => {
+                Some((*index, attend(self, split[*index], &split_queries[*index], keys.clone())))
+            }
+        });
+
+        let mut partials: Vec<Vec<Partial>> = split.iter().map(|_| Vec::new()).collect();
+        for (index, partial) in results.into_iter().rev().flatten() {
+            partials[index].push(partial);
+        }
+        let mut merges = Vec::new();
+        for (index, queries) in split_queries.iter().enumerate() {
+            merges.extend((0..queries.count).map(|query| (index, query)));
+        }
+        pool.run(merges.len(), |merge| {
+            let (index, query) = merges[merge];
+            finish(split[index], &partials[index], query);
+        });
+        out
+    }
+
+    /// A token with keys of its own choosing is a block by itself.
+    fn blocks<'a>(&self, span: &'a Span, selection: Option<&'a Selection>) -> Vec<Block<'a>> {
+        let chosen = |token: usize| selection.and_then(|selection| selection.of(token));
+        let most_tokens = (BLOCK_QUERIES / self.group()).max(1);
+        let mut blocks = Vec::new();
+        for kv_head in 0..self.keys.shape.heads {
+            let mut start = span.rows.start;
+            while start < span.rows.end {
+                let limit = span.rows.end.min(start + most_tokens);
+                let first_sparse = (start..limit).find(|&token| chosen(token).is_some());
+                let end = first_sparse.unwrap_or(limit).max(start + 1);
+                blocks.push(Block { span, tokens: start..end, kv_head, chosen: chosen(start) });
+                start = end;
+            }
+        }
+        blocks
+    }
+}

@@ -1,0 +1,23 @@
+//! What the workers are built from. The loom model has a module of its own with these names.
+
+pub use std::sync::{Arc, Mutex, atomic};
+pub use std::thread;
+use std::time::{Duration, Instant};
+
+/// Longer than the gap between two decode steps.
+const SPIN: Duration = Duration::from_millis(2);
+
+/// False if [`SPIN`] passed first.
+pub fn spin_until(done: impl Fn() -> bool) -> bool {
+    let start = Instant::now();
+    while start.elapsed() < SPIN {
+        for _ in 0..200 {
+            if done() {
+                return true;
+            }
+            std::hint::spin_loop();
+        }
+        thread::yield_now();
+    }
+    false
+}

@@ -1,0 +1,99 @@
+//! What is known of a model once its headers are read.
+
+use ruminate_kernels::Format;
+use serde::Deserialize;
+
+use super::names::Names;
+use super::tensors::{Tensors, layer_of};
+use crate::config::Config;
+use crate::tokenizer::Tokenizer;
+
+/// The publisher's sampling defaults.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[non_exhaustive]
+pub struct GenerationConfig {
+    pub do_sample: Option<bool>,
+    pub temperature: Option<f32>,
+    pub top_p: Option<f32>,
+    pub top_k: Option<i64>,
+    pub min_p: Option<f32>,
+    pub repetition_penalty: Option<f32>,
+}
+
+pub struct Checkpoint {
+    pub tokenizer: std::sync::Arc<Tokenizer>,
+    pub chat_template: Option<String>,
+    /// The text of the tokens that a template may name.
+    pub bos_token: Option<String>,
+    pub eos_token: Option<String>,
+    pub stop_tokens: Vec<u32>,
+    pub generation: GenerationConfig,
+    /// The folder or file, for messages.
+    pub(crate) place: String,
+    pub(crate) names: &'static Names,
+    pub(crate) config: Config,
+    pub(crate) tensors: Tensors,
+    pub(super) gguf: bool,
+}
+
+/// What a matrix is for, as far as that decides its format and device.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Role {
+    Head,
+    Expert { layer: usize },
+    Other,
+}
+
+impl Checkpoint {
+    pub fn model_type(&self) -> &'static str {
+        self.names.model_type
+    }
+
+    /// The name of the chat format to use if there is no template.
+    pub fn default_chat_format(&self) -> &'static str {
+        self.names.chat_format
+    }
+
+    pub fn max_positions(&self) -> usize {
+        self.config.max_position_embeddings
+    }
+
+    /// Changes whenever the weights or the config do.
+    pub fn fingerprint(&self) -> [u8; 32] {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(self.tensors.settings());
+        self.tensors.hash_files(&mut hasher);
+        hasher.finalize().into()
+    }
+
+    pub(crate) fn is_gguf(&self) -> bool {
+        self.gguf
+    }
+
+    pub(crate) fn is_tied(&self) -> bool {
+        if self.gguf { !self.tensors.contains("output.weight") } else { self.config.tie_word_embeddings }
+    }
+
+    /// The role, format, rows and columns of each matrix that will be loaded.
+    pub(crate) fn matrices(&self) -> impl Iterator<Item = (Role, Format, usize, usize)> + '_ {
+        self.tensors.shapes().filter_map(|(name, format, rows, cols)| {
+            let role = match layer_of(name) {
+                Some(layer) if layer >= self.config.num_hidden_layers => return None,
+                Some(layer) if name.contains("_exps.") || name.contains(".experts.") => {
+                    Role::Expert { layer }
+                }
+                Some(_) => Role::Other,
+                None => {
+                    // The embedding stays in its file, and is loaded only where it is the head too.
+                    let is_embedding = name.contains("emb");
+                    let is_head = if self.is_tied() { is_embedding } else { !is_embedding };
+                    if !is_head {
+                        return None;
+                    }
+                    Role::Head
+                }
+            };
+            Some((role, format, rows, cols))
+        })
+    }
+}

@@ -1,0 +1,19 @@
+//! What the layers of one forward pass share.
+
+use candle_core::{Result, Tensor};
+use ruminate_kernels::PreparedStep;
+use ruminate_kernels::ops::{Angles, Selection};
+
+use crate::kv_cache::KvCache;
+
+pub struct Pass<'a> {
+    pub step: &'a PreparedStep<'a>,
+    pub angles: Angles<'a>,
+    pub cache: &'a mut KvCache,
+    /// The tokens that the latest indexer chose.
+    pub selection: Option<Selection>,
+}
+
+pub trait SelfAttention: Send + Sync {
+    fn forward(&self, x: &Tensor, pass: &mut Pass) -> Result<Tensor>;
+}

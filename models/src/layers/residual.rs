@@ -1,0 +1,38 @@
+//! The residual stream.
+//!
+//! A norm follows every addition to it, so an addition waits for that norm and the two are one op.
+
+use candle_core::{Result, Tensor};
+use ruminate_kernels::ops::RmsNorm;
+
+/// `[tokens, width]`
+pub struct Residual {
+    sum: Tensor,
+    /// Not yet added.
+    pending: Option<Tensor>,
+}
+
+impl Residual {
+    pub fn new(embeddings: Tensor) -> Self {
+        Self { sum: embeddings, pending: None }
+    }
+
+    /// `x += layer(norm(x))`
+    pub fn add(&mut self, norm: &RmsNorm, layer: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<()> {
+        self.pending = Some(layer(&self.normed(norm)?)?);
+        Ok(())
+    }
+
+    pub fn normed(&mut self, norm: &RmsNorm) -> Result<Tensor> {
+        let Some(update) = self.pending.take() else { return norm.forward(&self.sum) };
+        let (sum, normed) = norm.add_norm(&self.sum, &update)?;
+        self.sum = sum;
+        Ok(normed)
+    }
+
+    /// The stream of just these tokens.
+    pub fn select(&self, tokens: &Tensor) -> Result<Self> {
+        let select = |x: &Tensor| x.contiguous()?.index_select(tokens, 0);
+        Ok(Self { sum: select(&self.sum)?, pending: self.pending.as_ref().map(select).transpose()? })
+    }
+}

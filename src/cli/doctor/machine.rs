@@ -1,0 +1,42 @@
+//! The table of this machine's devices.
+
+use ruminate_kernels::{Backend, Isa, available_host_memory};
+
+use crate::cli::table;
+use crate::{DeviceChoice, Options};
+
+pub fn describe(chosen: &Backend) -> comfy_table::Table {
+    let mut machine = table(["ruminate", env!("CARGO_PKG_VERSION")]);
+    machine.add_row(["system", &format!("{} {}", std::env::consts::OS, std::env::consts::ARCH)]);
+    let kernels: Vec<String> = Isa::available().iter().map(Isa::to_string).collect();
+    machine.add_row(["cpu", &format!("{}; kernels: {}", free(available_host_memory()), kernels.join(", "))]);
+    for ordinal in 0.. {
+        match probe(DeviceChoice::Cuda(ordinal)) {
+            Ok(state) => machine.add_row(["cuda", &state]),
+            Err(cause) => {
+                // Past the first device, a failure is just the end of the list.
+                if ordinal == 0 {
+                    machine.add_row(["cuda", &cause]);
+                }
+                break;
+            }
+        };
+    }
+    machine.add_row(["metal", &probe(DeviceChoice::Metal).unwrap_or_else(|cause| cause)]);
+    machine.add_row(["in use", &chosen.to_string()]);
+    machine
+}
+
+/// The device's name and memory, or why it cannot be opened.
+fn probe(device: DeviceChoice) -> Result<String, String> {
+    let options = Options { device, threads: Some(1), ..Options::default() };
+    let backend = options.backend().map_err(|error| error.to_string())?;
+    Ok(match backend.available_memory() {
+        Ok(bytes) => format!("{backend}, {}", free(bytes)),
+        Err(error) => format!("{backend}, {error}"),
+    })
+}
+
+fn free(bytes: usize) -> String {
+    format!("{:.1} GB free", bytes as f64 / 1e9)
+}
