@@ -53,7 +53,12 @@ impl<'a> Batch<'a> {
             let pages = free.split_off(free.len() - tokens.len().div_ceil(PAGE_TOKENS));
             sequences.push(Sequence { tokens: tokens.clone(), pages, logits: Vec::new() });
         }
-        Self { model, cache: model.new_cache(count + 1).unwrap(), sequences, spare_page: free[0] }
+        // A slot that has not been written may hold anything, so every one starts as NaNs.
+        let mut cache = model.new_cache(count + 1).unwrap();
+        for page in 0..=count as u32 {
+            cache.import(page, PAGE_TOKENS, &vec![0xff; model.page_bytes()]).unwrap();
+        }
+        Self { model, cache, sequences, spare_page: free[0] }
     }
 
     fn is_done(&self) -> bool {
