@@ -101,7 +101,7 @@ fn pack_all(cpu: &Cpu, stack: &[Matrix]) -> Result<Allocation> {
         pack(format, cols, bands[index].bytes(), out);
         let matrix = &stack[index / per_matrix];
         let done = index % per_matrix + 1;
-        if done == per_matrix || done % per_piece == 0 {
+        if done == per_matrix || done.is_multiple_of(per_piece) {
             matrix.slice(done.saturating_sub(per_piece) * BAND..rows.min(done * BAND)).bytes().release();
         }
     });

@@ -7,13 +7,13 @@ use crate::error;
 use crate::weights::{MixtureNames, Weights};
 
 pub enum FeedForward {
-    Dense(GatedMlp),
+    Dense(Box<GatedMlp>),
     Mixture(Box<Mixture>),
 }
 
 impl FeedForward {
     pub fn dense(w: &Weights) -> error::Result<Self> {
-        Ok(Self::Dense(w.gated_mlp("mlp", w.config().intermediate_size)?))
+        Ok(Self::Dense(Box::new(w.gated_mlp("mlp", w.config().intermediate_size)?)))
     }
 
     /// GLM's: the first layers are dense, and the rest mix experts beside a shared one.
