@@ -30,8 +30,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
                 request.messages.push(Message::tool_result(&call.id, sum.to_string()));
             }
             if reply.finish != Finish::ToolCalls {
-                let (mode, cached, computed) =
-                    (reply.thinking.mode, reply.usage.cached_tokens, reply.usage.computed_tokens());
+                let mode = reply.thinking.mode;
+                let cached = reply.usage.cached_tokens;
+                let computed = reply.usage.computed_tokens();
                 println!(
                     "{task} -> {} ({mode:?}: {cached} cached, {computed} computed)",
                     reply.message.content

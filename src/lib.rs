@@ -1,7 +1,8 @@
-//! A local inference runtime for GLM reasoning models that never prefills a token twice.
+//! A local inference runtime for GLM reasoning models, built around their thinking modes and a prefix cache.
 //!
 //! Send the whole history each time, and choose a [`ThinkingMode`]: it decides what the model sees again
-//! of its earlier reasoning. Either way, only the new messages are computed.
+//! of its earlier reasoning. If that is preserved, a request on a cached history computes only its new messages.
+//! If it is cleared, the finished turn is computed once more, in advance when the engine is idle.
 //!
 //! ```
 //! use ruminate::{ChatRequest, Event, Message, Options, Runtime, ThinkingMode};
@@ -46,30 +47,34 @@
 
 #![forbid(unsafe_code)]
 #![deny(missing_docs)]
-// Without the command line, some of what only it reads is left over.
-#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
 mod cache;
 mod chat;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
+mod completion;
 mod decode;
 mod engine;
 mod error;
+mod info;
 mod options;
 mod reply;
 mod runtime;
+// For the fuzzer.
 #[cfg(feature = "cli")]
-mod server;
+#[doc(hidden)]
+pub mod server;
 mod sizing;
 
 pub use chat::parser::{CallSyntax, Parser, Phase};
 pub use chat::{
-    CacheMiss, ChatRequest, Effort, Message, MissCause, Prompt, Role, Sampling, ThinkingMode, Tool, ToolCall,
-    ToolChoice,
+    CacheMiss, ChatRequest, Effort, Grammar, Message, MissCause, Prompt, Role, Sampling, ThinkingMode, Tool,
+    ToolCall, ToolChoice,
 };
+pub use completion::{Choices, CompletionRequest};
 pub use error::{Error, Result};
+pub use info::{Info, Stats};
 pub use options::Options;
 pub use reply::{Event, Finish, Reply, ReplyStream, Thinking, TokenLogprob, Usage};
 pub use ruminate_kernels::{DeviceChoice, KvDtype};

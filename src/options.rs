@@ -77,8 +77,11 @@ impl Default for Options {
 impl Options {
     pub(crate) fn backend(&self) -> Result<Backend> {
         let mut options = BackendOptions::default();
-        (options.device, options.threads, options.isa) = (self.device, self.threads, self.isa);
-        (options.exact, options.kv_dtype) = (self.full_precision, self.kv_dtype);
+        options.device = self.device;
+        options.threads = self.threads;
+        options.isa = self.isa;
+        options.exact = self.full_precision;
+        options.kv_dtype = self.kv_dtype;
         Backend::new(&options)
             .map_err(|error| Error::load(error.to_string().lines().next().unwrap_or_default()))
     }

@@ -1,6 +1,7 @@
 //! Loads a model, and joins chat, decoding and the engine into one flow.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Acquire};
 
 use ruminate_kernels::{PAGE_TOKENS, check};
 use ruminate_models::{Checkpoint, GenerationConfig, LoadOptions, Model};
@@ -10,7 +11,10 @@ use crate::chat::{Chat, Encoder, Ledger, Misses, Renderer, Template, Turn};
 use crate::decode::{Responder, Sampler, Source, Steering, Vocabulary};
 use crate::engine::{Engine, EngineConfig, Job};
 use crate::sizing::{self, Memory};
-use crate::{ChatRequest, Error, Options, Prompt, ReplyStream, Result, Sampling, ToolChoice};
+use crate::{
+    ChatRequest, Choices, CompletionRequest, Error, Info, Options, Prompt, ReplyStream, Result, Sampling,
+    Stats, ToolChoice,
+};
 
 /// Changes when the same weights and settings would give other bytes in a page.
 const KV_LAYOUT_VERSION: u32 = 1;
@@ -21,20 +25,12 @@ const KV_LAYOUT_VERSION: u32 = 1;
 pub struct Runtime {
     pub(crate) engine: Engine,
     pub(crate) chat: Arc<Chat>,
-    pub(crate) disk: Option<Arc<Disk>>,
+    disk: Option<Arc<Disk>>,
     pub(crate) info: Info,
-    vocabulary: Arc<Vocabulary>,
+    pub(crate) vocabulary: Arc<Vocabulary>,
     generation: GenerationConfig,
     /// Names the weights, and all settings that decide a page's bytes.
     identity: Hash,
-}
-
-pub(crate) struct Info {
-    pub model: String,
-    pub device: String,
-    pub context_length: usize,
-    pub cache_pages: usize,
-    pub token_bytes: usize,
 }
 
 impl Runtime {
@@ -64,7 +60,11 @@ impl Runtime {
             device: backend.to_string(),
             context_length,
             cache_pages,
+            page_tokens: PAGE_TOKENS,
             token_bytes: page_bytes / PAGE_TOKENS,
+            bos_token: checkpoint.bos_token.clone(),
+            eos_token: checkpoint.eos_token.clone().or_else(|| first_stop_text(&checkpoint)),
+            chat_template: checkpoint.chat_template.clone().filter(|_| options.chat_template.is_none()),
         };
         let mode = options.mode.unwrap_or(template.format.mode);
         tracing::info!(
@@ -112,14 +112,63 @@ impl Runtime {
         })
     }
 
+    /// What was loaded, and how.
+    pub fn info(&self) -> &Info {
+        &self.info
+    }
+
     /// The longest prompt plus reply, in tokens.
     pub fn context_length(&self) -> usize {
         self.info.context_length
     }
 
+    /// What the runtime has done so far, and what it holds now.
+    pub fn stats(&self) -> Stats {
+        let metrics = &self.engine.metrics;
+        let read = |counter: &AtomicU64| counter.load(Acquire);
+        // These first, so that whoever finds the engine idle has its final counts.
+        let open = self.engine.open_requests() as u64;
+        let running = read(&metrics.running);
+        let pending_prewarms = read(&metrics.pending_prewarms);
+        let held_pages = read(&metrics.held_pages);
+        let cached_pages = read(&metrics.idle_pages);
+        Stats {
+            prefill_tokens: read(&metrics.request_prefill_tokens),
+            prewarm_tokens: read(&metrics.prewarm_tokens),
+            cached_tokens: read(&metrics.cached_tokens),
+            disk_tokens: read(&metrics.disk_tokens),
+            generated_tokens: read(&metrics.generated_tokens),
+            finished: read(&metrics.finished),
+            cancelled: read(&metrics.cancelled),
+            failed: read(&metrics.failed),
+            preemptions: read(&metrics.preemptions),
+            running,
+            waiting: open.saturating_sub(running),
+            pending_prewarms,
+            held_pages,
+            cached_pages,
+            free_pages: (self.info.cache_pages as u64).saturating_sub(held_pages + cached_pages),
+            ledger_bytes: self.chat.renderer.ledger.bytes() as u64,
+            tokenized_bytes: self.chat.renderer.encoder.cached_bytes() as u64,
+            disk_bytes: self.disk.as_ref().map_or(0, |disk| disk.pages.bytes() + disk.ledger.bytes()),
+        }
+    }
+
+    /// False once the engine has stopped, or is stuck in a step.
+    pub fn is_healthy(&self) -> bool {
+        self.engine.is_stepping()
+    }
+
     /// Starts a reply. A request that cannot be served fails here, before any event.
     pub fn chat(&self, request: ChatRequest) -> Result<ReplyStream> {
-        Ok(self.chat_choices(request, 1)?.1.remove(0))
+        Ok(self.chat_choices(request, 1)?.streams.remove(0))
+    }
+
+    /// Starts `count` replies that share the prompt's pages, and together take one request's share of the engine.
+    pub fn chat_choices(&self, request: ChatRequest, count: usize) -> Result<Choices> {
+        let (turn, jobs, streams) = self.chat_jobs(request, count)?;
+        self.engine.submit_all(jobs)?;
+        Ok(Choices { prompt_tokens: turn.prompt.tokens.len(), streams })
     }
 
     /// What the model would be given for this request.
@@ -130,7 +179,29 @@ impl Runtime {
 
     /// Continues these tokens, with no template and no parsing: all text comes as content.
     pub fn complete(&self, prompt: &[u32], sampling: &Sampling) -> Result<ReplyStream> {
-        self.complete_choice(prompt, sampling, None, false, 0)
+        let request = CompletionRequest { sampling: sampling.clone(), ..CompletionRequest::new(prompt) };
+        Ok(self.complete_choices(&request)?.streams.remove(0))
+    }
+
+    /// As [`Self::complete`], for several prompts and choices, or to score a prompt.
+    pub fn complete_choices(&self, request: &CompletionRequest) -> Result<Choices> {
+        for prompt in &request.prompts {
+            self.check_tokens(prompt)?;
+            self.check_length(prompt.len())?;
+        }
+        let root = self.root(request.cache_salt.as_deref());
+        let mut jobs = Vec::new();
+        let mut streams = Vec::new();
+        for prompt in &request.prompts {
+            for choice in 0..request.choices {
+                let (job, stream) =
+                    self.job(Source::Text(prompt.len()), prompt, &request.sampling, root, choice)?;
+                jobs.push(Job { scores_prompt: request.scores_prompt, ..job });
+                streams.push(stream);
+            }
+        }
+        self.engine.submit_all(jobs)?;
+        Ok(Choices { prompt_tokens: request.prompts.iter().map(Vec::len).sum(), streams })
     }
 
     /// The tokens of a raw prompt. Markers such as `<|user|>` in it become control tokens.
@@ -138,100 +209,93 @@ impl Runtime {
         self.tokenize_salted(text, None)
     }
 
+    /// The same, but not even its speed tells whether a text has been sent under another salt.
+    pub fn tokenize_salted(&self, text: &str, cache_salt: Option<&str>) -> Result<Vec<u32>> {
+        self.chat.renderer.encoder.encode_raw(text, &self.root(cache_salt))
+    }
+
+    /// The text of these tokens, control tokens included. Part of a character becomes U+FFFD.
+    pub fn detokenize(&self, tokens: &[u32]) -> Result<String> {
+        self.check_tokens(tokens)?;
+        Ok(self.chat.renderer.encoder.decode(tokens))
+    }
+
     /// Blocks until no request is running, and pre-warming has caught up.
     pub fn wait_until_idle(&self) {
         self.engine.await_idle();
     }
 
-    pub(crate) fn tokenize_salted(&self, text: &str, salt: Option<&str>) -> Result<Vec<u32>> {
-        self.chat.renderer.encoder.encode_raw(text, &self.root(salt))
+    /// Does what dropping it does, while other threads still hold it. Later requests fail with [`Error::Stopped`].
+    pub fn shut_down(&self) {
+        self.engine.stop();
     }
 
-    /// `count` replies that share the prompt's pages.
-    pub(crate) fn chat_choices(
+    pub(crate) fn chat_jobs(
         &self,
         request: ChatRequest,
         count: usize,
-    ) -> Result<(Arc<Turn>, Vec<ReplyStream>)> {
-        if self.vocabulary.syntax.is_none()
-            && !request.tools.is_empty()
-            && request.tool_choice != ToolChoice::None
-        {
-            return Err(Error::invalid(
-                "tools",
-                "cannot be used: this model's chat format has no call syntax that ruminate reads; leave them out, or set `--chat-template`",
-            ));
+    ) -> Result<(Arc<Turn>, Vec<Job>, Vec<ReplyStream>)> {
+        let may_call = !request.tools.is_empty() && request.tool_choice != ToolChoice::None;
+        if may_call && self.vocabulary.syntax.is_none() {
+            let problem = "cannot be used: this model's chat format has no call syntax that ruminate reads; \
+                           leave them out, or set `--chat-template`";
+            return Err(Error::invalid("tools", problem));
         }
         let root = self.root(request.cache_salt.as_deref());
         let turn = Arc::new(Turn::new(self.chat.clone(), request, root)?);
         self.check_length(turn.prompt.tokens.len())?;
         tracing::trace!(target: "prompts", "{:?}", turn.prompt.text);
         let steering = Steering::new(&turn, &self.vocabulary)?;
-        let start = |choice| {
+        let job = |choice| {
             let source = Source::Chat(turn.clone(), Box::new(steering.clone()));
-            self.start(source, &turn.prompt.tokens, &turn.request().sampling, root, false, choice)
+            self.job(source, &turn.prompt.tokens, &turn.request().sampling, root, choice)
         };
-        let streams = (0..count).map(start).collect::<Result<_>>()?;
-        Ok((turn, streams))
+        let (jobs, streams) = (0..count).map(job).collect::<Result<_>>()?;
+        Ok((turn, jobs, streams))
     }
 
-    pub(crate) fn complete_choice(
-        &self,
-        prompt: &[u32],
-        sampling: &Sampling,
-        salt: Option<&str>,
-        scores_prompt: bool,
-        choice: usize,
-    ) -> Result<ReplyStream> {
-        self.check_tokens(prompt)?;
-        self.check_length(prompt.len())?;
-        self.start(Source::Text(prompt.len()), prompt, sampling, self.root(salt), scores_prompt, choice)
-    }
-
-    pub(crate) fn check_tokens(&self, tokens: &[u32]) -> Result<()> {
-        match tokens.iter().find(|&&token| token as usize >= self.vocabulary.size()) {
-            Some(token) => Err(Error::invalid(
-                "prompt",
-                format_args!("has token {token}, but the ids end at {}", self.vocabulary.size() - 1),
-            )),
-            None => Ok(()),
-        }
-    }
-
-    fn check_length(&self, prompt: usize) -> Result<()> {
-        let capacity = self.info.context_length;
-        match prompt {
-            0 => Err(Error::invalid("prompt", "is empty; send at least one token")),
-            _ if prompt >= capacity => {
-                Err(Error::PromptTooLong { prompt: prompt.max(capacity + 1), capacity })
-            }
-            _ => Ok(()),
-        }
-    }
-
-    fn start(
+    fn job(
         &self,
         source: Source,
         prompt: &[u32],
         sampling: &Sampling,
         root: Hash,
-        scores_prompt: bool,
         choice: usize,
-    ) -> Result<ReplyStream> {
+    ) -> Result<(Job, ReplyStream)> {
         let sampler = Sampler::new(sampling, &self.generation, prompt, self.vocabulary.size(), choice)?;
         let (responder, stream) =
             Responder::new(source, sampling, sampler, self.vocabulary.clone(), self.info.context_length);
-        self.engine.submit(Job {
-            root,
-            prompt: prompt.to_vec(),
-            scores_prompt,
-            client: Box::new(responder),
-        })?;
-        Ok(stream)
+        let job = Job { root, prompt: prompt.to_vec(), scores_prompt: false, client: Box::new(responder) };
+        Ok((job, stream))
+    }
+
+    fn check_tokens(&self, tokens: &[u32]) -> Result<()> {
+        let size = self.vocabulary.size();
+        if let Some(token) = tokens.iter().find(|&&token| token as usize >= size) {
+            let problem = format!("has token {token}, but the ids end at {}", size - 1);
+            return Err(Error::invalid("prompt", problem));
+        }
+        Ok(())
+    }
+
+    fn check_length(&self, prompt: usize) -> Result<()> {
+        let capacity = self.info.context_length;
+        if prompt == 0 {
+            return Err(Error::invalid("prompt", "is empty; send at least one token"));
+        }
+        if prompt >= capacity {
+            return Err(Error::PromptTooLong { prompt: prompt.max(capacity + 1), capacity });
+        }
+        Ok(())
     }
 
     /// Where all of a salt's hashes start.
     fn root(&self, salt: Option<&str>) -> Hash {
         derive(&self.identity, format!("salt:{}", salt.unwrap_or_default()).as_bytes())
     }
+}
+
+fn first_stop_text(checkpoint: &Checkpoint) -> Option<String> {
+    let bytes = checkpoint.tokenizer.token_bytes().get(*checkpoint.stop_tokens.first()? as usize)?;
+    String::from_utf8(bytes.to_vec()).ok()
 }

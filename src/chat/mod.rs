@@ -24,6 +24,6 @@ pub use ledger::Ledger;
 pub use message::{Message, Role, Tool, ToolCall};
 pub use misses::Misses;
 pub use renderer::{Prompt, Renderer};
-pub use request::{ChatRequest, Effort, Sampling, ThinkingMode, ToolChoice};
+pub use request::{ChatRequest, Effort, Grammar, Sampling, ThinkingMode, ToolChoice};
 pub use template::Template;
 pub use turn::{Chat, Turn};

@@ -7,6 +7,8 @@ use bytesize::ByteSize;
 use clap::builder::BoolishValueParser;
 use ruminate_kernels::Isa;
 
+use super::paths;
+use crate::server::units;
 use crate::{DeviceChoice, KvDtype, Options, Quantize, Runtime, ThinkingMode};
 
 #[derive(clap::Args)]
@@ -50,7 +52,7 @@ enum CacheDtype {
 #[command(next_help_heading = "Model")]
 pub struct ModelArgs {
     /// A checkpoint folder, a .gguf file, owner/repo[:QUANT] on the Hugging Face hub, or demo
-    #[arg(long, short, default_value = "demo")]
+    #[arg(long, short, default_value = "demo", value_parser = paths::text)]
     pub model: String,
     /// Round a 16-bit or FP8 checkpoint while it loads: q8_0 or q4_k
     #[arg(long, value_name = "FORMAT")]
@@ -65,7 +67,7 @@ pub struct ModelArgs {
     #[arg(long, value_name = "N")]
     ctx: Option<usize>,
     /// A built-in format's name, such as glm-4.7, or a Jinja file [default: detected]
-    #[arg(long, value_name = "NAME|FILE")]
+    #[arg(long, value_name = "NAME|FILE", value_parser = paths::text)]
     chat_template: Option<String>,
     /// The mode of requests that name none: true is interleaved, false is preserved [default: the model's own]
     #[arg(long, value_name = "true|false", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
@@ -80,9 +82,9 @@ pub struct ModelArgs {
     /// Keep the cache in this folder too, so that it outlasts eviction and restarts
     #[arg(long, value_name = "FOLDER", help_heading = "Cache")]
     cache_dir: Option<PathBuf>,
-    /// The most that the folder may take
-    #[arg(long, default_value = "20GB", value_name = "SIZE", help_heading = "Cache")]
-    cache_disk: ByteSize,
+    /// The most that the folder may take [default: 20GB]
+    #[arg(long, value_name = "SIZE", value_parser = units::size, help_heading = "Cache")]
+    cache_disk: Option<ByteSize>,
     /// Render returned replies by the template, not as the tokens that were sampled
     #[arg(long, help_heading = "Cache")]
     no_replay: bool,
@@ -109,7 +111,7 @@ impl ModelArgs {
             context_length: self.ctx,
             cache_tokens: self.cache_tokens,
             cache_dir: self.cache_dir.clone(),
-            cache_disk_bytes: self.cache_disk.0,
+            cache_disk_bytes: self.cache_disk.map_or(Options::default().cache_disk_bytes, |size| size.0),
             mode: self.clear_thinking.map(ThinkingMode::from_clear_thinking),
             replay: !self.no_replay,
             prewarm: !self.no_prewarm,
@@ -122,13 +124,18 @@ impl ModelArgs {
 
     /// `command` is the one that is running, for the hint about the real model.
     pub fn load(&self, options: &Options, command: &str) -> crate::Result<Runtime> {
+        if self.cache_disk.is_some() && self.cache_dir.is_none() {
+            tracing::warn!("`--cache-disk` has no effect without `--cache-dir`");
+        }
         let runtime = Runtime::load(&self.model, options)?;
         if self.model.eq_ignore_ascii_case("demo") {
             tracing::warn!(
-                "the demo model is a toy that knows a few dialogues; try \"Pick a secret number.\", then \"What was the secret?\""
+                "the demo model is a toy that knows a few dialogues; \
+                 try \"Pick a secret number.\", then \"What was the secret?\""
             );
             tracing::warn!(
-                "for the real GLM-4.7-Flash (18 GB), run: ruminate {command} --model ggml-org/GLM-4.7-Flash-GGUF:Q4_K"
+                "for the real GLM-4.7-Flash (18 GB), run: \
+                 ruminate {command} --model ggml-org/GLM-4.7-Flash-GGUF:Q4_K"
             );
         }
         Ok(runtime)

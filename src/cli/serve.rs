@@ -1,16 +1,19 @@
 //! `ruminate serve`.
 
-use std::net::TcpListener;
 use std::num::NonZeroUsize;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use axum::serve::ListenerExt;
+use tokio::net::TcpListener;
+use tokio::sync::oneshot;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
 use super::model_args::ModelArgs;
 use crate::Options;
-use crate::server::{Access, App, Limits, router};
+use crate::server::{self, App, Settings};
 
 /// How long streams get to take in their last event, once the engine has stopped.
 const LAST_WORDS: Duration = Duration::from_secs(2);
@@ -32,11 +35,9 @@ pub struct Args {
     #[command(flatten)]
     model: ModelArgs,
     #[command(flatten)]
-    access: Access,
-    #[command(flatten)]
-    limits: Limits,
+    settings: Settings,
     /// Replies that are written at once
-    #[arg(long, default_value_t = NonZeroUsize::new(Options::default().max_running).unwrap_or(NonZeroUsize::MIN), value_name = "N")]
+    #[arg(long, default_value = Options::default().max_running.to_string(), value_name = "N")]
     max_running: NonZeroUsize,
     /// Replies that may wait beyond those; more get a 429
     #[arg(long, default_value_t = Options::default().max_queue, value_name = "N")]
@@ -44,81 +45,95 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    // Before the model loads, which can take minutes.
-    let listener = TcpListener::bind((args.host.as_str(), args.port));
-    let listener = listener.with_context(|| {
-        format!("cannot listen on {}:{}; choose another `--host` or `--port`", args.host, args.port)
-    })?;
-    let options =
-        Options { max_running: args.max_running.get(), max_queue: args.max_queue, ..args.model.options() };
-    let app = Arc::new(App {
-        runtime: args.model.load(&options, "serve")?,
-        access: args.access,
-        limits: args.limits,
-    });
-    if !listener.local_addr()?.ip().is_loopback() && app.access.api_key.is_none() {
-        tracing::warn!(
-            "this address is not loopback and there is no `--api-key`: anyone who can reach it can use the model"
-        );
-    }
-    // Few threads, as the cores belong to the engine.
+    // Few threads, as the cores belong to the engine. The server bounds its own blocking ones.
     let executor = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)
-        .max_blocking_threads(4)
         .thread_stack_size(16 << 20)
         .enable_all()
         .build()?;
-    let result =
-        executor.block_on(serve(listener, app.clone(), Duration::from_secs(args.shutdown_grace.into())));
+    let result = executor.block_on(serve(args));
     executor.shutdown_background();
-    app.runtime.engine.stop();
     result
 }
 
-async fn serve(listener: TcpListener, app: Arc<App>, grace: Duration) -> Result<()> {
-    listener.set_nonblocking(true)?;
-    let (address, mut terminations) = (listener.local_addr()?, Terminations::listen()?);
-    let listener =
-        tokio::net::TcpListener::from_std(listener)?.tap_io(|connection| drop(connection.set_nodelay(true)));
-    let (stop_accepting, stopped_accepting) = flume::bounded::<()>(0);
-    let server = axum::serve(listener, router(app.clone()))
-        .with_graceful_shutdown(async move { stopped_accepting.recv_async().await.unwrap_or(()) });
-    tracing::info!("listening on http://{address}");
-    let shutdown = async {
-        terminations.next().await;
-        tracing::info!("shutting down; open replies have {grace:?} to finish");
-        drop(stop_accepting);
-        tokio::time::timeout(grace, terminations.next()).await.ok();
-        tokio::task::spawn_blocking(move || app.runtime.engine.stop()).await.ok();
-        tokio::time::sleep(LAST_WORDS).await;
-    };
-    tokio::select! {
-        result = server => Ok(result?),
-        () = shutdown => Ok(()),
+async fn serve(args: Args) -> Result<()> {
+    let host = args.host.trim();
+    let listener = TcpListener::bind((host, args.port)).await.with_context(|| {
+        format!("cannot listen on {host}:{}; choose another `--host` or `--port`", args.port)
+    })?;
+    let address = listener.local_addr()?;
+    let mut settings = args.settings;
+    settings.access.is_loopback = address.ip().is_loopback();
+    settings.access.allowed_host.push(host.to_lowercase());
+    if !settings.access.is_loopback && settings.access.api_key.is_none() {
+        tracing::warn!(
+            "this address is not loopback and there is no `--api-key`: anyone who reaches it can use the model"
+        );
     }
+
+    let mut terminations = Terminations::listen()?;
+    let app = Arc::new(App::new(settings));
+    let (stop, stopped) = oneshot::channel::<()>();
+    let server = tokio::spawn(server::serve(listener, app.clone(), async { stopped.await.unwrap_or(()) }));
+
+    tracing::info!("loading the model; until it is ready, http://{address} answers 503");
+    let options =
+        Options { max_running: args.max_running.get(), max_queue: args.max_queue, ..args.model.options() };
+    let loading = spawn_blocking(move || args.model.load(&options, "serve"));
+    tokio::select! {
+        runtime = loading => app.open(runtime??),
+        () = terminations.next() => return Ok(()),
+    }
+    tracing::info!("listening on http://{address}");
+
+    terminations.next().await;
+    let grace = Duration::from_secs(args.shutdown_grace.into());
+    tracing::info!("shutting down; open replies have {grace:?} to finish");
+    drop(stop);
+    let mut server = pin!(server);
+    let has_drained = tokio::select! {
+        _ = &mut server => true,
+        _ = timeout(grace, terminations.next()) => false,
+    };
+    spawn_blocking(move || app.close()).await?;
+    if !has_drained {
+        timeout(LAST_WORDS, server).await.ok();
+    }
+    Ok(())
 }
 
+/// SIGTERM and Ctrl-C. One that comes while nobody waits is kept.
+#[cfg(unix)]
 struct Terminations {
-    #[cfg(unix)]
-    sigterm: tokio::signal::unix::Signal,
+    terminate: tokio::signal::unix::Signal,
+    interrupt: tokio::signal::unix::Signal,
 }
 
+#[cfg(unix)]
 impl Terminations {
     fn listen() -> std::io::Result<Self> {
-        Ok(Self {
-            #[cfg(unix)]
-            sigterm: tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?,
-        })
+        use tokio::signal::unix::{SignalKind, signal};
+        Ok(Self { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
     }
 
     async fn next(&mut self) {
-        #[cfg(unix)]
-        let sigterm = self.sigterm.recv();
-        #[cfg(not(unix))]
-        let sigterm = std::future::pending::<()>();
         tokio::select! {
-            _ = sigterm => {}
-            _ = tokio::signal::ctrl_c() => {}
+            _ = self.terminate.recv() => {}
+            _ = self.interrupt.recv() => {}
         }
+    }
+}
+
+#[cfg(not(unix))]
+struct Terminations;
+
+#[cfg(not(unix))]
+impl Terminations {
+    fn listen() -> std::io::Result<Self> {
+        Ok(Self)
+    }
+
+    async fn next(&mut self) {
+        tokio::signal::ctrl_c().await.ok();
     }
 }

@@ -74,10 +74,6 @@ impl Engine {
         Ok(Self { commands, thread: Mutex::new(Some(thread)), config, pulse, metrics })
     }
 
-    pub fn submit(&self, job: Job) -> Result<()> {
-        self.submit_all(vec![job])
-    }
-
     /// Queues the choices of one request, all or none.
     pub fn submit_all(&self, jobs: Vec<Job>) -> Result<()> {
         if !self.is_alive() {

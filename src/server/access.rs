@@ -1,77 +1,114 @@
 //! Who may use the server.
 
-use std::sync::Arc;
+use std::net::IpAddr;
 
-use axum::extract::{Request, State};
-use axum::http::{HeaderMap, StatusCode, header};
-use axum::middleware::Next;
-use axum::response::Response;
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, HeaderValue, StatusCode, Uri, header};
 use subtle::ConstantTimeEq;
 use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, CorsLayer};
 
-use super::App;
-use super::error::ApiError;
+use super::error::{ApiError, Result};
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Access")]
 pub struct Access {
     /// Require this key on every route but /health
-    #[arg(long, value_name = "KEY", hide_env_values = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    #[arg(long, value_name = "KEY", hide_env_values = true, value_parser = parse_key)]
     pub api_key: Option<String>,
     /// Let web pages from these origins use the server, such as http://localhost:3000, or * for all
-    #[arg(long, value_name = "ORIGIN", value_delimiter = ',')]
+    #[arg(long, value_name = "ORIGIN", value_delimiter = ',', value_parser = parse_origin)]
     pub cors_origin: Vec<String>,
+    /// On loopback without a key, also answer to these host names, as a proxy may pass on, or * for all
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = parse_host)]
+    pub allowed_host: Vec<String>,
+    #[arg(skip)]
+    pub is_loopback: bool,
+}
+
+/// An environment file may leave a carriage return or spaces around it.
+fn parse_key(text: &str) -> std::result::Result<String, &'static str> {
+    match text.trim() {
+        "" => Err("the key is blank; give one, or leave the flag out"),
+        key => Ok(key.to_owned()),
+    }
+}
+
+fn parse_origin(text: &str) -> std::result::Result<String, &'static str> {
+    let origin = text.trim().trim_end_matches('/').to_lowercase();
+    let is_origin = |uri: Uri| uri.scheme().is_some() && uri.path() == "/" && !origin.contains(['*', '?']);
+    if matches!(origin.as_str(), "" | "*" | "null") || origin.parse().is_ok_and(is_origin) {
+        return Ok(origin);
+    }
+    Err("write a scheme, a host and any port, such as http://localhost:3000")
+}
+
+fn parse_host(text: &str) -> std::result::Result<String, &'static str> {
+    host_name(text.trim().as_bytes()).ok_or("write a host name, such as llm.example.com")
+}
+
+fn host_name(authority: &[u8]) -> Option<String> {
+    let authority = Authority::try_from(authority).ok()?;
+    Some(authority.host().trim_matches(['[', ']']).trim_end_matches('.').to_lowercase())
 }
 
 impl Access {
     pub fn cors(&self) -> CorsLayer {
         let access = self.clone();
-        let origins = AllowOrigin::predicate(move |origin, _| access.allows_origin(origin.as_bytes()));
         CorsLayer::new()
-            .allow_origin(origins)
+            .allow_origin(AllowOrigin::predicate(move |origin, _| access.allows_origin(origin)))
             .allow_methods(AllowMethods::mirror_request())
             .allow_headers(AllowHeaders::mirror_request())
     }
 
-    fn allows_origin(&self, origin: &[u8]) -> bool {
-        self.cors_origin
-            .iter()
-            .map(|allowed| allowed.trim().trim_end_matches('/'))
-            .any(|allowed| allowed == "*" || allowed.as_bytes().eq_ignore_ascii_case(origin))
+    pub fn check(&self, headers: &HeaderMap) -> Result<()> {
+        if let Some(key) = &self.api_key {
+            return check_key(key, headers);
+        }
+        // A browser names the page's origin on every POST, and we serve no page of our own.
+        if let Some(origin) = headers.get(header::ORIGIN).filter(|origin| !self.allows_origin(origin)) {
+            let message =
+                format!("pages from {origin:?} may not use this server; allow them with `--cors-origin`");
+            return Err(ApiError::new(StatusCode::FORBIDDEN, "origin_not_allowed", message));
+        }
+        if let Some(host) = headers.get(header::HOST).filter(|host| !self.allows_host(host)) {
+            let message =
+                format!("this server does not answer to {host:?}; add the name with `--allowed-host`");
+            return Err(ApiError::new(StatusCode::FORBIDDEN, "host_not_allowed", message));
+        }
+        Ok(())
     }
 
-    fn check(&self, headers: &HeaderMap) -> Result<(), ApiError> {
-        let Some(key) = &self.api_key else {
-            // A browser names the page's origin on every POST, and we serve no page of our own.
-            return match headers.get(header::ORIGIN) {
-                Some(origin) if !self.allows_origin(origin.as_bytes()) => {
-                    let message = format!(
-                        "pages from {origin:?} may not use this server; allow them with `--cors-origin`"
-                    );
-                    Err(ApiError::new(StatusCode::FORBIDDEN, "origin_not_allowed", message))
-                }
-                _ => Ok(()),
-            };
-        };
-        let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
-        let bearer = text("authorization")
-            .and_then(|value| value.split_once(' '))
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-        // Hashes, so that the time does not depend on the key's length either.
-        let digest = |key: &str| *blake3::hash(key.trim().as_bytes()).as_bytes();
-        let mut offered = bearer.map(|(_, key)| key).into_iter().chain(text("x-api-key"));
-        let message =
-            "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`";
-        offered
-            .any(|offered| digest(offered).ct_eq(&digest(key)).into())
-            .then_some(())
-            .ok_or_else(|| ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message))
+    fn allows_origin(&self, origin: &HeaderValue) -> bool {
+        let matches =
+            |allowed: &String| allowed == "*" || allowed.as_bytes().eq_ignore_ascii_case(origin.as_bytes());
+        self.cors_origin.iter().any(matches)
+    }
+
+    /// A web page can point a public name of its own at loopback. It cannot own an address or a reserved name.
+    fn allows_host(&self, host: &HeaderValue) -> bool {
+        if !self.is_loopback {
+            return true;
+        }
+        let Some(name) = host_name(host.as_bytes()) else { return false };
+        let is_reserved = matches!(name.rsplit('.').next(), Some("localhost" | "internal"));
+        let is_listed = self.allowed_host.iter().any(|allowed| allowed == "*" || *allowed == name);
+        is_reserved || is_listed || name.parse::<IpAddr>().is_ok()
     }
 }
 
-pub async fn guard(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
-    match app.access.check(request.headers()) {
-        Err(error) if request.uri().path() != "/health" => error.respond(request.uri().path()),
-        _ => next.run(request).await,
+fn check_key(key: &str, headers: &HeaderMap) -> Result<()> {
+    let text = |name| str::from_utf8(headers.get(name)?.as_bytes()).ok();
+    let bearer = text("authorization")
+        .and_then(|value| value.split_once(' '))
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+        .map(|(_, token)| token);
+    // Hashes, so that the time does not depend on the key's length either.
+    let digest = |key: &str| *blake3::hash(key.trim().as_bytes()).as_bytes();
+    let mut offered = bearer.into_iter().chain(text("x-api-key"));
+    if offered.any(|offered| digest(offered).ct_eq(&digest(key)).into()) {
+        return Ok(());
     }
+    let message =
+        "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`";
+    Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message))
 }

@@ -1,167 +1,197 @@
 //! OpenAI's `/v1/chat/completions`.
 
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::answer::{Answer, Choice, Protocol, merged, now, report};
-use super::error::ApiError;
+use super::app::App;
+use super::blocks::{Block, Blocks, Call, Kind, Step};
+use super::envelope::{Envelope, finish_reason};
+use super::error::{ApiError, Result};
 use super::field::Field;
-use super::{App, messages, settings};
-use crate::{ChatRequest, Event, Finish, Result, TokenLogprob};
+use super::json::{Raw, extended, merged, raw};
+use super::messages::{self, History};
+use super::plan::{Plan, Work};
+use super::protocol::{Frames, Protocol, logprob_json};
+use super::request::Reading;
+use super::sampling;
+use super::tools::{Form, custom_input};
+use crate::{Event, Reply};
 
-pub fn parse(app: &App, body: &Field) -> Result<ChatRequest> {
-    let mut request = settings::chat_request(body)?;
-    for (index, message) in body.get("messages").items()?.iter().enumerate() {
-        messages::append(&mut request.messages, index, messages::message(message)?);
+pub fn read(app: &App, body: &Field) -> Result<Reading> {
+    let mut history = History::default();
+    for (index, field) in body.get("messages").items()?.iter().enumerate() {
+        for message in messages::message(field)? {
+            history.push(index, message, &field.get("content"));
+        }
     }
-    request.tools = messages::tools(&body.get("tools"))?;
-    request.tool_choice = settings::tool_choice(&body.get("tool_choice"))?;
-    request.response_schema = settings::response_schema(body.get("response_format"))?;
-    request.omit_generation_prompt = body.get("add_generation_prompt").flag()? == Some(false);
-    let alternatives = body.get("top_logprobs").count()?;
-    request.sampling.logprobs = body.get("logprobs").is_set()?.then_some(alternatives.unwrap_or(0));
-    app.limits.check_chat(&request)?;
-    Ok(request)
+    let mut reading = Reading::new(app, body, history, &[])?;
+    reading.request.omit_generation_prompt = body.get("add_generation_prompt").flag()? == Some(false);
+    reading.request.sampling.logprobs = sampling::logprobs(body, body.get("logprobs").is_set()?)?;
+    Ok(reading)
 }
 
-pub fn create(app: &App, body: &Field) -> Result<Answer> {
-    let (request, count) = (parse(app, body)?, app.limits.choices(body.get("n").count()?, 1)?);
-    if request.omit_generation_prompt && !request.continue_final_message {
+pub fn create(app: &App, body: &Field) -> Result<Plan> {
+    let mut reading = read(app, body)?;
+    if reading.request.omit_generation_prompt && !reading.request.continue_final_message {
         return Err(body
             .get("add_generation_prompt")
             .invalid("can be false only with `continue_final_message`"));
     }
-    let protocol =
-        Box::new(Chat { envelope: Envelope::new(app, body, "chatcmpl", count)?, calls: vec![0; count] });
-    let is_streamed = body.get("stream").is_set()?;
-    Ok(Answer::Replies { streams: app.runtime.chat_choices(request, count)?.1, protocol, is_streamed })
-}
-
-pub fn render(app: &App, body: &Field) -> Result<Answer> {
-    Ok(Answer::Json(json!({"token_ids": app.runtime.render(parse(app, body)?)?.tokens})))
-}
-
-/// What the chat and completions routes put around their choices.
-pub struct Envelope {
-    head: Value,
-    has_usage_chunk: bool,
-    choices_per_prompt: usize,
-}
-
-impl Envelope {
-    pub fn new(app: &App, body: &Field, prefix: &str, choices_per_prompt: usize) -> Result<Self> {
-        let head = json!({"id": format!("{prefix}-{}", crate::random_id()), "created": now(), "model": app.model_name(body)});
-        Ok(Self {
-            head,
-            has_usage_chunk: body.get("stream_options").get("include_usage").is_set()?,
-            choices_per_prompt,
-        })
+    if body.get("store").is_set()? {
+        body.get("store").warn("has no effect: only /v1/responses stores replies");
     }
+    // A client of the older `functions` reads one `function_call`.
+    let is_legacy = body.value["tools"].is_null() && !body.value["functions"].is_null();
+    reading.request.single_tool_call |= is_legacy;
 
-    pub fn wrap(&self, object: &str, choices: Vec<Value>) -> Value {
-        merged(self.head.clone(), json!({"object": object, "choices": choices}))
-    }
+    let count = app.settings.limits.choices(&body.get("n"), 1)?;
+    let object = if body.get("stream").is_set()? { "chat.completion.chunk" } else { "chat.completion" };
+    let choice = |index| Choice {
+        index,
+        is_legacy,
+        blocks: reading.blocks(),
+        opened_calls: 0,
+        calls: Vec::new(),
+        logprobs: Vec::new(),
+        whole: None,
+    };
+    let chat = Chat {
+        envelope: Envelope::new(app, body, "chatcmpl-", object, count, 1)?,
+        choices: (0..count).map(choice).collect(),
+    };
+    Plan::replies(app, body, Work::Chat(Box::new(reading.request), count), chat)
+}
 
-    /// The chunk for one choice. The stream's last chunk also carries the summary.
-    pub fn chunks(&self, object: &str, choice: Value, choices: &[Choice]) -> Vec<Value> {
-        let chunk = self.wrap(object, vec![choice]);
-        match self.summary(choices) {
-            None => vec![chunk],
-            Some(summary) if self.has_usage_chunk => {
-                vec![chunk, merged(self.wrap(object, Vec::new()), summary)]
-            }
-            Some(summary) => vec![merged(chunk, summary)],
+struct Choice {
+    index: usize,
+    is_legacy: bool,
+    blocks: Blocks,
+    opened_calls: usize,
+    /// The complete ones.
+    calls: Vec<Value>,
+    /// When streaming, those that have not gone out yet.
+    logprobs: Vec<Raw>,
+    whole: Option<Raw>,
+}
+
+fn call_json(call: &Call, arguments: &str) -> Value {
+    let name = &call.shape.name;
+    match call.shape.form {
+        Form::Custom => {
+            json!({"id": call.id, "type": "custom", "custom": {"name": name, "input": custom_input(arguments)}})
         }
-    }
-
-    /// Usage and the report, once every choice has ended. Each prompt counts once.
-    pub fn summary(&self, choices: &[Choice]) -> Option<Value> {
-        let replies: Vec<_> = choices.iter().map(|choice| choice.reply.as_ref()).collect::<Option<_>>()?;
-        let (prompts, usages) =
-            (replies.iter().step_by(self.choices_per_prompt), replies.iter().map(|reply| reply.usage));
-        let prompt: usize = prompts.clone().map(|reply| reply.usage.prompt_tokens).sum();
-        let completion: usize = usages.clone().map(|usage| usage.completion_tokens).sum();
-        let usage = json!({
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": prompts.map(|reply| reply.usage.cached_tokens).sum::<usize>()},
-            "completion_tokens_details": {"reasoning_tokens": usages.map(|usage| usage.reasoning_tokens).sum::<usize>()},
-        });
-        Some(merged(json!({"usage": usage}), report(replies[0])))
+        _ => json!({"id": call.id, "type": "function", "function": {"name": name, "arguments": arguments}}),
     }
 }
 
 impl Choice {
-    pub fn finish_reason(&self) -> Option<&'static str> {
-        self.reply.as_ref().map(|reply| match reply.finish {
-            Finish::Stop | Finish::StopString(_) => "stop",
-            Finish::ToolCalls => "tool_calls",
-            Finish::Length => "length",
-        })
+    /// What a stream sends for this step, if anything. A custom call goes out in one piece, at its end.
+    fn delta(&mut self, step: Step) -> Option<Value> {
+        let is_custom = |call: &Call| call.shape.form == Form::Custom;
+        let piece = match step {
+            Step::Delta(Kind::Reasoning, text) => return Some(json!({"reasoning_content": text})),
+            Step::Delta(Kind::Text, text) => return Some(json!({"content": text})),
+            Step::Open(Kind::Call(call)) => {
+                self.opened_calls += 1;
+                (!is_custom(&call)).then(|| call_json(&call, ""))?
+            }
+            Step::Delta(Kind::Call(call), text) if !is_custom(&call) => {
+                json!({"function": {"arguments": text}})
+            }
+            Step::Close { block: Block { kind: Kind::Call(call), text }, is_complete: true } => {
+                self.calls.push(call_json(&call, &text));
+                self.calls.last().filter(|_| is_custom(&call))?.clone()
+            }
+            _ => return None,
+        };
+        if self.is_legacy {
+            return Some(json!({"function_call": piece["function"]}));
+        }
+        Some(json!({"tool_calls": [merged(json!({"index": self.opened_calls - 1}), piece)]}))
+    }
+
+    fn message(&mut self, reply: &Reply) -> Value {
+        let mut message = messages::to_json(&reply.message);
+        if let Some(fields) = message.as_object_mut()
+            && let Some(first) = self.calls.first()
+        {
+            if self.is_legacy {
+                fields.shift_remove("tool_calls");
+                fields.insert("function_call".into(), first["function"].clone());
+            } else {
+                fields.insert("tool_calls".into(), std::mem::take(&mut self.calls).into());
+            }
+        }
+        message
+    }
+
+    /// `length` is the protocol's one way to say that a call is not whole.
+    fn finish_reason(&self, reply: &Reply) -> &'static str {
+        match finish_reason(&reply.finish) {
+            _ if self.blocks.has_broken_call() => "length",
+            "tool_calls" if self.is_legacy => "function_call",
+            reason => reason,
+        }
+    }
+
+    fn json(&mut self, key: &str, body: Value, finish_reason: Option<&str>) -> Raw {
+        let logprobs = if self.logprobs.is_empty() {
+            RawValue::NULL.to_owned()
+        } else {
+            let list = raw(&std::mem::take(&mut self.logprobs));
+            extended(&Value::Null, &[("content", &list)])
+        };
+        let fields = json!({"index": self.index, key: body, "finish_reason": finish_reason});
+        extended(&fields, &[("logprobs", &logprobs)])
     }
 }
 
 struct Chat {
     envelope: Envelope,
-    /// For each choice, the calls that have started.
-    calls: Vec<usize>,
+    choices: Vec<Choice>,
 }
-
-fn choice_json(index: usize, key: &str, body: Value, choice: &mut Choice) -> Value {
-    let entry = |token: &TokenLogprob| json!({"token": String::from_utf8_lossy(&token.bytes), "logprob": token.logprob, "bytes": token.bytes});
-    let with_alternatives = |token: TokenLogprob| {
-        merged(
-            entry(&token),
-            json!({"top_logprobs": token.alternatives.iter().map(entry).collect::<Vec<_>>()}),
-        )
-    };
-    let logprobs: Vec<Value> = choice.logprobs.drain(..).map(with_alternatives).collect();
-    let logprobs = (!logprobs.is_empty()).then(|| json!({"content": logprobs}));
-    json!({"index": index, key: body, "logprobs": logprobs, "finish_reason": choice.finish_reason()})
-}
-
-const CHUNK: &str = "chat.completion.chunk";
 
 impl Protocol for Chat {
-    fn names_events(&self) -> bool {
-        false
+    fn open(&mut self, _: usize, out: &mut Frames) {
+        for choice in &mut self.choices {
+            self.envelope
+                .chunk(&choice.json("delta", json!({"role": "assistant", "content": ""}), None), out);
+        }
     }
 
-    fn opening(&mut self, choices: usize) -> Vec<Value> {
-        let first = |index| {
-            choice_json(index, "delta", json!({"role": "assistant", "content": ""}), &mut Choice::default())
-        };
-        (0..choices).map(|index| self.envelope.wrap(CHUNK, vec![first(index)])).collect()
-    }
-
-    fn chunks(&mut self, index: usize, event: &Event, choices: &mut [Choice]) -> Vec<Value> {
-        let calls = &mut self.calls[index];
-        let delta = match event {
-            Event::Reasoning(text) => json!({"reasoning_content": text}),
-            Event::Content(text) => json!({"content": text}),
-            Event::CallStart { id, name } => {
-                *calls += 1;
-                json!({"tool_calls": [{"index": *calls - 1, "id": id, "type": "function", "function": {"name": name, "arguments": ""}}]})
+    fn event(&mut self, index: usize, event: Event, out: &mut Frames) {
+        let choice = &mut self.choices[index];
+        for step in choice.blocks.push(&event) {
+            if let Some(delta) = choice.delta(step).filter(|_| out.is_streamed()) {
+                self.envelope.chunk(&choice.json("delta", delta, None), out);
             }
-            Event::CallArguments(text) => {
-                json!({"tool_calls": [{"index": *calls - 1, "function": {"arguments": text}}]})
+        }
+        match event {
+            Event::Logprob(token) => choice.logprobs.push(logprob_json(&token)),
+            Event::Done(reply) => {
+                self.envelope.count(index, &reply.usage);
+                let reason = Some(choice.finish_reason(&reply));
+                if out.is_streamed() {
+                    self.envelope.last_chunk(choice.json("delta", json!({}), reason), out);
+                } else {
+                    let message = choice.message(&reply);
+                    choice.whole = Some(choice.json("message", message, reason));
+                }
             }
-            Event::Done(_) => json!({}),
-            Event::CallEnd | Event::Logprob(_) => return Vec::new(),
-        };
-        self.envelope.chunks(CHUNK, choice_json(index, "delta", delta, &mut choices[index]), choices)
+            _ => {}
+        }
     }
 
-    fn failure(&mut self, error: &ApiError) -> Value {
-        error.openai()
+    fn close(&mut self, report: Value, out: &mut Frames) {
+        self.envelope.close(report, out);
     }
 
-    fn whole(&mut self, choices: &mut [Choice]) -> Value {
-        let json = |(index, choice): (usize, &mut Choice)| {
-            let message = choice.reply.as_ref().map(|reply| messages::to_json(&reply.message));
-            choice_json(index, "message", message.unwrap_or_default(), choice)
-        };
-        let body = self.envelope.wrap("chat.completion", choices.iter_mut().enumerate().map(json).collect());
-        merged(body, self.envelope.summary(choices).unwrap_or_default())
+    fn whole(&mut self, report: Value) -> Raw {
+        let choices = self.choices.drain(..).filter_map(|choice| choice.whole).collect();
+        self.envelope.whole(choices, report)
+    }
+
+    fn fail(&mut self, error: &ApiError, out: &mut Frames) {
+        self.envelope.fail(error, out);
     }
 }

@@ -1,165 +1,173 @@
-//! Raw prompts: OpenAI's `/v1/completions`, and `/tokenize`.
+//! Raw prompts: OpenAI's `/v1/completions`.
 
 use serde_json::{Map, Value, json};
 
-use super::answer::{Answer, Choice, Protocol, merged};
-use super::chat::{self, Envelope};
-use super::error::ApiError;
+use super::app::App;
+use super::envelope::{Envelope, finish_reason};
+use super::error::{ApiError, Result};
 use super::field::Field;
-use super::{App, settings};
-use crate::{Event, Result};
+use super::format::Constraint;
+use super::json::{Raw, extended, raw};
+use super::plan::{Plan, Work};
+use super::protocol::{Frames, Protocol};
+use super::{sampling, tokens};
+use crate::{CompletionRequest, Event, Runtime, TokenLogprob};
 
-const OBJECT: &str = "text_completion";
 /// As at OpenAI.
 const DEFAULT_MAX_TOKENS: usize = 16;
 
-fn prompt_tokens(app: &App, prompt: &Field, body: &Field) -> Result<Vec<u32>> {
-    let id = |id: &Value| id.as_u64().and_then(|id| u32::try_from(id).ok());
-    let tokens = match prompt.value {
-        Value::String(text) => Some(app.runtime.tokenize_salted(text, body.get("cache_salt").text()?)?),
-        Value::Array(ids) => ids.iter().map(id).collect(),
-        _ => None,
-    };
-    let tokens = tokens.ok_or_else(|| prompt.invalid("must be text or a list of token ids"))?;
-    app.runtime.check_tokens(&tokens).map(|()| tokens)
-}
+pub fn create(app: &App, body: &Field) -> Result<Plan> {
+    refuse_what_needs_chat(body)?;
+    let prompt = body.get("prompt");
+    let is_batch = prompt.value[0].is_string() || prompt.value[0].is_array();
+    let prompts = if is_batch { prompt.items()? } else { vec![prompt] };
+    let echoes = body.get("echo").is_set()?;
 
-pub fn tokenize(app: &App, body: &Field) -> Result<Answer> {
-    let (tokens, text) = if body.get("messages").is_present() {
-        app.runtime.render(chat::parse(app, body)?).map(|prompt| (prompt.tokens, prompt.text))?
-    } else {
-        let tokens = prompt_tokens(app, &body.first_of(&["prompt", "content"]), body)?;
-        let text = app.runtime.chat.renderer.encoder.decode(&tokens);
-        (tokens, text)
+    let mut request = CompletionRequest::default();
+    request.choices = app.settings.limits.choices(&body.get("n"), prompts.len())?;
+    request.cache_salt = body.get("cache_salt").text()?.map(str::to_owned);
+    request.sampling = sampling::read(body, &app.settings.limits)?;
+    if !body.first_of(&sampling::MAX_TOKENS).is_present() {
+        request.sampling.max_tokens = Some(DEFAULT_MAX_TOKENS);
+    }
+    let logprobs = body.get("logprobs");
+    request.sampling.logprobs = match logprobs.value.as_bool() {
+        Some(are_wanted) => sampling::logprobs(body, are_wanted)?,
+        None => logprobs.count()?,
     };
-    Ok(Answer::Json(
-        json!({"count": tokens.len(), "max_model_len": app.runtime.context_length(), "tokens": tokens, "prompt": text}),
-    ))
-}
+    request.scores_prompt = echoes && request.sampling.logprobs.is_some();
 
-pub fn create(app: &App, body: &Field) -> Result<Answer> {
-    let (prompt, mut sampling) = (body.get("prompt"), settings::sampling(body)?);
-    let prompts = if prompt.value[0].is_string() || prompt.value[0].is_array() {
-        prompt.items()?
-    } else {
-        vec![prompt]
-    };
-    let (count, echoes) =
-        (app.limits.choices(body.get("n").count()?, prompts.len())?, body.get("echo").is_set()?);
-    sampling.logprobs = body
-        .get("logprobs")
-        .value
-        .as_bool()
-        .map_or_else(|| body.get("logprobs").count(), |wanted| Ok(wanted.then_some(0)))?;
-    if !body.first_of(&["max_tokens", "max_completion_tokens"]).is_present() {
-        sampling.max_tokens = Some(DEFAULT_MAX_TOKENS);
-    }
-    if body.get("suffix").text()?.is_some_and(|suffix| !suffix.is_empty()) {
-        return Err(body
-            .get("suffix")
-            .invalid("is not supported; write the model's own fill-in markers in the prompt"));
-    }
-    app.limits.check_sampling(&sampling)?;
-    let (envelope, is_streamed) = (Envelope::new(app, body, "cmpl", count)?, body.get("stream").is_set()?);
-    let (mut streams, mut texts, scores_prompt) =
-        (Vec::new(), Vec::new(), echoes && sampling.logprobs.is_some());
+    let runtime = app.runtime()?;
+    let mut choices = Vec::new();
     for prompt in &prompts {
-        let (tokens, encoder) = (prompt_tokens(app, prompt, body)?, &app.runtime.chat.renderer.encoder);
-        for choice in 0..count {
-            streams.push(app.runtime.complete_choice(
-                &tokens,
-                &sampling,
-                body.get("cache_salt").text()?,
-                scores_prompt,
-                choice,
-            )?);
-            let echo = if echoes { encoder.decode(&tokens) } else { String::new() };
-            texts.push(Text {
-                echo,
-                unscored: scores_prompt.then(|| (tokens[0], encoder.decode(&tokens[..1]))),
-                offset: 0,
-            });
+        let tokens = tokens::prompt(app, prompt, body)?;
+        // A prompt past the context is refused when the replies start, and must not be copied for each before.
+        let is_too_long = tokens.len() >= runtime.context_length();
+        let echoed = if echoes && !is_too_long { &tokens[..] } else { &[] };
+        let choice = Choice::new(runtime, echoed, request.scores_prompt)?;
+        choices.extend(std::iter::repeat_n(choice, request.choices));
+        request.prompts.push(tokens);
+        if is_too_long {
+            break;
         }
     }
-    Ok(Answer::Replies { streams, protocol: Box::new(Completions { envelope, texts }), is_streamed })
+    let envelope = Envelope::new(app, body, "cmpl-", "text_completion", request.choices, prompts.len())?;
+    Plan::replies(app, body, Work::Completion(Box::new(request)), Completions { envelope, choices })
 }
 
-/// What one choice has yet to send of its prompt.
-struct Text {
-    echo: String,
-    /// The prompt's first token, which nothing precedes.
-    unscored: Option<(u32, String)>,
+fn refuse_what_needs_chat(body: &Field) -> Result<()> {
+    let suffix = body.get("suffix");
+    if !suffix.text_or_empty()?.is_empty() {
+        return Err(suffix.invalid("is not supported; write the model's own fill-in markers in the prompt"));
+    }
+    match Constraint::find(body)? {
+        Some(constraint) => Err(constraint.field.invalid("is not supported here; use /v1/chat/completions")),
+        None => Ok(()),
+    }
+}
+
+/// One entry in each list for each token.
+#[derive(Clone, Default, serde::Serialize)]
+struct Logprobs {
+    token_ids: Vec<u32>,
+    tokens: Vec<String>,
+    token_logprobs: Vec<Option<f64>>,
+    top_logprobs: Vec<Option<Raw>>,
+    text_offset: Vec<usize>,
+}
+
+/// What one choice has yet to send.
+#[derive(Clone, Default)]
+struct Choice {
+    text: String,
+    logprobs: Logprobs,
     /// In characters, of the next token.
     offset: usize,
+    whole: Option<Raw>,
 }
 
-impl Text {
-    fn json(&mut self, index: usize, text: &str, choice: &mut Choice) -> Value {
-        let spelled = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        let scored = choice.logprobs.drain(..).map(|token| {
-            // Reversed, so that of tokens that read alike the likeliest stays.
-            let best: Map<_, _> = token
-                .alternatives
-                .iter()
-                .chain(token.alternatives.iter().rev())
-                .map(|other| (spelled(&other.bytes), other.logprob.into()))
-                .collect();
-            (token.token, spelled(&token.bytes), json!(token.logprob), json!(best))
-        });
-        let mut columns: [Vec<Value>; 5] = Default::default();
-        for (id, token, logprob, best) in self
-            .unscored
-            .take()
-            .map(|(id, token)| (id, token, Value::Null, Value::Null))
-            .into_iter()
-            .chain(scored)
-        {
-            let offset = self.offset;
-            self.offset += token.chars().count();
-            columns
-                .iter_mut()
-                .zip([id.into(), token.into(), logprob, best, offset.into()])
-                .for_each(|(column, value)| column.push(value));
+fn spelled(token: &TokenLogprob) -> String {
+    String::from_utf8_lossy(&token.bytes).into_owned()
+}
+
+impl Choice {
+    fn new(runtime: &Runtime, echoed: &[u32], is_scored: bool) -> Result<Self> {
+        let mut choice = Self { text: runtime.detokenize(echoed)?, ..Self::default() };
+        // Nothing precedes the first token, so it has no score.
+        if let Some(&first) = echoed.first().filter(|_| is_scored) {
+            choice.add_token(first, runtime.detokenize(&[first])?, None, None);
         }
-        let [ids, tokens, logprobs, best, offsets] = columns;
-        let logprobs = (!ids.is_empty()).then(|| json!({"token_ids": ids, "tokens": tokens, "token_logprobs": logprobs, "top_logprobs": best, "text_offset": offsets}));
-        json!({"index": index, "text": std::mem::take(&mut self.echo) + text, "logprobs": logprobs, "finish_reason": choice.finish_reason()})
+        Ok(choice)
+    }
+
+    fn add_token(&mut self, id: u32, text: String, logprob: Option<f64>, best: Option<Raw>) {
+        self.logprobs.text_offset.push(self.offset);
+        self.offset += text.chars().count();
+        self.logprobs.token_ids.push(id);
+        self.logprobs.tokens.push(text);
+        self.logprobs.token_logprobs.push(logprob);
+        self.logprobs.top_logprobs.push(best);
+    }
+
+    fn add_scored(&mut self, token: &TokenLogprob) {
+        let mut best = Map::new();
+        for other in &token.alternatives {
+            // Of tokens that read alike, the likeliest stays.
+            best.entry(spelled(other)).or_insert(other.logprob.into());
+        }
+        self.add_token(token.token, spelled(token), Some(token.logprob.into()), Some(raw(&best)));
+    }
+
+    fn take_json(&mut self, index: usize, finish_reason: Option<&str>) -> Raw {
+        let logprobs =
+            Some(std::mem::take(&mut self.logprobs)).filter(|logprobs| !logprobs.tokens.is_empty());
+        let fields =
+            json!({"index": index, "text": std::mem::take(&mut self.text), "finish_reason": finish_reason});
+        extended(&fields, &[("logprobs", &raw(&logprobs))])
     }
 }
 
 struct Completions {
     envelope: Envelope,
-    texts: Vec<Text>,
+    choices: Vec<Choice>,
 }
 
 impl Protocol for Completions {
-    fn names_events(&self) -> bool {
-        false
+    fn open(&mut self, _: usize, _: &mut Frames) {}
+
+    fn event(&mut self, index: usize, event: Event, out: &mut Frames) {
+        let choice = &mut self.choices[index];
+        match event {
+            Event::Logprob(token) => choice.add_scored(&token),
+            Event::Content(text) => {
+                choice.text += &text;
+                if out.is_streamed() {
+                    self.envelope.chunk(&choice.take_json(index, None), out);
+                }
+            }
+            Event::Done(reply) => {
+                self.envelope.count(index, &reply.usage);
+                let json = choice.take_json(index, Some(finish_reason(&reply.finish)));
+                if out.is_streamed() {
+                    self.envelope.last_chunk(json, out);
+                } else {
+                    choice.whole = Some(json);
+                }
+            }
+            _ => {}
+        }
     }
 
-    fn opening(&mut self, _: usize) -> Vec<Value> {
-        Vec::new()
+    fn close(&mut self, report: Value, out: &mut Frames) {
+        self.envelope.close(report, out);
     }
 
-    fn chunks(&mut self, index: usize, event: &Event, choices: &mut [Choice]) -> Vec<Value> {
-        let text = match event {
-            Event::Content(text) => text,
-            Event::Done(_) => "",
-            _ => return Vec::new(),
-        };
-        self.envelope.chunks(OBJECT, self.texts[index].json(index, text, &mut choices[index]), choices)
+    fn whole(&mut self, report: Value) -> Raw {
+        let choices = self.choices.drain(..).filter_map(|choice| choice.whole).collect();
+        self.envelope.whole(choices, report)
     }
 
-    fn failure(&mut self, error: &ApiError) -> Value {
-        error.openai()
-    }
-
-    fn whole(&mut self, choices: &mut [Choice]) -> Value {
-        let json = |(index, choice): (usize, &mut Choice)| {
-            let text = choice.reply.as_ref().map(|reply| reply.message.content.clone());
-            self.texts[index].json(index, &text.unwrap_or_default(), choice)
-        };
-        let body = self.envelope.wrap(OBJECT, choices.iter_mut().enumerate().map(json).collect());
-        merged(body, self.envelope.summary(choices).unwrap_or_default())
+    fn fail(&mut self, error: &ApiError, out: &mut Frames) {
+        self.envelope.fail(error, out);
     }
 }

@@ -1,5 +1,7 @@
 //! Errors on the wire, in OpenAI's shape or Anthropic's.
 
+use std::fmt::Display;
+
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -7,6 +9,12 @@ use serde_json::{Value, json};
 
 use crate::Error;
 
+pub const IMAGE_IS_UNREADABLE: &str = "image_not_supported";
+
+pub type Result<T> = std::result::Result<T, ApiError>;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
 pub struct ApiError {
     pub status: StatusCode,
     pub message: String,
@@ -16,24 +24,31 @@ pub struct ApiError {
 
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
-        let (status, code, param) = match &error {
-            Error::InvalidRequest { param, .. } => {
-                (StatusCode::BAD_REQUEST, "invalid_request", Some(param.as_str()))
-            }
-            Error::PromptTooLong { .. } => {
-                (StatusCode::BAD_REQUEST, "context_length_exceeded", Some("messages"))
-            }
-            Error::Busy => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded", None),
-            Error::Stopped => (StatusCode::SERVICE_UNAVAILABLE, "engine_stopped", None),
-            Error::Load(_) | Error::Compute(_) => (StatusCode::INTERNAL_SERVER_ERROR, "server_error", None),
-        };
-        Self { param: param.map(str::to_owned), ..Self::new(status, code, &error) }
+        match &error {
+            Error::InvalidRequest { param, problem, .. } => Self::invalid(param, problem),
+            Error::PromptTooLong { .. } => Self {
+                param: Some("messages".into()),
+                ..Self::new(StatusCode::BAD_REQUEST, "context_length_exceeded", error)
+            },
+            Error::Busy => Self::new(StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded", error),
+            Error::Stopped => Self::new(StatusCode::SERVICE_UNAVAILABLE, "engine_stopped", error),
+            _ => Self::internal(error),
+        }
     }
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl ToString) -> Self {
         Self { status, code, message: message.to_string(), param: None }
+    }
+
+    pub fn invalid(param: &str, problem: impl Display) -> Self {
+        let message = format!("`{param}` {problem}");
+        Self { param: Some(param.into()), ..Self::new(StatusCode::BAD_REQUEST, "invalid_request", message) }
+    }
+
+    pub fn internal(cause: impl ToString) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "server_error", cause)
     }
 
     /// The names that both protocols use, or understand.
@@ -54,16 +69,26 @@ impl ApiError {
     }
 
     pub fn anthropic(&self) -> Value {
-        json!({"type": "error", "error": {"type": self.kind(), "message": self.message}})
+        // For exactly these words Claude Code drops the image. For any others it sends it again in every request.
+        let is_image = self.code == IMAGE_IS_UNREADABLE;
+        let message = if is_image { "ruminate does not support image input." } else { &self.message };
+        json!({"type": "error", "error": {"type": self.kind(), "message": message}})
     }
 
     /// In the shape that a client of `path` expects.
     pub fn respond(&self, path: &str) -> Response {
         let body = if path.starts_with("/v1/messages") { self.anthropic() } else { self.openai() };
         let mut response = (self.status, Json(body)).into_response();
-        if self.status == StatusCode::TOO_MANY_REQUESTS {
+        if matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
         }
         response
+    }
+}
+
+/// For the routes that have OpenAI's shape only.
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        self.respond("")
     }
 }

@@ -1,30 +1,131 @@
 //! Reads a request's JSON, so that every error names the field. `null` is the same as absent.
+//!
+//! Invariant: no setting is ignored in silence. Reading a field notes its path, and each setting that nothing
+//! read becomes a warning in the reply.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::fmt::Display;
 
 use serde_json::Value;
 
-use crate::{Error, Result};
+use super::error::{ApiError, Result};
+
+const MAX_WARNINGS: usize = 32;
+/// Objects whose keys are settings too.
+const GROUPS: [&str; 7] = [
+    "context_management",
+    "output_config",
+    "reasoning",
+    "stream_options",
+    "structured_outputs",
+    "text",
+    "thinking",
+];
+/// Names for a request, and hints for a hosted service's billing and cache. They ask nothing of a reply.
+const LABELS: [&str; 11] = [
+    "cache_control",
+    "client_metadata",
+    "metadata",
+    "model",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "request_id",
+    "safety_identifier",
+    "service_tier",
+    "user",
+    "user_id",
+];
+
+/// A part of a request that was not obeyed.
+#[derive(Debug, serde::Serialize)]
+pub struct Warning {
+    param: String,
+    message: String,
+}
+
+/// What was learnt while one body was read.
+#[derive(Default)]
+pub struct Notes {
+    read: RefCell<HashSet<String>>,
+    warnings: RefCell<Vec<Warning>>,
+}
+
+impl Notes {
+    pub fn body<'a>(&'a self, value: &'a Value) -> Field<'a> {
+        Field { value, path: String::new(), notes: Some(self) }
+    }
+
+    pub fn into_warnings(self, body: &Value) -> Vec<Warning> {
+        self.warn_of_unread("", body);
+        self.warnings.into_inner()
+    }
+
+    fn warn_of_unread(&self, prefix: &str, object: &Value) {
+        for (key, value) in object.as_object().into_iter().flatten() {
+            let path = format!("{prefix}{key:.64}");
+            if value.is_null() || LABELS.contains(&path.as_str()) {
+                continue;
+            }
+            if !self.read.borrow().contains(&path) {
+                self.warn(&path, "has no effect here");
+            } else if GROUPS.contains(&path.as_str()) {
+                self.warn_of_unread(&format!("{path}."), value);
+            }
+        }
+    }
+
+    fn warn(&self, param: &str, problem: impl Display) {
+        let mut warnings = self.warnings.borrow_mut();
+        if warnings.len() < MAX_WARNINGS {
+            warnings.push(Warning { param: param.to_owned(), message: format!("`{param}` {problem}") });
+        }
+    }
+}
+
+/// One line for the log, in which a client's text cannot start another.
+pub fn log_warnings(warnings: &[Warning]) {
+    if !warnings.is_empty() {
+        let messages: Vec<&str> = warnings.iter().map(|warning| warning.message.as_str()).collect();
+        tracing::info!(target: "requests", "not obeyed: {}", messages.join("; ").escape_debug());
+    }
+}
 
 #[derive(Clone)]
 pub struct Field<'a> {
     pub value: &'a Value,
     path: String,
+    notes: Option<&'a Notes>,
 }
 
 impl<'a> Field<'a> {
     pub fn new(value: &'a Value, path: impl Into<String>) -> Self {
-        Self { value, path: path.into() }
+        Self { value, path: path.into(), notes: None }
+    }
+
+    /// Another value, read as if it stood in this place.
+    pub fn replaced_by(&self, value: &'a Value) -> Self {
+        Self { value, ..self.clone() }
     }
 
     pub fn get(&self, key: &str) -> Self {
-        Self::new(
-            &self.value[key],
-            if self.path.is_empty() { key.to_owned() } else { format!("{}.{key}", self.path) },
-        )
+        let path = if self.path.is_empty() { key.to_owned() } else { format!("{}.{key}", self.path) };
+        let is_in_list = path.contains('[');
+        if let Some(notes) = self.notes.filter(|_| !is_in_list) {
+            notes.read.borrow_mut().insert(path.clone());
+        }
+        Self { value: &self.value[key], path, notes: self.notes }
     }
 
     /// The first of these keys that is present, or else the first.
     pub fn first_of(&self, keys: &[&str]) -> Self {
-        self.get(keys.iter().find(|&&key| !self.value[key].is_null()).unwrap_or(&keys[0]))
+        let present = keys.iter().find(|&&key| !self.value[key].is_null());
+        self.get(present.unwrap_or(&keys[0]))
+    }
+
+    /// What is under `key`, where one protocol nests what another writes in place.
+    pub fn nested_or_self(&self, key: &str) -> Self {
+        if self.value[key].is_object() { self.get(key) } else { self.clone() }
     }
 
     pub fn path(&self) -> &str {
@@ -35,14 +136,22 @@ impl<'a> Field<'a> {
         !self.value.is_null()
     }
 
-    pub fn invalid(&self, problem: impl ToString) -> Error {
-        Error::invalid(&self.path, problem)
+    pub fn invalid(&self, problem: impl Display) -> ApiError {
+        ApiError::invalid(&self.path, problem)
+    }
+
+    /// Tells the client, in the reply, that this field was not obeyed.
+    pub fn warn(&self, problem: impl Display) {
+        if let Some(notes) = self.notes {
+            notes.warn(&self.path, problem);
+        }
     }
 
     fn read<T>(&self, kind: &str, convert: impl FnOnce(&'a Value) -> Option<T>) -> Result<Option<T>> {
-        self.is_present()
-            .then(|| convert(self.value).ok_or_else(|| self.invalid(format_args!("must be {kind}"))))
-            .transpose()
+        if !self.is_present() {
+            return Ok(None);
+        }
+        convert(self.value).map(Some).ok_or_else(|| self.invalid(format_args!("must be {kind}")))
     }
 
     pub fn flag(&self) -> Result<Option<bool>> {
@@ -57,8 +166,17 @@ impl<'a> Field<'a> {
         self.read("a string", Value::as_str)
     }
 
+    pub fn text_or_empty(&self) -> Result<&'a str> {
+        Ok(self.text()?.unwrap_or_default())
+    }
+
     pub fn required_text(&self) -> Result<&'a str> {
         self.text()?.ok_or_else(|| self.invalid("is missing"))
+    }
+
+    /// A list of strings, or one.
+    pub fn texts(&self) -> Result<Vec<String>> {
+        self.one_or_more().iter().map(|item| item.required_text().map(str::to_owned)).collect()
     }
 
     /// A name from a fixed set, in any letter case.
@@ -73,16 +191,14 @@ impl<'a> Field<'a> {
     /// Saturates at either end.
     pub fn integer(&self) -> Result<Option<i64>> {
         self.read("an integer", |value| {
-            value
-                .as_i64()
-                .or(value.as_f64().filter(|number| number.fract() == 0.0).map(|number| number as i64))
+            let whole = value.as_f64().filter(|number| number.fract() == 0.0);
+            value.as_i64().or(whole.map(|number| number as i64))
         })
     }
 
     pub fn count(&self) -> Result<Option<usize>> {
-        self.integer()?
-            .map(|integer| integer.try_into().map_err(|_| self.invalid("must not be negative")))
-            .transpose()
+        let Some(integer) = self.integer()? else { return Ok(None) };
+        integer.try_into().map(Some).map_err(|_| self.invalid("must not be negative"))
     }
 
     /// A count, where -1 asks for no limit.
@@ -97,8 +213,10 @@ impl<'a> Field<'a> {
     }
 
     pub fn items(&self) -> Result<Vec<Self>> {
-        let items = self.read("a list", Value::as_array)?.into_iter().flatten().enumerate();
-        Ok(items.map(|(index, item)| Self::new(item, format!("{}[{index}]", self.path))).collect())
+        let items = self.read("a list", Value::as_array)?.into_iter().flatten();
+        let field =
+            |(index, value)| Self { value, path: format!("{}[{index}]", self.path), notes: self.notes };
+        Ok(items.enumerate().map(field).collect())
     }
 
     /// The items of a list, or else the one value.

@@ -1,12 +1,51 @@
-//! Messages and tools in OpenAI's chat form, as loosely as clients and traces spell them.
+//! A history as it is read, and messages in OpenAI's chat form, as loosely as clients and traces spell them.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
+use super::content;
+use super::error::{ApiError, Result};
 use super::field::Field;
-use crate::{Message, Result, Role, Tool, ToolCall};
+use super::json::without_nulls;
+use super::tools;
+use crate::{Message, Role, ToolCall};
 
-/// Claude Code starts each request with such a line, with a new nonce in it.
-const BILLING_LINE: &str = "x-anthropic-billing-header:";
+#[derive(Default)]
+pub struct History {
+    pub messages: Vec<Message>,
+    follows_tool: bool,
+    /// For what the user has attached to the newest message.
+    refusal: Option<ApiError>,
+}
+
+impl History {
+    /// Appends what the client's message number `origin` became. `content` is that message's.
+    pub fn push(&mut self, origin: usize, mut message: Message, content: &Field) {
+        if message.role != Role::System {
+            // Where a tool's result must be text, agents send its image in a user message just after it.
+            let is_from_user = message.role == Role::User && !self.follows_tool;
+            self.refusal = is_from_user.then(|| content::unreadable(content)).flatten();
+            self.follows_tool = message.role == Role::Tool;
+        }
+        message.origin = Some(origin);
+        self.messages.push(message);
+    }
+
+    /// Starts with the instructions that a protocol gives apart from its messages.
+    pub fn with_instructions(instructions: &Field) -> Result<Self> {
+        let mut history = Self::default();
+        if let Some(text) =
+            content::system_text(instructions, content::PARAGRAPH)?.filter(|text| !text.is_empty())
+        {
+            history.push(0, Message::system(text), instructions);
+        }
+        Ok(history)
+    }
+
+    /// A user who has just attached an image is told that it cannot be seen. Later on it is only a note.
+    pub fn finish(self) -> Result<Vec<Message>> {
+        self.refusal.map_or(Ok(self.messages), Err)
+    }
+}
 
 pub fn role(field: &Field) -> Result<Role> {
     match field.required_text()?.trim().to_lowercase().as_str() {
@@ -18,150 +57,95 @@ pub fn role(field: &Field) -> Result<Role> {
     }
 }
 
-/// The text of one part of a content. Thinking parts have none.
-pub fn part_text<'a>(part: &Field<'a>) -> Result<Option<&'a str>> {
-    if !part.value.is_object() {
-        return part.text();
-    }
-    match part.get("type").keyword()?.as_deref() {
-        Some("thinking" | "redacted_thinking" | "reasoning") => Ok(None),
-        None | Some("text" | "input_text" | "output_text" | "refusal" | "tool_reference") => {
-            part.first_of(&["text", "output", "refusal", "tool_name"]).required_text().map(Some)
-        }
-        Some(kind) => Err(part.invalid(format_args!("is of type {kind:.64?}, but this model reads text only, not an image, audio or a file; leave it out"))),
-    }
-}
-
-/// A string, or a list of parts with `separator` between them.
-pub fn text(content: &Field, role: Role, separator: &str) -> Result<String> {
-    let mut pieces = Vec::new();
-    for part in content.one_or_more() {
-        pieces.extend(part_text(&part)?.and_then(|text| match role {
-            Role::System if text.contains(BILLING_LINE) => {
-                let kept: String = text
-                    .split_inclusive('\n')
-                    .filter(|line| !line.trim_start().starts_with(BILLING_LINE))
-                    .collect();
-                Some(kept.trim_start_matches(['\r', '\n']).to_owned()).filter(|kept| !kept.is_empty())
-            }
-            _ => Some(text.to_owned()),
-        }));
-    }
-    Ok(pieces.join(separator))
-}
-
 /// A message of text, or none if it was only a billing line.
 pub fn text_message(role: Role, content: &Field, separator: &str) -> Result<Option<Message>> {
-    let text = text(content, role, separator)?;
-    Ok((!text.is_empty() || !content.value.to_string().contains(BILLING_LINE))
-        .then(|| Message::new(role, text)))
+    let text = match role {
+        Role::System => content::system_text(content, separator)?,
+        _ => Some(content::text(content, separator)?),
+    };
+    Ok(text.map(|text| Message::new(role, text)))
+}
+
+/// Marks the result of a tool that failed, as no chat format has a field for that.
+pub fn failed(output: &str) -> String {
+    format!("[the tool failed]\n{output}")
 }
 
 fn reasoning(message: &Field) -> Result<Option<String>> {
-    let mut spellings = vec![
+    let blocks = |key: &str| message.value[key].as_array().into_iter().flatten();
+    let is_thinking = |block: &&Value| block["type"] == "thinking" || block["type"] == "reasoning";
+    let spellings = [
         message.get("reasoning_content").text()?.map(str::to_owned),
         message.value["reasoning"].as_str().map(str::to_owned),
+        joined_thinking(blocks("thinking_blocks")),
+        joined_thinking(blocks("reasoning_details")),
+        joined_thinking(blocks("content").filter(is_thinking)),
     ];
-    for list in ["thinking_blocks", "reasoning_details", "content"] {
-        let blocks = message.value[list].as_array().into_iter().flatten();
-        let blocks = blocks
-            .filter(|block| list != "content" || block["type"] == "thinking" || block["type"] == "reasoning");
-        spellings.push(
-            blocks
-                .filter_map(|block| block["thinking"].as_str().or(block["text"].as_str()))
-                .map(str::to_owned)
-                .reduce(|all, more| all + &more),
-        );
-    }
     Ok(spellings.into_iter().flatten().min_by_key(String::is_empty))
 }
 
-/// Arguments are the text of an object, or the object itself.
-pub fn tool_call(id: &Field, name: &Field, arguments: &Field) -> Result<ToolCall> {
-    let arguments = arguments.value.as_str().map_or_else(|| arguments.value.to_string(), str::to_owned);
-    Ok(ToolCall::new(id.text()?.unwrap_or_default(), name.required_text()?, arguments))
+fn joined_thinking<'a>(blocks: impl Iterator<Item = &'a Value>) -> Option<String> {
+    let texts: Vec<&str> =
+        blocks.filter_map(|block| block["thinking"].as_str().or(block["text"].as_str())).collect();
+    (!texts.is_empty()).then(|| texts.concat())
 }
 
-/// What OpenAI nests under `function`, others write beside the id.
-fn function<'a>(field: &Field<'a>) -> Field<'a> {
-    if field.value["function"].is_object() { field.get("function") } else { field.clone() }
+/// Arguments are the text of an object, or the object itself.
+pub fn tool_call(id: &Field, name: &str, arguments: &Value) -> Result<ToolCall> {
+    let arguments = arguments.as_str().map_or_else(|| arguments.to_string(), str::to_owned);
+    Ok(ToolCall::new(id.text_or_empty()?, name, arguments))
+}
+
+fn chat_call(call: &Field) -> Result<ToolCall> {
+    let id = call.first_of(&["id", "tool_call_id"]);
+    if call.value["custom"].is_object() {
+        let custom = call.get("custom");
+        let arguments = tools::custom_arguments(custom.get("input").text_or_empty()?);
+        return tool_call(&id, custom.get("name").text_or_empty()?, &arguments);
+    }
+    let function = call.nested_or_self("function");
+    tool_call(&id, function.get("name").text_or_empty()?, function.get("arguments").value)
+}
+
+fn tool_result(holder: &Field, output: &Field) -> Result<Message> {
+    let mut message = Message::new(Role::Tool, content::text(output, "")?);
+    message.tool_call_id = holder.first_of(&["tool_call_id", "id"]).text()?.map(str::to_owned);
+    Ok(message)
 }
 
 /// One message as sent. A tool message that lists several outputs makes several.
 pub fn message(field: &Field) -> Result<Vec<Message>> {
-    let (role, content) = (role(&field.clone().object()?.get("role"))?, field.get("content"));
-    let call_id = |field: &Field| Ok(field.first_of(&["tool_call_id", "id"]).text()?.map(str::to_owned));
+    let role = role(&field.clone().object()?.get("role"))?;
+    let content = field.get("content");
     if role == Role::Tool && content.value[0].get("output").is_some() {
-        let result = |part: &Field| {
-            Ok(Message {
-                tool_call_id: call_id(part)?,
-                ..Message::new(role, text(&part.get("output"), role, "")?)
-            })
-        };
-        return content.items()?.iter().map(result).collect();
+        return content.items()?.iter().map(|part| tool_result(part, &part.get("output"))).collect();
+    }
+    if role == Role::Tool {
+        return Ok(vec![tool_result(field, &content)?]);
     }
     let Some(mut message) = text_message(role, &content, "")? else { return Ok(Vec::new()) };
-    if role == Role::Tool {
-        message.tool_call_id = call_id(field)?;
-    } else if role == Role::Assistant {
+    if role == Role::Assistant {
         message.reasoning = reasoning(field)?;
-        for call in field.get("tool_calls").items()? {
-            message.tool_calls.push(tool_call(
-                &call.first_of(&["id", "tool_call_id"]),
-                &function(&call).get("name"),
-                &function(&call).get("arguments"),
-            )?);
-        }
+        let calls = field.first_of(&["tool_calls", "function_call"]).one_or_more();
+        message.tool_calls = calls.iter().map(chat_call).collect::<Result<_>>()?;
     }
     Ok(vec![message])
 }
 
-/// Appends what the client's message number `index` became.
-pub fn append(messages: &mut Vec<Message>, index: usize, more: impl IntoIterator<Item = Message>) {
-    messages.extend(more.into_iter().map(|message| Message { origin: Some(index), ..message }));
-}
-
-/// Tools in the form of any of the protocols. Those that a hosted service would run are left out.
-pub fn tools(list: &Field) -> Result<Vec<Tool>> {
-    let (mut tools, mut left_out) = (Vec::new(), std::collections::BTreeSet::new());
-    for tool in list.items()? {
-        match tool.get("type").keyword()? {
-            Some(kind) if kind != "function" && !tool.get("input_schema").is_present() => {
-                _ = left_out.insert(kind)
-            }
-            _ => {
-                let name = function(&tool).get("name").required_text()?;
-                let parameters = function(&tool).first_of(&["parameters", "input_schema"]).object()?;
-                let mut parts = json!({"name": name, "description": tool.get("description").text()?, "parameters": parameters.value});
-                parts.as_object_mut().into_iter().for_each(|parts| parts.retain(|_, value| !value.is_null()));
-                let is_nested = tool.value["function"].is_object();
-                tools.push(Tool::from_definition(if is_nested {
-                    tool.value.clone()
-                } else {
-                    json!({"type": "function", "function": parts})
-                }));
-            }
-        }
-    }
-    if !left_out.is_empty() {
-        tracing::info!("left out tools that cannot run here, of types {:.200}", format!("{left_out:?}"));
-    }
-    Ok(tools)
-}
-
 /// An assistant message, or any other, in the form that is sent back.
-pub fn to_json(message: &Message) -> serde_json::Value {
-    let calls = message.tool_calls.iter().map(|call| json!({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}));
-    let has_calls = !message.tool_calls.is_empty();
-    let mut json = json!({"role": message.role, "content": (!has_calls || !message.content.is_empty()).then_some(&message.content)});
-    for (key, value) in [
-        ("reasoning_content", json!(message.reasoning)),
-        ("tool_calls", json!(has_calls.then(|| calls.collect::<Vec<_>>()))),
-        ("tool_call_id", json!(message.tool_call_id)),
-    ] {
-        if !value.is_null() {
-            json[key] = value;
-        }
+pub fn to_json(message: &Message) -> Value {
+    let call = |call: &ToolCall| json!({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}});
+    let calls: Vec<Value> = message.tool_calls.iter().map(call).collect();
+    let is_calls_only = !calls.is_empty() && message.content.is_empty();
+    let mut json = without_nulls(json!({
+        "role": message.role,
+        "content": message.content,
+        "reasoning_content": message.reasoning,
+        "tool_calls": (!calls.is_empty()).then_some(calls),
+        "tool_call_id": message.tool_call_id,
+    }));
+    if is_calls_only {
+        json["content"] = Value::Null;
     }
     json
 }

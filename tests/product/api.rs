@@ -212,5 +212,5 @@ fn responses_takes_what_codex_sends() {
         count(&reply["usage"]["input_tokens_details"]["cached_tokens"]),
         count(&last["response"]["usage"]["total_tokens"]) - 1
     );
-    assert_names(&server.log(), &["web_search"]);
+    assert_names(&reply["warnings"].to_string(), &["tools[1]", "web_search"]);
 }

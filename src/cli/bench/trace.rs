@@ -10,7 +10,7 @@ use serde_json::value::RawValue;
 use super::Session;
 use crate::Role;
 use crate::server::field::Field;
-use crate::server::messages;
+use crate::server::{messages, tools};
 
 pub fn read(path: &Path) -> Result<Session> {
     let text = std::fs::read_to_string(path).context("cannot be read as UTF-8 text");
@@ -36,7 +36,7 @@ fn parse(text: &str) -> Result<Session> {
         let keys: HashMap<String, &RawValue> = serde_json::from_str(raw.get()).unwrap_or_default();
         if let Some(tools) = keys.get("tools") {
             let tools: Value = serde_json::from_str(tools.get())?;
-            session.tools = messages::tools(&Field::new(&tools, "tools")).with_context(|| at(raw))?;
+            session.tools = tools::list(&Field::new(&tools, "tools")).with_context(|| at(raw))?;
         }
         match keys.get("messages").copied().or(raw.get().starts_with('[').then_some(raw)) {
             Some(_) if !items.is_empty() => {

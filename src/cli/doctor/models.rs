@@ -7,7 +7,7 @@ use ruminate_kernels::Isa;
 use ruminate_kernels::check::Verdict;
 
 use super::report::Row;
-use crate::{DeviceChoice, Event, Options, Runtime, Sampling};
+use crate::{CompletionRequest, DeviceChoice, Event, Options, Runtime, Sampling};
 
 const DIALOGUE: &str = "[gMASK]<sop>\
     <|user|>Say tiger.<|assistant|><think>I should say tiger.\n</think>You said tiger.\
@@ -39,8 +39,10 @@ fn logprobs(
         logprobs: Some(0),
         ..Sampling::default()
     };
-    let events: Vec<Event> =
-        runtime.complete_choice(&prompt(&runtime)?, &sampling, None, true, 0)?.collect::<Result<_, _>>()?;
+    let request =
+        CompletionRequest { sampling, scores_prompt: true, ..CompletionRequest::new(prompt(&runtime)?) };
+    let streams = runtime.complete_choices(&request)?.streams;
+    let events: Vec<Event> = streams.into_iter().flatten().collect::<Result<_, _>>()?;
     let mut logprobs = Vec::new();
     for event in events {
         if let Event::Logprob(token) = event {

@@ -1,0 +1,67 @@
+//! What a runtime says about itself.
+
+/// The model and the sizes that a runtime was loaded with.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Info {
+    /// The name or path that was loaded.
+    pub model: String,
+    /// Where it runs, in words.
+    pub device: String,
+    /// The longest prompt plus reply, in tokens.
+    pub context_length: usize,
+    /// The pages that the KV cache may hold in memory.
+    pub cache_pages: usize,
+    /// The tokens in one page.
+    pub page_tokens: usize,
+    /// The size of one token's KV.
+    pub token_bytes: usize,
+    /// The text of the token that starts a document, if the checkpoint names one.
+    pub bos_token: Option<String>,
+    /// The text of the token that ends a document.
+    pub eos_token: Option<String>,
+    /// The checkpoint's Jinja template, unless the options chose another.
+    pub chat_template: Option<String>,
+}
+
+/// Counts since the runtime was loaded, and what it holds at this moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Prompt tokens computed for requests.
+    pub prefill_tokens: u64,
+    /// Prompt tokens computed ahead of a request.
+    pub prewarm_tokens: u64,
+    /// Prompt tokens of requests that were not computed.
+    pub cached_tokens: u64,
+    /// The part of those that was read from the disk.
+    pub disk_tokens: u64,
+    /// Tokens generated.
+    pub generated_tokens: u64,
+    /// Replies that came to their end.
+    pub finished: u64,
+    /// Replies whose stream was dropped.
+    pub cancelled: u64,
+    /// Replies that ended in an error.
+    pub failed: u64,
+    /// Times that a reply gave up its pages, to resume later.
+    pub preemptions: u64,
+    /// Replies being written.
+    pub running: u64,
+    /// Replies in the queue.
+    pub waiting: u64,
+    /// Finished turns still to be pre-warmed.
+    pub pending_prewarms: u64,
+    /// KV pages that replies are using.
+    pub held_pages: u64,
+    /// KV pages that are kept for later requests.
+    pub cached_pages: u64,
+    /// KV pages that hold nothing.
+    pub free_pages: u64,
+    /// Memory taken by remembered replies.
+    pub ledger_bytes: u64,
+    /// Memory taken by the tokens of texts that may be sent again.
+    pub tokenized_bytes: u64,
+    /// The size of the disk cache.
+    pub disk_bytes: u64,
+}

@@ -1,0 +1,72 @@
+//! From Anthropic's messages and blocks to a history.
+
+use crate::server::app::App;
+use crate::server::content::{self, PARAGRAPH};
+use crate::server::error::Result;
+use crate::server::field::Field;
+use crate::server::messages::{self, History};
+use crate::server::request::Reading;
+use crate::{Message, Role};
+
+pub fn read(app: &App, body: &Field) -> Result<Reading> {
+    let mut history = History::with_instructions(&body.get("system"))?;
+    for (index, field) in body.get("messages").items()?.iter().enumerate() {
+        let content = field.get("content");
+        let more = match messages::role(&field.get("role"))? {
+            Role::Assistant => vec![assistant(&content)?],
+            Role::System => Vec::from_iter(messages::text_message(Role::System, &content, PARAGRAPH)?),
+            _ => user(&content)?,
+        };
+        for message in more {
+            history.push(index, message, &content);
+        }
+    }
+    // In this protocol a final assistant message is always the start of the reply.
+    let is_begun = |last: &Message| last.role == Role::Assistant && last.tool_calls.is_empty();
+    let continues = history.messages.last().is_some_and(is_begun);
+    let mut reading = Reading::new(app, body, history, &[])?;
+    reading.request.continue_final_message |= continues;
+    Ok(reading)
+}
+
+fn assistant(content: &Field) -> Result<Message> {
+    let mut message = Message::assistant("");
+    for block in content.one_or_more() {
+        match block.value["type"].as_str() {
+            Some("thinking") => {
+                *message.reasoning.get_or_insert_default() += block.get("thinking").text_or_empty()?
+            }
+            Some("tool_use") => {
+                let name = block.get("name").text_or_empty()?;
+                message.tool_calls.push(messages::tool_call(&block.get("id"), name, &block.value["input"])?);
+            }
+            _ => message.content.extend(content::part_text(&block)?),
+        }
+    }
+    Ok(message)
+}
+
+/// The tool results, and then what the user said, if anything.
+fn user(content: &Field) -> Result<Vec<Message>> {
+    let mut messages = Vec::new();
+    let mut texts = Vec::new();
+    for block in content.one_or_more() {
+        if block.value["type"] == "tool_result" {
+            messages.push(tool_result(&block)?);
+        } else {
+            texts.extend(content::part_text(&block)?);
+        }
+    }
+    if messages.is_empty() || !texts.is_empty() {
+        messages.push(Message::user(texts.join(PARAGRAPH)));
+    }
+    Ok(messages)
+}
+
+fn tool_result(block: &Field) -> Result<Message> {
+    let mut output = content::text(&block.get("content"), PARAGRAPH)?;
+    if block.get("is_error").is_set()? || block.value["status"] == "failed" {
+        output = messages::failed(&output);
+    }
+    Ok(Message::tool_result(block.get("tool_use_id").text_or_empty()?, output))
+}

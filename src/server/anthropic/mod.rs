@@ -1,0 +1,22 @@
+//! Anthropic's `/v1/messages`.
+
+mod input;
+mod output;
+
+use serde_json::json;
+
+use super::app::App;
+use super::error::Result;
+use super::field::Field;
+use super::plan::{Plan, Work};
+use output::Messages;
+
+pub fn create(app: &App, body: &Field) -> Result<Plan> {
+    let reading = input::read(app, body)?;
+    let messages = Messages::new(app.model_name(body)?, &reading);
+    Plan::replies(app, body, Work::Chat(Box::new(reading.request), 1), messages)
+}
+
+pub fn count_tokens(app: &App, body: &Field) -> Result<Plan> {
+    Ok(Plan::Json(json!({"input_tokens": input::read(app, body)?.count_tokens(app)?})))
+}

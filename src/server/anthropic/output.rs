@@ -1,0 +1,145 @@
+//! From a reply's blocks to Anthropic's events, or to its whole message.
+
+use serde_json::{Value, json};
+
+use crate::server::blocks::{Block, Blocks, Kind, Step};
+use crate::server::error::ApiError;
+use crate::server::json::{Raw, merged, raw};
+use crate::server::protocol::{Frames, Protocol, new_id};
+use crate::server::request::Reading;
+use crate::{Event, Finish, Reply};
+
+/// Clients expect one on each thinking block. Nothing checks it: replay goes by the text.
+const SIGNATURE: &str = "cnVtaW5hdGU=";
+
+pub struct Messages {
+    message: Value,
+    max_tokens: Option<usize>,
+    blocks: Blocks,
+    /// The blocks that have closed. A whole reply has no broken call among them.
+    content: Vec<Value>,
+    stop: Value,
+    usage: Value,
+}
+
+fn block_json(kind: &Kind, text: &str) -> Value {
+    match kind {
+        Kind::Reasoning => {
+            let signature = if text.is_empty() { "" } else { SIGNATURE };
+            json!({"type": "thinking", "thinking": text, "signature": signature})
+        }
+        Kind::Text => json!({"type": "text", "text": text}),
+        Kind::Call(call) => {
+            let input: Value = serde_json::from_str(text).unwrap_or_else(|_| json!({}));
+            json!({"type": "tool_use", "id": call.id, "name": call.shape.name, "input": input})
+        }
+    }
+}
+
+fn delta_json(kind: &Kind, text: &str) -> Value {
+    match kind {
+        Kind::Reasoning => json!({"type": "thinking_delta", "thinking": text}),
+        Kind::Text => json!({"type": "text_delta", "text": text}),
+        Kind::Call(_) => json!({"type": "input_json_delta", "partial_json": text}),
+    }
+}
+
+impl Messages {
+    pub fn new(model: String, reading: &Reading) -> Self {
+        let message = json!({
+            "id": new_id("msg_"),
+            "type": "message",
+            "role": "assistant",
+            "model": model,
+            "content": [],
+            "stop_reason": null,
+            "stop_sequence": null,
+        });
+        Self {
+            message,
+            max_tokens: reading.request.sampling.max_tokens,
+            blocks: reading.blocks(),
+            content: Vec::new(),
+            stop: Value::Null,
+            usage: Value::Null,
+        }
+    }
+
+    fn send_delta(&self, delta: Value, out: &mut Frames) {
+        out.typed(json!({"type": "content_block_delta", "index": self.content.len(), "delta": delta}));
+    }
+
+    fn step(&mut self, step: Step, out: &mut Frames) {
+        let index = self.content.len();
+        match step {
+            Step::Open(kind) => {
+                out.typed(json!({"type": "content_block_start", "index": index, "content_block": block_json(&kind, "")}));
+            }
+            Step::Delta(kind, text) => self.send_delta(delta_json(&kind, &text), out),
+            Step::Close { block: Block { kind, text }, is_complete } => {
+                if matches!(kind, Kind::Reasoning) {
+                    self.send_delta(json!({"type": "signature_delta", "signature": SIGNATURE}), out);
+                }
+                // Agents run a call as soon as its block stops.
+                if is_complete {
+                    out.typed(json!({"type": "content_block_stop", "index": index}));
+                }
+                self.content.push(block_json(&kind, &text));
+            }
+        }
+    }
+
+    fn end(&mut self, reply: &Reply) {
+        let is_below_limit = self.max_tokens.is_some_and(|limit| reply.usage.completion_tokens < limit);
+        let (reason, sequence) = match &reply.finish {
+            Finish::Length if is_below_limit => ("model_context_window_exceeded", None),
+            Finish::Length => ("max_tokens", None),
+            // The SDKs complete a call's unclosed JSON. This reason is how the protocol warns of that.
+            _ if self.blocks.has_broken_call() => ("max_tokens", None),
+            Finish::StopString(stop) => ("stop_sequence", Some(stop)),
+            Finish::ToolCalls => ("tool_use", None),
+            _ => ("end_turn", None),
+        };
+        self.stop = json!({"stop_reason": reason, "stop_sequence": sequence});
+        self.usage = json!({
+            "input_tokens": reply.usage.computed_tokens(),
+            "cache_read_input_tokens": reply.usage.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": reply.usage.completion_tokens,
+        });
+    }
+}
+
+impl Protocol for Messages {
+    fn open(&mut self, prompt_tokens: usize, out: &mut Frames) {
+        self.message["usage"] = json!({"input_tokens": prompt_tokens, "output_tokens": 0});
+        out.typed(json!({"type": "message_start", "message": self.message}));
+    }
+
+    fn event(&mut self, _: usize, event: Event, out: &mut Frames) {
+        for step in self.blocks.push(&event) {
+            self.step(step, out);
+        }
+        if let Event::Done(reply) = event {
+            self.end(&reply);
+        }
+    }
+
+    fn close(&mut self, report: Value, out: &mut Frames) {
+        out.typed(merged(json!({"type": "message_delta", "delta": self.stop, "usage": self.usage}), report));
+        out.typed(json!({"type": "message_stop"}));
+    }
+
+    fn whole(&mut self, report: Value) -> Raw {
+        let ending = json!({"content": self.content, "usage": self.usage});
+        raw(&[ending, self.stop.take(), report].into_iter().fold(self.message.take(), merged))
+    }
+
+    fn fail(&mut self, error: &ApiError, out: &mut Frames) {
+        out.typed(error.anthropic());
+    }
+
+    fn keep_alive(&mut self, out: &mut Frames) {
+        out.typed(json!({"type": "ping"}));
+    }
+}

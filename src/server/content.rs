@@ -1,0 +1,103 @@
+//! The text of a message's content, in the forms of all protocols.
+//!
+//! The model reads text only. Any other part becomes a short note, so that a history never fails for it.
+
+use std::borrow::Cow;
+
+use super::error::{ApiError, IMAGE_IS_UNREADABLE, Result};
+use super::field::Field;
+
+/// Claude Code starts each request with such a line, with a new nonce in it.
+const BILLING_LINE: &str = "x-anthropic-billing-header:";
+pub const PARAGRAPH: &str = "\n\n";
+
+enum Part<'a> {
+    Text(Cow<'a, str>),
+    /// Thinking, which is read elsewhere.
+    Nothing,
+    /// With its type.
+    Attachment(String),
+}
+
+fn part<'a>(field: &Field<'a>) -> Result<Part<'a>> {
+    if let Some(text) = field.value.as_str() {
+        return Ok(Part::Text(text.into()));
+    }
+    let text = |key| Ok(Part::Text(field.get(key).text_or_empty()?.into()));
+    let Some(kind) = field.value["type"].as_str() else {
+        // A tool's result may be any JSON.
+        let text = field.value["text"].as_str().or(field.value["output"].as_str());
+        return Ok(Part::Text(text.map_or_else(|| field.value.to_string().into(), Cow::from)));
+    };
+    let source = field.get("source");
+    match (kind.trim().to_lowercase().as_str(), source.value["type"].as_str()) {
+        ("thinking" | "redacted_thinking" | "reasoning", _) => Ok(Part::Nothing),
+        ("text" | "input_text" | "output_text", _) if field.value["text"].is_null() => text("output"),
+        ("text" | "input_text" | "output_text", _) => text("text"),
+        ("refusal", _) => text("refusal"),
+        ("tool_reference", _) => text("tool_name"),
+        ("compaction", _) => text("content"),
+        ("document", Some("text")) => titled(field, &["title", "context"], &source.get("data")),
+        ("document", Some("content")) => titled(field, &["title", "context"], &source.get("content")),
+        ("search_result", _) => titled(field, &["title", "source"], &field.get("content")),
+        (kind, _) => Ok(Part::Attachment(format!("{kind:.64}"))),
+    }
+}
+
+fn titled<'a>(block: &Field, heading_keys: &[&str], content: &Field) -> Result<Part<'a>> {
+    let mut lines: Vec<&str> = heading_keys.iter().filter_map(|&key| block.value[key].as_str()).collect();
+    let body = text(content, PARAGRAPH)?;
+    lines.push(&body);
+    Ok(Part::Text(lines.join("\n").into()))
+}
+
+fn is_image(kind: &str) -> bool {
+    kind.contains("image") || kind.contains("screenshot")
+}
+
+/// The text of one part, if it has any.
+pub fn part_text<'a>(field: &Field<'a>) -> Result<Option<Cow<'a, str>>> {
+    Ok(match part(field)? {
+        Part::Text(text) => Some(text),
+        Part::Nothing => None,
+        Part::Attachment(kind) => {
+            let what = if is_image(&kind) { "image" } else { &kind };
+            Some(format!("[{what} left out: this model reads text only]").into())
+        }
+    })
+}
+
+fn texts<'a>(content: &Field<'a>) -> Result<Vec<Cow<'a, str>>> {
+    content.one_or_more().iter().filter_map(|part| part_text(part).transpose()).collect()
+}
+
+/// A string, or a list of parts with `separator` between them.
+pub fn text(content: &Field, separator: &str) -> Result<String> {
+    Ok(texts(content)?.join(separator))
+}
+
+/// Without the billing line, which would break the cached prefix. `None` if there was nothing else.
+pub fn system_text(content: &Field, separator: &str) -> Result<Option<String>> {
+    let mut parts = texts(content)?;
+    let had_parts = !parts.is_empty();
+    parts.retain_mut(|part| {
+        if !part.contains(BILLING_LINE) {
+            return true;
+        }
+        let lines = part.split_inclusive('\n');
+        let kept: String = lines.filter(|line| !line.trim_start().starts_with(BILLING_LINE)).collect();
+        *part = kept.trim_start_matches(['\r', '\n']).to_owned().into();
+        !part.is_empty()
+    });
+    Ok((!had_parts || !parts.is_empty()).then(|| parts.join(separator)))
+}
+
+/// The refusal for the first part that the model cannot read.
+pub fn unreadable(content: &Field) -> Option<ApiError> {
+    content.one_or_more().iter().find_map(|field| {
+        let Ok(Part::Attachment(kind)) = part(field) else { return None };
+        let fix = "this model reads text only, not an image, audio or a file; leave it out";
+        let error = field.invalid(format_args!("is of type {kind:?}, but {fix}"));
+        Some(if is_image(&kind) { ApiError { code: IMAGE_IS_UNREADABLE, ..error } } else { error })
+    })
+}

@@ -1,0 +1,187 @@
+//! JSON in and out, at a cost that is known.
+//!
+//! A tree takes up to a hundred times the memory of its text. So input stops at a number of values, and large
+//! output is kept as text.
+
+use std::fmt;
+
+use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
+use serde::{Serialize, Serializer};
+use serde_json::value::RawValue;
+use serde_json::{Map, Value};
+
+/// JSON that is already text.
+pub type Raw = Box<RawValue>;
+
+#[derive(Clone, Debug)]
+pub enum Fault {
+    TooDeep,
+    TooWide,
+    Syntax(String),
+}
+
+/// How much more may be read. A key counts as a value.
+pub struct Budget {
+    depth: u8,
+    values: usize,
+    overrun: Option<Fault>,
+}
+
+impl Budget {
+    pub fn new(depth: u8, values: usize) -> Self {
+        Self { depth, values, overrun: None }
+    }
+
+    /// Half a surrogate pair, which a client makes by cutting a string, reads as U+FFFD. So does bad UTF-8.
+    pub fn parse(&mut self, text: &[u8]) -> Result<Value, Fault> {
+        let mut deserializer = sonic_rs::Deserializer::from_slice(text).utf8_lossy();
+        let value = Tree { depth: self.depth, budget: self }.deserialize(&mut deserializer);
+        value.and_then(|value| deserializer.end().map(|()| value)).map_err(|error| {
+            // Further lines quote the input.
+            let cause = error.to_string().lines().next().unwrap_or_default().to_owned();
+            self.overrun.take().unwrap_or(Fault::Syntax(cause))
+        })
+    }
+
+    /// Counts a tree that is about to be copied.
+    pub fn spend_on(&mut self, value: &Value) -> Result<(), Fault> {
+        self.values = self.values.checked_sub(count(value)).ok_or(Fault::TooWide)?;
+        Ok(())
+    }
+
+    fn stop<E: de::Error>(&mut self, fault: Fault) -> E {
+        self.overrun = Some(fault);
+        E::custom("over budget")
+    }
+
+    fn spend_one<E: de::Error>(&mut self) -> Result<(), E> {
+        self.values = self.values.checked_sub(1).ok_or_else(|| self.stop(Fault::TooWide))?;
+        Ok(())
+    }
+}
+
+fn count(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => 1 + items.iter().map(count).sum::<usize>(),
+        Value::Object(map) => 1 + map.len() + map.values().map(count).sum::<usize>(),
+        _ => 1,
+    }
+}
+
+/// About the memory that a tree takes.
+pub fn weight(value: &Value) -> usize {
+    const VALUE_BYTES: usize = 128;
+    count(value) * VALUE_BYTES + value.to_string().len()
+}
+
+/// Builds one value, which may be `depth` lists or objects deep.
+struct Tree<'a> {
+    budget: &'a mut Budget,
+    depth: u8,
+}
+
+impl Tree<'_> {
+    fn inner_depth<E: de::Error>(&mut self) -> Result<u8, E> {
+        self.depth.checked_sub(1).ok_or_else(|| self.budget.stop(Fault::TooDeep))
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for Tree<'_> {
+    type Value = Value;
+
+    fn deserialize<D: de::Deserializer<'de>>(self, deserializer: D) -> Result<Value, D::Error> {
+        self.budget.spend_one()?;
+        deserializer.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Tree<'_> {
+    type Value = Value;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("JSON")
+    }
+
+    fn visit_unit<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_bool<E>(self, value: bool) -> Result<Value, E> {
+        Ok(value.into())
+    }
+
+    fn visit_i64<E>(self, value: i64) -> Result<Value, E> {
+        Ok(value.into())
+    }
+
+    fn visit_u64<E>(self, value: u64) -> Result<Value, E> {
+        Ok(value.into())
+    }
+
+    fn visit_f64<E>(self, value: f64) -> Result<Value, E> {
+        Ok(value.into())
+    }
+
+    fn visit_str<E>(self, value: &str) -> Result<Value, E> {
+        Ok(value.into())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut access: A) -> Result<Value, A::Error> {
+        let depth = self.inner_depth()?;
+        let mut items = Vec::new();
+        while let Some(item) = access.next_element_seed(Tree { budget: self.budget, depth })? {
+            items.push(item);
+        }
+        items.shrink_to_fit();
+        Ok(items.into())
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut access: A) -> Result<Value, A::Error> {
+        let depth = self.inner_depth()?;
+        let mut map = Map::new();
+        while let Some(key) = access.next_key()? {
+            self.budget.spend_one()?;
+            map.insert(key, access.next_value_seed(Tree { budget: self.budget, depth })?);
+        }
+        Ok(map.into())
+    }
+}
+
+pub fn raw(value: &impl Serialize) -> Raw {
+    serde_json::value::to_raw_value(value).expect("every key is a string")
+}
+
+/// `base` with the keys of `more`.
+pub fn merged(mut base: Value, more: Value) -> Value {
+    if let (Value::Object(base), Value::Object(more)) = (&mut base, more) {
+        base.extend(more);
+    }
+    base
+}
+
+/// The object `base`, with more keys whose values are already text.
+pub fn extended(base: &Value, more: &[(&str, &RawValue)]) -> Raw {
+    struct Extended<'a>(&'a Value, &'a [(&'a str, &'a RawValue)]);
+
+    impl Serialize for Extended<'_> {
+        fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+            use serde::ser::SerializeMap;
+            let mut map = serializer.serialize_map(None)?;
+            for (key, value) in self.0.as_object().into_iter().flatten() {
+                map.serialize_entry(key, value)?;
+            }
+            for (key, value) in self.1 {
+                map.serialize_entry(key, value)?;
+            }
+            map.end()
+        }
+    }
+    raw(&Extended(base, more))
+}
+
+pub fn without_nulls(mut object: Value) -> Value {
+    if let Some(map) = object.as_object_mut() {
+        map.retain(|_, value| !value.is_null());
+    }
+    object
+}

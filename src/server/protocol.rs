@@ -1,0 +1,94 @@
+//! What a wire protocol supplies: the JSON for the events of a reply.
+
+use std::time::SystemTime;
+
+use axum::response::sse;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+
+use super::error::ApiError;
+use super::json::{Raw, merged, raw};
+use crate::{Event, TokenLogprob};
+
+/// A whole reply sees the same events as a stream, but its frames go nowhere.
+pub trait Protocol: Send {
+    fn open(&mut self, prompt_tokens: usize, out: &mut Frames);
+
+    fn event(&mut self, choice: usize, event: Event, out: &mut Frames);
+
+    /// Ends a stream, after the last event of every choice. `report` is what a reply says on every protocol.
+    fn close(&mut self, report: Value, out: &mut Frames);
+
+    /// The body of a reply that is not streamed, in place of [`Self::close`].
+    fn whole(&mut self, report: Value) -> Raw;
+
+    fn fail(&mut self, error: &ApiError, out: &mut Frames);
+
+    fn keep_alive(&mut self, out: &mut Frames) {
+        out.push(|| sse::Event::DEFAULT_KEEP_ALIVE);
+    }
+}
+
+/// The server-sent events that are ready to go out.
+pub struct Frames {
+    is_streamed: bool,
+    ready: Vec<sse::Event>,
+}
+
+impl Frames {
+    pub fn new(is_streamed: bool) -> Self {
+        Self { is_streamed, ready: Vec::new() }
+    }
+
+    pub fn is_streamed(&self) -> bool {
+        self.is_streamed
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.ready.is_empty()
+    }
+
+    pub fn take(&mut self) -> Vec<sse::Event> {
+        std::mem::take(&mut self.ready)
+    }
+
+    pub fn data(&mut self, text: &str) {
+        self.push(|| sse::Event::default().data(text));
+    }
+
+    pub fn named(&mut self, name: &str, data: &RawValue) {
+        self.push(|| sse::Event::default().event(name).data(data.get()));
+    }
+
+    /// An event that is named after its `type`.
+    pub fn typed(&mut self, data: Value) {
+        self.named(data["type"].as_str().unwrap_or_default(), &raw(&data));
+    }
+
+    fn push(&mut self, frame: impl FnOnce() -> sse::Event) {
+        if self.is_streamed {
+            self.ready.push(frame());
+        }
+    }
+}
+
+pub fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
+}
+
+/// It cannot be guessed, as a stored response is found by it.
+pub fn new_id(prefix: &str) -> String {
+    format!("{prefix}{}", uuid::Uuid::new_v4().simple())
+}
+
+/// Whether [`new_id`] may have made it.
+pub fn is_our_id(id: &str) -> bool {
+    id.rsplit_once('_').is_some_and(|(_, random)| uuid::Uuid::try_parse(random).is_ok())
+}
+
+/// A token and its alternatives, as OpenAI's chat and Responses write them.
+pub fn logprob_json(token: &TokenLogprob) -> Raw {
+    let entry = |token: &TokenLogprob| json!({"token": String::from_utf8_lossy(&token.bytes), "logprob": token.logprob, "bytes": token.bytes});
+    let alternatives: Vec<Value> = token.alternatives.iter().map(entry).collect();
+    raw(&merged(entry(token), json!({"top_logprobs": alternatives})))
+}

@@ -1,0 +1,127 @@
+//! Turns the events of replies into an HTTP response, streamed or whole.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::http::header;
+use axum::response::sse::Sse;
+use axum::response::{IntoResponse, Response};
+use futures_util::stream::{self, BoxStream, StreamExt};
+use serde_json::{Value, json};
+use tokio::time::{Instant, timeout_at};
+
+use super::app::App;
+use super::error::Result;
+use super::field::Warning;
+use super::json::{Raw, merged};
+use super::plan::Delivery;
+use super::protocol::{Frames, Protocol};
+use crate::{Choices, Event, Reply, ReplyStream};
+
+/// Each with the number of its choice.
+type Events = BoxStream<'static, (usize, Result<Event>)>;
+
+pub fn json_response(body: Raw) -> Response {
+    let text = String::from(Box::<str>::from(body));
+    ([(header::CONTENT_TYPE, "application/json")], text).into_response()
+}
+
+pub async fn deliver(
+    app: Arc<App>,
+    choices: Choices,
+    delivery: Delivery,
+    warnings: Vec<Warning>,
+) -> Result<Response> {
+    let Delivery { mut protocol, is_streamed } = delivery;
+    let mut frames = Frames::new(is_streamed);
+    protocol.open(choices.prompt_tokens, &mut frames);
+    let report = if warnings.is_empty() { json!({}) } else { json!({"warnings": warnings}) };
+    let writer = Writer { app, events: Some(interleaved(choices.streams)), protocol, frames, report };
+    if is_streamed { Ok(writer.streamed()) } else { writer.whole().await }
+}
+
+fn interleaved(streams: Vec<ReplyStream>) -> Events {
+    let numbered = |(choice, stream): (usize, ReplyStream)| {
+        stream.into_stream().map(move |event| (choice, event.map_err(Into::into)))
+    };
+    stream::select_all(streams.into_iter().enumerate().map(numbered)).boxed()
+}
+
+struct Writer {
+    app: Arc<App>,
+    /// `None` after the end. Dropping them cancels the replies.
+    events: Option<Events>,
+    protocol: Box<dyn Protocol>,
+    frames: Frames,
+    report: Value,
+}
+
+impl Writer {
+    async fn whole(mut self) -> Result<Response> {
+        while let Some(events) = &mut self.events
+            && let Some((choice, event)) = events.next().await
+        {
+            self.take_in(choice, event?);
+        }
+        Ok(json_response(self.protocol.whole(self.report)))
+    }
+
+    fn streamed(self) -> Response {
+        let batches = stream::unfold(self, async |mut writer| {
+            writer.fill().await;
+            let frames = writer.frames.take();
+            (!frames.is_empty()).then(|| (stream::iter(frames), writer))
+        });
+        Sse::new(batches.flatten().map(Ok::<_, Infallible>)).into_response()
+    }
+
+    /// Waits until there is something to send, or the stream has ended.
+    async fn fill(&mut self) {
+        let deadline = Instant::now() + self.app.settings.keep_alive;
+        while self.frames.is_empty()
+            && let Some(events) = &mut self.events
+        {
+            match timeout_at(deadline, events.next()).await {
+                Err(_) => self.protocol.keep_alive(&mut self.frames),
+                Ok(Some((choice, Ok(event)))) => self.take_in(choice, event),
+                Ok(Some((_, Err(error)))) => {
+                    self.events = None;
+                    self.protocol.fail(&error, &mut self.frames);
+                }
+                Ok(None) => {
+                    self.events = None;
+                    self.protocol.close(self.report.take(), &mut self.frames);
+                }
+            }
+        }
+    }
+
+    fn take_in(&mut self, choice: usize, event: Event) {
+        if let Event::Done(reply) = &event {
+            self.app.metrics.observe(reply);
+            if choice == 0 {
+                self.report = merged(report(reply), self.report.take());
+            }
+        }
+        self.protocol.event(choice, event, &mut self.frames);
+    }
+}
+
+/// What a reply reports on every protocol, beside its usage.
+fn report(reply: &Reply) -> Value {
+    let usage = &reply.usage;
+    let milliseconds = |time: Duration| time.as_micros() as f64 / 1e3;
+    let timings = json!({
+        "cache_n": usage.cached_tokens,
+        "prompt_n": usage.computed_tokens(),
+        "prompt_ms": milliseconds(usage.prefill_time),
+        "predicted_n": usage.completion_tokens,
+        "predicted_ms": milliseconds(usage.generation_time),
+    });
+    let mut report = json!({"timings": timings, "thinking": reply.thinking});
+    if let Some(miss) = &reply.cache_miss {
+        report["cache_miss"] = json!(miss);
+    }
+    report
+}

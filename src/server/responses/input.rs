@@ -1,0 +1,149 @@
+//! From a request's items, and the stored ones that it refers to, to a history.
+
+use axum::http::StatusCode;
+use serde_json::{Value, json};
+
+use super::items::{self, MESSAGE_PREFIX, REASONING_PREFIX};
+use crate::server::app::App;
+use crate::server::error::{ApiError, Result};
+use crate::server::field::Field;
+use crate::server::limits::within;
+use crate::server::messages::History;
+use crate::server::protocol::is_our_id;
+use crate::server::request::Reading;
+use crate::server::sampling;
+use crate::server::store::{Entry, Found, Tenant, Transcript};
+use crate::{Message, Role};
+
+const STORE_HINT: &str = "responses are kept in memory, for one `cache_salt`, unless `store` is false";
+
+pub struct Input {
+    pub reading: Reading,
+    pub tenant: Tenant,
+    /// What is stored with the reply, if that is.
+    pub transcript: Option<Transcript>,
+}
+
+pub fn read(app: &App, body: &Field) -> Result<Input> {
+    refuse_hosted_state(body)?;
+    let tenant = Tenant::new(body.get("cache_salt").text()?);
+    let mut history = History::with_instructions(&body.get("instructions"))?;
+    let instructions = history.messages.len();
+    let Transcript { messages, mut found_tools } = previous(app, tenant, &body.get("previous_response_id"))?;
+    history.messages.extend(messages);
+
+    let input = body.get("input");
+    let mut references = References { app, tenant, bytes: 0 };
+    for (index, item) in input.one_or_more().iter().enumerate() {
+        let stored = references.resolve(item)?;
+        let item = item.replaced_by(stored.as_ref().unwrap_or(item.value));
+        if item.value["type"] == "tool_search_output" || item.value["type"] == "additional_tools" {
+            found_tools.push(item.value["tools"].clone());
+        }
+        if let Some(message) = items::message(&item)? {
+            append(&mut history, index, message, &item);
+        }
+    }
+    if history.messages.is_empty() {
+        return Err(input.invalid("is empty; send text or a list of items"));
+    }
+
+    let lists: Vec<Field> = found_tools.iter().map(|list| input.get("tools").replaced_by(list)).collect();
+    let mut reading = Reading::new(app, body, history, &lists)?;
+    let wants_logprobs = includes(body, "message.output_text.logprobs")?;
+    reading.request.sampling.logprobs = sampling::logprobs(body, wants_logprobs)?;
+    let stores = body.get("store").flag()? != Some(false) && app.store.is_on();
+    let transcript = stores
+        .then(|| Transcript { messages: reading.request.messages[instructions..].to_vec(), found_tools });
+    Ok(Input { reading, tenant, transcript })
+}
+
+pub fn includes(body: &Field, name: &str) -> Result<bool> {
+    Ok(body.get("include").items()?.iter().any(|wanted| wanted.value == name))
+}
+
+fn refuse_hosted_state(body: &Field) -> Result<()> {
+    let conversation = body.get("conversation");
+    if conversation.is_present() {
+        return Err(
+            conversation.invalid("is not supported; use `previous_response_id`, or send the whole history")
+        );
+    }
+    let background = body.get("background");
+    if background.is_set()? {
+        return Err(background.invalid("is not supported; use `stream`"));
+    }
+    let truncation = body.get("truncation");
+    if truncation.text()?.is_some_and(|mode| mode != "disabled") {
+        truncation.warn("has no effect: this server never shortens a history");
+    }
+    Ok(())
+}
+
+fn previous(app: &App, tenant: Tenant, field: &Field) -> Result<Transcript> {
+    let Some(id) = field.text()? else { return Ok(Transcript::default()) };
+    match app.store.get(tenant, id).as_deref() {
+        Some(Entry::Response { transcript, .. }) => Ok(transcript.clone()),
+        _ => {
+            let problem = format!("was not found: {STORE_HINT}; send the whole history in `input`");
+            Err(ApiError { code: "previous_response_not_found", ..field.invalid(problem) })
+        }
+    }
+}
+
+/// One reply comes back as several items, with its reasoning first.
+fn append(history: &mut History, index: usize, next: Message, item: &Field) {
+    let goes_on = next.role == Role::Assistant && next.reasoning.is_none();
+    match history.messages.last_mut() {
+        Some(last) if goes_on && last.role == Role::Assistant => {
+            last.content += &next.content;
+            last.tool_calls.extend(next.tool_calls);
+        }
+        _ => history.push(index, next, &item.get("content")),
+    }
+}
+
+struct References<'a> {
+    app: &'a App,
+    tenant: Tenant,
+    /// Of the items so far. A short request could else name one large item again and again.
+    bytes: usize,
+}
+
+impl References<'_> {
+    /// The stored item, if `item` refers to one.
+    fn resolve(&mut self, item: &Field) -> Result<Option<Value>> {
+        let is_bare_id =
+            item.value["type"].is_null() && item.value["role"].is_null() && item.value["id"].is_string();
+        if item.value["type"] != "item_reference" && !is_bare_id {
+            return Ok(None);
+        }
+        let id = item.get("id").required_text()?;
+        match self.app.store.find(self.tenant, id) {
+            Found::Own(entry) => {
+                if let Entry::Item(stored) = &*entry {
+                    self.bytes += stored.get().len();
+                    let most = self.app.settings.limits.max_request_size.0 as usize;
+                    within("input", self.bytes, most, "--max-request-size")?;
+                    return serde_json::from_str(stored.get()).map(Some).map_err(ApiError::internal);
+                }
+            }
+            // The client keeps the reference for good, so a restart must not end its conversation.
+            Found::Nothing if is_our_id(id) => {
+                item.warn(format_args!("is no longer stored, so the model does not see it: {STORE_HINT}"));
+                return Ok(Some(placeholder(id)));
+            }
+            Found::Nothing | Found::Foreign => {}
+        }
+        let problem = format!("refers to an item that was not found: {STORE_HINT}; send the item itself");
+        Err(ApiError { status: StatusCode::NOT_FOUND, code: "not_found", ..item.invalid(problem) })
+    }
+}
+
+fn placeholder(id: &str) -> Value {
+    if id.starts_with(REASONING_PREFIX) {
+        return json!({"type": "reasoning"});
+    }
+    let what = if id.starts_with(MESSAGE_PREFIX) { "reply" } else { "tool call" };
+    json!({"role": "assistant", "content": format!("[this {what} is no longer stored]")})
+}

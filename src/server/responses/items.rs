@@ -1,0 +1,153 @@
+//! One item of a conversation: the JSON for a block, and the message for an item that comes back.
+
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+
+use crate::server::blocks::{Call, Kind};
+use crate::server::builtins::ItemTool;
+use crate::server::content::{self, PARAGRAPH};
+use crate::server::error::Result;
+use crate::server::field::Field;
+use crate::server::json::{Raw, extended, merged, raw};
+use crate::server::messages;
+use crate::server::protocol::new_id;
+use crate::server::tools::{self, Form};
+use crate::{Message, Role};
+
+/// Some clients return only `encrypted_content`. Ours is this prefix and the plain reasoning.
+const CARRIER_PREFIX: &str = "plain:";
+pub const IN_PROGRESS: &str = "in_progress";
+pub const REASONING_PREFIX: &str = "rs_";
+pub const MESSAGE_PREFIX: &str = "msg_";
+
+/// Where a reasoning item repeats its content.
+#[derive(Clone, Copy)]
+pub struct Copies {
+    pub as_summary: bool,
+    pub as_encrypted: bool,
+}
+
+pub fn new_item_id(kind: &Kind) -> String {
+    new_id(match kind {
+        Kind::Reasoning => REASONING_PREFIX,
+        Kind::Text => MESSAGE_PREFIX,
+        Kind::Call(_) => "fc_",
+    })
+}
+
+pub fn summary_part(text: &str) -> Value {
+    json!({"type": "summary_text", "text": text})
+}
+
+/// The one part of an item of reasoning or text.
+pub fn part(kind: &Kind, text: &str, logprobs: &RawValue) -> Raw {
+    match kind {
+        Kind::Reasoning => raw(&json!({"type": "reasoning_text", "text": text})),
+        _ => extended(
+            &json!({"type": "output_text", "text": text, "annotations": []}),
+            &[("logprobs", logprobs)],
+        ),
+    }
+}
+
+/// An item with no text yet has no part.
+pub fn item(id: &str, status: &str, kind: &Kind, text: &str, logprobs: &RawValue, copies: Copies) -> Raw {
+    let head = json!({"id": id, "status": status});
+    let has_text = !text.is_empty();
+    let own = match kind {
+        Kind::Call(call) => return raw(&merged(head, call_fields(call, text))),
+        Kind::Text => json!({"type": "message", "role": "assistant"}),
+        Kind::Reasoning => json!({
+            "type": "reasoning",
+            "summary": Vec::from_iter((has_text && copies.as_summary).then(|| summary_part(text))),
+            "encrypted_content": (has_text && copies.as_encrypted).then(|| format!("{CARRIER_PREFIX}{text}")),
+        }),
+    };
+    let content = Vec::from_iter(has_text.then(|| part(kind, text, logprobs)));
+    extended(&merged(head, own), &[("content", &raw(&content))])
+}
+
+fn call_fields(call: &Call, arguments: &str) -> Value {
+    let name = &call.shape.name;
+    let mut fields = match call.shape.form {
+        Form::Function => json!({"type": "function_call", "name": name, "arguments": arguments}),
+        Form::Custom => {
+            json!({"type": "custom_tool_call", "name": name, "input": tools::custom_input(arguments)})
+        }
+        Form::Item(tool) => {
+            let arguments = serde_json::from_str(arguments).unwrap_or_else(|_| json!({}));
+            merged(json!({"type": format!("{name}_call")}), tool.item(arguments))
+        }
+    };
+    fields["call_id"] = call.id.clone().into();
+    if let Some(namespace) = &call.shape.namespace {
+        fields["namespace"] = namespace.clone().into();
+    }
+    fields
+}
+
+/// `None` for an item that holds nothing for the model.
+pub fn message(item: &Field) -> Result<Option<Message>> {
+    if let Some(text) = item.value.as_str() {
+        return Ok(Some(Message::user(text)));
+    }
+    let kind = item.get("type").keyword()?.unwrap_or("message".into());
+    let item_tool = |suffix| kind.strip_suffix(suffix).and_then(ItemTool::of_type);
+    let declared_name = || -> Result<String> {
+        Ok(tools::model_name(item.get("namespace").text()?, item.get("name").text_or_empty()?))
+    };
+    if let Some(tool) = item_tool("_call") {
+        return call(item, tool.name(), &tool.arguments(item.value));
+    }
+    match kind.as_str() {
+        "message" => {
+            let role = messages::role(&item.get("role"))?;
+            let separator = if role == Role::Assistant { "" } else { PARAGRAPH };
+            messages::text_message(role, &item.get("content"), separator)
+        }
+        "reasoning" => Ok(reasoning(item.value)),
+        "function_call" => call(item, &declared_name()?, &item.value["arguments"]),
+        "custom_tool_call" => {
+            call(item, &declared_name()?, &tools::custom_arguments(item.get("input").text_or_empty()?))
+        }
+        "function_call_output" | "custom_tool_call_output" => result(item),
+        _ if item_tool("_call_output").is_some() => result(item),
+        "tool_search_output" => {
+            let found = tools::list(&item.get("tools"))?;
+            let names: Vec<&str> = found.iter().map(|tool| tool.name()).collect();
+            let output =
+                format!("Tools found: {}", if names.is_empty() { "none".into() } else { names.join(", ") });
+            Ok(Some(Message::tool_result(item.get("call_id").text_or_empty()?, output)))
+        }
+        "additional_tools" => Ok(None),
+        _ => {
+            item.warn(format_args!("is left out: it is of type {kind:.64}, which the model cannot read"));
+            Ok(None)
+        }
+    }
+}
+
+fn call(item: &Field, name: &str, arguments: &Value) -> Result<Option<Message>> {
+    let mut message = Message::assistant("");
+    message.tool_calls.push(messages::tool_call(&item.first_of(&["call_id", "id"]), name, arguments)?);
+    Ok(Some(message))
+}
+
+fn result(item: &Field) -> Result<Option<Message>> {
+    let mut output = content::text(&item.get("output"), PARAGRAPH)?;
+    if item.value["status"] == "failed" {
+        output = messages::failed(&output);
+    }
+    Ok(Some(Message::tool_result(item.first_of(&["call_id", "id"]).text_or_empty()?, output)))
+}
+
+fn reasoning(item: &Value) -> Option<Message> {
+    let joined = |key: &str| -> String {
+        item[key].as_array().into_iter().flatten().filter_map(|part| part["text"].as_str()).collect()
+    };
+    let carried = item["encrypted_content"].as_str().and_then(|text| text.strip_prefix(CARRIER_PREFIX));
+    let spellings = [joined("content"), carried.unwrap_or_default().to_owned(), joined("summary")];
+    let mut message = Message::assistant("");
+    message.reasoning = Some(spellings.into_iter().find(|text| !text.is_empty())?);
+    Some(message)
+}

@@ -1,0 +1,330 @@
+//! From a reply's blocks to the events of Responses, or to its whole response.
+
+use std::sync::Arc;
+
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+
+use super::input::{Input, includes};
+use super::items::{self, Copies, IN_PROGRESS};
+use crate::server::app::App;
+use crate::server::blocks::{Block, Blocks, Kind, Step};
+use crate::server::error::{ApiError, Result};
+use crate::server::field::Field;
+use crate::server::json::{Raw, extended, merged, raw};
+use crate::server::protocol::{Frames, Protocol, logprob_json, new_id, now};
+use crate::server::store::{Entry, Store, Tenant, Transcript};
+use crate::server::tools::{Form, custom_input};
+use crate::{Event, Finish, Reply, ThinkingMode, TokenLogprob};
+
+/// What goes into the store once the reply has ended.
+struct Record {
+    store: Arc<Store>,
+    tenant: Tenant,
+    transcript: Transcript,
+    items: Vec<(String, Raw)>,
+}
+
+pub struct Responses {
+    /// The response, but for its tools and output.
+    head: Value,
+    tools: Raw,
+    output: Vec<Raw>,
+    copies: Copies,
+    blocks: Blocks,
+    sequence: usize,
+    /// Of the open item.
+    item_id: String,
+    item_logprobs: Vec<Raw>,
+    /// Of the tokens since the last delta.
+    recent_logprobs: Vec<TokenLogprob>,
+    record: Option<Record>,
+}
+
+fn no_logprobs() -> Raw {
+    raw(&json!([]))
+}
+
+impl Responses {
+    pub fn new(app: &App, body: &Field, input: &mut Input) -> Result<Self> {
+        let request = &input.reading.request;
+        let stores = input.transcript.is_some();
+        let asked = |key: &str, default: Value| {
+            if body.value[key].is_null() { default } else { body.value[key].clone() }
+        };
+        let head = json!({
+            "id": new_id("resp_"),
+            "object": "response",
+            "created_at": now(),
+            "model": app.model_name(body)?,
+            "status": IN_PROGRESS,
+            "error": null,
+            "incomplete_details": null,
+            "store": stores,
+            "previous_response_id": body.value["previous_response_id"],
+            "parallel_tool_calls": !request.single_tool_call,
+            "tool_choice": asked("tool_choice", "auto".into()),
+        });
+        let summary = body.get("reasoning").first_of(&["summary", "generate_summary"]).keyword()?;
+        let copies = Copies {
+            as_summary: summary.is_some_and(|length| length != "none"),
+            // Without a store, it is the only way that some clients have to return the reasoning.
+            as_encrypted: !stores || includes(body, "reasoning.encrypted_content")?,
+        };
+        let record = |transcript| Record {
+            store: app.store.clone(),
+            tenant: input.tenant,
+            transcript,
+            items: Vec::new(),
+        };
+        Ok(Self {
+            head,
+            tools: raw(&asked("tools", json!([]))),
+            output: Vec::new(),
+            copies,
+            blocks: input.reading.blocks(),
+            sequence: 0,
+            item_id: String::new(),
+            item_logprobs: Vec::new(),
+            recent_logprobs: Vec::new(),
+            record: input.transcript.take().map(record),
+        })
+    }
+
+    fn send(&mut self, name: &str, fields: Value, more: &[(&str, &RawValue)], out: &mut Frames) {
+        if out.is_streamed() {
+            let fields = merged(json!({"type": name, "sequence_number": self.sequence}), fields);
+            out.named(name, &extended(&fields, more));
+            self.sequence += 1;
+        }
+    }
+
+    /// An event about the open item's content, its summary or its arguments.
+    fn send_part(&mut self, name: &str, fields: Value, more: &[(&str, &RawValue)], out: &mut Frames) {
+        let part_index =
+            if name.starts_with("reasoning_summary") { "summary_index" } else { "content_index" };
+        let place = json!({"item_id": self.item_id, "output_index": self.output.len(), part_index: 0});
+        self.send(&format!("response.{name}"), merged(place, fields), more, out);
+    }
+
+    fn send_item(&mut self, name: &str, item: &RawValue, out: &mut Frames) {
+        self.send(name, json!({"output_index": self.output.len()}), &[("item", item)], out);
+    }
+
+    fn send_response(&mut self, name: &str, response: &RawValue, out: &mut Frames) {
+        self.send(&format!("response.{name}"), json!({}), &[("response", response)], out);
+    }
+
+    fn item(&self, status: &str, kind: &Kind, text: &str, logprobs: &RawValue) -> Raw {
+        items::item(&self.item_id, status, kind, text, logprobs, self.copies)
+    }
+
+    /// As it stands, with the open item so far.
+    fn response(&self) -> Raw {
+        let open = self
+            .blocks
+            .open_block()
+            .map(|block| self.item(IN_PROGRESS, &block.kind, &block.text, &no_logprobs()));
+        let output: Vec<&Raw> = self.output.iter().chain(&open).collect();
+        extended(&self.head, &[("tools", &self.tools), ("output", &raw(&output))])
+    }
+
+    fn open_item(&mut self, kind: &Kind, out: &mut Frames) {
+        self.item_id = items::new_item_id(kind);
+        // Such an item is not valid without its arguments, so it is added at its end.
+        if matches!(kind, Kind::Call(call) if matches!(call.shape.form, Form::Item(_))) {
+            return;
+        }
+        self.send_item("response.output_item.added", &self.item(IN_PROGRESS, kind, "", &no_logprobs()), out);
+        if !matches!(kind, Kind::Call(_)) {
+            self.send_part(
+                "content_part.added",
+                json!({}),
+                &[("part", &items::part(kind, "", &no_logprobs()))],
+                out,
+            );
+        }
+        if matches!(kind, Kind::Reasoning) && self.copies.as_summary {
+            self.send_part(
+                "reasoning_summary_part.added",
+                json!({"part": items::summary_part("")}),
+                &[],
+                out,
+            );
+        }
+    }
+
+    fn write(&mut self, kind: &Kind, text: &str, out: &mut Frames) {
+        let recent = std::mem::take(&mut self.recent_logprobs);
+        let delta = json!({"delta": text});
+        match kind {
+            Kind::Reasoning => {
+                self.send_part("reasoning_text.delta", delta.clone(), &[], out);
+                if self.copies.as_summary {
+                    self.send_part("reasoning_summary_text.delta", delta, &[], out);
+                }
+            }
+            Kind::Text => {
+                let logprobs: Vec<Raw> = tokens_of(text, &recent).iter().map(logprob_json).collect();
+                self.send_part("output_text.delta", delta, &[("logprobs", &raw(&logprobs))], out);
+                self.item_logprobs.extend(logprobs);
+            }
+            Kind::Call(call) => match call.shape.form {
+                Form::Function => self.send_part("function_call_arguments.delta", delta, &[], out),
+                Form::Custom => {
+                    self.send_part(
+                        "custom_tool_call_input.delta",
+                        json!({"delta": custom_input(text)}),
+                        &[],
+                        out,
+                    );
+                }
+                Form::Item(_) => {
+                    self.send_item(
+                        "response.output_item.added",
+                        &self.item(IN_PROGRESS, kind, text, &no_logprobs()),
+                        out,
+                    );
+                }
+            },
+        }
+    }
+
+    fn close_item(&mut self, block: &Block, is_complete: bool, out: &mut Frames) {
+        let Block { kind, text } = block;
+        let logprobs = raw(&std::mem::take(&mut self.item_logprobs));
+        if is_complete {
+            self.end_parts(block, &logprobs, out);
+        }
+        let status = if is_complete { "completed" } else { "incomplete" };
+        let item = self.item(status, kind, text, &logprobs);
+        self.send_item("response.output_item.done", &item, out);
+        self.output.push(item);
+        if let Some(record) = &mut self.record {
+            let bare = Copies { as_summary: false, as_encrypted: false };
+            let item = items::item(&self.item_id, status, kind, text, &no_logprobs(), bare);
+            record.items.push((self.item_id.clone(), item));
+        }
+    }
+
+    fn end_parts(&mut self, block: &Block, logprobs: &RawValue, out: &mut Frames) {
+        let Block { kind, text } = block;
+        match kind {
+            Kind::Reasoning => self.send_part("reasoning_text.done", json!({"text": text}), &[], out),
+            Kind::Text => {
+                self.send_part("output_text.done", json!({"text": text}), &[("logprobs", logprobs)], out)
+            }
+            Kind::Call(call) => {
+                let (name, fields) = match call.shape.form {
+                    Form::Function => {
+                        ("function_call_arguments.done", json!({"name": call.shape.name, "arguments": text}))
+                    }
+                    Form::Custom => ("custom_tool_call_input.done", json!({"input": custom_input(text)})),
+                    Form::Item(_) => return,
+                };
+                return self.send_part(name, fields, &[], out);
+            }
+        }
+        self.send_part("content_part.done", json!({}), &[("part", &items::part(kind, text, logprobs))], out);
+        if matches!(kind, Kind::Reasoning) && self.copies.as_summary {
+            self.send_part("reasoning_summary_text.done", json!({"text": text}), &[], out);
+            self.send_part(
+                "reasoning_summary_part.done",
+                json!({"part": items::summary_part(text)}),
+                &[],
+                out,
+            );
+        }
+    }
+
+    fn end(&mut self, reply: Reply) {
+        let usage = &reply.usage;
+        let is_cut = reply.finish == Finish::Length;
+        let is_preserved = reply.thinking.mode == ThinkingMode::Preserved;
+        let ending = json!({
+            "status": if is_cut { "incomplete" } else { "completed" },
+            "incomplete_details": is_cut.then(|| json!({"reason": "max_output_tokens"})),
+            "reasoning": {"context": if is_preserved { "all_turns" } else { "current_turn" }},
+            "usage": {
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            },
+        });
+        self.head = merged(self.head.take(), ending);
+        if let Some(record) = &mut self.record {
+            record.transcript.messages.push(reply.message);
+        }
+    }
+}
+
+/// The last tokens, which spell `text`. Those before them were markers.
+fn tokens_of<'a>(text: &str, recent: &'a [TokenLogprob]) -> &'a [TokenLogprob] {
+    let mut start = recent.len();
+    let mut bytes = 0;
+    while start > 0 && bytes < text.len() {
+        start -= 1;
+        bytes += recent[start].bytes.len();
+    }
+    &recent[start..]
+}
+
+impl Protocol for Responses {
+    fn open(&mut self, _: usize, out: &mut Frames) {
+        let response = self.response();
+        self.send_response("created", &response, out);
+        self.send_response(IN_PROGRESS, &response, out);
+    }
+
+    fn event(&mut self, _: usize, event: Event, out: &mut Frames) {
+        for step in self.blocks.push(&event) {
+            match step {
+                Step::Open(kind) => self.open_item(&kind, out),
+                Step::Delta(kind, text) => self.write(&kind, &text, out),
+                Step::Close { block, is_complete } => self.close_item(&block, is_complete, out),
+            }
+        }
+        match event {
+            Event::Logprob(token) => self.recent_logprobs.push(token),
+            Event::Done(reply) => self.end(*reply),
+            _ => {}
+        }
+    }
+
+    fn close(&mut self, report: Value, out: &mut Frames) {
+        let response = self.whole(report);
+        let status = self.head["status"].take();
+        self.send_response(status.as_str().unwrap_or_default(), &response, out);
+    }
+
+    /// Stores the response before the client has it, as it may refer to it at once.
+    fn whole(&mut self, report: Value) -> Raw {
+        self.head = merged(self.head.take(), report);
+        let body = self.response();
+        if let Some(Record { store, tenant, transcript, items }) = self.record.take() {
+            let item_ids = items.iter().map(|(id, _)| id.clone()).collect();
+            for (id, item) in items {
+                store.put(tenant, id, Entry::Item(item));
+            }
+            let id = self.head["id"].as_str().unwrap_or_default().to_owned();
+            store.put(tenant, id, Entry::Response { body: body.clone(), transcript, item_ids });
+        }
+        body
+    }
+
+    /// OpenAI's SDKs raise at the first of these events, and Codex reads the second.
+    fn fail(&mut self, error: &ApiError, out: &mut Frames) {
+        let fields = json!({"code": error.code, "message": error.message, "param": error.param});
+        self.send("error", merged(fields, error.openai()), &[], out);
+        self.head["status"] = "failed".into();
+        self.head["error"] = json!({"code": error.code, "message": error.message});
+        self.send_response("failed", &self.response(), out);
+    }
+
+    /// Codex does not count a comment as a sign of life.
+    fn keep_alive(&mut self, out: &mut Frames) {
+        self.send_response(IN_PROGRESS, &self.response(), out);
+    }
+}

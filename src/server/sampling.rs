@@ -1,0 +1,42 @@
+//! The sampling settings, which every protocol spells alike.
+
+use super::error::Result;
+use super::field::Field;
+use super::limits::Limits;
+use crate::Sampling;
+
+pub const MAX_TOKENS: [&str; 3] = ["max_completion_tokens", "max_output_tokens", "max_tokens"];
+
+pub fn read(body: &Field, limits: &Limits) -> Result<Sampling> {
+    let mut sampling = Sampling::default();
+    sampling.max_tokens = body.first_of(&MAX_TOKENS).limit()?;
+    sampling.temperature = body.get("temperature").number()?;
+    if body.get("do_sample").flag()? == Some(false) {
+        sampling.temperature = Some(0.0);
+    }
+    sampling.top_p = body.get("top_p").number()?;
+    sampling.top_k = body.get("top_k").integer()?.map(|k| k.max(0) as usize);
+    sampling.min_p = body.get("min_p").number()?;
+    sampling.repetition_penalty = body.first_of(&["repetition_penalty", "repeat_penalty"]).number()?;
+    sampling.presence_penalty = body.get("presence_penalty").number()?.unwrap_or(0.0);
+    sampling.frequency_penalty = body.get("frequency_penalty").number()?.unwrap_or(0.0);
+    sampling.logit_bias = logit_bias(&body.get("logit_bias").object()?)?;
+    let seed = body.get("seed");
+    sampling.seed = seed.value.as_u64().or(seed.integer()?.map(i64::cast_unsigned));
+    sampling.stop = body.first_of(&["stop", "stop_sequences"]).texts()?;
+    sampling.ignore_eos = body.get("ignore_eos").is_set()?;
+    limits.check_stops(&sampling.stop)?;
+    Ok(sampling)
+}
+
+fn logit_bias(field: &Field) -> Result<Vec<(u32, f32)>> {
+    let entries = field.value.as_object().into_iter().flatten();
+    let biases = entries.map(|(token, bias)| Some((token.trim().parse().ok()?, bias.as_f64()? as f32)));
+    biases.collect::<Option<_>>().ok_or_else(|| field.invalid("must map token ids to numbers"))
+}
+
+/// The number of alternatives, if log-probabilities are wanted. Asking for alternatives implies that they are.
+pub fn logprobs(body: &Field, are_wanted: bool) -> Result<Option<usize>> {
+    let alternatives = body.get("top_logprobs").count()?.unwrap_or(0);
+    Ok((are_wanted || alternatives > 0).then_some(alternatives))
+}

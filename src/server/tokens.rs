@@ -1,0 +1,48 @@
+//! Between text and tokens, with no reply: `/tokenize`, `/detokenize` and a chat's rendering.
+
+use serde_json::{Value, json};
+
+use super::app::App;
+use super::chat;
+use super::error::Result;
+use super::field::Field;
+use super::plan::Plan;
+
+fn ids(list: &Value) -> Option<Vec<u32>> {
+    list.as_array()?.iter().map(|id| id.as_u64()?.try_into().ok()).collect()
+}
+
+/// A raw prompt: text, or its tokens.
+pub fn prompt(app: &App, prompt: &Field, body: &Field) -> Result<Vec<u32>> {
+    match prompt.value.as_str() {
+        Some(text) => Ok(app.runtime()?.tokenize_salted(text, body.get("cache_salt").text()?)?),
+        None => ids(prompt.value).ok_or_else(|| prompt.invalid("must be text or a list of token ids")),
+    }
+}
+
+pub fn tokenize(app: &App, body: &Field) -> Result<Plan> {
+    let runtime = app.runtime()?;
+    let answer = |tokens: &[u32], text: &str| {
+        let context = runtime.context_length();
+        Plan::Json(json!({"count": tokens.len(), "max_model_len": context, "tokens": tokens, "prompt": text}))
+    };
+    if body.get("messages").is_present() {
+        let rendered = runtime.render(chat::read(app, body)?.request)?;
+        return Ok(answer(&rendered.tokens, &rendered.text));
+    }
+    let tokens = prompt(app, &body.first_of(&["prompt", "content"]), body)?;
+    Ok(answer(&tokens, &runtime.detokenize(&tokens)?))
+}
+
+/// vLLM calls the text `prompt`, and llama.cpp `content`.
+pub fn detokenize(app: &App, body: &Field) -> Result<Plan> {
+    let field = body.get("tokens");
+    let tokens = ids(field.value).ok_or_else(|| field.invalid("must be a list of token ids"))?;
+    let text = app.runtime()?.detokenize(&tokens)?;
+    Ok(Plan::Json(json!({"prompt": text, "content": text})))
+}
+
+pub fn render(app: &App, body: &Field) -> Result<Plan> {
+    let rendered = app.runtime()?.render(chat::read(app, body)?.request)?;
+    Ok(Plan::Json(json!({"token_ids": rendered.tokens})))
+}
