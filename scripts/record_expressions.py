@@ -23,7 +23,7 @@ SOURCES = [
     "{{ value | string }}",
     "{{ value.z | string }} {{ none | string }} {{ true | string }} {{ 1e-7 }}",
     "{{ 'is ' ~ value.a }} {{ 'is ' ~ none ~ true }}",
-    "{{ value.z | join(', ') }}",
+    "{{ value.z | join(', ') }} {{ [value, value] | join(attribute='a') }}",
     "{{ value | tojson }}",
     "{{ value | tojson(ensure_ascii=True) }}",
     "{{ value | tojson(indent=2) }}",

@@ -22,6 +22,7 @@ impl Jinja {
         environment.set_unknown_method_callback(call_method);
         environment.set_formatter(|output, _, value| Ok(output.write_str(&python::str(value)?)?));
         environment.add_filter("string", python::str);
+        environment.add_filter("join", join);
         environment.add_filter("tojson", tojson);
         environment.add_filter("trim", trim);
         environment.add_filter("without", without);
@@ -84,6 +85,15 @@ fn is_iterable(value: &Value) -> bool {
 /// In Jinja2, whatever has a length and items.
 fn is_sequence(value: &Value) -> bool {
     matches!(value.kind(), ValueKind::Undefined | ValueKind::String | ValueKind::Seq | ValueKind::Map)
+}
+
+fn join(items: &Value, separator: Option<&str>, named: Kwargs) -> Result<String, Error> {
+    let attribute: Option<&str> = named.get("attribute")?;
+    let texts = items.try_iter()?.map(|item| match attribute {
+        Some(attribute) => python::str(&item.get_attr(attribute)?),
+        None => python::str(&item),
+    });
+    Ok(texts.collect::<Result<Vec<_>, _>>()?.join(separator.unwrap_or_default()))
 }
 
 fn trim(value: &Value, letters: Option<&str>) -> Result<String, Error> {
