@@ -6,12 +6,20 @@ use crate::{Error, Options, Result};
 
 /// Without `--cache-tokens`, more than this is taken only for a longer context.
 const AMPLE_TOKENS: usize = 1 << 20;
+/// Left free on a card for a step's activations.
+const WORKING_BYTES: usize = 2 << 30;
 
 pub struct Memory {
     pub available: usize,
     pub page_bytes: usize,
     /// Whether it is a card's own, which nothing else needs.
     pub is_dedicated: bool,
+}
+
+impl Memory {
+    fn tokens_in(&self, bytes: usize) -> usize {
+        bytes / self.page_bytes * PAGE_TOKENS
+    }
 }
 
 /// What can be refused before the weights are read.
@@ -31,23 +39,27 @@ pub fn check(options: &Options, positions: usize) -> Result<()> {
 
 /// The context length, and the pages of the cache.
 pub fn choose(options: &Options, positions: usize, memory: &Memory) -> Result<(usize, usize)> {
-    let tokens_in = |bytes: usize| bytes / memory.page_bytes * PAGE_TOKENS;
-    let most = tokens_in(memory.available);
-    let comfortable = tokens_in(if memory.is_dedicated {
-        memory.available.saturating_sub(2 << 30).max(memory.available / 4)
-    } else {
-        memory.available / 2
-    });
-    let wanted = options.context_length.unwrap_or(0);
-    let tokens = options.cache_tokens.unwrap_or(comfortable.min(AMPLE_TOKENS.max(positions)).max(wanted));
+    let tokens = options.cache_tokens.unwrap_or_else(|| default_tokens(options, positions, memory));
+    let most = memory.tokens_in(memory.available);
     if tokens > most || tokens == 0 {
-        let (needed, free) = (
-            tokens as f64 / PAGE_TOKENS as f64 * memory.page_bytes as f64 / 1e9,
-            memory.available as f64 / 1e9,
-        );
+        let needed = tokens as f64 / PAGE_TOKENS as f64 * memory.page_bytes as f64 / 1e9;
+        let free = memory.available as f64 / 1e9;
         return Err(Error::load(format_args!(
-            "a cache of {tokens} tokens needs {needed:.1} GB, but {free:.1} GB is free; keep `--ctx` and `--cache-tokens` under {most}"
+            "a cache of {tokens} tokens needs {needed:.1} GB, but {free:.1} GB is free; \
+             keep `--ctx` and `--cache-tokens` under {most}"
         )));
     }
-    Ok((options.context_length.unwrap_or(positions.min(tokens)), tokens.div_ceil(PAGE_TOKENS)))
+    let context_length = options.context_length.unwrap_or(positions.min(tokens));
+    Ok((context_length, tokens.div_ceil(PAGE_TOKENS)))
+}
+
+fn default_tokens(options: &Options, positions: usize, memory: &Memory) -> usize {
+    let spare_bytes = if memory.is_dedicated {
+        memory.available.saturating_sub(WORKING_BYTES).max(memory.available / 4)
+    } else {
+        memory.available / 2
+    };
+    let useful = AMPLE_TOKENS.max(positions);
+    let required = options.context_length.unwrap_or(0);
+    memory.tokens_in(spare_bytes).min(useful).max(required)
 }

@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
+use blake3::Hash;
 use lru::LruCache;
 use parking_lot::Mutex;
-
-use super::Hash;
 
 /// An estimate of the key, the links, the value's own boxes and the allocator's share.
 const ENTRY_BYTES: usize = 320;
@@ -16,6 +15,7 @@ pub struct Memo<T: ?Sized> {
 }
 
 struct State<T: ?Sized> {
+    /// Each value with its size.
     entries: LruCache<Hash, (Arc<T>, usize)>,
     bytes: usize,
 }
@@ -35,12 +35,15 @@ impl<T: ?Sized> Memo<T> {
 
     pub fn put(&self, key: Hash, value: Arc<T>, bytes: usize) {
         let state = &mut *self.state.lock();
-        state.bytes += bytes + ENTRY_BYTES;
-        state.bytes -= state.entries.put(key, (value, bytes + ENTRY_BYTES)).map_or(0, |(_, bytes)| bytes);
-        while let Some((_, (_, bytes))) =
-            (state.bytes > self.budget).then(|| state.entries.pop_lru()).flatten()
+        let bytes = bytes + ENTRY_BYTES;
+        state.bytes += bytes;
+        if let Some((_, replaced)) = state.entries.put(key, (value, bytes)) {
+            state.bytes -= replaced;
+        }
+        while state.bytes > self.budget
+            && let Some((_, (_, evicted))) = state.entries.pop_lru()
         {
-            state.bytes -= bytes;
+            state.bytes -= evicted;
         }
     }
 }

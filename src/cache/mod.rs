@@ -1,25 +1,16 @@
 //! Which tokens have been computed, and where they are. Integers and bytes only: no tensors.
 
 mod disk;
+mod hash;
+mod index;
 mod memo;
 pub mod record;
 mod shelf;
 mod tree;
+mod writer;
 
 pub use blake3::Hash;
 pub use disk::Disk;
+pub use hash::{common_prefix, derive};
 pub use memo::Memo;
 pub use tree::{Lease, PageId, Path, Tree};
-
-/// A page's identity: its own tokens, chained to everything before them.
-pub fn page_hash(parent: &Hash, tokens: &[u32]) -> Hash {
-    derive(parent, bytemuck::cast_slice(tokens))
-}
-
-pub fn derive(parent: &Hash, bytes: &[u8]) -> Hash {
-    blake3::keyed_hash(parent.as_bytes(), bytes)
-}
-
-pub fn common_prefix<T: PartialEq>(a: &[T], b: &[T]) -> usize {
-    a.iter().zip(b).take_while(|(a, b)| a == b).count()
-}

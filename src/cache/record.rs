@@ -20,24 +20,36 @@ pub struct Header {
 impl Header {
     /// Takes a header from the front of `bytes`.
     pub fn parse(bytes: &mut &[u8]) -> Option<Self> {
-        fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
-            bytes.split_off(..N)?.try_into().ok()
+        if &take(bytes)? != MAGIC || take_number(bytes)? != VERSION {
+            return None;
         }
-        let number = |bytes: &mut &[u8]| take(bytes).map(u32::from_le_bytes);
-        (&take(bytes)? == MAGIC && number(bytes)? == VERSION).then_some(())?;
-        let (id, parent) = (take(bytes)?.into(), take(bytes)?.into());
-        let count = number(bytes).filter(|&count| count as usize <= PAGE_TOKENS)?;
-        Some(Self { id, parent, tokens: (0..count).map(|_| number(bytes)).collect::<Option<_>>()? })
+        let id = take(bytes)?.into();
+        let parent = take(bytes)?.into();
+        let count = take_number(bytes)?;
+        if count as usize > PAGE_TOKENS {
+            return None;
+        }
+        let tokens = (0..count).map(|_| take_number(bytes)).collect::<Option<_>>()?;
+        Some(Self { id, parent, tokens })
     }
+}
+
+fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
+    bytes.split_off(..N)?.try_into().ok()
+}
+
+fn take_number(bytes: &mut &[u8]) -> Option<u32> {
+    take(bytes).map(u32::from_le_bytes)
 }
 
 pub fn encode(header: &Header, payload: &[u8]) -> Vec<u8> {
     let mut bytes = Vec::with_capacity(MAX_HEADER_BYTES + payload.len() + CHECKSUM_BYTES);
-    bytes.extend(MAGIC.iter().chain(&VERSION.to_le_bytes()));
-    bytes.extend(header.id.as_bytes().iter().chain(header.parent.as_bytes()));
-    bytes.extend(
-        [header.tokens.len() as u32].iter().chain(&header.tokens).flat_map(|number| number.to_le_bytes()),
-    );
+    bytes.extend(MAGIC);
+    bytes.extend(VERSION.to_le_bytes());
+    bytes.extend(header.id.as_bytes());
+    bytes.extend(header.parent.as_bytes());
+    bytes.extend((header.tokens.len() as u32).to_le_bytes());
+    bytes.extend(header.tokens.iter().flat_map(|token| token.to_le_bytes()));
     bytes.extend(payload);
     let checksum = blake3::hash(&bytes);
     bytes.extend(checksum.as_bytes());
@@ -47,15 +59,18 @@ pub fn encode(header: &Header, payload: &[u8]) -> Vec<u8> {
 /// The header and payload of an undamaged file.
 pub fn decode(bytes: &[u8]) -> Option<(Header, &[u8])> {
     let (mut body, checksum) = bytes.split_last_chunk::<CHECKSUM_BYTES>()?;
-    let intact = blake3::hash(body) == *checksum;
-    Header::parse(&mut body).filter(|_| intact).map(|header| (header, body))
+    if blake3::hash(body) != *checksum {
+        return None;
+    }
+    let header = Header::parse(&mut body)?;
+    Some((header, body))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// Laid out by hand from the documented format. Files of version 1 must open in every release.
+    /// Spelled out from the documented format. Files of version 1 must open in every release.
     fn version_1() -> Vec<u8> {
         let body = [
             b"RUMINATE",

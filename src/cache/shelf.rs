@@ -1,21 +1,20 @@
 //! A folder of records that stays within a size.
 //!
 //! Invariant: only leaves are evicted, so what remains of a conversation is always a usable prefix.
-//! The index may name a file that is gone or damaged; reading it is then a miss, and drops the entry.
+//! The folder is the truth and the index a guess: an entry whose file has gone is dropped when that is noticed.
+//! A file is deleted only to make room, or once its bytes have been read and found wrong.
 
-use std::collections::HashMap;
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 
-use lru::LruCache;
+use blake3::Hash;
 use parking_lot::Mutex;
 
+use super::hash::common_prefix;
+use super::index::{Index, footprint};
 use super::record::{self, Header};
-use super::{Hash, common_prefix};
 
-/// What a file takes at least, and the unit that it grows in.
-const BLOCK_BYTES: u64 = 4096;
 /// Bounds the index's memory when pages are tiny.
 const MAX_FILES: usize = 200_000;
 
@@ -25,37 +24,18 @@ pub struct Shelf {
     index: Mutex<Index>,
 }
 
-struct Index {
-    entries: LruCache<Hash, (Header, u64)>,
-    /// Pages only.
-    children: HashMap<Hash, Vec<Hash>>,
-    bytes: u64,
+pub struct Record {
+    pub header: Header,
+    pub payload: Vec<u8>,
 }
 
-impl Index {
-    fn insert(&mut self, header: Header, len: u64) {
-        self.remove(&header.id);
-        if !header.tokens.is_empty() {
-            self.children.entry(header.parent).or_default().push(header.id);
-        }
-        self.bytes += len.next_multiple_of(BLOCK_BYTES);
-        self.entries.put(header.id, (header, len));
-    }
-
-    fn remove(&mut self, id: &Hash) {
-        let Some((header, len)) = self.entries.pop(id) else { return };
-        self.bytes -= len.next_multiple_of(BLOCK_BYTES);
-        if let Some(siblings) = self.children.get_mut(&header.parent) {
-            siblings.retain(|sibling| sibling != id);
-            if siblings.is_empty() {
-                self.children.remove(&header.parent);
-            }
-        }
-    }
-
-    fn pages_after(&self, parent: &Hash) -> impl Iterator<Item = &Header> {
-        self.children.get(parent).into_iter().flatten().filter_map(|id| Some(&self.entries.peek(id)?.0))
-    }
+#[derive(Debug)]
+pub enum Unreadable {
+    Absent,
+    /// Its bytes are wrong. The caller should remove it.
+    Damaged,
+    /// The system refused, as when it is out of descriptors. That says nothing about the file.
+    Refused(io::Error),
 }
 
 impl Shelf {
@@ -65,32 +45,49 @@ impl Shelf {
         for entry in fs::read_dir(&folder)? {
             let path = entry?.path();
             // Files that we did not name are not ours to touch.
-            let Some(id) = path.file_stem().and_then(|stem| Hash::from_hex(stem.as_encoded_bytes()).ok())
-            else {
-                continue;
-            };
-            match (read_header(&path), fs::metadata(&path)) {
-                (Some(header), Ok(metadata)) if header.id == id && path.extension().is_none() => {
+            let Some(id) = id_in_name(&path) else { continue };
+            let Ok((start, metadata)) = read_start(&path) else { continue };
+            let is_finished = path.extension().is_none();
+            match Header::parse(&mut &start[..]) {
+                Some(header) if header.id == id && is_finished => {
                     found.push((metadata.modified()?, header, metadata.len()));
                 }
-                _ => drop(fs::remove_file(&path)),
+                _ => _ = fs::remove_file(&path),
             }
         }
         found.sort_by_key(|(modified, ..)| *modified);
-        let mut index = Index { entries: LruCache::unbounded(), children: HashMap::new(), bytes: 0 };
-        found.into_iter().for_each(|(_, header, len)| index.insert(header, len));
+        let mut index = Index::new();
+        for (_, header, len) in found {
+            index.insert(header, len);
+        }
         let shelf = Self { folder, budget, index: Mutex::new(index) };
         shelf.make_room(0, None);
         Ok(shelf)
     }
 
     pub fn bytes(&self) -> u64 {
-        self.index.lock().bytes
+        self.index.lock().bytes()
     }
 
-    /// Also marks the record as just used.
-    pub fn contains(&self, id: &Hash) -> bool {
-        self.index.lock().entries.get(id).is_some()
+    pub fn path(&self, id: &Hash) -> PathBuf {
+        self.folder.join(id.to_hex().as_str())
+    }
+
+    /// Whether the index has the record and does not doubt it. It is marked as just used.
+    pub fn lists(&self, id: &Hash) -> bool {
+        self.index.lock().get(id).is_some_and(|entry| !entry.is_suspect)
+    }
+
+    /// As [`Self::lists`], but it also looks at the folder.
+    pub fn holds(&self, id: &Hash) -> bool {
+        if !self.lists(id) {
+            return false;
+        }
+        let is_gone = matches!(fs::exists(self.path(id)), Ok(false));
+        if is_gone {
+            self.index.lock().remove(id);
+        }
+        !is_gone
     }
 
     /// The page after `parent` that shares the longest start with `tokens`, and that length.
@@ -100,77 +97,107 @@ impl Shelf {
         matches.max_by_key(|&(_, matched)| matched)
     }
 
-    pub fn read<T>(&self, id: &Hash, open: impl FnOnce(&Header, &[u8]) -> Option<T>) -> Option<T> {
-        let (indexed, len) = self.index.lock().entries.get(id)?.clone();
+    pub fn read(&self, id: &Hash) -> Result<Record, Unreadable> {
+        let entry = self.index.lock().get(id).ok_or(Unreadable::Absent)?.clone();
         let mut bytes = Vec::new();
-        let read = File::open(self.path(id)).and_then(|file| file.take(len).read_to_end(&mut bytes));
-        let intact = read.ok().and_then(|_| record::decode(&bytes)).filter(|(header, _)| *header == indexed);
-        let opened = intact.and_then(|(header, payload)| open(&header, payload));
-        if opened.is_none() {
-            tracing::warn!(
-                "{} is missing or damaged; its contents will be computed again",
-                self.path(id).display()
-            );
-            self.remove(id);
+        let read = File::open(self.path(id)).and_then(|file| file.take(entry.len).read_to_end(&mut bytes));
+        let cause = match read.map(|_| record::decode(&bytes)) {
+            Ok(Some((header, payload))) if header == entry.header => {
+                return Ok(Record { header, payload: payload.to_vec() });
+            }
+            Ok(_) => Unreadable::Damaged,
+            Err(error) if error.kind() == ErrorKind::NotFound => Unreadable::Absent,
+            Err(error) => Unreadable::Refused(error),
+        };
+        let mut index = self.index.lock();
+        match (&cause, index.get(id)) {
+            (Unreadable::Refused(_), Some(entry)) => entry.is_suspect = true,
+            _ => index.remove(id),
         }
-        opened
+        Err(cause)
     }
 
-    pub fn write(&self, header: Header, payload: &[u8]) -> io::Result<()> {
-        let bytes = record::encode(&header, payload);
-        if !self.make_room((bytes.len() as u64).next_multiple_of(BLOCK_BYTES), Some(&header.parent)) {
+    /// Writes nothing if the record cannot be fitted into the budget.
+    pub fn write(&self, record: &Record) -> io::Result<()> {
+        let header = &record.header;
+        let bytes = record::encode(header, &record.payload);
+        let len = bytes.len() as u64;
+        if !self.make_room(footprint(len), Some(&header.parent)) {
             return Ok(());
         }
-        // No sync: a file that a power cut leaves torn fails its checksum.
-        let (path, unfinished) = (self.path(&header.id), self.path(&header.id).with_extension("part"));
-        let written = create_private_file(&unfinished).and_then(|mut file| file.write_all(&bytes));
-        written
-            .and_then(|()| fs::rename(&unfinished, path))
-            .inspect_err(|_| drop(fs::remove_file(&unfinished)))?;
+        let path = self.path(&header.id);
+        match write_whole(&path, &bytes) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                create_private_folder(&self.folder)?;
+                write_whole(&path, &bytes)?;
+            }
+            result => result?,
+        }
 
         let mut index = self.index.lock();
         let is_outgrown = |page: &&Header| page.id != header.id && header.tokens.starts_with(&page.tokens);
         let outgrown: Vec<Hash> =
             index.pages_after(&header.parent).filter(is_outgrown).map(|page| page.id).collect();
-        index.insert(header, bytes.len() as u64);
+        index.insert(header.clone(), len);
         drop(index);
-        outgrown.iter().for_each(|id| self.remove(id));
+        for id in &outgrown {
+            self.remove(id);
+        }
         Ok(())
     }
 
     pub fn remove(&self, id: &Hash) {
         self.index.lock().remove(id);
-        drop(fs::remove_file(self.path(id)));
+        _ = fs::remove_file(self.path(id));
     }
 
-    fn make_room(&self, bytes: u64, keep: Option<&Hash>) -> bool {
+    /// Removes the least recently used leaf, `spared` aside. Returns the space that it took.
+    pub fn evict(&self, spared: Option<&Hash>) -> Option<u64> {
+        let leaf = self.index.lock().oldest_leaf(spared)?.clone();
+        self.remove(&leaf.header.id);
+        Some(footprint(leaf.len))
+    }
+
+    fn make_room(&self, bytes: u64, spared: Option<&Hash>) -> bool {
         if bytes > self.budget {
             return false;
         }
-        loop {
-            let index = self.index.lock();
-            if index.bytes + bytes <= self.budget && index.entries.len() < MAX_FILES {
-                return true;
-            }
-            let mut oldest_first = index.entries.iter().rev().map(|(id, _)| *id);
-            let Some(leaf) = oldest_first.find(|id| !index.children.contains_key(id) && Some(id) != keep)
-            else {
+        while !self.has_room(bytes) {
+            if self.evict(spared).is_none() {
                 return false;
-            };
-            drop(index);
-            self.remove(&leaf);
+            }
         }
+        true
     }
 
-    fn path(&self, id: &Hash) -> PathBuf {
-        self.folder.join(id.to_hex().as_str())
+    fn has_room(&self, bytes: u64) -> bool {
+        let index = self.index.lock();
+        index.bytes() + bytes <= self.budget && index.files() < MAX_FILES
     }
 }
 
-fn read_header(path: &Path) -> Option<Header> {
+fn id_in_name(path: &Path) -> Option<Hash> {
+    Hash::from_hex(path.file_stem()?.as_encoded_bytes()).ok()
+}
+
+/// As much of a file as its header can take.
+fn read_start(path: &Path) -> io::Result<(Vec<u8>, fs::Metadata)> {
+    let file = File::open(path)?;
+    let metadata = file.metadata()?;
     let mut bytes = Vec::new();
-    File::open(path).ok()?.take(record::MAX_HEADER_BYTES as u64).read_to_end(&mut bytes).ok()?;
-    Header::parse(&mut &bytes[..])
+    file.take(record::MAX_HEADER_BYTES as u64).read_to_end(&mut bytes)?;
+    Ok((bytes, metadata))
+}
+
+/// There is no sync: a file that a power cut leaves torn fails its checksum.
+fn write_whole(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let unfinished = path.with_extension("part");
+    let written = create_private_file(&unfinished)?.write_all(bytes);
+    let result = written.and_then(|()| fs::rename(&unfinished, path));
+    if result.is_err() {
+        _ = fs::remove_file(&unfinished);
+    }
+    result
 }
 
 pub fn create_private_folder(path: &Path) -> io::Result<()> {

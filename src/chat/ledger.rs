@@ -45,6 +45,12 @@ impl Entry {
     }
 }
 
+/// An entry in memory, with the root that its file names.
+struct Kept {
+    root: Hash,
+    entry: Entry,
+}
+
 /// What is known of the reasoning behind a message that came back without any.
 #[derive(PartialEq)]
 pub enum Recollection {
@@ -55,7 +61,7 @@ pub enum Recollection {
 
 /// The replies of one runtime.
 pub struct Ledger {
-    memory: Memo<Entry>,
+    memory: Memo<Kept>,
     disk: Option<Arc<Disk>>,
 }
 
@@ -97,49 +103,57 @@ impl Ledger {
     }
 
     pub fn date(&self, history: &Hash) -> Option<DateTime> {
-        match &*self.get(&date_key(history))? {
+        match &self.get(&date_key(history))?.entry {
             Entry::Date(date) => date.parse().ok(),
             _ => None,
         }
     }
 
     pub fn find(&self, history: &Hash, reasoning: &str) -> Option<Arc<Sampled>> {
-        match &*self.get(&reply_key(history, reasoning))? {
+        match &self.get(&reply_key(history, reasoning))?.entry {
             Entry::Reply(sampled) => Some(sampled.clone()),
             _ => None,
         }
     }
 
     pub fn recall(&self, history: &Hash) -> Recollection {
-        match self.get(history).as_deref() {
+        match self.get(history).as_ref().map(|kept| &kept.entry) {
             Some(Entry::OnlyReasoning(reasoning)) => Recollection::One(reasoning.clone()),
             Some(Entry::SeveralReasonings) => Recollection::Several,
             _ => Recollection::NotOurs,
         }
     }
 
-    fn get(&self, key: &Hash) -> Option<Arc<Entry>> {
-        // Asked first, so that an entry in use stays on the disk too.
-        let disk = self.disk.as_ref().filter(|disk| disk.ledger.contains(key));
-        if let Some(entry) = self.memory.get(key) {
-            return Some(entry);
+    fn get(&self, key: &Hash) -> Option<Arc<Kept>> {
+        let Some(kept) = self.memory.get(key) else {
+            let record = self.disk.as_ref()?.read_entry(key)?;
+            let entry = serde_json::from_slice(&record.payload).ok()?;
+            return Some(self.keep(*key, Kept { root: record.header.parent, entry }));
+        };
+        // An entry in use stays on the disk too, and comes back to it if its file has gone.
+        if self.disk.as_ref().is_some_and(|disk| !disk.ledger.holds(key)) {
+            self.save(*key, &kept);
         }
-        let entry = Arc::new(disk?.ledger.read(key, |_, json| serde_json::from_slice::<Entry>(json).ok())?);
-        self.keep(*key, entry.clone());
-        Some(entry)
+        Some(kept)
     }
 
     fn put(&self, root: &Hash, key: Hash, entry: Entry) {
-        if let Some(disk) = &self.disk
-            && let Ok(json) = serde_json::to_vec(&entry)
-        {
-            disk.save_entry(*root, key, json);
-        }
-        self.keep(key, entry.into());
+        let kept = self.keep(key, Kept { root: *root, entry });
+        self.save(key, &kept);
     }
 
-    fn keep(&self, key: Hash, entry: Arc<Entry>) {
-        self.memory.put(key, entry.clone(), entry.bytes());
+    fn keep(&self, key: Hash, kept: Kept) -> Arc<Kept> {
+        let kept = Arc::new(kept);
+        self.memory.put(key, kept.clone(), kept.entry.bytes());
+        kept
+    }
+
+    fn save(&self, key: Hash, kept: &Kept) {
+        if let Some(disk) = &self.disk
+            && let Ok(json) = serde_json::to_vec(&kept.entry)
+        {
+            disk.save_entry(kept.root, key, json);
+        }
     }
 }
 

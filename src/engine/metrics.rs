@@ -1,6 +1,6 @@
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-/// What the engine has done, and what it holds now.
+/// What the engine has done, and what it holds now. It is a report: no decision is made from it.
 #[derive(Default)]
 pub struct Metrics {
     pub request_prefill_tokens: AtomicU64,
@@ -12,10 +12,13 @@ pub struct Metrics {
     pub cancelled: AtomicU64,
     pub failed: AtomicU64,
     pub preemptions: AtomicU64,
-    /// Running and waiting requests.
-    pub open: AtomicU64,
     pub running: AtomicU64,
+    /// Pre-warms in the queue, and ended replies that may yet ask for one.
     pub pending_prewarms: AtomicU64,
     pub held_pages: AtomicU64,
     pub idle_pages: AtomicU64,
+}
+
+pub fn count(counter: &AtomicU64, amount: usize) {
+    counter.fetch_add(amount as u64, Relaxed);
 }

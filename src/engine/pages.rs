@@ -1,141 +1,179 @@
-//! Moves KV between pages and to and from the disk, as the tree directs.
+//! Keeps the model's KV pages, the tree that names them and the disk tier in step.
 
-use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 
 use ruminate_kernels::PAGE_TOKENS;
-use ruminate_models::KvCache;
 
-use crate::cache::record::Header;
+use super::forward::Forward;
+use super::saver::Saver;
 use crate::cache::{Disk, Hash, Lease, PageId, Path, Tree};
-
-/// Read in one step at most, so that a long restore holds up other streams no more than a chunk does.
-const RESTORE_BYTES: usize = 64 << 20;
 
 pub struct Pages {
     pub tree: Tree,
-    pub kv: KvCache,
-    disk: Option<Arc<Disk>>,
-    /// Parents first. The flag marks a sequence's first page.
-    unsaved: VecDeque<(Header, bool)>,
-    unsaved_ids: HashSet<Hash>,
+    pub model: Box<dyn Forward>,
+    saver: Option<Saver>,
 }
 
+/// What a path took from the disk.
 #[derive(Default)]
-pub struct CatchUp {
-    pub disk_tokens: usize,
-    /// Whether there may be more on the disk, for the next step.
-    pub interrupted: bool,
+pub struct Restored {
+    pub tokens: usize,
+    pub bytes: usize,
+    /// Whether the budget ran out before the disk's pages did.
+    pub has_more: bool,
+}
+
+/// Where the KV of a path's next tokens can be had.
+enum Source {
+    Memory(PageId),
+    Disk(Arc<Disk>, Hash),
 }
 
 impl Pages {
-    pub fn new(kv: KvCache, capacity: usize, disk: Option<Arc<Disk>>) -> Self {
-        Self { tree: Tree::new(capacity), kv, disk, unsaved: VecDeque::new(), unsaved_ids: HashSet::new() }
+    pub fn new(model: Box<dyn Forward>, capacity: usize, disk: Option<Arc<Disk>>) -> Self {
+        Self { tree: Tree::new(capacity), model, saver: disk.map(Saver::new) }
     }
 
     /// Extends the path over as much of `tokens` as has been computed before.
-    pub fn catch_up(&mut self, path: &mut Path, tokens: &[u32]) -> CatchUp {
-        let (mut progress, mut bytes_read) = (CatchUp::default(), 0);
-        while path.len() < tokens.len() && !progress.interrupted {
-            let (depth, own) = (path.len() / PAGE_TOKENS, path.len() % PAGE_TOKENS);
-            let (parent, rest) = (self.tree.hash_at(path, depth), &tokens[depth * PAGE_TOKENS..]);
-            let in_memory = self.tree.best_child(&parent, rest).filter(|&(_, matched)| matched > own);
-            let best = in_memory.map_or(own, |(_, matched)| matched);
-            let on_disk = self.disk.as_ref().and_then(|disk| disk.pages.best_child(&parent, rest));
-            let (matched, rows, bytes) = match (in_memory, on_disk.filter(|&(_, matched)| matched > best)) {
-                (_, Some((id, matched))) => {
-                    let copy = |header: &Header, bytes: &[u8]| Some((header.tokens.len(), bytes.to_vec()));
-                    let Some((rows, bytes)) = self.disk.as_ref().and_then(|disk| disk.pages.read(&id, copy))
-                    else {
-                        continue;
-                    };
-                    bytes_read += bytes.len();
-                    progress.disk_tokens += matched - own;
-                    progress.interrupted = bytes_read >= RESTORE_BYTES;
-                    (matched, rows, bytes)
-                }
-                (Some((page, PAGE_TOKENS)), None) => {
+    ///
+    /// It starts no read once it has restored `budget` bytes. Whatever goes wrong is a miss, and costs no budget:
+    /// a sequence that waits for budget must be able to count on another having advanced.
+    pub fn catch_up(&mut self, path: &mut Path, tokens: &[u32], budget: usize) -> Restored {
+        let mut restored = Restored::default();
+        let mut may_read = true;
+        while let Some((source, matched)) = self.next_source(path, tokens, may_read) {
+            let start = path.len();
+            let page_start = start / PAGE_TOKENS * PAGE_TOKENS;
+            let prefix = &tokens[..page_start + matched];
+            let may_go_on = match source {
+                Source::Memory(page) if matched == PAGE_TOKENS => {
                     self.tree.adopt(path, page);
-                    continue;
+                    true
                 }
-                // Exported before a page is reserved, as that may evict the source.
-                (Some((page, matched)), None) => match self.kv.export(page, matched) {
-                    Ok(bytes) => (matched, matched, bytes),
-                    Err(_) => break,
-                },
-                (None, None) => break,
+                Source::Memory(page) => self.extend(path, prefix, |model, target| {
+                    // Reserving may have evicted the very source, whose rows are then in place.
+                    target == page || model.copy_page(page, target, matched).is_ok()
+                }),
+                Source::Disk(..) if restored.bytes >= budget => {
+                    restored.has_more = true;
+                    false
+                }
+                Source::Disk(disk, id) => {
+                    let bytes = self.restore(path, prefix, &disk, &id);
+                    restored.bytes += bytes.unwrap_or(0);
+                    restored.tokens += path.len() - start;
+                    // After a miss, memory may still have a shorter match.
+                    may_read = bytes.is_some();
+                    true
+                }
             };
-            let len = depth * PAGE_TOKENS + matched;
-            if !self.tree.reserve(path, len) || self.kv.import(path.pages()[depth], rows, &bytes).is_err() {
-                return CatchUp::default();
+            if !may_go_on {
+                break;
             }
-            self.tree.commit(path, &tokens[..len]);
         }
-        progress
+        restored
+    }
+
+    /// The page that takes the path furthest, and how many of its tokens match. Memory wins a tie.
+    fn next_source(&self, path: &Path, tokens: &[u32], may_read: bool) -> Option<(Source, usize)> {
+        if path.len() >= tokens.len() {
+            return None;
+        }
+        let depth = path.len() / PAGE_TOKENS;
+        let parent = self.tree.hash_at(path, depth);
+        let rest = &tokens[depth * PAGE_TOKENS..];
+        let mut source = None;
+        let mut best = path.len() % PAGE_TOKENS;
+        if let Some((page, matched)) = self.tree.best_child(&parent, rest)
+            && matched > best
+        {
+            source = Some(Source::Memory(page));
+            best = matched;
+        }
+        if may_read
+            && best < PAGE_TOKENS
+            && let Some(saver) = &self.saver
+            && let Some((id, matched)) = saver.disk.pages.best_child(&parent, rest)
+            && matched > best
+        {
+            source = Some(Source::Disk(saver.disk.clone(), id));
+            best = matched;
+        }
+        Some((source?, best))
+    }
+
+    /// Extends the path to `tokens` from one file. Returns the bytes that it took.
+    fn restore(&mut self, path: &mut Path, tokens: &[u32], disk: &Disk, id: &Hash) -> Option<usize> {
+        let mut bytes = 0;
+        let has_grown = self.extend(path, tokens, |model, target| {
+            let Some(record) = disk.read_page(id) else { return false };
+            bytes = record.payload.len();
+            model.import_page(target, record.header.tokens.len(), &record.payload).is_ok()
+        });
+        has_grown.then_some(bytes)
+    }
+
+    /// Extends the path to `tokens`, within one page, if the page can be had and `fill` writes its rows.
+    fn extend(
+        &mut self,
+        path: &mut Path,
+        tokens: &[u32],
+        fill: impl FnOnce(&mut dyn Forward, PageId) -> bool,
+    ) -> bool {
+        let depth = path.len() / PAGE_TOKENS;
+        let is_filled = self.tree.reserve(path, tokens.len()) && fill(&mut *self.model, path.pages()[depth]);
+        if is_filled {
+            self.tree.commit(path, tokens);
+        }
+        is_filled
     }
 
     /// Declares `tokens` computed. Full pages start for the disk at once, so a reply leaves little to save.
     pub fn commit(&mut self, path: &mut Path, tokens: &[u32]) {
-        let first = path.len() / PAGE_TOKENS;
+        let filled = path.len() / PAGE_TOKENS..tokens.len() / PAGE_TOKENS;
         self.tree.commit(path, tokens);
-        self.mark_unsaved(path, first..tokens.len() / PAGE_TOKENS);
+        if let Some(saver) = &mut self.saver {
+            saver.offer(&self.tree, path, filled);
+        }
     }
 
+    /// Ends the path's hold, and sees to it that all of its pages reach the disk.
     pub fn release(&mut self, path: &mut Path) -> Vec<Lease> {
-        self.mark_unsaved(path, 0..path.len().div_ceil(PAGE_TOKENS));
-        let leases = self.tree.release(path);
-        self.save_some();
-        leases
+        let pages = path.len().div_ceil(PAGE_TOKENS);
+        if let Some(saver) = &mut self.saver {
+            saver.offer(&self.tree, path, 0..pages);
+            saver.save_some(&self.tree, &*self.model);
+            saver.check(&self.tree, path, 0..pages);
+        }
+        self.tree.release(path)
     }
 
-    /// For a sequence that failed: what it computed must reach no other.
+    /// For a path whose KV is suspect: it must reach no other sequence.
     pub fn discard(&mut self, path: &mut Path) {
         let forgotten = self.tree.discard(path);
-        self.disk.iter().for_each(|disk| disk.forget_pages(forgotten.clone()));
-    }
-
-    fn mark_unsaved(&mut self, path: &Path, depths: std::ops::Range<usize>) {
-        let Some(disk) = &self.disk else { return };
-        for depth in depths {
-            let node = self.tree.node(path.pages()[depth]);
-            if !disk.pages.contains(&node.hash) && self.unsaved_ids.insert(node.hash) {
-                self.unsaved.push_back((
-                    Header { id: node.hash, parent: node.parent, tokens: node.tokens.clone() },
-                    depth == 0,
-                ));
-            }
+        if let Some(saver) = &self.saver {
+            saver.disk.forget_pages(forgotten);
         }
     }
 
     pub fn has_unsaved(&self) -> bool {
-        !self.unsaved.is_empty()
+        self.saver.as_ref().is_some_and(|saver| !saver.is_done())
     }
 
-    /// Hands the writer as many pages as it can take. One that was evicted meanwhile is lost.
     pub fn save_some(&mut self) {
-        while let Some(disk) = self.disk.as_ref().filter(|disk| disk.is_ready())
-            && let Some((header, is_first)) = self.unsaved.pop_front()
-        {
-            self.unsaved_ids.remove(&header.id);
-            if let Some(page) = self.locate(&header)
-                && let Ok(bytes) = self.kv.export(page, header.tokens.len())
-            {
-                disk.save_page(header, bytes, is_first);
-            }
+        if let Some(saver) = &mut self.saver {
+            saver.save_some(&self.tree, &*self.model);
         }
     }
 
-    fn locate(&self, header: &Header) -> Option<PageId> {
-        let (page, matched) = self.tree.best_child(&header.parent, &header.tokens)?;
-        (matched == header.tokens.len()).then_some(page)
-    }
-
+    /// Returns when the disk tier is up to date.
     pub fn save_all(&mut self) {
-        while let Some(disk) = self.disk.clone() {
-            self.save_some();
-            disk.flush();
-            if !self.has_unsaved() {
-                break;
+        let Some(saver) = &mut self.saver else { return };
+        loop {
+            saver.save_some(&self.tree, &*self.model);
+            saver.disk.flush();
+            if saver.is_done() {
+                return;
             }
         }
     }

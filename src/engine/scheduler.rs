@@ -1,326 +1,256 @@
-//! Continuous batching: admit, plan a step, run it, commit.
+//! Continuous batching. A step is: schedule, run, sample, commit.
 //!
-//! Invariant: the oldest running sequence always gets its pages, if need be by pre-empting all the others,
-//! and any one sequence fits in the cache. So work is always finishing, and nothing can deadlock.
+//! Invariant: the tree learns of a token only in `commit`, after its logits have been checked and sampled. What a
+//! failed step wrote lies past the end of each path, in pages that nobody else reads. So nothing rolls back.
+//!
+//! `tests/simulation.rs` checks every logit of random workloads against a model that hashes the pages it reads.
 
-use std::collections::{HashSet, VecDeque};
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed, Ordering::Release};
-use std::time::{Duration, Instant};
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::time::Instant;
 
-use ruminate_kernels::{PAGE_TOKENS, Step};
-use ruminate_models::Model;
-
+use super::config::EngineConfig;
+use super::forward::Chunk;
+use super::job::{Client, Cost, contained};
+use super::metrics::{Metrics, count};
 use super::pages::Pages;
-use super::sequence::Sequence;
-use super::{Command, EngineConfig, Metrics, Prewarm};
+use super::plan::{Plan, Work, turns};
+use super::queue::Queue;
+use super::sequence::{Outcome, Sample};
 use crate::cache::Path;
 use crate::{Error, Result};
 
-/// The longest that a request waits for background work.
-const PREWARM_CHUNK: usize = 64;
-const MAX_PREWARMS: usize = 64;
-/// Rows of logits that one sequence gets in a step, when it scores its prompt.
-const SCORING_CHUNK: usize = 64;
-const DISK_POLL: Duration = Duration::from_millis(5);
-
-struct Background {
-    render: Option<Prewarm>,
-    tokens: Vec<u32>,
-    path: Path,
-}
+/// Read from disk in one step by all sequences together, so that restores hold up a stream no more than a chunk does.
+const RESTORE_BYTES: usize = 64 << 20;
 
 pub struct Scheduler {
-    model: Model,
-    pages: Pages,
-    config: EngineConfig,
+    pub queue: Queue,
+    pub pages: Pages,
+    pub restore_bytes: usize,
+    prefill_chunk: usize,
     metrics: Arc<Metrics>,
-    waiting: VecDeque<Sequence>,
-    /// Oldest first.
-    running: Vec<Sequence>,
-    prewarms: VecDeque<Background>,
+    ended: Vec<Ended>,
 }
 
-fn count(counter: &AtomicU64, amount: usize) {
-    counter.fetch_add(amount as u64, Relaxed);
+/// A reply that has left the engine. Its client has yet to be told.
+pub struct Ended {
+    pub client: Box<dyn Client>,
+    pub outcome: Result<Cost>,
+    /// For its pre-warm, which may evict the reply's own pages and no other conversation's.
+    pub prewarm_path: Path,
 }
 
-/// Turns a panic into the failure of one request.
-fn contained<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work))
-        .unwrap_or_else(|_| Err(Error::compute("an internal error; please report the server's log")))
+/// What the model gave for a plan.
+struct Logits {
+    values: Vec<f32>,
+    /// For each part of the plan, where its rows are.
+    rows: Vec<Result<Range<usize>>>,
 }
 
 impl Scheduler {
-    pub fn new(model: Model, pages: Pages, config: EngineConfig, metrics: Arc<Metrics>) -> Self {
+    pub fn new(pages: Pages, config: EngineConfig, metrics: Arc<Metrics>) -> Self {
         Self {
-            model,
+            queue: Queue::new(config),
             pages,
-            config,
+            restore_bytes: RESTORE_BYTES,
+            prefill_chunk: config.prefill_chunk,
             metrics,
-            waiting: VecDeque::new(),
-            running: Vec::new(),
-            prewarms: VecDeque::new(),
+            ended: Vec::new(),
         }
     }
 
-    pub fn run(mut self, inbox: &flume::Receiver<Command>, pulse: &super::Pulse) {
-        let mut idle_watchers = Vec::new();
-        'serving: loop {
-            self.pages.save_some();
-            self.publish();
-            let first = match self.running.len() + self.waiting.len() + self.prewarms.len() {
-                0 if self.pages.has_unsaved() => inbox.recv_timeout(DISK_POLL).ok(),
-                0 => {
-                    idle_watchers.clear();
-                    Some(inbox.recv().unwrap_or(Command::Stop))
+    /// Returns the replies that ended in this step.
+    pub fn step(&mut self) -> Vec<Ended> {
+        let plan = self.schedule();
+        let started = Instant::now();
+        let logits = self.run(&plan);
+        let samples = self.sample(&plan, logits);
+        self.commit(&plan, samples, started);
+        std::mem::take(&mut self.ended)
+    }
+
+    /// Decides what to compute, and reserves the pages for it.
+    fn schedule(&mut self) -> Plan {
+        self.drop_abandoned();
+        self.queue.admit(&mut self.pages);
+        self.catch_up();
+        let mut plan = Plan::new(&self.queue.sequences, &self.pages.tree, self.prefill_chunk);
+        plan.work.retain(|work| self.queue.reserve(work.sequence, work.tokens.end, &mut self.pages));
+        plan
+    }
+
+    /// One forward pass. If it fails, each part is run alone, so that only the one at fault fails.
+    fn run(&mut self, plan: &Plan) -> Logits {
+        let mut logits = Logits { values: Vec::new(), rows: Vec::new() };
+        if self.forward(&plan.work, &mut logits).is_err() {
+            for alone in plan.work.chunks(1) {
+                if let Err(error) = self.forward(alone, &mut logits) {
+                    logits.rows.push(Err(error));
                 }
-                _ => None,
+            }
+        }
+        logits
+    }
+
+    /// Each client chooses its next token.
+    fn sample(&mut self, plan: &Plan, mut logits: Logits) -> Vec<Sample> {
+        let vocab_size = self.pages.model.vocab_size();
+        let sample = |(work, rows): (&Work, Result<Range<usize>>)| match rows {
+            Ok(rows) => self.queue.sequences[work.sequence].sample(&mut logits.values[rows], vocab_size),
+            Err(error) => Sample::Failed(error),
+        };
+        plan.work.iter().zip(logits.rows).map(sample).collect()
+    }
+
+    /// Enters the accepted tokens in the tree, and retires the sequences that have ended.
+    fn commit(&mut self, plan: &Plan, samples: Vec<Sample>, started: Instant) {
+        for (work, sample) in plan.work.iter().zip(samples) {
+            self.queue.sequences[work.sequence].outcome = match sample {
+                Sample::Accepted { generated, outcome } => {
+                    self.accept(work, generated, started);
+                    outcome
+                }
+                Sample::Failed(error) => Some(Outcome::Failed(error)),
+                Sample::NotFinite => Some(self.quarantine(work)),
             };
-            for command in first.into_iter().chain(inbox.drain()) {
-                match command {
-                    Command::Run(job) => self.waiting.push_back(Sequence::new(job)),
-                    Command::AwaitIdle(watcher) => idle_watchers.push(watcher),
-                    Command::Stop => break 'serving,
-                }
-            }
-            self.drop_abandoned();
-            if self.running.is_empty() && self.waiting.is_empty() {
-                pulse.watch(|| self.prewarm());
-            } else {
-                self.pause_prewarm();
-                self.admit();
-                let chunks = self.plan();
-                pulse.watch(|| self.step(&chunks));
-            }
         }
-        self.pause_prewarm();
-        for sequence in std::mem::take(&mut self.running).into_iter().chain(std::mem::take(&mut self.waiting))
-        {
-            self.retire(sequence, Err(Error::Stopped));
-        }
-        self.pages.save_all();
+        self.retire();
     }
 
     fn drop_abandoned(&mut self) {
-        let mut abandoned: Vec<_> =
-            self.running.extract_if(.., |sequence| sequence.client.has_hung_up()).collect();
-        while let Some(index) = self.waiting.iter().position(|sequence| sequence.client.has_hung_up()) {
-            abandoned.extend(self.waiting.remove(index));
+        for sequence in &mut self.queue.sequences {
+            if sequence.client.as_ref().is_some_and(|client| client.has_hung_up()) {
+                sequence.outcome = Some(Outcome::Cancelled);
+            }
         }
-        abandoned.into_iter().for_each(|sequence| self.retire(sequence, Ok(())));
+        self.retire();
     }
 
-    /// In order of arrival, while whole prompts fit beside a page of growth for each running sequence.
-    fn admit(&mut self) {
-        while let Some(next) = self.waiting.front().filter(|_| self.running.len() < self.config.max_running) {
-            let owed = |sequence: &Sequence| {
-                sequence.tokens.len().div_ceil(PAGE_TOKENS) + 1 - sequence.path.pages().len()
+    /// Extends each running sequence over all that memory has, and over its share of what the disk has.
+    fn catch_up(&mut self) {
+        let sequences = &mut self.queue.sequences;
+        let candidates = (0..sequences.len()).filter(|&index| sequences[index].is_prefilling()).collect();
+        let mut budget = self.restore_bytes;
+        for (index, most) in turns(sequences, candidates, budget) {
+            let sequence = &mut sequences[index];
+            let reusable = &sequence.tokens[..sequence.wanted_from];
+            let restored = self.pages.catch_up(&mut sequence.path, reusable, most.min(budget));
+            sequence.is_restoring = restored.has_more;
+            budget = budget.saturating_sub(restored.bytes);
+            if !sequence.is_prewarm() {
+                count(&self.metrics.disk_tokens, restored.tokens);
+            }
+        }
+    }
+
+    /// Computes these parts together, and appends their rows to `logits`.
+    fn forward(&mut self, batch: &[Work], logits: &mut Logits) -> Result<()> {
+        if batch.is_empty() {
+            return Ok(());
+        }
+        let chunk = |work: &Work| {
+            let sequence = &self.queue.sequences[work.sequence];
+            Chunk {
+                tokens: &sequence.tokens[work.tokens.clone()],
+                start: work.tokens.start,
+                pages: sequence.path.pages(),
+                outputs: work.outputs,
+            }
+        };
+        let chunks: Vec<Chunk> = batch.iter().map(chunk).collect();
+        let values = contained(|| self.pages.model.forward(&chunks))?;
+        let mut start = logits.values.len();
+        for work in batch {
+            let end = start + work.outputs * self.pages.model.vocab_size();
+            logits.rows.push(Ok(start..end));
+            start = end;
+        }
+        if logits.values.is_empty() {
+            logits.values = values;
+        } else {
+            logits.values.extend(values);
+        }
+        Ok(())
+    }
+
+    fn accept(&mut self, work: &Work, generated: usize, started: Instant) {
+        let sequence = &mut self.queue.sequences[work.sequence];
+        self.pages.commit(&mut sequence.path, &sequence.tokens[..work.tokens.end]);
+        let prefilled = sequence.prompt_len.min(work.tokens.end).saturating_sub(work.tokens.start);
+        if sequence.is_prewarm() {
+            count(&self.metrics.prewarm_tokens, prefilled);
+            return;
+        }
+        count(&self.metrics.request_prefill_tokens, prefilled);
+        count(&self.metrics.generated_tokens, generated);
+        sequence.cost.prefilled += prefilled;
+        if prefilled == 0 && work.tokens.len() == 1 {
+            sequence.cost.decode_steps += 1;
+            sequence.cost.decode_time += started.elapsed();
+        }
+    }
+
+    /// After logits that are not finite, drops the pages that may be to blame.
+    fn quarantine(&mut self, work: &Work) -> Outcome {
+        let sequence = &mut self.queue.sequences[work.sequence];
+        // Once a reply has begun, all that it has committed has given finite logits.
+        if !sequence.has_generated() {
+            self.pages.discard(&mut sequence.path);
+        }
+        let hint = "the weights may be damaged; `ruminate doctor` checks the device";
+        Outcome::Failed(Error::compute(format_args!("the model gave NaN or infinite logits; {hint}")))
+    }
+
+    fn retire(&mut self) {
+        for sequence in &mut self.queue.sequences {
+            if sequence.is_prewarm() && sequence.pending() == 0 {
+                sequence.outcome = Some(Outcome::Finished);
+            }
+        }
+        for mut sequence in self.queue.take_ended() {
+            let reached = sequence.path.len().min(sequence.prompt_len);
+            let leases = self.pages.release(&mut sequence.path);
+            let Some(client) = sequence.client else { continue };
+            let mut cost = sequence.cost;
+            // After a pre-emption, part of the prompt may have been computed twice.
+            cost.prefilled = cost.prefilled.min(sequence.prompt_len);
+            count(&self.metrics.cached_tokens, reached.saturating_sub(cost.prefilled));
+            let (counter, outcome) = match sequence.outcome {
+                Some(Outcome::Failed(error)) => (&self.metrics.failed, Err(error)),
+                Some(Outcome::Cancelled) => (&self.metrics.cancelled, Ok(cost)),
+                _ => (&self.metrics.finished, Ok(cost)),
             };
-            let needed = self.running.iter().map(owed).sum::<usize>()
-                + self.pages.tree.demand(&next.path.root(), &next.tokens);
-            if needed > self.pages.tree.available_pages() && !self.running.is_empty() {
-                break;
-            }
-            self.running.extend(self.waiting.pop_front().map(|mut sequence| {
-                let admitted = *sequence.admitted.get_or_insert_with(Instant::now);
-                sequence.cost.queue_time = admitted - sequence.arrived;
-                sequence
-            }));
+            count(counter, 1);
+            let prewarm_path = Path::sparing_others(sequence.path.root(), leases);
+            self.ended.push(Ended { client, outcome, prewarm_path });
         }
     }
 
-    /// How many tokens each running sequence computes in this step. Their pages are reserved.
-    fn plan(&mut self) -> Vec<usize> {
-        let wishes = self.wishes_after_catching_up();
-        let mut chunks = self.share_out(&wishes);
-        let mut index = 0;
-        while let Some(sequence) = self.running.get_mut(index) {
-            let len = sequence.path.len() + chunks[index];
-            if self.pages.tree.reserve(&mut sequence.path, len) {
-                index += 1;
-            } else if let Some(mut youngest) = self.running.pop() {
-                assert!(!self.running.is_empty(), "one sequence alone fits in the cache");
-                self.pages.release(&mut youngest.path);
-                self.waiting.push_front(youngest);
-                count(&self.metrics.preemptions, 1);
-            }
+    /// Ends every sequence with [`Error::Stopped`].
+    pub fn stop(&mut self) -> Vec<Ended> {
+        for sequence in &mut self.queue.sequences {
+            sequence.outcome = Some(Outcome::Failed(Error::Stopped));
         }
-        chunks.truncate(self.running.len());
-        chunks
+        self.retire();
+        std::mem::take(&mut self.ended)
     }
 
-    /// Takes from the cache all that it has. Returns how many tokens each sequence could compute now.
-    fn wishes_after_catching_up(&mut self) -> Vec<usize> {
-        let mut claimed = HashSet::new();
-        let wish = |sequence: &mut Sequence| {
-            let progress = self.pages.catch_up(&mut sequence.path, &sequence.tokens[..sequence.wanted_from]);
-            count(&self.metrics.disk_tokens, progress.disk_tokens);
-            // Of those at the same point of the same text, the oldest computes it and the others reuse that.
-            let len = sequence.path.len();
-            let is_first = claimed.insert((
-                self.pages.tree.hash_at(&sequence.path, len.div_ceil(PAGE_TOKENS)),
-                sequence.tokens[len],
-            ));
-            match sequence.pending() {
-                _ if progress.interrupted || !is_first && len < sequence.wanted_from => 0,
-                pending if sequence.is_scoring() => pending.min(SCORING_CHUNK),
-                pending => pending,
-            }
-        };
-        self.running.iter_mut().map(wish).collect()
+    /// Updates the gauges. `closing` replies have ended, and may yet ask for a pre-warm.
+    pub fn publish(&self, closing: usize) {
+        let metrics = &self.metrics;
+        metrics.preemptions.store(self.queue.preemptions, Relaxed);
+        metrics.held_pages.store(self.pages.tree.held_pages() as u64, Relaxed);
+        metrics.idle_pages.store(self.pages.tree.idle_pages() as u64, Relaxed);
+        // Last, so that a reader who finds the engine idle has its final counts.
+        metrics.pending_prewarms.store((self.queue.prewarms() + closing) as u64, Release);
+        metrics.running.store(self.queue.running_replies() as u64, Release);
     }
 
-    /// Every decode runs. Of the prefill budget, the oldest gets half and the shortest get the rest first.
-    fn share_out(&self, wishes: &[usize]) -> Vec<usize> {
-        let mut chunks: Vec<usize> = wishes.iter().map(|&wish| usize::from(wish == 1)).collect();
-        let mut budget = self.config.prefill_chunk.div_ceil(if chunks.contains(&1) { 4 } else { 1 });
-        let mut prefills: Vec<usize> = (0..wishes.len()).filter(|&index| wishes[index] > 1).collect();
-        if let Some(&oldest) = prefills.first() {
-            chunks[oldest] = wishes[oldest].min(budget.div_ceil(2));
-            budget -= chunks[oldest];
-        }
-        prefills.sort_by_key(|&index| wishes[index]);
-        for index in prefills {
-            let more = budget.min(wishes[index] - chunks[index]);
-            chunks[index] += more;
-            budget -= more;
-        }
-        chunks
-    }
-
-    fn step(&mut self, chunks: &[usize]) {
-        let batch: Vec<(usize, usize)> =
-            chunks.iter().copied().enumerate().filter(|&(_, chunk)| chunk > 0).collect();
-        let mut ended = match self.forward(&batch) {
-            Ok(ended) => ended,
-            // Alone, only the one at fault fails.
-            Err(_) => batch
-                .iter()
-                .flat_map(|&one| self.forward(&[one]).unwrap_or_else(|error| vec![(one.0, Err(error))]))
-                .collect(),
-        };
-        while let Some((index, result)) = ended.pop() {
-            let sequence = self.running.remove(index);
-            self.retire(sequence, result);
-        }
-    }
-
-    /// Runs these (sequence, tokens) pairs together. Returns the sequences that ended, in order.
-    fn forward(&mut self, batch: &[(usize, usize)]) -> Result<Vec<(usize, Result<()>)>> {
-        let (mut step, mut ended, started) = (Step::default(), Vec::new(), Instant::now());
-        let outputs = |sequence: &Sequence, chunk: usize| {
-            (sequence.path.len() + chunk).saturating_sub(sequence.wanted_from)
-        };
-        for &(index, chunk) in batch {
-            let (sequence, start) = (&self.running[index], self.running[index].path.len());
-            step.push(
-                &sequence.tokens[start..start + chunk],
-                start,
-                sequence.path.pages(),
-                outputs(sequence, chunk),
-            );
-        }
-        let (mut logits, vocab_size) =
-            (if batch.is_empty() { Vec::new() } else { self.compute(&step)? }, self.model.vocab_size());
-        let mut logits = &mut logits[..];
-        for &(index, chunk) in batch {
-            let sequence = &mut self.running[index];
-            let rows =
-                logits.split_off_mut(..outputs(sequence, chunk) * vocab_size).expect("a row for each output");
-            let (start, known) = (sequence.path.len(), sequence.tokens.len());
-            self.pages.commit(&mut sequence.path, &sequence.tokens[..start + chunk]);
-            let prefilled = sequence.prompt_len.saturating_sub(start).min(chunk);
-            sequence.cost.prefilled += prefilled;
-            count(&self.metrics.request_prefill_tokens, prefilled);
-            match contained(|| sequence.take_logits(rows, vocab_size)) {
-                Ok(true) => {}
-                result => ended.push((index, result.map(drop))),
-            }
-            count(&self.metrics.generated_tokens, sequence.tokens.len() - known);
-            if (chunk, prefilled) == (1, 0) {
-                sequence.cost.decode_steps += 1;
-                sequence.cost.decode_time += started.elapsed();
-            }
-        }
-        Ok(ended)
-    }
-
-    fn compute(&mut self, step: &Step) -> Result<Vec<f32>> {
-        contained(|| self.model.forward(step, &mut self.pages.kv).map_err(Error::compute))
-    }
-
-    fn retire(&mut self, mut sequence: Sequence, result: Result<()>) {
-        let Sequence { path, cost, prompt_len, .. } = &mut sequence;
-        cost.prefilled = cost.prefilled.min(*prompt_len);
-        count(&self.metrics.cached_tokens, path.len().min(*prompt_len).saturating_sub(cost.prefilled));
-        if let Err(error @ Error::Compute(_)) = &result {
-            tracing::error!("a request failed: {error}");
-            self.pages.discard(path);
-        }
-        let path = Path::sparing_others(path.root(), self.pages.release(path));
-        let outcome = match &result {
-            Ok(()) if sequence.client.has_hung_up() => &self.metrics.cancelled,
-            Ok(()) => &self.metrics.finished,
-            Err(_) => &self.metrics.failed,
-        };
-        count(outcome, 1);
-        self.metrics.open.fetch_sub(1, Relaxed);
-        // It counts as running until its pre-warm is queued, so that the engine never looks idle between.
-        self.publish_pages();
-        if let Ok(Some(render)) = contained(|| Ok(sequence.client.finish(result.map(|()| sequence.cost)))) {
-            self.prewarms.push_back(Background { render: Some(render), tokens: Vec::new(), path });
-            if self.prewarms.len() > MAX_PREWARMS {
-                self.end_prewarm();
-            }
-        }
-    }
-
-    /// One small chunk of the oldest pre-warm.
-    fn prewarm(&mut self) {
-        let Some(Background { render, tokens, path }) = self.prewarms.front_mut() else { return };
-        if let Some(render) = render.take() {
-            *tokens = contained(|| Ok(render())).ok().flatten().unwrap_or_default();
-            return;
-        }
-        if self.pages.catch_up(path, tokens).interrupted {
-            return;
-        }
-        let (start, end, mut step) =
-            (path.len(), tokens.len().min(path.len() + PREWARM_CHUNK), Step::default());
-        if start == end || !self.pages.tree.reserve(path, end) {
-            return self.end_prewarm();
-        }
-        step.push(&tokens[start..end], start, path.pages(), 0);
-        if self.compute(&step).is_err() {
-            return self.end_prewarm();
-        }
-        let Background { tokens, path, .. } = &mut self.prewarms[0];
-        self.pages.commit(path, &tokens[..end]);
-        count(&self.metrics.prewarm_tokens, end - start);
-    }
-
-    /// Lets go of its pages, which it finds again in the tree.
-    fn pause_prewarm(&mut self) {
-        if let Some(background) = self.prewarms.front_mut() {
-            self.pages.release(&mut background.path);
-        }
-    }
-
-    fn end_prewarm(&mut self) {
-        self.pause_prewarm();
-        self.prewarms.pop_front();
-    }
-
-    fn publish(&self) {
-        self.publish_pages();
-        self.metrics.pending_prewarms.store(self.prewarms.len() as u64, Release);
-        self.metrics.running.store(self.running.len() as u64, Release);
-    }
-
-    fn publish_pages(&self) {
-        self.metrics.held_pages.store(self.pages.tree.held_pages() as u64, Relaxed);
-        self.metrics.idle_pages.store(self.pages.tree.idle_pages() as u64, Relaxed);
+    /// Panics if a page has leaked, or holds other tokens than its sequence's.
+    #[cfg(any(test, debug_assertions))]
+    pub fn audit(&self) {
+        let sequences = self.queue.sequences.iter();
+        self.pages.tree.audit(sequences.map(|sequence| (&sequence.path, &sequence.tokens[..])));
     }
 }

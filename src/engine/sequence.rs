@@ -1,71 +1,84 @@
-//! A request as the engine sees it.
+//! A run of tokens to compute: one reply of a request, or a pre-warm.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use crate::Result;
-use crate::cache::{Hash, Path};
+use super::job::{Client, Cost, Job, contained};
+use crate::Error;
+use crate::cache::Path;
 
-/// Gives the tokens to have ready. It is called once the engine is idle.
-pub type Prewarm = Box<dyn FnOnce() -> Option<Vec<u32>> + Send>;
-
-/// The side of a request that chooses tokens and knows what they mean. It runs on the engine's thread.
-pub trait Client: Send {
-    fn has_hung_up(&self) -> bool;
-
-    /// Sees the logits before each prompt token but the first, if the job asked for that.
-    fn score(&mut self, logits: &[f32], token: u32);
-
-    /// Appends what follows `tokens`. Returns whether the reply goes on.
-    fn advance(&mut self, logits: &mut [f32], tokens: &mut Vec<u32>) -> Result<bool>;
-
-    fn finish(self: Box<Self>, outcome: Result<Cost>) -> Option<Prewarm>;
-}
-
-pub struct Job {
-    /// Only jobs with the same root share pages.
-    pub root: Hash,
-    pub prompt: Vec<u32>,
-    pub scores_prompt: bool,
-    pub client: Box<dyn Client>,
-}
-
-#[derive(Clone, Copy, Default)]
-pub struct Cost {
-    /// Prompt tokens that were computed for this request.
-    pub prefilled: usize,
-    /// From its arrival until it first ran.
-    pub queue_time: Duration,
-    pub prefill_time: Duration,
-    pub generation_time: Duration,
-    /// Steps that added one token, and their time.
-    pub decode_steps: usize,
-    pub decode_time: Duration,
-}
+/// The rank of a pre-warm, behind every reply.
+const LAST_RANK: usize = usize::MAX;
 
 pub struct Sequence {
+    /// Numbers the requests and pre-warms in their order of arrival.
+    pub request: u64,
+    /// How many open replies of its request are before it.
+    pub rank: usize,
     pub tokens: Vec<u32>,
+    /// Its pages, and how many of the tokens they hold. It is empty while the sequence waits.
     pub path: Path,
     pub prompt_len: usize,
     /// The first position whose logits are still wanted. The cache may supply all before it.
     pub wanted_from: usize,
-    pub client: Box<dyn Client>,
+    /// A pre-warm has none.
+    pub client: Option<Box<dyn Client>>,
+    pub is_running: bool,
+    /// Whether the disk has its next tokens, so that it should not compute them.
+    pub is_restoring: bool,
+    /// Set when it has ended. It then leaves the queue within the step.
+    pub outcome: Option<Outcome>,
     pub cost: Cost,
-    pub arrived: Instant,
-    pub admitted: Option<Instant>,
+    arrived: Instant,
+    admitted: Option<Instant>,
+}
+
+pub enum Outcome {
+    Finished,
+    Cancelled,
+    Failed(Error),
+}
+
+/// What came of one sequence's part of a step.
+pub enum Sample {
+    /// Its KV is good, and its client added this many tokens. The client's own failure is also this.
+    Accepted { generated: usize, outcome: Option<Outcome> },
+    /// The model failed. What the pages held before is untouched.
+    Failed(Error),
+    /// The logits were not finite, so some of the KV may not be either.
+    NotFinite,
 }
 
 impl Sequence {
-    pub fn new(job: Job) -> Self {
+    pub fn reply(request: u64, rank: usize, job: Job, arrived: Instant) -> Self {
         Self {
-            path: Path::new(job.root),
-            prompt_len: job.prompt.len(),
+            rank,
             wanted_from: if job.scores_prompt { 0 } else { job.prompt.len() - 1 },
-            tokens: job.prompt,
-            client: job.client,
+            client: Some(job.client),
+            arrived,
+            ..Self::prewarm(request, job.prompt, Path::new(job.root))
+        }
+    }
+
+    pub fn prewarm(request: u64, tokens: Vec<u32>, path: Path) -> Self {
+        Self {
+            request,
+            rank: LAST_RANK,
+            prompt_len: tokens.len(),
+            wanted_from: tokens.len(),
+            tokens,
+            path,
+            client: None,
+            is_running: false,
+            is_restoring: false,
+            outcome: None,
             cost: Cost::default(),
             arrived: Instant::now(),
             admitted: None,
         }
+    }
+
+    pub fn is_prewarm(&self) -> bool {
+        self.client.is_none()
     }
 
     /// Tokens whose KV is still to be computed.
@@ -73,31 +86,65 @@ impl Sequence {
         self.tokens.len() - self.path.len()
     }
 
+    /// Whether one token is all that it needs for its next.
+    pub fn is_decoding(&self) -> bool {
+        self.is_running && !self.is_prewarm() && self.pending() == 1
+    }
+
+    pub fn is_prefilling(&self) -> bool {
+        self.is_running && !self.is_decoding() && self.pending() > 0
+    }
+
+    /// Whether it wants the logits of its prompt's tokens.
     pub fn is_scoring(&self) -> bool {
         self.wanted_from + 1 < self.tokens.len()
     }
 
-    /// Hands the client the next rows of logits. Returns whether the sequence goes on.
-    pub fn take_logits(&mut self, logits: &mut [f32], vocab_size: usize) -> Result<bool> {
+    /// Whether its next token's KV may come from another sequence.
+    pub fn can_reuse(&self) -> bool {
+        self.path.len() < self.wanted_from
+    }
+
+    pub fn has_generated(&self) -> bool {
+        self.tokens.len() > self.prompt_len
+    }
+
+    pub fn start(&mut self) {
+        self.is_running = true;
+        let admitted = *self.admitted.get_or_insert_with(Instant::now);
+        self.cost.queue_time = admitted - self.arrived;
+    }
+
+    /// Hands the client its rows of logits, if it has any in this step. It touches no page.
+    pub fn sample(&mut self, logits: &mut [f32], vocab_size: usize) -> Sample {
+        // No early exit, so that the check is vectorised.
+        if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
+            return Sample::NotFinite;
+        }
+        let known = self.tokens.len();
+        let outcome = match contained(|| self.take_rows(logits, vocab_size)) {
+            Ok(true) => None,
+            Ok(false) => Some(Outcome::Finished),
+            Err(error) => Some(Outcome::Failed(error)),
+        };
+        Sample::Accepted { generated: self.tokens.len() - known, outcome }
+    }
+
+    /// Returns whether the sequence goes on.
+    fn take_rows(&mut self, logits: &mut [f32], vocab_size: usize) -> crate::Result<bool> {
+        let Some(client) = &mut self.client else { return Ok(true) };
         for row in logits.chunks_mut(vocab_size) {
-            // No early exit, so that the check is vectorised.
-            if !row.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
-                let hint = "the weights may be damaged; `ruminate doctor` checks the device";
-                return Err(crate::Error::compute(format_args!(
-                    "the model gave NaN or infinite logits; {hint}"
-                )));
-            }
-            if self.is_scoring() {
+            if let Some(&next) = self.tokens.get(self.wanted_from + 1) {
+                client.score(row, next);
                 self.wanted_from += 1;
-                self.client.score(row, self.tokens[self.wanted_from]);
                 continue;
             }
-            let elapsed = self.admitted.map_or(Duration::ZERO, |admitted| admitted.elapsed());
+            let elapsed = self.arrived.elapsed() - self.cost.queue_time;
             if self.tokens.len() == self.prompt_len {
                 self.cost.prefill_time = elapsed;
             }
             self.cost.generation_time = elapsed - self.cost.prefill_time;
-            let goes_on = self.client.advance(row, &mut self.tokens)?;
+            let goes_on = client.advance(row, &mut self.tokens)?;
             self.wanted_from = self.tokens.len() - 1;
             return Ok(goes_on);
         }

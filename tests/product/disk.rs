@@ -7,8 +7,8 @@ use std::process::Command;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::dialogue::{Dialogue, PICK, RECALL, cached, computed, count, message, recalled};
-use crate::files::{FLASH, checkpoint, text};
+use crate::dialogue::{CHAT, Dialogue, PICK, RECALL, cached, computed, count, message, recalled, user};
+use crate::files::{FLASH, checkpoint, read_json, text};
 use crate::reuse::{agent, play_turn};
 use crate::server::{Server, assert_names, failure, ruminate, wait_for};
 
@@ -20,29 +20,50 @@ pub fn terminate(server: &mut Server) {
     assert!(Command::new("kill").arg(server.process.id().to_string()).status().unwrap().success());
 }
 
-fn shut_down(mut server: Server) {
+pub fn shut_down(mut server: Server) {
     terminate(&mut server);
     assert!(server.process.wait().unwrap().success());
 }
 
 fn files(folder: &Path) -> Vec<PathBuf> {
-    ["pages", "ledger"]
-        .iter()
-        .flat_map(|shelf| folder.join("v1").join(shelf).read_dir().unwrap())
-        .map(|entry| entry.unwrap().path())
-        .collect()
+    let shelves = ["v1/pages", "v1/ledger"].map(|shelf| folder.join(shelf).read_dir().unwrap());
+    shelves.into_iter().flatten().map(|entry| entry.unwrap().path()).collect()
 }
 
 fn complete(server: &Server, token: u32, len: usize) -> Value {
-    server.post("/v1/completions", json!({"prompt": vec![token; len], "max_tokens": 4, "temperature": 0, "ignore_eos": true, "logprobs": 0}))
+    let prompt = vec![token; len];
+    let body =
+        json!({"prompt": prompt, "max_tokens": 4, "temperature": 0, "ignore_eos": true, "logprobs": 0});
+    server.post("/v1/completions", body)
+}
+
+/// `tests/released/91d4009` has a folder that that release wrote, and what it answered next.
+#[test]
+fn the_folder_of_an_earlier_release_opens_whole() {
+    let project = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let release = project.join("tests/released/91d4009");
+    let folder = TempDir::new().unwrap();
+    for file in files(&release.join("cache")) {
+        let copy = folder.path().join(file.strip_prefix(release.join("cache")).unwrap());
+        fs::create_dir_all(copy.parent().unwrap()).unwrap();
+        fs::write(copy, fs::read(file).unwrap()).unwrap();
+    }
+    let expected = read_json(&release.join("next-turn.json"));
+    let server = serve(&folder, &["--model", text(&project.join("models/demo")), "--device", "cpu"]);
+    let reply = server.post(CHAT, &expected["request"]);
+    assert!(cached(&reply) >= count(&expected["cached_tokens"]), "{reply}");
+    assert_eq!(message(&reply)["content"], expected["content"]);
 }
 
 #[test]
 fn a_session_goes_on_after_kill_9_with_only_its_new_messages() {
-    let (folder, mut dialogue) = (TempDir::new().unwrap(), agent(false));
+    let folder = TempDir::new().unwrap();
+    let mut dialogue = agent(false);
     for turns in [0..2, 2..30, 30..50] {
         let server = serve(&folder, &[]);
-        turns.for_each(|turn| _ = play_turn(&server, &mut dialogue, turn));
+        for turn in turns {
+            play_turn(&server, &mut dialogue, turn);
+        }
         // What the docs promise.
         std::thread::sleep(std::time::Duration::from_secs(2));
     }
@@ -59,7 +80,8 @@ fn evicted_pages_come_back_from_disk_bit_for_bit() {
     });
     complete(&server, 8, 500);
     let restored = complete(&server, 7, 300);
-    assert_eq!((computed(&restored), server.metric("disk_tokens_total")), (1, 299));
+    assert_eq!(computed(&restored), 1);
+    assert_eq!(server.metric("disk_tokens_total"), 299);
     assert_eq!(restored["choices"], warm["choices"]);
 }
 
@@ -85,7 +107,8 @@ fn other_weights_settings_or_salts_miss_and_leave_the_files_usable() {
 
 #[test]
 fn a_reply_is_not_replayed_into_another_chat_format() {
-    let (folder, mut dialogue) = (TempDir::new().unwrap(), Dialogue::new(json!({"clear_thinking": false})));
+    let folder = TempDir::new().unwrap();
+    let mut dialogue = Dialogue::new(json!({"clear_thinking": false}));
     let server = serve(&folder, &[]);
     dialogue.say(&server, PICK);
     shut_down(server);
@@ -105,8 +128,8 @@ fn damaged_files_are_a_plain_miss() {
         |bytes| *bytes.iter_mut().rev().nth(40).unwrap() ^= 1,
     ];
     for damage in damages {
-        let (folder, mut dialogue) =
-            (TempDir::new().unwrap(), Dialogue::new(json!({"clear_thinking": false})));
+        let folder = TempDir::new().unwrap();
+        let mut dialogue = Dialogue::new(json!({"clear_thinking": false}));
         let server = serve(&folder, &[]);
         let picked = dialogue.say(&server, PICK);
         shut_down(server);
@@ -117,27 +140,28 @@ fn damaged_files_are_a_plain_miss() {
             fs::write(file, bytes).unwrap();
         }
         let reply = dialogue.say(&serve(&folder, &[]), RECALL);
-        assert_eq!((cached(&reply), &message(&reply)["content"]), (0, &json!(recalled(&picked))));
+        assert_eq!(cached(&reply), 0);
+        assert_eq!(message(&reply)["content"], recalled(&picked));
     }
 }
 
 #[test]
 fn the_folder_stays_within_its_size_and_private_and_keeps_a_usable_prefix() {
     use std::os::unix::fs::PermissionsExt;
-    let (folder, flags) = (TempDir::new().unwrap(), ["--cache-disk", "400KB"]);
+    let folder = TempDir::new().unwrap();
+    let flags = ["--cache-disk", "2MB"];
     let server = serve(&folder, &flags);
-    (1..4).for_each(|token| _ = complete(&server, token, 2000));
+    for token in 1..4 {
+        complete(&server, token, 4000);
+    }
     shut_down(server);
     let metadata: Vec<_> = files(folder.path()).iter().map(|file| file.metadata().unwrap()).collect();
-    assert!(metadata.iter().map(fs::Metadata::len).sum::<u64>() <= 400_000);
-    assert!(
-        metadata.iter().chain([&folder.path().join("v1").metadata().unwrap()]).all(|entry| entry
-            .permissions()
-            .mode()
-            & 0o077
-            == 0)
-    );
-    let reply = complete(&serve(&folder, &flags), 3, 2000);
+    assert!(metadata.iter().map(fs::Metadata::len).sum::<u64>() <= 2_000_000);
+    let home = folder.path().join("v1").metadata().unwrap();
+    for entry in metadata.iter().chain([&home]) {
+        assert_eq!(entry.permissions().mode() & 0o077, 0);
+    }
+    let reply = complete(&serve(&folder, &flags), 3, 4000);
     assert!((64..count(&reply["usage"]["prompt_tokens"]) - 1).contains(&cached(&reply)));
 }
 
@@ -145,10 +169,54 @@ fn the_folder_stays_within_its_size_and_private_and_keeps_a_usable_prefix() {
 fn a_folder_that_cannot_be_written_fails_no_request() {
     let folder = TempDir::new().unwrap();
     let server = serve(&folder, &[]);
-    fs::remove_dir_all(folder.path().join("v1")).unwrap();
+    let home = folder.path().join("v1");
+    fs::remove_dir_all(&home).unwrap();
+    fs::write(&home, "in the way").unwrap();
     complete(&server, 7, 200);
     wait_for("the warning", || server.log().contains("cannot write to the cache folder"));
     assert_eq!(computed(&complete(&server, 7, 200)), 1);
+}
+
+#[test]
+fn pages_and_replies_that_were_removed_from_outside_are_written_again() {
+    let folder = TempDir::new().unwrap();
+    let mut dialogue = agent(false);
+    let server = serve(&folder, &[]);
+    play_turn(&server, &mut dialogue, 0);
+    shut_down(server);
+
+    let server = serve(&folder, &[]);
+    dialogue.messages().push(user("Say tiger."));
+    server.post(CHAT, &dialogue.0);
+    for file in files(folder.path()) {
+        // The server may have just replaced it.
+        _ = fs::remove_file(file);
+    }
+    dialogue.go_on(&server);
+    shut_down(server);
+    play_turn(&serve(&folder, &[]), &mut dialogue, 1);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn running_out_of_descriptors_deletes_no_pages() {
+    let folder = TempDir::new().unwrap();
+    let server = serve(&folder, &[]);
+    complete(&server, 7, 1000);
+    shut_down(server);
+
+    let server = serve(&folder, &[]);
+    let limit_descriptors = |soft: usize| {
+        let flags = [format!("--pid={}", server.process.id()), format!("--nofile={soft}:")];
+        assert!(Command::new("prlimit").args(flags).status().unwrap().success());
+    };
+    // The client keeps this connection, so the next request needs no descriptor.
+    server.get("/health");
+    limit_descriptors(3);
+    assert_eq!(cached(&complete(&server, 7, 1000)), 0);
+    wait_for("the warning", || server.log().contains("cannot write to the cache folder"));
+    shut_down(server);
+    assert_eq!(computed(&complete(&serve(&folder, &[]), 7, 1000)), 1);
 }
 
 #[test]

@@ -1,13 +1,13 @@
-//! The engine under forks, cancellations, memory pressure and faults.
+//! The engine under load, cancellations and faults. Who waits for whom is told by counts, never by time.
 
 use candle_core::Tensor;
-use fastrand::Rng;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::dialogue::{cached, count};
+use crate::dialogue::{CHAT, Dialogue, PICK, RECALL, ask, cached, computed, count, message};
 use crate::disk::terminate;
 use crate::files::{Copy, FLASH, checkpoint, text};
+use crate::reuse::tokens_in;
 use crate::server::{Server, wait_for};
 
 const COMPLETIONS: &str = "/v1/completions";
@@ -17,91 +17,61 @@ fn endless() -> Value {
     json!({"prompt": [1, 2, 3], "max_tokens": 30_000, "ignore_eos": true, "logit_bias": {"40": 100}})
 }
 
-/// The ids and log-probabilities of a reply.
-fn scores(reply: &Value) -> (Vec<u32>, Vec<Option<f64>>) {
-    let logprobs = &reply["choices"][0]["logprobs"];
-    (
-        serde_json::from_value(logprobs["token_ids"].clone()).unwrap(),
-        serde_json::from_value(logprobs["token_logprobs"].clone()).unwrap(),
-    )
+fn running(server: &Server) -> usize {
+    server.metric("requests_running")
 }
 
-/// Sends forks of earlier sequences, and hangs up on some. Returns each whole sequence with its last logprobs.
-fn random_client(server: &Server, seed: u64) -> Vec<(Vec<u32>, Vec<Option<f64>>)> {
-    let (mut rng, mut known) = (Rng::with_seed(seed), vec![((0..200).collect::<Vec<u32>>(), Vec::new())]);
-    for _ in 0..12 {
-        let mut prompt = known[rng.usize(..known.len())].0.clone();
-        prompt.truncate(rng.usize(1..400));
-        prompt.extend((0..rng.usize(..3) * rng.usize(..60)).map(|_| rng.u32(..680)));
-        let body = json!({"prompt": prompt, "max_tokens": rng.usize(1..200), "ignore_eos": true, "logprobs": 0, "seed": rng.u32(..)});
-        if rng.u8(..4) == 0 {
-            server.stream(COMPLETIONS, body).take(rng.usize(..5)).for_each(drop);
-            continue;
-        }
-        let (tokens, logprobs) = scores(&server.post(COMPLETIONS, body));
-        known.push(([prompt, tokens].concat(), logprobs));
-    }
-    known.split_off(1)
+/// Asks the demo model something that it knows.
+fn short_chat(server: &Server) {
+    let reply = server.post(CHAT, ask("Say glass.", json!({"temperature": 0})));
+    assert_eq!(message(&reply)["content"], "You said glass.");
 }
 
 #[test]
-fn any_mix_of_requests_gives_the_logits_of_a_cold_run_and_leaks_no_page() {
-    for (name, uses_disk) in [(FLASH, false), ("GLM-4.7", true), ("GLM-5.2", true)] {
-        let (model, folder) = (checkpoint(name), TempDir::new().unwrap());
-        let flags = [
-            "--model",
-            text(&model),
-            "--dtype",
-            "f32",
-            "--cache-tokens",
-            "768",
-            "--prefill-chunk",
-            "50",
-            "--cache-dir",
-            text(folder.path()),
-        ];
-        let (server, cold) =
-            (&Server::start(&flags[..if uses_disk { 10 } else { 8 }]), Server::start(&flags[..4]));
-        let clients = std::thread::scope(|scope| {
-            [1, 2, 3, 4, 5]
-                .map(|seed| scope.spawn(move || random_client(server, seed)))
-                .map(|client| client.join().unwrap())
-        });
-        let mut errors = Vec::new();
-        for (tokens, logprobs) in clients.concat() {
-            let (_, expected) =
-                scores(&cold.post(
-                    COMPLETIONS,
-                    json!({"prompt": tokens, "max_tokens": 0, "echo": true, "logprobs": 0}),
-                ));
-            errors.extend(
-                logprobs
-                    .iter()
-                    .rev()
-                    .zip(expected.iter().rev())
-                    .map(|(ours, cold)| (ours.unwrap() - cold.unwrap()).abs()),
-            );
-        }
-        // Rounding can tip a near tie between experts, or between an indexer's keys.
-        let outliers = errors.iter().filter(|&&error| error > 1e-3).count();
-        assert!(
-            errors.len() > 2000 && outliers * 200 < errors.len(),
-            "{name}: {outliers} of {} differ",
-            errors.len()
-        );
-        server.rest();
-        assert_eq!(server.metric(HELD), 0);
-        assert!(server.metric("cached_tokens_total") > 1000);
-    }
+fn a_short_chat_does_not_wait_for_a_long_one_that_starts_alike() {
+    let server = Server::start(&[]);
+    let long = |first_word: &str, words| {
+        let question = format!("{first_word}{}", " stone".repeat(words));
+        server.stream(CHAT, ask(&question, json!({"max_tokens": 1})))
+    };
+    let _older = long("One", 7000);
+    let _alike = long("Say", 7500);
+    short_chat(&server);
+    assert_eq!(server.metric(r#"requests_total{outcome="finished"}"#), 1);
 }
 
 #[test]
-fn a_preempted_reply_resumes_with_the_same_output() {
-    let request = json!({"prompt": [[1], [2], [3], [4]], "max_tokens": 300, "ignore_eos": true, "temperature": 1, "seed": 9});
-    let [small, large] =
-        ["512", "4096"].map(|tokens| Server::start(&["--dtype", "f32", "--cache-tokens", tokens]));
-    assert_eq!(small.post(COMPLETIONS, &request)["choices"], large.post(COMPLETIONS, &request)["choices"]);
-    assert!(small.metric("preemptions_total") > 0 && large.metric("preemptions_total") == 0);
+fn one_request_with_a_large_n_leaves_room_for_others() {
+    let server = Server::start(&[]);
+    let mut many = endless();
+    many["n"] = 128.into();
+    many["max_tokens"] = 5000.into();
+    let _many = server.stream(COMPLETIONS, many);
+    wait_for("all slots to be taken", || running(&server) == 32);
+    short_chat(&server);
+    assert_eq!(server.metric(r#"requests_total{outcome="finished"}"#), 1);
+}
+
+#[test]
+fn a_prompt_that_does_not_fit_yet_holds_up_nobody() {
+    let server = Server::start(&["--cache-tokens", "32768"]);
+    let _holder = server.stream(COMPLETIONS, endless());
+    let _large = server.stream(COMPLETIONS, json!({"prompt": vec![9; 32_760], "max_tokens": 1}));
+    wait_for("one to wait", || running(&server) == 1 && server.metric("requests_waiting") == 1);
+    short_chat(&server);
+    assert_eq!(server.metric(r#"requests_total{outcome="finished"}"#), 1);
+}
+
+#[test]
+fn a_turn_is_prewarmed_while_another_reply_runs() {
+    let server = Server::start(&[]);
+    let _other = server.stream(COMPLETIONS, endless());
+    let mut dialogue = Dialogue::new(json!({"clear_thinking": true}));
+    dialogue.say(&server, PICK);
+    wait_for("the pre-warm", || server.metric("prewarms_pending") == 0);
+    assert_eq!(running(&server), 1);
+    let new = tokens_in(&server, &format!("<|user|>{RECALL}<|assistant|><think>"));
+    assert!(computed(&dialogue.say(&server, RECALL)) <= new);
 }
 
 #[test]
@@ -110,21 +80,11 @@ fn hanging_up_cancels_and_keeps_what_was_computed() {
     server.stream(COMPLETIONS, endless()).take(70).for_each(drop);
     wait_for("the cancellation", || server.metric(r#"requests_total{outcome="cancelled"}"#) == 1);
     assert_eq!(server.metric(HELD), 0);
-    assert_eq!(
-        cached(
-            &server.post(
-                COMPLETIONS,
-                json!({"prompt": ([vec![1, 2, 3], vec![40; 68]].concat()), "max_tokens": 1})
-            )
-        ),
-        70
-    );
+    let prompt = [vec![1, 2, 3], vec![40; 68]].concat();
+    assert_eq!(cached(&server.post(COMPLETIONS, json!({"prompt": prompt, "max_tokens": 1}))), 70);
 
-    let request = server
-        .agent
-        .post(format!("{}{COMPLETIONS}", server.url))
-        .config()
-        .timeout_global(Some(std::time::Duration::from_millis(500)));
+    let request = server.agent.post(format!("{}{COMPLETIONS}", server.url));
+    let request = request.config().timeout_global(Some(std::time::Duration::from_millis(500)));
     assert!(request.build().send_json(endless()).is_err());
     wait_for("the whole reply's cancellation", || {
         server.metric(r#"requests_total{outcome="cancelled"}"#) == 2
@@ -163,7 +123,8 @@ fn a_nan_fails_its_own_request_only_and_is_not_cached() {
         );
         assert!(beside.into_iter().any(|chunk| chunk["choices"][0]["finish_reason"] == "length"));
         server.post(COMPLETIONS, healthy);
-        assert_eq!((server.metric(HELD), &server.get("/health")[..]), (0, r#"{"status":"ok"}"#));
+        assert_eq!(server.metric(HELD), 0);
+        assert_eq!(server.get("/health"), r#"{"status":"ok"}"#);
     }
 }
 
@@ -176,18 +137,11 @@ fn sigterm_ends_open_streams_cleanly_and_flushes_the_disk() {
     stream.peek();
     terminate(&mut server);
     let chunks: Vec<Value> = stream.collect();
-    assert_eq!(
-        (&chunks[chunks.len() - 2]["error"]["code"], &chunks[chunks.len() - 1]),
-        (&json!("engine_stopped"), &json!("[DONE]"))
-    );
+    assert_eq!(chunks[chunks.len() - 2]["error"]["code"], "engine_stopped");
+    assert_eq!(chunks[chunks.len() - 1], "[DONE]");
     assert!(server.process.wait().unwrap().success());
-    assert_eq!(
-        cached(
-            &Server::start(&flags)
-                .post(COMPLETIONS, json!({"prompt": [1, 2, 3, 40, 40, 40], "max_tokens": 1}))
-        ),
-        5
-    );
+    let again = json!({"prompt": [1, 2, 3, 40, 40, 40], "max_tokens": 1});
+    assert_eq!(cached(&Server::start(&flags).post(COMPLETIONS, again)), 5);
 }
 
 #[cfg(target_os = "linux")]

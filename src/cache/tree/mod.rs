@@ -4,15 +4,21 @@
 //! only grows. A full page is shared; a partial one has one holder at most, and others copy from it.
 //! A path lets go of its pages deepest first, so the least recently used idle page is always a leaf.
 //!
-//! `Tree::audit` checks these after every operation in the randomised tests.
+//! `Tree::audit` checks these after every operation in the randomised tests, and in an idle debug build.
+
+#[cfg(any(test, debug_assertions))]
+mod audit;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use blake3::Hash;
 use lru::LruCache;
 use ruminate_kernels::PAGE_TOKENS;
 
-use super::{Hash, common_prefix, page_hash};
+use super::hash::{common_prefix, page_hash};
 
 pub type PageId = u32;
 
@@ -25,6 +31,7 @@ pub struct Node {
     pub tokens: Vec<u32>,
     holders: u32,
     released: Instant,
+    /// How often the page has become idle.
     releases: u64,
 }
 
@@ -100,34 +107,44 @@ impl Tree {
         self.nodes.len() - self.free.len() - self.idle.len()
     }
 
-    pub fn available_pages(&self) -> usize {
-        self.capacity - self.held_pages()
+    pub fn capacity(&self) -> usize {
+        self.capacity
     }
 
     /// The identity of the path's first `pages` pages.
     pub fn hash_at(&self, path: &Path, pages: usize) -> Hash {
-        pages.checked_sub(1).map_or(path.root, |last| self.node(path.pages[last]).hash)
+        match path.pages[..pages].last() {
+            Some(&page) => self.node(page).hash,
+            None => path.root,
+        }
+    }
+
+    fn children_of(&self, parent: &Hash) -> &[PageId] {
+        self.children.get(parent).map_or(&[], Vec::as_slice)
+    }
+
+    /// The page after `parent` that has this identity.
+    pub fn find(&self, parent: &Hash, id: &Hash) -> Option<PageId> {
+        self.children_of(parent).iter().copied().find(|&page| self.node(page).hash == *id)
     }
 
     /// The page after `parent` that shares the longest start with `tokens`, and that length.
     pub fn best_child(&self, parent: &Hash, tokens: &[u32]) -> Option<(PageId, usize)> {
-        let matches = self
-            .children
-            .get(parent)?
-            .iter()
-            .map(|&page| (page, common_prefix(&self.node(page).tokens, tokens)));
+        let children = self.children_of(parent).iter();
+        let matches = children.map(|&page| (page, common_prefix(&self.node(page).tokens, tokens)));
         matches.max_by_key(|&(_, matched)| matched)
     }
 
-    /// How many pages a new path for `tokens` would make unavailable.
-    pub fn demand(&self, root: &Hash, tokens: &[u32]) -> usize {
+    /// The full pages that hold a start of `tokens`.
+    pub fn prefix_pages(&self, root: &Hash, tokens: &[u32]) -> Vec<PageId> {
+        let mut pages = Vec::new();
         let mut parent = root;
-        let shared = tokens.chunks(PAGE_TOKENS).map_while(|chunk| {
-            let (page, matched) = self.best_child(parent, chunk)?;
+        for chunk in tokens.chunks(PAGE_TOKENS) {
+            let Some((page, PAGE_TOKENS)) = self.best_child(parent, chunk) else { break };
+            pages.push(page);
             parent = &self.node(page).hash;
-            (matched == PAGE_TOKENS && self.node(page).holders > 0).then_some(())
-        });
-        tokens.len().div_ceil(PAGE_TOKENS) - shared.count()
+        }
+        pages
     }
 
     /// Continues the path with a full page, in place of any partial one that it ends in.
@@ -154,17 +171,20 @@ impl Tree {
     /// Declares that the path's pages now hold the KV of `tokens`, which go on from what they held.
     pub fn commit(&mut self, path: &mut Path, tokens: &[u32]) {
         for (depth, chunk) in tokens.chunks(PAGE_TOKENS).enumerate().skip(path.len / PAGE_TOKENS) {
-            let (parent, page) = (self.hash_at(path, depth), path.pages[depth]);
+            let parent = self.hash_at(path, depth);
+            let page = path.pages[depth];
             let node = &mut self.nodes[page as usize];
             if node.tokens.is_empty() {
                 self.children.entry(parent).or_default().push(page);
             }
             node.tokens.extend(&chunk[node.tokens.len()..]);
-            (node.parent, node.hash) = (parent, page_hash(&parent, chunk));
+            node.parent = parent;
+            node.hash = page_hash(&parent, chunk);
             if chunk.len() == PAGE_TOKENS {
-                path.pages[depth] = self.settle(page);
-                if path.pages[depth] != page {
-                    self.hold(path.pages[depth]);
+                let kept = self.deduplicate(page);
+                if kept != page {
+                    self.hold(kept);
+                    path.pages[depth] = kept;
                 }
             }
         }
@@ -197,28 +217,34 @@ impl Tree {
             && !self.children.contains_key(&node.hash)
     }
 
+    /// Evicts one page at most, and that is then the page that it returns.
     fn allocate(&mut self, path: &Path) -> Option<PageId> {
         if self.free.is_empty() && self.nodes.len() < self.capacity {
             self.free.push(self.nodes.len() as PageId);
-            let (parent, hash) = (path.root, path.root);
             self.nodes.push(Node {
-                parent,
-                hash,
+                parent: path.root,
+                hash: path.root,
                 tokens: Vec::new(),
                 holders: 0,
                 released: Instant::now(),
                 releases: 0,
             });
         } else if self.free.is_empty() {
-            let oldest = *self.idle.peek_lru()?.0;
-            self.forget(match &path.may_evict {
-                Some(own) if self.node(oldest).released.elapsed() < STALE_AFTER => {
-                    own.iter().find(|&&lease| self.is_idle_leaf(lease))?.page
-                }
-                _ => oldest,
-            });
+            let victim = self.victim_for(path)?;
+            self.forget(victim);
         }
         self.free.pop()
+    }
+
+    fn victim_for(&self, path: &Path) -> Option<PageId> {
+        let (&oldest, ()) = self.idle.peek_lru()?;
+        let is_live = self.node(oldest).released.elapsed() < STALE_AFTER;
+        match &path.may_evict {
+            Some(own) if is_live => {
+                own.iter().find(|&&lease| self.is_idle_leaf(lease)).map(|lease| lease.page)
+            }
+            _ => Some(oldest),
+        }
     }
 
     fn hold(&mut self, page: PageId) {
@@ -228,18 +254,22 @@ impl Tree {
 
     /// Returns the page if it stays in the tree.
     fn let_go(&mut self, page: PageId) -> Option<PageId> {
-        match self.node(page).tokens.len() {
-            0 => self.forget(page),
-            PAGE_TOKENS => {}
-            _ => {
-                let cover = self.settle(page);
-                if self.idle.contains(&cover) {
-                    self.mark_idle(cover);
+        let len = self.node(page).tokens.len();
+        if len == 0 {
+            self.forget(page);
+            return None;
+        }
+        if len < PAGE_TOKENS {
+            let kept = self.deduplicate(page);
+            if kept != page {
+                if self.idle.contains(&kept) {
+                    self.mark_idle(kept);
                 }
+                return None;
             }
         }
         let node = &mut self.nodes[page as usize];
-        node.holders = node.holders.checked_sub(1)?;
+        node.holders -= 1;
         if node.holders == 0 {
             self.mark_idle(page);
         }
@@ -248,12 +278,13 @@ impl Tree {
 
     fn mark_idle(&mut self, page: PageId) {
         let node = &mut self.nodes[page as usize];
-        (node.released, node.releases) = (Instant::now(), node.releases + 1);
+        node.released = Instant::now();
+        node.releases += 1;
         self.idle.put(page, ());
     }
 
     /// Keeps the tokens of a page that has stopped growing once among its siblings. Returns where they are.
-    fn settle(&mut self, page: PageId) -> PageId {
+    fn deduplicate(&mut self, page: PageId) -> PageId {
         let covers = |a: PageId, b: PageId| a != b && self.node(a).tokens.starts_with(&self.node(b).tokens);
         let siblings = self.children[&self.node(page).parent].iter().copied();
         if let Some(cover) = siblings.clone().find(|&sibling| covers(sibling, page)) {
@@ -262,7 +293,9 @@ impl Tree {
         }
         let covered: Vec<_> =
             siblings.filter(|&sibling| covers(page, sibling) && self.node(sibling).holders == 0).collect();
-        covered.into_iter().for_each(|sibling| self.forget(sibling));
+        for sibling in covered {
+            self.forget(sibling);
+        }
         page
     }
 
@@ -278,103 +311,5 @@ impl Tree {
         node.holders = 0;
         self.idle.pop(&page);
         self.free.push(page);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use fastrand::Rng;
-
-    use super::*;
-
-    impl Tree {
-        fn audit(&self, paths: &[(Path, Vec<u32>)], roots: &[Hash]) {
-            let order: Vec<PageId> = self.idle.iter().map(|(&page, _)| page).collect();
-            for (page, node) in (0..).zip(&self.nodes) {
-                let holders = paths.iter().filter(|(path, _)| path.pages.contains(&page)).count();
-                let free = self.free.iter().filter(|&&free| free == page).count();
-                assert_eq!(node.holders as usize, holders);
-                assert_eq!(
-                    free + usize::from(self.idle.contains(&page)) + holders.min(1),
-                    1,
-                    "page {page} has one state"
-                );
-                assert!(holders <= 1 || node.tokens.len() == PAGE_TOKENS);
-                let linked = self.children.get(&node.parent).is_some_and(|siblings| siblings.contains(&page));
-                assert_eq!(linked, !node.tokens.is_empty());
-                if linked && !roots.contains(&node.parent) {
-                    let is_parent = |other: &Node| other.hash == node.parent && !other.tokens.is_empty();
-                    let parent = self.nodes.iter().position(is_parent).expect("no orphans") as PageId;
-                    let age = |page| order.iter().position(|&idle| idle == page);
-                    assert!(
-                        age(parent).is_none() || age(parent) < age(page),
-                        "a parent outlives its children"
-                    );
-                }
-            }
-            for (path, tokens) in paths {
-                let held: Vec<u32> =
-                    path.pages.iter().flat_map(|&page| self.node(page).tokens.clone()).collect();
-                assert_eq!(held, tokens[..path.len]);
-            }
-        }
-
-        fn fill(&mut self, mut path: Path, tokens: &[u32]) -> Option<Vec<Lease>> {
-            let fits = self.reserve(&mut path, tokens.len());
-            if fits {
-                self.commit(&mut path, tokens);
-            }
-            Some(self.release(&mut path)).filter(|_| fits)
-        }
-    }
-
-    #[test]
-    fn random_forks_releases_and_evictions_keep_the_invariants() {
-        let roots = [blake3::hash(b"a"), blake3::hash(b"b")];
-        for seed in 0..60 {
-            let (mut rng, mut tree) = (Rng::with_seed(seed), Tree::new(12));
-            let (mut paths, mut seen, mut leases) =
-                (Vec::<(Path, Vec<u32>)>::new(), vec![vec![]], Vec::new());
-            for _ in 0..400 {
-                if paths.is_empty() || paths.len() < 5 && rng.u8(..4) == 0 {
-                    let mut tokens: Vec<u32> = seen[rng.usize(..seen.len())].clone();
-                    tokens.truncate(rng.usize(..300));
-                    tokens.extend((0..rng.usize(1..100)).map(|_| rng.u32(..2)));
-                    seen.push(tokens.clone());
-                    let root = roots[rng.usize(..2)];
-                    paths.push((
-                        if rng.bool() { Path::new(root) } else { Path::sparing_others(root, leases.clone()) },
-                        tokens,
-                    ));
-                }
-                let index = rng.usize(..paths.len());
-                let (path, tokens) = &mut paths[index];
-                let (depth, len) = (path.len / PAGE_TOKENS, tokens.len().min(path.len + rng.usize(1..150)));
-                match (
-                    rng.u8(..10),
-                    tree.best_child(&tree.hash_at(path, depth), &tokens[depth * PAGE_TOKENS..]),
-                ) {
-                    (0, _) => drop(tree.discard(&mut paths.swap_remove(index).0)),
-                    (1 | 2, _) => leases = tree.release(&mut paths.swap_remove(index).0),
-                    (3..7, Some((page, PAGE_TOKENS))) => tree.adopt(path, page),
-                    _ if tree.reserve(path, len) => tree.commit(path, &tokens[..len]),
-                    _ => {}
-                }
-                tree.audit(&paths, &roots);
-            }
-            paths.iter_mut().for_each(|(path, _)| drop(tree.release(path)));
-            assert_eq!(tree.available_pages(), 12, "seed {seed} leaked a page");
-        }
-    }
-
-    #[test]
-    fn a_sparing_path_recycles_its_own_branch_and_no_other() {
-        let (root, mut tree) = (blake3::hash(b""), Tree::new(4));
-        tree.fill(Path::new(root), &[1; 128]).unwrap();
-        let own = tree.fill(Path::new(root), &[2; 128]).unwrap();
-        assert!(tree.fill(Path::sparing_others(root, own.clone()), &[3; 128]).is_some());
-        assert!(tree.fill(Path::sparing_others(root, own), &[4; 64]).is_none());
-        let second_page = tree.best_child(&page_hash(&root, &[1; 64]), &[1; 64]);
-        assert_eq!(second_page.map(|(_, matched)| matched), Some(64));
     }
 }

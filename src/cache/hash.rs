@@ -1,0 +1,16 @@
+//! Names a prefix by a chained hash, and measures how far two prefixes agree.
+
+use blake3::Hash;
+
+/// A page's identity: its own tokens, chained to everything before them.
+pub fn page_hash(parent: &Hash, tokens: &[u32]) -> Hash {
+    derive(parent, bytemuck::cast_slice(tokens))
+}
+
+pub fn derive(parent: &Hash, bytes: &[u8]) -> Hash {
+    blake3::keyed_hash(parent.as_bytes(), bytes)
+}
+
+pub fn common_prefix<T: PartialEq>(a: &[T], b: &[T]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+}

@@ -1,0 +1,224 @@
+//! Decides which sequences run.
+//!
+//! All sequences stand in one order: the first reply of each request by age, then the second of each, and so on,
+//! and last the pre-warms. A sequence starts when it fits beside those ahead of it, and takes pages from those
+//! behind it when it must. So one that does not fit yet holds up nobody, and is not held up by those that pass it.
+//!
+//! Invariant: any one sequence fits in the cache, so the first that runs always gets its pages. Only older requests
+//! are ever ahead of a request's first reply. So work is always finishing, and nobody starves.
+
+use std::collections::HashMap;
+use std::time::Instant;
+
+use ruminate_kernels::PAGE_TOKENS;
+
+use super::config::EngineConfig;
+use super::job::Job;
+use super::pages::Pages;
+use super::sequence::{Outcome, Sequence};
+use crate::cache::{PageId, Path};
+
+/// Past this many, the oldest is dropped.
+pub const MAX_PREWARMS: usize = 64;
+
+pub struct Queue {
+    /// In their order. Only `push` and `take_ended` move them.
+    pub sequences: Vec<Sequence>,
+    /// How often a reply has had to give up its pages.
+    pub preemptions: u64,
+    config: EngineConfig,
+    arrivals: u64,
+    /// Whether admission has nothing to do until a sequence comes, goes or is pre-empted.
+    is_settled: bool,
+}
+
+/// Where a waiting sequence could run.
+enum Slot {
+    Free,
+    /// In place of the sequence with this index.
+    Of(usize),
+}
+
+impl Queue {
+    pub fn new(config: EngineConfig) -> Self {
+        Self { sequences: Vec::new(), preemptions: 0, config, arrivals: 0, is_settled: false }
+    }
+
+    pub fn running_replies(&self) -> usize {
+        self.sequences.iter().filter(|sequence| sequence.is_running && !sequence.is_prewarm()).count()
+    }
+
+    pub fn prewarms(&self) -> usize {
+        self.sequences.iter().filter(|sequence| sequence.is_prewarm()).count()
+    }
+
+    pub fn push_request(&mut self, jobs: Vec<Job>, arrived: Instant) {
+        self.arrivals += 1;
+        for (rank, job) in jobs.into_iter().enumerate() {
+            self.push(Sequence::reply(self.arrivals, rank, job, arrived));
+        }
+    }
+
+    pub fn push_prewarm(&mut self, tokens: Vec<u32>, path: Path) {
+        self.arrivals += 1;
+        self.push(Sequence::prewarm(self.arrivals, tokens, path));
+        let prewarms = self.sequences.iter_mut().rev().take_while(|sequence| sequence.is_prewarm());
+        for surplus in prewarms.skip(MAX_PREWARMS) {
+            surplus.outcome = Some(Outcome::Cancelled);
+        }
+    }
+
+    fn push(&mut self, sequence: Sequence) {
+        let index = self.sequences.partition_point(|other| other.rank <= sequence.rank);
+        self.sequences.insert(index, sequence);
+        self.is_settled = false;
+    }
+
+    /// Removes the sequences that have an outcome. The other replies of their requests move up.
+    pub fn take_ended(&mut self) -> Vec<Sequence> {
+        let ended: Vec<_> = self.sequences.extract_if(.., |sequence| sequence.outcome.is_some()).collect();
+        if ended.is_empty() {
+            return ended;
+        }
+        let mut replies_seen: HashMap<u64, usize> = HashMap::new();
+        for reply in self.sequences.iter_mut().filter(|sequence| !sequence.is_prewarm()) {
+            let seen = replies_seen.entry(reply.request).or_default();
+            reply.rank = *seen;
+            *seen += 1;
+        }
+        self.sequences.sort_by_key(|sequence| (sequence.rank, sequence.request));
+        self.is_settled = false;
+        ended
+    }
+
+    /// Starts each waiting reply that can have a slot and its pages, and the first pre-warm.
+    pub fn admit(&mut self, pages: &mut Pages) {
+        if self.is_settled {
+            return;
+        }
+        let replies = self.sequences.partition_point(|sequence| !sequence.is_prewarm());
+        let mut running: Vec<usize> =
+            (0..replies).filter(|&index| self.sequences[index].is_running).collect();
+        if running.len() < replies {
+            let mut room = Room::new(pages.tree.capacity());
+            for index in 0..replies {
+                if !self.sequences[index].is_running {
+                    self.try_start(index, &mut running, &room, pages);
+                }
+                let sequence = &self.sequences[index];
+                if sequence.is_running {
+                    room.set_aside(sequence, self.is_long(sequence.pending()));
+                }
+            }
+        }
+        if let Some(prewarm) = self.sequences.get_mut(replies) {
+            prewarm.start();
+        }
+        // A prefill makes room as it goes, for those that share its pages and those that wait for its slot.
+        self.is_settled = !self.sequences.iter().any(Sequence::is_prefilling);
+    }
+
+    fn try_start(&mut self, index: usize, running: &mut Vec<usize>, room: &Room, pages: &mut Pages) {
+        let sequence = &self.sequences[index];
+        // Asked first as for a short one, which spares a full queue its walks down the tree.
+        if self.slot_for(sequence, false, running).is_none() {
+            return;
+        }
+        let cached = pages.tree.prefix_pages(&sequence.path.root(), &sequence.tokens[..sequence.wanted_from]);
+        let is_long = self.is_long(sequence.tokens.len() - cached.len() * PAGE_TOKENS);
+        let Some(slot) = self.slot_for(sequence, is_long, running) else { return };
+        if !room.fits(sequence, &cached, is_long) {
+            return;
+        }
+        if let Slot::Of(victim) = slot {
+            running.retain(|&other| other != victim);
+            self.preempt(victim, pages);
+        }
+        running.push(index);
+        let sequence = &mut self.sequences[index];
+        sequence.start();
+        pages.catch_up(&mut sequence.path, &sequence.tokens[..sequence.wanted_from], 0);
+    }
+
+    /// Long prefills get half of the slots at most. A slot is taken only from a request that has more of them.
+    fn slot_for(&self, sequence: &Sequence, is_long: bool, running: &[usize]) -> Option<Slot> {
+        let all = running.iter().copied();
+        let long = all.clone().filter(|&other| self.is_long(self.sequences[other].pending()));
+        let last_rival = if is_long && long.clone().count() >= self.config.max_running.div_ceil(2) {
+            long.max()?
+        } else if running.len() >= self.config.max_running {
+            all.max()?
+        } else {
+            return Some(Slot::Free);
+        };
+        (self.sequences[last_rival].rank > sequence.rank).then_some(Slot::Of(last_rival))
+    }
+
+    /// Whether this many tokens are more than one step's prefill.
+    fn is_long(&self, pending: usize) -> bool {
+        pending > self.config.prefill_chunk.max(PAGE_TOKENS)
+    }
+
+    /// Gives a sequence pages for `len` tokens, pre-empting from the back of the order, and last of all itself.
+    pub fn reserve(&mut self, index: usize, len: usize, pages: &mut Pages) -> bool {
+        while self.sequences[index].is_running {
+            if pages.tree.reserve(&mut self.sequences[index].path, len) {
+                return true;
+            }
+            let last = self.sequences.iter().rposition(|sequence| sequence.is_running).unwrap_or(index);
+            self.preempt(last, pages);
+        }
+        false
+    }
+
+    /// Its pages stay in the tree, so it resumes from whatever is left of them. A pre-warm is given up.
+    fn preempt(&mut self, index: usize, pages: &mut Pages) {
+        let sequence = &mut self.sequences[index];
+        pages.release(&mut sequence.path);
+        sequence.is_running = false;
+        if sequence.is_prewarm() {
+            sequence.outcome = Some(Outcome::Cancelled);
+        } else {
+            self.preemptions += 1;
+        }
+        self.is_settled = false;
+    }
+}
+
+/// The pages that are left by the running sequences ahead.
+struct Room {
+    /// By page.
+    is_held: Vec<bool>,
+    left: usize,
+    /// What long prefills will need later on. A short sequence may borrow it.
+    promised: usize,
+}
+
+impl Room {
+    fn new(capacity: usize) -> Self {
+        Self { is_held: vec![false; capacity], left: capacity, promised: 0 }
+    }
+
+    /// Counts a sequence's pages, those that its pending tokens need, and one to grow into.
+    fn set_aside(&mut self, sequence: &Sequence, is_long: bool) {
+        let mut taken = 1;
+        for &page in sequence.path.pages() {
+            let was_held = std::mem::replace(&mut self.is_held[page as usize], true);
+            taken += usize::from(!was_held);
+        }
+        let owed = sequence.tokens.len().div_ceil(PAGE_TOKENS) - sequence.path.pages().len();
+        if is_long {
+            self.promised += owed;
+        } else {
+            taken += owed;
+        }
+        self.left = self.left.saturating_sub(taken);
+    }
+
+    fn fits(&self, sequence: &Sequence, cached: &[PageId], is_long: bool) -> bool {
+        let shared = cached.iter().filter(|&&page| self.is_held[page as usize]).count();
+        let needed = sequence.tokens.len().div_ceil(PAGE_TOKENS) - shared;
+        let promised = if is_long { self.promised } else { 0 };
+        needed + promised <= self.left
+    }
+}

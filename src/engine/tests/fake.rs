@@ -1,0 +1,237 @@
+//! A model whose logits are a hash of every KV slot that it reads, and a client that writes them down.
+//!
+//! A slot that is stale, misplaced or another sequence's changes all later logits. [`Reference`] gives the
+//! right ones from the tokens alone, with no pages.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+use ruminate_kernels::PAGE_TOKENS;
+
+use crate::cache::PageId;
+use crate::engine::forward::{Chunk, Forward};
+use crate::engine::job::{Client, Cost, Job, Prewarm};
+use crate::{Error, Result};
+
+/// A token whose KV is NaN, so to speak.
+pub const POISON: u32 = 666;
+/// A token that makes its whole pass panic.
+pub const BREAKER: u32 = 667;
+pub const PAGE_BYTES: usize = PAGE_TOKENS * size_of::<u64>();
+/// A row of logits is a hash, a byte in each.
+const VOCAB_SIZE: usize = size_of::<u64>();
+const NAN_SLOT: u64 = u64::MAX;
+
+fn mix(state: u64, value: u64) -> u64 {
+    (state ^ value).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)
+}
+
+/// What a test can see of the fake, and do to it.
+#[derive(Default)]
+pub struct Probe {
+    /// For each pass, the lengths of its chunks.
+    pub passes: Mutex<Vec<Vec<usize>>>,
+    /// This many passes to come will scribble on their slots and fail.
+    pub failures: AtomicUsize,
+    /// Makes the next pass give NaN, whatever its tokens.
+    pub glitch: AtomicBool,
+    pub imports: AtomicUsize,
+}
+
+pub struct Fake {
+    slots: Vec<u64>,
+    probe: Arc<Probe>,
+}
+
+impl Fake {
+    pub fn new(pages: usize, probe: Arc<Probe>) -> Self {
+        Self { slots: vec![NAN_SLOT; pages * PAGE_TOKENS], probe }
+    }
+
+    fn run(&mut self, chunk: &Chunk, is_faulty: bool, logits: &mut Vec<f32>) {
+        let end = chunk.start + chunk.tokens.len();
+        let mut state = 0;
+        let mut is_nan = false;
+        for position in 0..end {
+            let page = chunk.pages[position / PAGE_TOKENS];
+            let slot = &mut self.slots[first_slot(page) + position % PAGE_TOKENS];
+            if position >= chunk.start {
+                let token = chunk.tokens[position - chunk.start];
+                assert_ne!(token, BREAKER, "the fake was told to break");
+                *slot = if is_faulty || token == POISON { NAN_SLOT } else { mix(state, token.into()) };
+            }
+            state = mix(state, *slot);
+            is_nan |= *slot == NAN_SLOT;
+            if position + chunk.outputs >= end {
+                logits.extend(state.to_le_bytes().map(|byte| if is_nan { f32::NAN } else { byte.into() }));
+            }
+        }
+    }
+}
+
+fn first_slot(page: PageId) -> usize {
+    page as usize * PAGE_TOKENS
+}
+
+impl Forward for Fake {
+    fn vocab_size(&self) -> usize {
+        VOCAB_SIZE
+    }
+
+    fn forward(&mut self, chunks: &[Chunk]) -> Result<Vec<f32>> {
+        self.probe.passes.lock().push(chunks.iter().map(|chunk| chunk.tokens.len()).collect());
+        let fails = self.probe.failures.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok();
+        let is_faulty = fails || self.probe.glitch.swap(false, Relaxed);
+        let mut logits = Vec::new();
+        for chunk in chunks {
+            self.run(chunk, is_faulty, &mut logits);
+        }
+        if fails { Err(Error::compute("out of memory")) } else { Ok(logits) }
+    }
+
+    fn copy_page(&mut self, from: PageId, to: PageId, tokens: usize) -> Result<()> {
+        assert_ne!(from, to);
+        self.slots.copy_within(first_slot(from)..first_slot(from) + tokens, first_slot(to));
+        Ok(())
+    }
+
+    fn export_page(&self, page: PageId, tokens: usize) -> Result<Vec<u8>> {
+        Ok(bytemuck::cast_slice(&self.slots[first_slot(page)..][..tokens]).to_vec())
+    }
+
+    fn import_page(&mut self, page: PageId, tokens: usize, bytes: &[u8]) -> Result<()> {
+        self.probe.imports.fetch_add(1, Relaxed);
+        bytemuck::cast_slice_mut(&mut self.slots[first_slot(page)..][..tokens]).copy_from_slice(bytes);
+        Ok(())
+    }
+}
+
+/// One reply to ask for.
+#[derive(Clone, Default)]
+pub struct Ask {
+    pub prompt: Vec<u32>,
+    pub max_tokens: usize,
+    pub scores_prompt: bool,
+    /// Makes the choices of one prompt differ.
+    pub seed: u64,
+    /// The client fails in place of its last token.
+    pub refuses: bool,
+    pub prewarm: Option<Vec<u32>>,
+}
+
+/// A reply as it must be.
+pub struct Reference {
+    /// The prompt, and what follows it.
+    pub tokens: Vec<u32>,
+    pub rows: Vec<u64>,
+}
+
+impl Ask {
+    pub fn new(prompt: Vec<u32>, max_tokens: usize) -> Self {
+        Self { prompt, max_tokens, ..Self::default() }
+    }
+
+    /// From so few tokens that replies often run alike for a while.
+    fn choose(&self, row: u64) -> u32 {
+        (mix(row, self.seed) % 3) as u32
+    }
+
+    pub fn reference(&self) -> Reference {
+        let mut tokens = self.prompt.clone();
+        let mut rows = Vec::new();
+        let mut state = 0;
+        for position in 0..self.prompt.len() + self.max_tokens - 1 {
+            state = mix(state, mix(state, tokens[position].into()));
+            let is_last = position + 1 == tokens.len();
+            if is_last || self.scores_prompt {
+                rows.push(state);
+            }
+            if is_last {
+                tokens.push(self.choose(state));
+            }
+        }
+        Reference { tokens, rows }
+    }
+
+    pub fn job(self) -> (Job, Arc<Transcript>) {
+        let transcript = Arc::new(Transcript { ask: self.clone(), ..Transcript::default() });
+        let job = Job {
+            root: blake3::hash(b"root"),
+            prompt: self.prompt,
+            scores_prompt: self.scores_prompt,
+            client: Box::new(Scribe(transcript.clone())),
+        };
+        (job, transcript)
+    }
+}
+
+/// What a client has been given so far.
+#[derive(Default)]
+pub struct Transcript {
+    pub ask: Ask,
+    pub rows: Mutex<Vec<u64>>,
+    pub outcome: Mutex<Option<Result<Cost>>>,
+    pub has_hung_up: AtomicBool,
+}
+
+impl Transcript {
+    pub fn rows_seen(&self) -> usize {
+        self.rows.lock().len()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.outcome.lock().is_some()
+    }
+
+    /// The cost of a reply that must have ended well, with exactly the right logits.
+    #[track_caller]
+    pub fn exact_cost(&self) -> Cost {
+        let cost = self.outcome.lock().clone().expect("it has ended").unwrap();
+        assert!(*self.rows.lock() == self.ask.reference().rows, "the logits are exact");
+        cost
+    }
+
+    #[track_caller]
+    pub fn error(&self) -> Error {
+        self.outcome.lock().clone().expect("it has ended").unwrap_err()
+    }
+}
+
+struct Scribe(Arc<Transcript>);
+
+impl Scribe {
+    fn write_down(&self, logits: &[f32]) -> u64 {
+        let row = u64::from_le_bytes(std::array::from_fn(|index| logits[index] as u8));
+        self.0.rows.lock().push(row);
+        row
+    }
+}
+
+impl Client for Scribe {
+    fn has_hung_up(&self) -> bool {
+        self.0.has_hung_up.load(Relaxed)
+    }
+
+    fn score(&mut self, logits: &[f32], token: u32) {
+        self.write_down(logits);
+        assert_eq!(token, self.0.ask.prompt[self.0.rows_seen()]);
+    }
+
+    fn advance(&mut self, logits: &mut [f32], tokens: &mut Vec<u32>) -> Result<bool> {
+        let ask = &self.0.ask;
+        let row = self.write_down(logits);
+        let is_last = tokens.len() + 1 == ask.prompt.len() + ask.max_tokens;
+        if is_last && ask.refuses {
+            return Err(Error::compute("the client failed"));
+        }
+        tokens.push(ask.choose(row));
+        Ok(!is_last)
+    }
+
+    fn finish(self: Box<Self>, outcome: Result<Cost>) -> Option<Prewarm> {
+        *self.0.outcome.lock() = Some(outcome);
+        let tokens = self.0.ask.prewarm.clone()?;
+        Some(Box::new(|| Some(tokens)))
+    }
+}

@@ -1,0 +1,94 @@
+//! Pages come back from the disk at a bounded pace, and the disk is mended from memory.
+
+use std::fs;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use ruminate_kernels::PAGE_TOKENS;
+use tempfile::TempDir;
+
+use super::fake::{Ask, PAGE_BYTES};
+use super::rig::{CONFIG, Rig, text};
+use crate::cache::Disk;
+
+fn rig(folder: &TempDir) -> Rig {
+    Rig::with_disk(CONFIG, Some(Arc::new(Disk::open(folder.path(), 1 << 30).unwrap())))
+}
+
+fn page_files(folder: &TempDir) -> Vec<PathBuf> {
+    folder.path().join("v1/pages").read_dir().unwrap().map(|entry| entry.unwrap().path()).collect()
+}
+
+#[test]
+fn all_sequences_share_one_budget_and_a_short_restore_does_not_wait() {
+    let folder = TempDir::new().unwrap();
+    let mut rig = rig(&folder);
+    let prompts = [20, 20, 20, 1].into_iter().zip(0..).map(|(pages, seed)| text(seed, pages * PAGE_TOKENS));
+    for prompt in prompts.clone() {
+        rig.prefill(&prompt);
+    }
+    rig.restart(CONFIG);
+    rig.scheduler.restore_bytes = 4 * PAGE_BYTES;
+    let replies: Vec<_> = prompts.map(|prompt| rig.submit(Ask::new(prompt, 1))).collect();
+    assert_eq!(rig.steps_to_first_token(&replies[3]), 1);
+    rig.step_until(|rig| {
+        assert!(rig.probe.imports.swap(0, Relaxed) <= 4);
+        rig.scheduler.queue.sequences.is_empty()
+    });
+    for reply in replies {
+        assert_eq!(reply.exact_cost().prefilled, 1);
+    }
+}
+
+#[test]
+fn files_removed_from_outside_are_written_again_from_memory() {
+    for removes_the_folder in [false, true] {
+        let folder = TempDir::new().unwrap();
+        let mut rig = rig(&folder);
+        rig.prefill(&text(1, 300));
+        for file in page_files(&folder) {
+            fs::remove_file(file).unwrap();
+        }
+        if removes_the_folder {
+            fs::remove_dir_all(folder.path()).unwrap();
+        }
+        assert_eq!(rig.prefill(&text(1, 400)), 100);
+        rig.restart(CONFIG);
+        assert_eq!(rig.prefill(&text(1, 400)), 1);
+    }
+}
+
+#[test]
+fn a_file_that_is_gone_is_a_miss_and_is_written_again() {
+    let folder = TempDir::new().unwrap();
+    let mut rig = rig(&folder);
+    rig.prefill(&text(1, 300));
+    rig.restart(CONFIG);
+    for file in page_files(&folder) {
+        fs::remove_file(file).unwrap();
+    }
+    assert_eq!(rig.prefill(&text(1, 300)), 300);
+    rig.restart(CONFIG);
+    assert_eq!(rig.prefill(&text(1, 300)), 1);
+}
+
+#[cfg(unix)]
+#[test]
+fn a_passing_error_is_a_miss_and_forgets_nothing() {
+    let folder = TempDir::new().unwrap();
+    let mut rig = rig(&folder);
+    rig.prefill(&text(1, 300));
+    rig.restart(CONFIG);
+    // A link to itself makes every path below it fail, for root too, and not as a missing file does.
+    let pages = folder.path().join("v1/pages");
+    let aside = folder.path().join("aside");
+    fs::rename(&pages, &aside).unwrap();
+    std::os::unix::fs::symlink(&pages, &pages).unwrap();
+    assert_eq!(rig.prefill(&text(1, 300)), 300);
+
+    rig.restart(CONFIG);
+    fs::remove_file(&pages).unwrap();
+    fs::rename(&aside, &pages).unwrap();
+    assert_eq!(rig.prefill(&text(1, 300)), 1);
+}

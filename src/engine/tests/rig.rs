@@ -1,0 +1,120 @@
+//! Drives a scheduler one step at a time, and audits its pages after each.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use fastrand::Rng;
+
+use super::fake::{Ask, Fake, Probe, Transcript};
+use crate::cache::Disk;
+use crate::engine::config::EngineConfig;
+use crate::engine::metrics::Metrics;
+use crate::engine::pages::Pages;
+use crate::engine::scheduler::{Ended, Scheduler};
+
+pub const CONFIG: EngineConfig =
+    EngineConfig { pages: 512, prefill_chunk: 128, max_running: 8, max_queue: 512 };
+
+/// Texts of different seeds differ from their first token on.
+pub fn text(seed: u32, len: usize) -> Vec<u32> {
+    let mut rng = Rng::with_seed(seed.into());
+    std::iter::once(1000 + seed).chain(std::iter::repeat_with(|| rng.u32(..600))).take(len).collect()
+}
+
+pub struct Rig {
+    pub scheduler: Scheduler,
+    pub probe: Arc<Probe>,
+    pub metrics: Arc<Metrics>,
+    disk: Option<Arc<Disk>>,
+}
+
+impl Rig {
+    pub fn new(config: EngineConfig) -> Self {
+        Self::with_disk(config, None)
+    }
+
+    pub fn with_disk(config: EngineConfig, disk: Option<Arc<Disk>>) -> Self {
+        let probe = Arc::<Probe>::default();
+        let metrics = Arc::<Metrics>::default();
+        let pages = Pages::new(Box::new(Fake::new(config.pages, probe.clone())), config.pages, disk.clone());
+        Self { scheduler: Scheduler::new(pages, config, metrics.clone()), probe, metrics, disk }
+    }
+
+    pub fn submit(&mut self, ask: Ask) -> Arc<Transcript> {
+        self.submit_all(vec![ask]).remove(0)
+    }
+
+    pub fn submit_all(&mut self, asks: Vec<Ask>) -> Vec<Arc<Transcript>> {
+        let (jobs, transcripts) = asks.into_iter().map(Ask::job).unzip();
+        self.scheduler.queue.push_request(jobs, Instant::now());
+        transcripts
+    }
+
+    pub fn step(&mut self) {
+        let ended = self.scheduler.step();
+        self.close(ended);
+        self.scheduler.audit();
+        // So that the disk's thread adds nothing to chance.
+        if self.scheduler.pages.has_unsaved() {
+            self.scheduler.pages.save_all();
+        }
+    }
+
+    pub fn steps(&mut self, count: usize) {
+        for _ in 0..count {
+            self.step();
+        }
+    }
+
+    /// Returns how many steps it took.
+    #[track_caller]
+    pub fn step_until(&mut self, mut is_done: impl FnMut(&mut Self) -> bool) -> usize {
+        for steps in 0..20_000 {
+            if is_done(self) {
+                return steps;
+            }
+            self.step();
+        }
+        panic!("it never happens");
+    }
+
+    #[track_caller]
+    pub fn steps_to_first_token(&mut self, reply: &Transcript) -> usize {
+        self.step_until(|_| reply.rows_seen() > 0)
+    }
+
+    #[track_caller]
+    pub fn drain(&mut self) {
+        self.step_until(|rig| rig.scheduler.queue.sequences.is_empty());
+    }
+
+    /// Serves one request to its end.
+    #[track_caller]
+    pub fn serve(&mut self, ask: Ask) -> Arc<Transcript> {
+        let reply = self.submit(ask);
+        self.step_until(|_| reply.has_ended());
+        reply
+    }
+
+    /// How many tokens of this prompt have to be computed.
+    #[track_caller]
+    pub fn prefill(&mut self, prompt: &[u32]) -> usize {
+        self.serve(Ask::new(prompt.to_vec(), 1)).exact_cost().prefilled
+    }
+
+    /// Stops, and starts again with empty memory on the same disk.
+    pub fn restart(&mut self, config: EngineConfig) {
+        let ended = self.scheduler.stop();
+        self.close(ended);
+        self.scheduler.pages.save_all();
+        *self = Self::with_disk(config, self.disk.clone());
+    }
+
+    fn close(&mut self, ended: Vec<Ended>) {
+        for reply in ended {
+            if let Some(tokens) = reply.client.finish(reply.outcome).and_then(|render| render()) {
+                self.scheduler.queue.push_prewarm(tokens, reply.prewarm_path);
+            }
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! Random workloads on a small cache. Every logit that any client sees must be exactly the reference's.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use fastrand::Rng;
+use ruminate_kernels::PAGE_TOKENS;
+use tempfile::TempDir;
+
+use super::fake::{Ask, PAGE_BYTES, Transcript};
+use super::rig::Rig;
+use crate::Error;
+use crate::cache::Disk;
+use crate::engine::config::EngineConfig;
+
+/// How often each thing happened, so that the test cannot pass by never meeting it.
+#[derive(Debug, Default)]
+struct Seen {
+    finished: u64,
+    cancelled: u64,
+    preemptions: u64,
+    cached_tokens: u64,
+    disk_tokens: u64,
+    prewarm_tokens: u64,
+}
+
+impl Seen {
+    fn add(&mut self, rig: &Rig) {
+        self.finished += rig.metrics.finished.load(Relaxed);
+        self.cancelled += rig.metrics.cancelled.load(Relaxed);
+        self.preemptions += rig.scheduler.queue.preemptions;
+        self.cached_tokens += rig.metrics.cached_tokens.load(Relaxed);
+        self.disk_tokens += rig.metrics.disk_tokens.load(Relaxed);
+        self.prewarm_tokens += rig.metrics.prewarm_tokens.load(Relaxed);
+    }
+}
+
+/// Part of an earlier sequence and perhaps some new tokens, of at most `most` in all.
+fn fork(rng: &mut Rng, known: &[Vec<u32>], most: usize) -> Vec<u32> {
+    let mut tokens = known[rng.usize(..known.len())].clone();
+    if rng.bool() {
+        tokens.truncate(rng.usize(1..=tokens.len()));
+    }
+    let new = rng.usize(..3) * rng.usize(..80);
+    tokens.extend((0..new).map(|_| rng.u32(..3)));
+    tokens.truncate(most);
+    tokens
+}
+
+fn random_request(rng: &mut Rng, known: &mut Vec<Vec<u32>>, capacity: usize) -> Vec<Ask> {
+    let prompt = fork(rng, known, capacity - 1);
+    let choices = if rng.u8(..4) == 0 { rng.usize(2..8) } else { 1 };
+    let mut asks = Vec::new();
+    for _ in 0..choices {
+        let ask = Ask {
+            prompt: prompt.clone(),
+            max_tokens: rng.usize(1..100).min(capacity - prompt.len()),
+            scores_prompt: rng.u8(..10) == 0,
+            seed: rng.u64(..3),
+            refuses: rng.u8(..20) == 0,
+            prewarm: (rng.u8(..3) == 0).then(|| fork(rng, known, capacity - 1)),
+        };
+        known.push(ask.reference().tokens);
+        known.extend(ask.prewarm.clone());
+        asks.push(ask);
+    }
+    asks
+}
+
+fn check(reply: &Transcript, seed: u64) {
+    let expected = reply.ask.reference().rows;
+    let rows = reply.rows.lock();
+    assert!(expected.starts_with(&rows), "seed {seed} gave a wrong logit");
+    match reply.outcome.lock().clone().expect("every reply ends") {
+        Ok(_) if reply.has_hung_up.load(Relaxed) => {}
+        Err(Error::Stopped) => {}
+        outcome => {
+            assert_eq!(outcome.is_err(), reply.ask.refuses, "seed {seed}: {outcome:?}");
+            assert_eq!(rows.len(), expected.len(), "seed {seed} cut a reply short");
+        }
+    }
+}
+
+fn simulate(seed: u64, seen: &mut Seen) {
+    let mut rng = Rng::with_seed(seed);
+    let config = EngineConfig {
+        pages: rng.usize(2..14),
+        prefill_chunk: [3, 50, 64, 200][rng.usize(..4)],
+        max_running: rng.usize(1..9),
+        max_queue: usize::MAX,
+    };
+    let folder = TempDir::new().unwrap();
+    // The smaller disk holds a dozen pages, so it evicts too.
+    let budget = [50_000, 5_000_000][rng.usize(..2)];
+    let disk = rng.bool().then(|| Arc::new(Disk::open(folder.path(), budget).unwrap()));
+    let mut rig = Rig::with_disk(config, disk);
+    let mut known = vec![vec![0], vec![1], vec![2]];
+    let mut replies: Vec<Arc<Transcript>> = Vec::new();
+    for _ in 0..500 {
+        rig.scheduler.restore_bytes = [1, 2 * PAGE_BYTES, usize::MAX][rng.usize(..3)];
+        let open: Vec<_> = replies.iter().filter(|reply| !reply.has_ended()).cloned().collect();
+        match rng.u16(..400) {
+            0..40 if open.len() < 12 => {
+                let asks = random_request(&mut rng, &mut known, config.pages * PAGE_TOKENS);
+                replies.extend(rig.submit_all(asks));
+            }
+            40..55 if !open.is_empty() => open[rng.usize(..open.len())].has_hung_up.store(true, Relaxed),
+            55..60 => rig.probe.failures.store(1, Relaxed),
+            60 => {
+                seen.add(&rig);
+                rig.restart(config);
+            }
+            _ => {}
+        }
+        rig.step();
+    }
+    rig.drain();
+    assert_eq!(rig.scheduler.pages.tree.held_pages(), 0, "seed {seed} leaked a page");
+    for reply in &replies {
+        check(reply, seed);
+    }
+    seen.add(&rig);
+}
+
+#[test]
+fn any_interleaving_gives_exactly_the_logits_of_a_run_alone() {
+    let mut seen = Seen::default();
+    for seed in 0..60 {
+        simulate(seed, &mut seen);
+    }
+    assert!(seen.finished.min(seen.cancelled).min(seen.preemptions) > 100, "{seen:?}");
+    assert!(seen.cached_tokens.min(seen.disk_tokens).min(seen.prewarm_tokens) > 1000, "{seen:?}");
+}

@@ -1,0 +1,160 @@
+//! The engine with its threads: what may block, health, the quota, and its end.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::fake::{Ask, Fake};
+use super::rig::{CONFIG, text};
+use crate::engine::config::EngineConfig;
+use crate::engine::handle::Engine;
+use crate::engine::job::{Client, Cost, Job, Prewarm};
+use crate::{Error, Result};
+
+fn start(config: EngineConfig) -> Engine {
+    Engine::start_with(move || Ok(Fake::new(config.pages, Arc::default())), None, config).unwrap()
+}
+
+#[track_caller]
+fn wait_until(is_done: impl Fn() -> bool) {
+    let started = Instant::now();
+    while !is_done() {
+        assert!(started.elapsed() < Duration::from_secs(60), "it never happens");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+fn in_an_hour() -> Instant {
+    Instant::now() + Duration::from_secs(3600)
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Advance,
+    Finish,
+    Render,
+    /// Panics afterwards, where nothing contains it.
+    Fatal,
+}
+
+/// A client that blocks at one stage: it says when it has, and goes on when the test lets go of the channel.
+#[derive(Clone)]
+struct Blocker {
+    stage: Stage,
+    test: flume::Sender<()>,
+}
+
+impl Blocker {
+    fn submit(engine: &Engine, stage: Stage) -> flume::Receiver<()> {
+        let (test, blocked) = flume::bounded(0);
+        let client = Box::new(Self { stage, test });
+        let job = Job { root: blake3::hash(b""), prompt: vec![1], scores_prompt: false, client };
+        engine.submit_all(vec![job]).unwrap();
+        blocked.recv().unwrap();
+        blocked
+    }
+
+    fn reach(&self, stage: Stage) {
+        if stage == self.stage {
+            self.test.send(()).unwrap();
+            _ = self.test.send(());
+        }
+    }
+}
+
+impl Client for Blocker {
+    fn has_hung_up(&self) -> bool {
+        self.reach(Stage::Fatal);
+        assert!(self.stage != Stage::Fatal, "the engine dies here");
+        false
+    }
+
+    fn score(&mut self, _: &[f32], _: u32) {}
+
+    fn advance(&mut self, _: &mut [f32], _: &mut Vec<u32>) -> Result<bool> {
+        self.reach(Stage::Advance);
+        Ok(false)
+    }
+
+    fn finish(self: Box<Self>, _: Result<Cost>) -> Option<Prewarm> {
+        self.reach(Stage::Finish);
+        Some(Box::new(move || {
+            self.reach(Stage::Render);
+            Some(text(7, 100))
+        }))
+    }
+}
+
+#[test]
+fn the_cache_is_allocated_on_the_thread_that_computes() {
+    let allocate = || Err::<Fake, _>(Error::load(std::thread::current().name().unwrap_or_default()));
+    let error = Engine::start_with(allocate, None, CONFIG).err().unwrap();
+    assert_eq!(error.to_string(), "engine");
+}
+
+#[test]
+fn rendering_a_prewarm_holds_up_no_reply_and_is_awaited_as_work() {
+    let engine = start(CONFIG);
+    let blocked = Blocker::submit(&engine, Stage::Render);
+    let (job, reply) = Ask::new(text(1, 20), 20).job();
+    engine.submit_all(vec![job]).unwrap();
+    wait_until(|| reply.has_ended());
+    assert!(engine.metrics.pending_prewarms.load(Relaxed) > 0);
+    drop(blocked);
+    engine.await_idle();
+    assert_eq!(engine.metrics.prewarm_tokens.load(Relaxed), 100);
+    assert_eq!(engine.metrics.pending_prewarms.load(Relaxed), 0);
+}
+
+#[test]
+fn a_blocked_end_of_a_reply_stops_no_step_but_shows_in_health() {
+    let engine = start(CONFIG);
+    let blocked = Blocker::submit(&engine, Stage::Finish);
+    let (job, reply) = Ask::new(text(1, 20), 20).job();
+    engine.submit_all(vec![job]).unwrap();
+    wait_until(|| reply.rows_seen() == 20);
+    assert!(!engine.is_stepping_at(in_an_hour()));
+    drop(blocked);
+    engine.await_idle();
+    reply.exact_cost();
+}
+
+#[test]
+fn health_tells_a_stuck_step_from_a_slow_one_and_from_sleep() {
+    let engine = start(CONFIG);
+    let blocked = Blocker::submit(&engine, Stage::Advance);
+    assert!(engine.is_stepping());
+    assert!(!engine.is_stepping_at(in_an_hour()));
+    drop(blocked);
+    engine.await_idle();
+    assert!(engine.is_stepping_at(in_an_hour()));
+}
+
+#[test]
+fn if_the_thread_dies_health_says_so_and_nobody_waits() {
+    let engine = start(CONFIG);
+    let blocked = Blocker::submit(&engine, Stage::Fatal);
+    let (job, queued) = Ask::new(text(1, 20), 1).job();
+    engine.submit_all(vec![job]).unwrap();
+    drop(blocked);
+    engine.await_idle();
+    assert!(!engine.is_stepping());
+    // A client that is dropped closes its stream.
+    wait_until(|| Arc::strong_count(&queued) == 1);
+    let (job, _) = Ask::new(text(1, 20), 1).job();
+    assert!(matches!(engine.submit_all(vec![job]), Err(Error::Stopped)));
+}
+
+#[test]
+fn a_request_gets_places_for_all_of_its_replies_or_for_none() {
+    let engine = start(EngineConfig { max_running: 2, max_queue: 2, ..CONFIG });
+    let submit = |count| engine.submit_all((0..count).map(|_| Ask::new(text(1, 5), 1).job().0).collect());
+    assert!(matches!(submit(5), Err(Error::InvalidRequest { .. })));
+    let blocked = Blocker::submit(&engine, Stage::Advance);
+    assert!(matches!(submit(4), Err(Error::Busy)));
+    submit(3).unwrap();
+    assert_eq!(engine.open_requests(), 4);
+    drop(blocked);
+    engine.await_idle();
+    assert_eq!(engine.open_requests(), 0);
+}
