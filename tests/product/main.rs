@@ -17,5 +17,6 @@ mod parser_properties;
 mod quirks;
 mod references;
 mod reuse;
+mod same_bits;
 mod server;
 mod templates;
