@@ -15,7 +15,8 @@ use server::Server;
 const CHAT: &str = "/v1/chat/completions";
 
 fn timed(server: &Server, path: &str, body: &Value) -> (Duration, Value) {
-    let (body, started) = (body.to_string(), Instant::now());
+    let body = body.to_string();
+    let started = Instant::now();
     let bytes = server.send(path, body).body_mut().with_config().read_to_vec().unwrap();
     (started.elapsed(), serde_json::from_slice(&bytes).unwrap())
 }
@@ -46,19 +47,18 @@ fn scaling(server: &Server) {
     let inputs: [(&str, usize, Input); 3] = [
         ("messages", 2000, |count| history((0..count / 2).map(|_| exchange(words(5), words(60))))),
         ("bytes in one word", 5_000_000, |bytes| {
-            history(
-                [exchange(words(1), std::iter::repeat_with(fastrand::lowercase).take(bytes).collect())]
-                    .into_iter(),
-            )
+            let word = std::iter::repeat_with(fastrand::lowercase).take(bytes).collect();
+            history([exchange(words(1), word)].into_iter())
         }),
         ("words in a tool argument", 100_000, |count| {
             history([exchange(words(count), words(1))].into_iter())
         }),
     ];
     for (what, size, input) in inputs {
-        let [small, large] = [size / 10, size].map(|size| {
-            (0..3).map(|_| timed(server, "/v1/chat/completions/render", &input(size)).0).min().unwrap()
-        });
+        let render = |size| timed(server, "/v1/chat/completions/render", &input(size)).0;
+        let best_of_three = |size| (0..3).map(|_| render(size)).min().unwrap();
+        let small = best_of_three(size / 10);
+        let large = best_of_three(size);
         println!(
             "{size} {what}: {large:.1?}; a tenth of that: {small:.1?}; ratio {:.1}",
             large.div_duration_f64(small)
@@ -80,14 +80,16 @@ fn cached_history(server: &Server) {
 
 fn disk(model: &str) {
     let folder = tempfile::tempdir().unwrap();
-    let body =
-        json!({"prompt": (0..8193).map(|_| fastrand::u32(..600)).collect::<Vec<_>>(), "max_tokens": 1});
-    let [(cold, _), (restored, reply)] = [(); 2].map(|()| {
+    let prompt: Vec<u32> = (0..8193).map(|_| fastrand::u32(..600)).collect();
+    let body = json!({"prompt": prompt, "max_tokens": 1});
+    let start_ask_and_kill = || {
         let server = Server::start(&["--model", model, "--cache-dir", folder.path().to_str().unwrap()]);
         let run = timed(&server, "/v1/completions", &body);
         std::thread::sleep(Duration::from_secs(2));
         run
-    });
+    };
+    let (cold, _) = start_ask_and_kill();
+    let (restored, reply) = start_ask_and_kill();
     println!(
         "{} tokens: {cold:.1?} to prefill, {restored:.1?} from disk after kill -9; ratio {:.0}",
         reply["timings"]["cache_n"],

@@ -6,7 +6,8 @@ use crate::dialogue::{Dialogue, PICK, RECALL, message, recalled, tool};
 use crate::server::{Server, wait_for};
 
 fn miss(reply: &Value) -> Option<(u64, &str)> {
-    Some((reply["cache_miss"]["message_index"].as_u64()?, reply["cache_miss"]["cause"].as_str()?))
+    let miss = &reply["cache_miss"];
+    Some((miss["message_index"].as_u64()?, miss["cause"].as_str()?))
 }
 
 #[test]
@@ -26,14 +27,16 @@ fn each_cause_is_named_with_its_message() {
         (|body| body["tools"] = json!([tool("add")]), Some((0, "tools_changed"))),
     ];
     for (change, expected) in cases {
-        let (server, mut dialogue) =
-            (Server::start(&[]), Dialogue::new(json!({"clear_thinking": false, "max_tokens": 80})));
+        let server = Server::start(&[]);
+        let mut dialogue = Dialogue::new(json!({"clear_thinking": false, "max_tokens": 80}));
         dialogue.messages().push(json!({"role": "system", "content": "Be brief."}));
         dialogue.say(&server, PICK);
         dialogue.say(&server, "Say tiger.");
         change(&mut dialogue.0);
         assert_eq!(miss(&dialogue.say(&server, RECALL)), expected);
-        expected.inspect(|(_, cause)| wait_for("the log line", || server.log().contains(cause)));
+        if let Some((_, cause)) = expected {
+            wait_for("the log line", || server.log().contains(cause));
+        }
         server.rest();
         assert_eq!(miss(&dialogue.say(&server, "Say apple.")), None, "a miss is reported once");
     }
@@ -42,7 +45,8 @@ fn each_cause_is_named_with_its_message() {
 #[test]
 fn clearing_is_a_miss_only_without_prewarm() {
     for (flags, expected) in [(&[][..], None), (&["--no-prewarm"], Some((1, "reasoning_cleared")))] {
-        let (server, mut dialogue) = (Server::start(flags), Dialogue::new(json!({})));
+        let server = Server::start(flags);
+        let mut dialogue = Dialogue::new(json!({}));
         dialogue.say(&server, PICK);
         server.rest();
         assert_eq!(miss(&dialogue.say(&server, RECALL)), expected);
@@ -51,8 +55,8 @@ fn clearing_is_a_miss_only_without_prewarm() {
 
 #[test]
 fn eviction_is_explained() {
-    let (server, mut dialogue) =
-        (Server::start(&["--cache-tokens", "256"]), Dialogue::new(json!({"clear_thinking": false})));
+    let server = Server::start(&["--cache-tokens", "256"]);
+    let mut dialogue = Dialogue::new(json!({"clear_thinking": false}));
     dialogue.say(&server, PICK);
     server.post("/v1/completions", json!({"prompt": vec![7; 250], "max_tokens": 1}));
     assert_eq!(miss(&dialogue.say(&server, RECALL)), Some((0, "evicted")));
@@ -60,20 +64,20 @@ fn eviction_is_explained() {
 
 #[test]
 fn reasoning_is_restored_only_where_one_reply_fits() {
-    let (server, start) =
-        (Server::start(&["--restore-reasoning"]), Dialogue::new(json!({"clear_thinking": false})));
+    let server = Server::start(&["--restore-reasoning"]);
+    let start = Dialogue::new(json!({"clear_thinking": false}));
     let mut dialogue = start.clone();
     let picked = dialogue.say(&server, PICK);
     dialogue.messages()[1]["reasoning_content"] = Value::Null;
     let reply = dialogue.clone().say(&server, RECALL);
-    assert_eq!((&message(&reply)["content"], miss(&reply)), (&json!(recalled(&picked)), None));
+    assert_eq!(message(&reply)["content"], recalled(&picked));
+    assert_eq!(miss(&reply), None);
 
     let mut other = start;
-    (other.0["temperature"], other.0["seed"]) = (1.into(), 5.into());
+    other.0["temperature"] = 1.into();
+    other.0["seed"] = 5.into();
     assert_ne!(recalled(&other.say(&server, PICK)), recalled(&picked));
     let reply = dialogue.say(&server, RECALL);
-    assert_eq!(
-        (&message(&reply)["content"], miss(&reply)),
-        (&json!("I do not remember."), Some((1, "reasoning_dropped")))
-    );
+    assert_eq!(message(&reply)["content"], "I do not remember.");
+    assert_eq!(miss(&reply), Some((1, "reasoning_dropped")));
 }

@@ -21,7 +21,8 @@ fn mangle(reply: &mut Value) {
         let mut arguments: Value =
             serde_json::from_str(call["function"]["arguments"].as_str().unwrap()).unwrap();
         arguments.sort_all_objects();
-        (call["function"]["arguments"], call["id"]) = (format!("{arguments:#}").into(), "renamed".into());
+        call["function"]["arguments"] = format!("{arguments:#}").into();
+        call["id"] = "renamed".into();
     }
 }
 
@@ -29,7 +30,8 @@ fn mangle(reply: &mut Value) {
 #[track_caller]
 pub fn play_turn(server: &Server, dialogue: &mut Dialogue, turn: usize) -> usize {
     let question = format!("Save {} to a.txt.", ["tiger", "true", "7"][turn % 3]);
-    let (mut new, is_first) = (format!("<|user|>{question}"), dialogue.messages().is_empty());
+    let mut new = format!("<|user|>{question}");
+    let is_first = dialogue.messages().is_empty();
     dialogue.messages().push(user(&question));
     for step in 0..3 {
         let reply = dialogue.go_on(server);
@@ -41,10 +43,11 @@ pub fn play_turn(server: &Server, dialogue: &mut Dialogue, turn: usize) -> usize
             );
         }
         mangle(dialogue.messages().last_mut().unwrap());
-        match if step < 2 { dialogue.run_tools("ok") } else { 0 } {
-            0 => return step,
-            calls => new = format!("<|observation|>{}", "<tool_response>ok</tool_response>".repeat(calls)),
+        let calls = if step < 2 { dialogue.run_tools("ok") } else { 0 };
+        if calls == 0 {
+            return step;
         }
+        new = format!("<|observation|>{}", "<tool_response>ok</tool_response>".repeat(calls));
     }
     0
 }
@@ -56,7 +59,9 @@ pub fn agent(clear: bool) -> Dialogue {
 #[test]
 fn fifty_turns_compute_only_their_new_messages_in_both_modes() {
     for clear in [false, true] {
-        let (server, mut dialogue, mut tool_loops) = (Server::start(&[]), agent(clear), 0);
+        let server = Server::start(&[]);
+        let mut dialogue = agent(clear);
+        let mut tool_loops = 0;
         for turn in 0..50 {
             tool_loops += play_turn(&server, &mut dialogue, turn);
             server.rest();
@@ -92,7 +97,8 @@ fn the_other_formats_replay_and_prewarm_too() {
 
 #[test]
 fn both_modes_branches_are_kept() {
-    let (server, mut dialogue) = (Server::start(&[]), Dialogue::new(json!({})));
+    let server = Server::start(&[]);
+    let mut dialogue = Dialogue::new(json!({}));
     let picked = dialogue.say(&server, PICK);
     server.rest();
     for (clear, answer) in [(true, "I do not remember.".into()), (false, recalled(&picked))] {
@@ -107,17 +113,14 @@ fn both_modes_branches_are_kept() {
 #[test]
 fn an_edit_is_obeyed_and_no_replay_gives_the_template() {
     for (flags, newline) in [(&[][..], "\n"), (&["--no-replay"], "")] {
-        let (server, mut dialogue) = (Server::start(flags), Dialogue::new(json!({"clear_thinking": false})));
+        let server = Server::start(flags);
+        let mut dialogue = Dialogue::new(json!({"clear_thinking": false}));
         dialogue.say(&server, "Say tiger.");
         let mut prompt = |key: &str, value: &str| {
             dialogue.messages()[1][key] = value.into();
-            server.post("/tokenize", &dialogue.0)["prompt"]
-                .as_str()
-                .unwrap()
-                .split("<think>")
-                .nth(1)
-                .unwrap()
-                .replace("<|assistant|>", "")
+            let rendered = server.post("/tokenize", &dialogue.0);
+            let reply = rendered["prompt"].as_str().unwrap().split("<think>").nth(1).unwrap();
+            reply.replace("<|assistant|>", "")
         };
         assert_eq!(
             prompt("content", " You said tiger.\n"),
@@ -159,7 +162,8 @@ fn a_reply_that_was_cut_short_replays_as_the_client_got_it() {
 #[test]
 fn twelve_conversations_stay_cached_and_share_their_system_prompt_once() {
     let server = Server::start(&[]);
-    let (system, mut dialogues) = ("Answer in plain words. ".repeat(120), vec![agent(false); 12]);
+    let system = "Answer in plain words. ".repeat(120);
+    let mut dialogues = vec![agent(false); 12];
     let shared = tokens_in(&server, &system);
     std::thread::scope(|scope| {
         for (index, dialogue) in dialogues.iter_mut().enumerate() {
@@ -199,7 +203,8 @@ fn choices_share_the_prompt() {
 fn the_billing_line_is_left_out() {
     let server = Server::start(&[]);
     let request = |nonce| {
-        let system = json!([{"type": "text", "text": format!("x-anthropic-billing-header: cc_version=2; cch={nonce};")}, {"type": "text", "text": "Be brief."}]);
+        let billing = format!("x-anthropic-billing-header: cc_version=2; cch={nonce};");
+        let system = json!([{"type": "text", "text": billing}, {"type": "text", "text": "Be brief."}]);
         [
             json!({"system": system, "messages": [user("Hi")], "max_tokens": 1}),
             json!({"messages": [{"role": "system", "content": system}, user("Hi")], "max_tokens": 1}),
@@ -215,19 +220,16 @@ fn the_billing_line_is_left_out() {
 
 #[test]
 fn salts_share_no_pages_replay_restored_reasoning_or_explanations() {
-    let (server, mut dialogue) = (
-        Server::start(&["--restore-reasoning"]),
-        Dialogue::new(json!({"clear_thinking": false, "cache_salt": "a"})),
-    );
+    let server = Server::start(&["--restore-reasoning"]);
+    let mut dialogue = Dialogue::new(json!({"clear_thinking": false, "cache_salt": "a"}));
     dialogue.say(&server, PICK);
     dialogue.0["cache_salt"] = "b".into();
     assert!(!server.post("/tokenize", &dialogue.0)["prompt"].as_str().unwrap().contains('\n'));
     dialogue.messages()[1]["reasoning_content"] = Value::Null;
     let reply = dialogue.say(&server, RECALL);
-    assert_eq!(
-        (cached(&reply), &reply["cache_miss"], &message(&reply)["content"]),
-        (0, &Value::Null, &json!("I do not remember."))
-    );
+    assert_eq!(cached(&reply), 0);
+    assert_eq!(reply["cache_miss"], Value::Null);
+    assert_eq!(message(&reply)["content"], "I do not remember.");
 }
 
 #[test]
@@ -239,8 +241,6 @@ fn prewarming_evicts_no_live_conversation() {
     let mut dialogue = agent(true);
     play_turn(&server, &mut dialogue, 0);
     server.rest();
-    assert_eq!(
-        (server.metric(r#"kv_pages{state="free"}"#), computed(&server.post("/v1/completions", &filler))),
-        (0, 1)
-    );
+    assert_eq!(server.metric(r#"kv_pages{state="free"}"#), 0);
+    assert_eq!(computed(&server.post("/v1/completions", &filler)), 1);
 }
