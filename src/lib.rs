@@ -69,14 +69,14 @@ mod sizing;
 
 pub use chat::parser::{CallSyntax, Parser, Phase};
 pub use chat::{
-    CacheMiss, ChatRequest, Effort, Grammar, Message, MissCause, Prompt, Role, Sampling, ThinkingMode, Tool,
-    ToolCall, ToolChoice,
+    CacheMiss, ChatRequest, Effort, Event, Finish, Grammar, Message, MissCause, Prompt, Reply, Role,
+    Sampling, Thinking, ThinkingMode, TokenLogprob, Tool, ToolCall, ToolChoice, Usage,
 };
 pub use completion::{Choices, CompletionRequest};
 pub use error::{Error, Result};
 pub use info::{Info, Stats};
 pub use options::Options;
-pub use reply::{Event, Finish, Reply, ReplyStream, Thinking, TokenLogprob, Usage};
+pub use reply::ReplyStream;
 pub use ruminate_kernels::{DeviceChoice, KvDtype};
 pub use ruminate_models::Quantize;
 pub use runtime::Runtime;

@@ -3,6 +3,7 @@
 mod cache_miss;
 mod conversation;
 mod encoder;
+mod event;
 mod format;
 mod history;
 mod jinja;
@@ -14,11 +15,14 @@ mod probes;
 mod python;
 mod renderer;
 mod request;
+pub mod schema;
 mod template;
 mod turn;
 
 pub use cache_miss::{CacheMiss, MissCause};
 pub use encoder::Encoder;
+pub(crate) use event::MessageBuilder;
+pub use event::{Event, Finish, Reply, Thinking, TokenLogprob, Usage};
 pub use history::lift_inline_reasoning;
 pub use ledger::Ledger;
 pub use message::{Message, Role, Tool, ToolCall};

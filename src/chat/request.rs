@@ -64,6 +64,13 @@ impl ToolChoice {
         matches!(self, Self::Required | Self::Named(_) | Self::Allowed { required: true, .. })
     }
 
+    pub(crate) fn forbids_calls(&self) -> bool {
+        match self {
+            Self::Allowed { names, .. } => names.is_empty(),
+            _ => *self == Self::None,
+        }
+    }
+
     pub(crate) fn allows(&self, tool: &Tool) -> bool {
         match self {
             Self::Auto | Self::Required => true,
@@ -157,9 +164,6 @@ pub struct ChatRequest {
     /// Set it from another thread to give up a request that still waits for its grammar to be compiled.
     /// A reply that has started is cancelled by dropping its stream.
     pub cancelled: Arc<AtomicBool>,
-    pub(crate) skip_prewarm: bool,
-    /// A reply to force in place of sampling, and how many of its tokens go through one at a time.
-    pub(crate) script: Option<(Message, usize)>,
 }
 
 impl ChatRequest {
@@ -178,7 +182,7 @@ impl ChatRequest {
         Self { tools: tools.into(), ..self }
     }
 
-    /// Whether a grammar must be compiled for it. That can take seconds, and such requests take turns.
+    /// Whether a grammar must be compiled for it. That can take seconds, and blocks the thread that starts it.
     pub fn needs_grammar(&self) -> bool {
         let is_strict =
             |tool: &Tool| self.tool_choice.allows(tool) && (self.strict_tools || tool.is_strict());

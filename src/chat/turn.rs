@@ -8,7 +8,7 @@ use super::ledger::Sampled;
 use super::misses::{Comparison, Misses, Trace, explain};
 use super::renderer::{Ending, Prompt, Renderer};
 use crate::cache::Hash;
-use crate::{ChatRequest, Message, Parser, Phase, Result, Thinking, ThinkingMode, ToolChoice};
+use crate::{ChatRequest, Message, Parser, Phase, Result, Thinking, ThinkingMode};
 
 /// Gives a prompt's tokens, or nothing if it cannot be served.
 type RenderLater = dyn FnOnce() -> Option<Vec<u32>> + Send;
@@ -68,8 +68,7 @@ impl Turn {
             phase == Phase::Reasoning || last.is_some_and(|last| !last.content.is_empty())
         });
         let parser = Parser::new(self.phase).continuing(has_begun);
-        let may_call =
-            request.script.is_some() || !request.tools.is_empty() && request.tool_choice != ToolChoice::None;
+        let may_call = !request.tools.is_empty() && !request.tool_choice.forbids_calls();
         match self.chat.renderer.template.format.syntax.filter(|_| may_call) {
             Some(syntax) => parser.with_calls(syntax, &request.tools),
             None => parser,
@@ -113,7 +112,7 @@ impl Turn {
         let will_clear =
             self.conversation.mode == ThinkingMode::Interleaved && self.chat.renderer.template.format.thinks;
         let is_over = reply.tool_calls.is_empty() && self.conversation.continues.is_none();
-        if !self.chat.prewarm || self.request().skip_prewarm || !will_clear || !is_over {
+        if !self.chat.prewarm || !will_clear || !is_over {
             return None;
         }
         Some(Box::new(move || {

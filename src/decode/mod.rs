@@ -1,10 +1,11 @@
-//! From logits to events: sampling, constraints, text and the end of a reply. It runs on the engine's thread.
+//! From logits to events: sampling, constraints, text and the end of a reply.
 
 mod grammar;
 mod responder;
 mod sampler;
 mod steering;
 mod text;
+mod transcript;
 mod vocabulary;
 
 pub use responder::{Responder, Source};

@@ -1,14 +1,16 @@
 //! One reply in the making: tokens in, events out.
+//!
+//! All but `finish` runs on the engine's thread, and so neither blocks nor logs.
 
 use std::sync::Arc;
 
 use super::sampler::logprobs;
-use super::steering::Position;
-use super::text::{StopStrings, Utf8Stream};
+use super::steering::Draw;
+use super::text::StopStrings;
+use super::transcript::{Transcript, cut_before};
 use super::{Sampler, Steering, Vocabulary};
-use crate::chat::Turn;
+use crate::chat::{MessageBuilder, Turn};
 use crate::engine::{Client, Cost, Prewarm};
-use crate::reply::Draft;
 use crate::{
     Event, Finish, Parser, Phase, Reply, ReplyStream, Result, Sampling, Thinking, ThinkingMode, TokenLogprob,
     Usage,
@@ -26,21 +28,19 @@ pub struct Responder {
     sampler: Sampler,
     steering: Steering,
     turn: Option<Arc<Turn>>,
-    parser: Parser,
     context_length: usize,
     max_tokens: usize,
     ignore_eos: bool,
     logprobs: Option<usize>,
     events: flume::Sender<Result<Event>>,
 
-    utf8: Utf8Stream,
+    transcript: Transcript,
     stops: StopStrings,
-    /// All but a stop token, and their text.
+    /// All but a stop token.
     tokens: Vec<u32>,
-    text: String,
-    /// The lengths of those two wherever the text ended in a whole character.
-    boundaries: Vec<(usize, usize)>,
-    draft: Draft,
+    sent: MessageBuilder,
+    /// Whether the tokens say more than was sent.
+    has_dropped_events: bool,
     usage: Usage,
     finish: Option<Finish>,
 }
@@ -53,33 +53,30 @@ impl Responder {
         vocabulary: Arc<Vocabulary>,
         context_length: usize,
     ) -> (Self, ReplyStream) {
-        let (prompt_tokens, mut parser, turn, steering) = match source {
-            Source::Chat(turn, steering) => (turn.prompt.tokens.len(), turn.parser(), Some(turn), *steering),
-            Source::Text(len) => {
-                (len, Parser::new(Phase::Answer).continuing(true), None, Steering::default())
-            }
+        let (prompt_tokens, turn, steering) = match source {
+            Source::Chat(turn, steering) => (turn.prompt.tokens.len(), Some(turn), *steering),
+            Source::Text(length) => (length, None, Steering::default()),
         };
-        if steering.has_grammar() {
-            parser.keep_calls_out_of_reasoning();
-        }
+        let parser = match &turn {
+            Some(turn) => turn.parser().with_binding(steering.binding()).with_id_prefix(crate::random_id()),
+            None => Parser::new(Phase::Answer).continuing(true),
+        };
         let (events, stream) = flume::unbounded();
         let responder = Self {
+            transcript: Transcript::new(parser, &vocabulary),
             vocabulary,
             sampler,
             steering,
             turn,
-            parser: parser.with_id_prefix(crate::random_id()),
             context_length,
             max_tokens: sampling.max_tokens.unwrap_or(usize::MAX).min(context_length - prompt_tokens),
             ignore_eos: sampling.ignore_eos,
             logprobs: sampling.logprobs,
             events,
-            utf8: Utf8Stream::default(),
             stops: StopStrings::new(&sampling.stop),
             tokens: Vec::new(),
-            text: String::new(),
-            boundaries: vec![(0, 0)],
-            draft: Draft::new(),
+            sent: MessageBuilder::new(),
+            has_dropped_events: false,
             usage: Usage { prompt_tokens, ..Usage::default() },
             finish: None,
         };
@@ -94,45 +91,40 @@ impl Responder {
         }
         self.sampler.observe(token);
         self.tokens.push(token);
-        let text = self.utf8.push(self.vocabulary.shown_bytes(token));
-        self.read(&text);
-        self.usage.reasoning_tokens += usize::from(self.parser.phase() == Phase::Reasoning);
-        if self.utf8.is_empty() {
-            self.boundaries.push((self.tokens.len(), self.text.len()));
-        }
+        let events = self.transcript.read(token, &self.vocabulary);
+        self.pass_on(events);
+        self.usage.reasoning_tokens += usize::from(self.transcript.parser.phase() == Phase::Reasoning);
         if self.usage.completion_tokens >= self.max_tokens {
             self.finish.get_or_insert(Finish::Length);
         }
     }
 
-    fn read(&mut self, text: &str) {
-        self.text += text;
-        let events = self.parser.push(text);
-        self.pass_on(events);
+    /// Whether a stop string, or the one call that was asked for, has ended the reply.
+    fn is_cut_by_request(&self) -> bool {
+        matches!(self.finish, Some(Finish::StopString(_) | Finish::ToolCalls))
     }
 
-    /// Sends the parser's events, up to a stop string or the one call that was asked for.
     fn pass_on(&mut self, events: Vec<Event>) {
         let wants_one_call = self.turn.as_ref().is_some_and(|turn| turn.request().single_tool_call);
         for event in events {
-            if matches!(self.finish, Some(Finish::StopString(_) | Finish::ToolCalls)) {
+            if self.is_cut_by_request() {
+                self.has_dropped_events = true;
                 return;
             }
-            let text = match &event {
-                Event::Content(text) => self.stops.push(text),
-                _ => self.stops.release(),
-            };
-            self.send_content(text);
-            match event {
-                Event::Content(_) => {
-                    self.finish = self.stops.reached.clone().map(Finish::StopString).or(self.finish.take())
+            if let Event::Content(text) = event {
+                let text = self.stops.push(&text);
+                self.send_content(text);
+                if let Some(stop) = &self.stops.reached {
+                    self.finish = Some(Finish::StopString(stop.clone()));
                 }
-                Event::CallEnd if wants_one_call => {
-                    self.finish = Some(Finish::ToolCalls);
-                    self.send(event);
-                }
-                event => self.send(event),
+                continue;
             }
+            let held = self.stops.release();
+            self.send_content(held);
+            if wants_one_call && event == Event::CallEnd {
+                self.finish = Some(Finish::ToolCalls);
+            }
+            self.send(event);
         }
     }
 
@@ -143,54 +135,72 @@ impl Responder {
     }
 
     fn send(&mut self, event: Event) {
-        self.draft.add(&event);
+        self.sent.add(&event);
         // A client that has hung up is noticed before the next step.
         drop(self.events.send(Ok(event)));
     }
 
     /// Lets out what was held back, and settles why the reply ended.
     fn close(&mut self) -> Finish {
-        let text = self.utf8.finish();
-        self.read(&text);
-        let events = self.parser.finish();
+        let events = self.transcript.finish(self.finish.as_ref().unwrap_or(&Finish::Length));
         self.pass_on(events);
         let held = self.stops.release();
         self.send_content(held);
-        let has_calls = !self.draft.message.tool_calls.is_empty() && !self.draft.has_unfinished_call();
-        match self.finish.take() {
-            Some(Finish::Stop) if has_calls => Finish::ToolCalls,
-            finish => finish.unwrap_or(Finish::Length),
+        let has_calls = !self.sent.message.tool_calls.is_empty();
+        match self.finish.take().unwrap_or(Finish::Length) {
+            Finish::Stop | Finish::ToolCalls if has_calls && self.sent.broken.is_empty() => Finish::ToolCalls,
+            Finish::ToolCalls => Finish::Stop,
+            finish => finish,
         }
     }
 
     /// Records the tokens that stand for the message, if some start of the reply does.
     fn record(&self, turn: &Turn, finish: &Finish) {
-        let (message, opener) =
-            (&self.draft.message, self.vocabulary.syntax.map(|syntax| syntax.markers()[0]));
-        let cut = match finish {
-            Finish::StopString(stop) => self.text.rfind(stop),
-            _ if self.draft.has_unfinished_call() => opener.and_then(|opener| self.text.rfind(opener)),
-            _ => None,
-        };
-        let computed = &self.tokens[..self.tokens.len().min(self.usage.completion_tokens.saturating_sub(1))];
-        let (Some(cut), mut parser, mut draft) = (cut, turn.parser(), Draft::new()) else {
-            let is_whole = !self.draft.has_unfinished_call();
-            return turn.record(
-                message,
-                computed,
-                is_whole.then_some((&self.tokens, "", self.parser.closing_marker())),
-            );
-        };
-        parser.push(&self.text[..cut]).iter().chain(&parser.finish()).for_each(|event| draft.add(event));
-        let is_same = !draft.has_unfinished_call()
-            && draft.message.content.trim() == message.content.trim()
-            && draft.message.tool_calls.len() == message.tool_calls.len();
-        let (tokens, text) = self.boundaries[self.boundaries.partition_point(|&(_, text)| text <= cut) - 1];
-        turn.record(
-            message,
-            computed,
-            is_same.then_some((&self.tokens[..tokens], &self.text[text..cut], parser.closing_marker())),
-        );
+        let message = &self.sent.message;
+        let with_kv = self.usage.completion_tokens.saturating_sub(1);
+        let computed = &self.tokens[..self.tokens.len().min(with_kv)];
+        if let Finish::StopString(stop) = finish {
+            let start = self.start_before(stop, turn);
+            let exact =
+                start.as_ref().map(|(count, text, marker)| (&self.tokens[..*count], &text[..], *marker));
+            return turn.record(message, computed, exact);
+        }
+        let marker = self.transcript.parser.closing_marker();
+        let exact = (!self.has_dropped_events).then_some((&self.tokens[..], "", marker));
+        if !self.sent.broken.is_empty() {
+            turn.record(&self.sent.as_streamed(), computed, exact);
+        }
+        turn.record(message, computed, exact);
+    }
+
+    /// The count of tokens before a stop string, the text after them and a closing marker, if they read
+    /// as the message does.
+    fn start_before(&self, stop: &str, turn: &Turn) -> Option<(usize, String, &'static str)> {
+        let (count, text) = cut_before(stop, &self.tokens, &self.vocabulary)?;
+        let mut transcript =
+            Transcript::new(turn.parser().with_binding(self.steering.binding()), &self.vocabulary);
+        let mut again = MessageBuilder::new();
+        let mut fold = |events: Vec<Event>| events.iter().for_each(|event| again.add(event));
+        for &token in &self.tokens[..count] {
+            fold(transcript.read(token, &self.vocabulary));
+        }
+        fold(transcript.parser.push(&text));
+        fold(transcript.finish(&Finish::Length));
+        let is_same = again.message.content.trim() == self.sent.message.content.trim()
+            && again.message.tool_calls.len() == self.sent.message.tool_calls.len();
+        is_same.then(|| (count, text, transcript.parser.closing_marker()))
+    }
+
+    fn usage(&self, cost: &Cost) -> Usage {
+        let decode_speed = cost.decode_steps as f64 / cost.decode_time.as_secs_f64();
+        Usage {
+            cached_tokens: self.usage.prompt_tokens - cost.prefilled,
+            queue_time: cost.queue_time,
+            prefill_time: cost.prefill_time,
+            generation_time: cost.generation_time,
+            decode_speed: (cost.decode_steps > 0).then_some(decode_speed),
+            ..self.usage
+        }
     }
 }
 
@@ -213,57 +223,73 @@ impl Client for Responder {
     }
 
     fn advance(&mut self, logits: &mut [f32], tokens: &mut Vec<u32>) -> Result<bool> {
-        let unchanged = self.logprobs.map(|_| logits.to_vec());
-        while self.usage.completion_tokens < self.max_tokens {
-            let at = Position {
-                phase: self.parser.phase(),
-                text: &self.text,
-                reasoning_tokens: self.usage.reasoning_tokens,
-            };
-            let token = self.steering.choose(logits, &at, &mut self.sampler, &self.vocabulary)?;
-            if let Some(logits) = &unchanged {
-                self.score(logits, token);
-            }
-            self.accept(token);
-            tokens.push(token);
-            if self.finish.is_some() || !self.steering.can_run_ahead(self.usage.completion_tokens) {
-                return Ok(self.finish.is_none());
-            }
+        if self.usage.completion_tokens >= self.max_tokens {
+            return Ok(false);
         }
-        Ok(false)
+        let unchanged = self.logprobs.map(|_| logits.to_vec());
+        let draw = Draw { logits, sampler: &mut self.sampler, vocabulary: &self.vocabulary };
+        let token = self.steering.choose(draw, &mut self.transcript.parser, self.usage.reasoning_tokens)?;
+        if let Some(logits) = &unchanged {
+            self.score(logits, token);
+        }
+        self.accept(token);
+        tokens.push(token);
+        Ok(self.finish.is_none())
     }
 
     fn finish(mut self: Box<Self>, outcome: Result<Cost>) -> Option<Prewarm> {
-        let cost = outcome.map_err(|error| self.events.send(Err(error))).ok()?;
-        let (finish, has_begun) = (self.close(), self.usage.completion_tokens > 0);
-        let usage = Usage {
-            cached_tokens: self.usage.prompt_tokens - cost.prefilled,
-            prefill_time: cost.prefill_time,
-            generation_time: cost.generation_time,
-            decode_speed: (cost.decode_steps > 0)
-                .then(|| cost.decode_steps as f64 / cost.decode_time.as_secs_f64()),
-            ..self.usage
+        let cost = match outcome {
+            Ok(cost) => cost,
+            Err(error) => {
+                drop(self.events.send(Err(error)));
+                return None;
+            }
         };
-        let turn = self.turn.take();
-        let thinking = turn
-            .as_ref()
-            .map_or(Thinking { enabled: false, mode: ThinkingMode::Preserved, note: None }, |turn| {
-                turn.thinking.clone()
-            });
-        let turn = turn.filter(|_| has_begun);
+        // What follows the end that a request asked for is no broken call.
+        let broken_before = self.is_cut_by_request().then(|| self.transcript.parser.broken_calls());
+        let finish = self.close();
+        let broken_calls = broken_before.unwrap_or(self.transcript.parser.broken_calls());
+        let usage = self.usage(&cost);
+        let thinking = match &self.turn {
+            Some(turn) => turn.thinking.clone(),
+            None => Thinking { enabled: false, mode: ThinkingMode::Preserved, note: None },
+        };
+        let has_begun = usage.completion_tokens > 0;
+        let turn = self.turn.take().filter(|_| has_begun);
         // Before the client hears of the end, as it may send the reply straight back.
-        turn.iter().for_each(|turn| self.record(turn, &finish));
-        if has_begun {
-            let (prompt, cached, written) =
-                (usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens);
-            let (prefill, generation) = (usage.prefill_time, usage.generation_time);
-            tracing::info!(target: "requests", "{prompt} prompt tokens ({cached} cached) in {prefill:.1?}, {written} generated in {generation:.1?}");
+        if let Some(turn) = &turn {
+            self.record(turn, &finish);
         }
-        let broken_calls = usize::from(self.draft.has_unfinished_call());
-        let (cache_miss, message) =
-            (turn.as_ref().and_then(|turn| turn.explain_miss(usage.cached_tokens)), self.draft.message);
-        let reply = Reply { message: message.clone(), finish, usage, thinking, cache_miss, broken_calls };
-        self.events.send(Ok(Event::Done(Box::new(reply)))).ok()?;
-        turn?.prewarm(message, self.context_length)
+        let reply = Reply {
+            message: self.sent.message.clone(),
+            finish,
+            usage,
+            thinking,
+            cache_miss: turn.as_ref().and_then(|turn| turn.explain_miss(usage.cached_tokens)),
+            broken_calls,
+            passed_over: self.steering.passed_over(),
+        };
+        let is_heard = self.events.send(Ok(Event::Done(Box::new(reply)))).is_ok();
+        if has_begun {
+            log(&usage, broken_calls, &self.steering.passed_over());
+        }
+        turn.filter(|_| is_heard)?.prewarm(self.sent.message, self.context_length)
+    }
+}
+
+fn log(usage: &Usage, broken_calls: usize, passed_over: &[String]) {
+    let Usage { prompt_tokens, cached_tokens, completion_tokens, prefill_time, generation_time, .. } = usage;
+    tracing::info!(
+        target: "requests",
+        "{prompt_tokens} prompt tokens ({cached_tokens} cached) in {prefill_time:.1?}, \
+         {completion_tokens} generated in {generation_time:.1?}"
+    );
+    if broken_calls > 0 {
+        tracing::warn!(target: "requests", "tool calls that were cut off or broken, and came back as text: {broken_calls}");
+    }
+    if !passed_over.is_empty() {
+        // Quoted, as the names are the caller's.
+        let list = format!("{passed_over:?}");
+        tracing::info!(target: "requests", "the grammar passed over {list:.500}");
     }
 }

@@ -9,6 +9,9 @@ use crate::{Error, Result, Sampling};
 /// Tokens less likely than the best by this factor, as a natural log, are together below rounding.
 const NEGLIGIBLE: f32 = 24.0;
 const MAX_ALTERNATIVES: usize = 20;
+const MAX_BIASES: usize = 32_768;
+const MAX_STOPS: usize = 1024;
+const MAX_STOP_BYTES: usize = 64 << 10;
 
 pub struct Sampler {
     temperature: f32,
@@ -21,7 +24,6 @@ pub struct Sampler {
     logit_bias: Vec<(u32, f32)>,
     /// How often each token is in the reply. Zero for those in the prompt only.
     counts: HashMap<u32, u32>,
-    candidates: Vec<(u32, f32)>,
     rng: fastrand::Rng,
 }
 
@@ -34,99 +36,131 @@ impl Sampler {
         vocab_size: usize,
         choice: usize,
     ) -> Result<Self> {
-        let within = |param: &str, value: f32, low: f32, high: f32| {
-            let problem =
-                || Error::invalid(param, format_args!("is {value}; it must be from {low} to {high}"));
-            (low..=high).contains(&value).then_some(value).ok_or_else(problem)
-        };
-        if let Some((token, _)) = asked.logit_bias.iter().find(|&&(token, _)| token as usize >= vocab_size) {
-            return Err(Error::invalid(
-                "logit_bias",
-                format_args!("names token {token}, but the ids end at {}", vocab_size - 1),
-            ));
-        }
-        asked.logit_bias.iter().try_for_each(|&(_, bias)| within("logit_bias", bias, -1e6, 1e6).map(drop))?;
+        check_lists(asked, vocab_size)?;
         within("top_logprobs", asked.logprobs.unwrap_or(0) as f32, 0.0, MAX_ALTERNATIVES as f32)?;
-        let default_temperature =
-            if model.do_sample == Some(false) { 0.0 } else { model.temperature.unwrap_or(1.0) };
+        let model_temperature = if model.do_sample == Some(false) { Some(0.0) } else { model.temperature };
+        let temperature = asked.temperature.or(model_temperature).unwrap_or(1.0);
+        let top_k = asked.top_k.or(model.top_k.and_then(|k| k.try_into().ok()));
         let repetition_penalty = asked.repetition_penalty.or(model.repetition_penalty).unwrap_or(1.0);
-        let seed = |seed: u64| fastrand::Rng::with_seed(seed).u64(..).wrapping_add(choice as u64);
+        let penalised = if repetition_penalty == 1.0 { &[] } else { prompt };
+        let mut counts = HashMap::new();
+        // One by one, as collecting would reserve room for the whole prompt.
+        for &token in penalised {
+            counts.insert(token, 0);
+        }
+        let seed = asked.seed.map(|seed| fastrand::Rng::with_seed(seed).u64(..).wrapping_add(choice as u64));
         Ok(Self {
-            temperature: within("temperature", asked.temperature.unwrap_or(default_temperature), 0.0, 100.0)?,
+            temperature: within("temperature", temperature, 0.0, 100.0)?,
             top_p: within("top_p", asked.top_p.or(model.top_p).unwrap_or(1.0), 0.0, 1.0)?,
-            top_k: asked
-                .top_k
-                .or(model.top_k.and_then(|k| k.try_into().ok()))
-                .filter(|&k| k > 0)
-                .unwrap_or(usize::MAX),
+            top_k: top_k.filter(|&k| k > 0).unwrap_or(usize::MAX),
             min_p: within("min_p", asked.min_p.or(model.min_p).unwrap_or(0.0), 0.0, 1.0)?,
             repetition_penalty: within("repetition_penalty", repetition_penalty, 0.01, 100.0)?,
             presence_penalty: within("presence_penalty", asked.presence_penalty, -2.0, 2.0)?,
             frequency_penalty: within("frequency_penalty", asked.frequency_penalty, -2.0, 2.0)?,
             logit_bias: asked.logit_bias.clone(),
-            counts: prompt
-                .iter()
-                .take_while(|_| repetition_penalty != 1.0)
-                .map(|&token| (token, 0))
-                .collect(),
-            candidates: Vec::new(),
-            rng: asked.seed.map(seed).map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
+            counts,
+            rng: seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
         })
     }
 
     pub fn observe(&mut self, token: u32) {
-        if (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1.0, 0.0, 0.0) {
+        if self.repetition_penalty != 1.0 || self.presence_penalty != 0.0 || self.frequency_penalty != 0.0 {
             *self.counts.entry(token).or_default() += 1;
         }
     }
 
-    /// Forbidden tokens have a logit of minus infinity.
-    pub fn sample(&mut self, logits: &mut [f32]) -> u32 {
+    /// Applies the penalties and biases, once for each row of logits.
+    pub fn adjust(&self, logits: &mut [f32]) {
         for (&token, &count) in &self.counts {
             let logit = &mut logits[token as usize];
-            *logit = if *logit > 0.0 {
-                *logit / self.repetition_penalty
+            if *logit > 0.0 {
+                *logit /= self.repetition_penalty;
             } else {
-                *logit * self.repetition_penalty
-            };
+                *logit *= self.repetition_penalty;
+            }
             *logit -= count.min(1) as f32 * self.presence_penalty + count as f32 * self.frequency_penalty;
         }
-        self.logit_bias.iter().for_each(|&(token, bias)| logits[token as usize] += bias);
+        for &(token, bias) in &self.logit_bias {
+            logits[token as usize] += bias;
+        }
+    }
+
+    /// Forbidden tokens have a logit of minus infinity.
+    pub fn sample(&mut self, logits: &[f32]) -> u32 {
         let best = maximum(logits);
         if self.temperature < 1e-5 {
             return logits.iter().position(|&logit| logit == best).unwrap_or(0) as u32;
         }
         let floor = best + self.temperature * self.min_p.ln().max(-NEGLIGIBLE);
-        self.candidates.clear();
-        self.candidates.extend((0..).zip(logits.iter().copied()).filter(|&(_, logit)| logit >= floor));
-        if self.top_k < self.candidates.len() {
-            bring_forward(&mut self.candidates, self.top_k);
-            self.candidates.truncate(self.top_k);
+        // Not kept between tokens: each of a request's replies would hold a vocabulary's worth.
+        let mut candidates = Vec::with_capacity(logits.len());
+        candidates.extend((0..).zip(logits.iter().copied()).filter(|&(_, logit)| logit >= floor));
+        if self.top_k < candidates.len() {
+            bring_forward(&mut candidates, self.top_k);
+            candidates.truncate(self.top_k);
         }
-        self.candidates.iter_mut().for_each(|(_, logit)| *logit = ((*logit - best) / self.temperature).exp());
+        for (_, logit) in &mut candidates {
+            *logit = ((*logit - best) / self.temperature).exp();
+        }
         if self.top_p < 1.0 {
-            self.keep_nucleus();
+            keep_nucleus(&mut candidates, self.top_p);
         }
-        let mut draw = self.rng.f64() * mass(&self.candidates);
-        let drawn = self.candidates.iter().find(|&&(_, weight)| {
+        let mut draw = self.rng.f64() * mass(&candidates);
+        for &(token, weight) in &candidates {
             draw -= f64::from(weight);
-            draw < 0.0
-        });
-        drawn.unwrap_or(&self.candidates[0]).0
-    }
-
-    /// Sorts only as many as it takes to reach the mass.
-    fn keep_nucleus(&mut self) {
-        let (wanted, mut count) = (f64::from(self.top_p) * mass(&self.candidates), 32);
-        while mass(bring_forward(&mut self.candidates, count)) < wanted && count < self.candidates.len() {
-            count *= 8;
+            if draw < 0.0 {
+                return token;
+            }
         }
-        let mut sum = 0.0;
-        let last = self.candidates.iter().position(|&(_, weight)| {
-            sum += f64::from(weight);
-            sum >= wanted
-        });
-        self.candidates.truncate(last.map_or(usize::MAX, |last| last + 1));
+        candidates[0].0
+    }
+}
+
+fn within(param: &str, value: f32, low: f32, high: f32) -> Result<f32> {
+    if !(low..=high).contains(&value) {
+        return Err(Error::invalid(param, format_args!("is {value}; it must be from {low} to {high}")));
+    }
+    Ok(value)
+}
+
+/// Each reply of a request holds these lists, and walks them for every token.
+fn check_lists(asked: &Sampling, vocab_size: usize) -> Result<()> {
+    let stop_bytes: usize = asked.stop.iter().map(String::len).sum();
+    if asked.stop.len() > MAX_STOPS || stop_bytes > MAX_STOP_BYTES {
+        let problem =
+            format!("is too long; send at most {MAX_STOPS} strings, of {MAX_STOP_BYTES} bytes in all");
+        return Err(Error::invalid("stop", problem));
+    }
+    if asked.logit_bias.len() > MAX_BIASES {
+        return Err(Error::invalid(
+            "logit_bias",
+            format_args!("is too long; name at most {MAX_BIASES} tokens"),
+        ));
+    }
+    for &(token, bias) in &asked.logit_bias {
+        if token as usize >= vocab_size {
+            let problem = format!("names token {token}, but the ids end at {}", vocab_size - 1);
+            return Err(Error::invalid("logit_bias", problem));
+        }
+        within("logit_bias", bias, -1e6, 1e6)?;
+    }
+    Ok(())
+}
+
+/// Sorts only as many as it takes to reach the mass.
+fn keep_nucleus(candidates: &mut Vec<(u32, f32)>, top_p: f32) {
+    let wanted = f64::from(top_p) * mass(candidates);
+    let mut count = 32;
+    while mass(bring_forward(candidates, count)) < wanted && count < candidates.len() {
+        count *= 8;
+    }
+    let mut sum = 0.0;
+    let last = candidates.iter().position(|&(_, weight)| {
+        sum += f64::from(weight);
+        sum >= wanted
+    });
+    if let Some(last) = last {
+        candidates.truncate(last + 1);
     }
 }
 
@@ -146,9 +180,8 @@ fn maximum(logits: &[f32]) -> f32 {
 
 /// Moves the `count` highest to the front, in order, and returns them.
 fn bring_forward(candidates: &mut [(u32, f32)], count: usize) -> &[(u32, f32)] {
-    let (count, order) = (count.min(candidates.len()), |a: &(u32, f32), b: &(u32, f32)| {
-        b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))
-    });
+    let count = count.min(candidates.len());
+    let order = |a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
     if count < candidates.len() {
         candidates.select_nth_unstable_by(count, order);
     }
@@ -160,8 +193,8 @@ fn bring_forward(candidates: &mut [(u32, f32)], count: usize) -> &[(u32, f32)] {
 pub fn logprobs(logits: &[f32], token: u32, count: usize) -> (f32, Vec<(u32, f32)>) {
     let best = maximum(logits);
     let total = best + logits.iter().map(|logit| f64::from((logit - best).exp())).sum::<f64>().ln() as f32;
-    let mut all: Vec<_> =
-        (0..).zip(logits).take_while(|_| count > 0).map(|(token, logit)| (token, logit - total)).collect();
+    let ranked = if count == 0 { &[] } else { logits };
+    let mut all: Vec<_> = (0..).zip(ranked).map(|(token, logit)| (token, logit - total)).collect();
     (logits[token as usize] - total, bring_forward(&mut all, count).to_vec())
 }
 
@@ -175,9 +208,15 @@ mod tests {
         let mut sampling = Sampling { seed: Some(1), ..Sampling::default() };
         set(&mut sampling);
         let mut sampler = Sampler::new(&sampling, &GenerationConfig::default(), &[1], 4, 0).unwrap();
-        reply.iter().for_each(|&token| sampler.observe(token));
+        for &token in reply {
+            sampler.observe(token);
+        }
+        let mut logits = PROBABILITIES.map(f32::ln);
+        sampler.adjust(&mut logits);
         let mut shares = [0.0; 4];
-        (0..20_000).for_each(|_| shares[sampler.sample(&mut PROBABILITIES.map(f32::ln)) as usize] += 5e-5);
+        for _ in 0..20_000 {
+            shares[sampler.sample(&logits) as usize] += 5e-5;
+        }
         for (share, weight) in shares.into_iter().zip(expected) {
             let wanted = weight / expected.iter().sum::<f32>();
             assert!(

@@ -1,141 +1,179 @@
-//! Overrides the sampler where a request limits the reasoning or binds the answer.
+//! Overrides the sampler where a request limits the reasoning, or binds the answer or its calls.
 
 use std::collections::VecDeque;
 
 use llguidance::Matcher;
 
-use super::{Sampler, Vocabulary, grammar};
+use super::grammar::Constraint;
+use super::{Sampler, Vocabulary};
 use crate::chat::Turn;
-use crate::chat::parser::{THINK_CLOSE, THINK_OPEN};
-use crate::{Error, Phase, Result, ToolChoice};
+use crate::chat::parser::{Binding, OpenBlock, THINK_CLOSE, THINK_OPEN};
+use crate::{Error, Parser, Phase, Result};
+
+/// More than any marker has.
+const TAIL_BYTES: usize = 32;
 
 #[derive(Clone, Default)]
 pub struct Steering {
     /// Tokens that come next, whatever the logits say.
     forced: VecDeque<u32>,
-    /// How many forced tokens go through one at a time before the rest are appended at once.
-    singly: Option<usize>,
     budget: Option<usize>,
     banned: Option<u32>,
-    grammar: Option<Matcher>,
     thinks: bool,
+    constraint: Option<Constraint>,
+    /// Where only calls are bound: the number of the last block, and the grammar's state within it.
+    block: Option<(usize, Matcher)>,
+    /// The last bytes of the reply.
+    tail: Vec<u8>,
 }
 
-/// What has been written so far.
-pub struct Position<'a> {
-    pub phase: Phase,
-    pub text: &'a str,
-    pub reasoning_tokens: usize,
+/// The choice of one token.
+pub struct Draw<'a> {
+    pub logits: &'a mut [f32],
+    pub sampler: &'a mut Sampler,
+    pub vocabulary: &'a Vocabulary,
 }
 
 impl Steering {
+    /// Blocks while the request's grammar is compiled, if it needs one.
     pub fn new(turn: &Turn, vocabulary: &Vocabulary) -> Result<Self> {
         let request = turn.request();
-        let mut steering =
-            Self { budget: request.thinking_budget, thinks: turn.thinking.enabled, ..Self::default() };
-        steering.grammar = grammar::compile(request, vocabulary)?;
-        if request.tool_choice == ToolChoice::None {
-            steering.banned =
-                vocabulary.syntax.and_then(|syntax| vocabulary.tokenizer.added_id(syntax.markers()[0]));
-        }
-        if let (Some(grammar), Some(last)) =
-            (&mut steering.grammar, request.messages.last().filter(|_| request.continue_final_message))
+        let mut constraint = vocabulary.grammars.constraint(request)?;
+        if let Some(Constraint { matcher, binding: Binding::Answer, .. }) = &mut constraint
+            && let Some(last) = request.messages.last().filter(|_| request.continue_final_message)
         {
             let written = vocabulary.tokenizer.encode_plain(&last.content).map_err(Error::compute)?;
-            grammar.consume_tokens(&written).map_err(|_| {
-                Error::invalid("messages", "ends in a message that cannot go on to match the schema")
-            })?;
+            let problem = "ends in a message that cannot go on to match the schema";
+            matcher.consume_tokens(&written).map_err(|_| Error::invalid("messages", problem))?;
         }
-        if let Some((reply, singly)) = &request.script {
-            let script =
-                turn.script(reply)?.into_iter().take_while(|token| !vocabulary.stop_tokens.contains(token));
-            (steering.forced, steering.singly) =
-                (script.chain(vocabulary.stop_tokens.first().copied()).collect(), Some(*singly));
-        }
-        Ok(steering)
+        let forbids_calls = request.tool_choice.forbids_calls();
+        Ok(Self {
+            budget: request.thinking_budget,
+            banned: vocabulary
+                .opener()
+                .filter(|_| forbids_calls)
+                .and_then(|tag| vocabulary.marker_token(tag)),
+            thinks: turn.thinking.enabled,
+            constraint,
+            ..Self::default()
+        })
     }
 
-    pub fn has_grammar(&self) -> bool {
-        self.grammar.is_some()
+    pub fn binding(&self) -> Binding {
+        self.constraint.as_ref().map_or(Binding::None, |constraint| constraint.binding)
     }
 
-    /// Whether the next token can be had without logits. The last one of a script waits for the others' KV.
-    pub fn can_run_ahead(&self, generated: usize) -> bool {
-        self.forced.len() > 1 && self.singly.is_some_and(|singly| generated > singly)
+    pub fn passed_over(&self) -> Vec<String> {
+        self.constraint.as_ref().map(|constraint| constraint.passed_over.to_vec()).unwrap_or_default()
     }
 
-    pub fn choose(
-        &mut self,
-        logits: &mut [f32],
-        at: &Position,
-        sampler: &mut Sampler,
-        vocabulary: &Vocabulary,
-    ) -> Result<u32> {
-        if let Some(token) = self.forced.pop_front() {
-            return Ok(token);
+    /// `parser` has read all tokens so far, of which `reasoning_tokens` were reasoning.
+    pub fn choose(&mut self, mut draw: Draw, parser: &mut Parser, reasoning_tokens: usize) -> Result<u32> {
+        let token = match self.forced.pop_front() {
+            Some(token) => token,
+            None => self.steer(&mut draw, parser, reasoning_tokens)?,
+        };
+        self.tail.extend(draw.vocabulary.shown_bytes(token));
+        self.tail.drain(..self.tail.len().saturating_sub(TAIL_BYTES));
+        Ok(token)
+    }
+
+    fn steer(&mut self, draw: &mut Draw, parser: &mut Parser, reasoning_tokens: usize) -> Result<u32> {
+        let vocabulary = draw.vocabulary;
+        let phase = parser.phase();
+        if phase == Phase::Reasoning && self.budget.is_some_and(|budget| reasoning_tokens >= budget) {
+            return self.force(THINK_CLOSE, vocabulary);
         }
+        draw.sampler.adjust(draw.logits);
         if let Some(banned) = self.banned {
-            logits[banned as usize] = f32::NEG_INFINITY;
+            draw.logits[banned as usize] = f32::NEG_INFINITY;
         }
-        match (at.phase, &mut self.grammar) {
-            (Phase::Reasoning, _) if self.budget.is_some_and(|budget| at.reasoning_tokens >= budget) => {
-                self.force(THINK_CLOSE, vocabulary)
-            }
-            (Phase::Undecided, Some(_)) if self.thinks => match sampler.sample(logits) {
+        let token = draw.sampler.sample(draw.logits);
+        let Some(constraint) = &mut self.constraint else { return Ok(token) };
+        match (constraint.binding, phase) {
+            (Binding::Answer, Phase::Undecided) if self.thinks => {
                 // GLM-4.5 writes a newline before the tag.
-                token if at.text.is_empty() && vocabulary.shown_bytes(token) == b"\n" => Ok(token),
-                _ => self.force(THINK_OPEN, vocabulary),
-            },
-            (Phase::Reasoning, Some(_)) => {
-                self.keep_in_reasoning(sampler.sample(logits), at.text, vocabulary)
+                let is_first_newline = self.tail.is_empty() && vocabulary.shown_bytes(token) == b"\n";
+                if is_first_newline { Ok(token) } else { self.force(THINK_OPEN, vocabulary) }
             }
-            (_, Some(grammar)) => {
-                let failed = |error| {
-                    Error::compute(format_args!(
-                        "the schema is too complex to enforce; simplify it ({error:.200})"
-                    ))
-                };
-                let mask = grammar
-                    .compute_mask_or_eos()
-                    .map_err(|error| failed(error.to_string().replace('\n', " ")))?;
-                mask.iter_unset_entries(|token| {
-                    logits.get_mut(token).into_iter().for_each(|logit| *logit = f32::NEG_INFINITY)
-                });
-                let token = sampler.sample(logits);
-                if !vocabulary.stop_tokens.contains(&token) {
-                    grammar
-                        .consume_token(token)
-                        .map_err(|error| failed(error.to_string().replace('\n', " ")))?;
-                }
-                Ok(token)
-            }
-            (_, None) => Ok(sampler.sample(logits)),
+            (Binding::Answer, Phase::Reasoning) => self.keep_in_reasoning(token, vocabulary),
+            (Binding::Answer, _) => hold_to(&mut constraint.matcher, token, draw, constraint.param),
+            _ => self.bind_calls(token, draw, parser),
         }
+    }
+
+    /// Holds each block of calls to the grammar, and leaves all else free.
+    fn bind_calls(&mut self, token: u32, draw: &mut Draw, parser: &mut Parser) -> Result<u32> {
+        let (Some(OpenBlock { number, is_doubtful }), Some(constraint)) =
+            (parser.open_block(), &self.constraint)
+        else {
+            return self.stop_at(draw.vocabulary.opener().unwrap_or_default(), token, draw.vocabulary);
+        };
+        self.block.take_if(|(last, _)| *last != number);
+        let (_, matcher) = self.block.get_or_insert_with(|| (number, constraint.matcher.clone()));
+        if !is_doubtful {
+            return hold_to(matcher, token, draw, constraint.param);
+        }
+        // A draft stays free. But if the turn ends with it, it runs only if it met the grammar.
+        if !matcher.try_consume_tokens(&[token]).is_ok_and(|count| count == 1) {
+            parser.refuse_doubtful_calls();
+        }
+        Ok(token)
     }
 
     /// The only way out of the reasoning must be its closing tag, so that all of the answer meets the grammar.
-    fn keep_in_reasoning(&mut self, token: u32, text: &str, vocabulary: &Vocabulary) -> Result<u32> {
-        let bytes = vocabulary.shown_bytes(token);
-        if vocabulary.stop_tokens.contains(&token)
-            || vocabulary.syntax.is_some_and(|syntax| syntax.markers()[0].as_bytes() == bytes)
-        {
+    fn keep_in_reasoning(&mut self, token: u32, vocabulary: &Vocabulary) -> Result<u32> {
+        let is_opener = vocabulary.opener().is_some_and(|tag| vocabulary.marker_token(tag) == Some(token));
+        if is_opener || vocabulary.stop_tokens.contains(&token) {
             return self.force(THINK_CLOSE, vocabulary);
         }
-        // Where the tag is plain text, one token can end it and start the answer.
-        let tail = &text[text.floor_char_boundary(text.len().saturating_sub(THINK_CLOSE.len()))..];
-        let joined = [tail, &String::from_utf8_lossy(bytes)].concat();
-        match joined.find(THINK_CLOSE).and_then(|at| joined.get(tail.len()..at + THINK_CLOSE.len())) {
-            Some(up_to_tag) if tail.len() + up_to_tag.len() < joined.len() => {
-                self.force(up_to_tag, vocabulary)
-            }
-            _ => Ok(token),
+        self.stop_at(THINK_CLOSE, token, vocabulary)
+    }
+
+    /// Where a marker is spelled, one token can end it and start what a grammar must hold. Such a token is
+    /// cut at the marker's end.
+    fn stop_at(&mut self, marker: &str, token: u32, vocabulary: &Vocabulary) -> Result<u32> {
+        if vocabulary.marker_token(marker).is_some() {
+            return Ok(token);
+        }
+        let bytes = vocabulary.shown_bytes(token);
+        let joined = [&self.tail[..], bytes].concat();
+        let end = (1..bytes.len()).find(|end| joined[..self.tail.len() + end].ends_with(marker.as_bytes()));
+        match end.and_then(|end| str::from_utf8(&bytes[..end]).ok()) {
+            Some(up_to_marker) => self.force(up_to_marker, vocabulary),
+            None => Ok(token),
         }
     }
 
     fn force(&mut self, text: &str, vocabulary: &Vocabulary) -> Result<u32> {
         self.forced = vocabulary.spell(text)?.into();
-        self.forced
-            .pop_front()
-            .ok_or_else(|| Error::compute(format_args!("the tokenizer cannot spell `{text}`")))
+        let unspellable = || Error::compute(format_args!("the tokenizer cannot spell `{text}`"));
+        self.forced.pop_front().ok_or_else(unspellable)
     }
+}
+
+/// Keeps `token` if the grammar allows it, and else draws again among those that it allows. So a model
+/// that keeps to its syntax never pays for a mask. Where no setting cuts off unlikely tokens, this is exactly
+/// the distribution of masking first.
+fn hold_to(matcher: &mut Matcher, mut token: u32, draw: &mut Draw, param: &str) -> Result<u32> {
+    let is_stop = |token| draw.vocabulary.stop_tokens.contains(&token);
+    let failed = |error: &dyn std::fmt::Display| {
+        let cause = error.to_string().replace('\n', " ");
+        Error::invalid(param, format_args!("is too complex to enforce; simplify it ({cause:.200})"))
+    };
+    let has_text = !draw.vocabulary.bytes(token).is_empty();
+    let is_allowed = has_text && matcher.validate_tokens(&[token]).map_err(|error| failed(&error))? == 1;
+    if !is_allowed {
+        let mask = matcher.compute_mask_or_eos().map_err(|error| failed(&error))?;
+        for (token, logit) in (0..).zip(draw.logits.iter_mut()) {
+            if !mask.is_allowed(token) {
+                *logit = f32::NEG_INFINITY;
+            }
+        }
+        token = draw.sampler.sample(draw.logits);
+    }
+    if !is_stop(token) {
+        matcher.consume_token(token).map_err(|error| failed(&error))?;
+    }
+    Ok(token)
 }

@@ -8,8 +8,10 @@ impl Utf8Stream {
         self.0.extend(bytes);
         let tail = self.0.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
         let may_complete = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
-        let held = self.0.split_off(self.0.len() - if may_complete { tail.len() } else { 0 });
-        String::from_utf8_lossy(&std::mem::replace(&mut self.0, held)).into_owned()
+        let certain = self.0.len() - if may_complete { tail.len() } else { 0 };
+        let text = String::from_utf8_lossy(&self.0[..certain]).into_owned();
+        self.0.drain(..certain);
+        text
     }
 
     pub fn is_empty(&self) -> bool {
@@ -39,9 +41,8 @@ impl StopStrings {
     /// The text that is surely before any stop string.
     pub fn push(&mut self, text: &str) -> String {
         self.held += text;
-        if let Some((at, stop)) =
-            self.stops.iter().filter_map(|stop| Some((self.held.find(stop)?, stop))).min()
-        {
+        let found = self.stops.iter().filter_map(|stop| Some((self.held.find(stop)?, stop)));
+        if let Some((at, stop)) = found.min() {
             self.reached = Some(stop.clone());
             self.held.truncate(at);
             return self.release();

@@ -1,44 +1,45 @@
 //! What each token means to a reply.
 
-use std::collections::HashSet;
-use std::sync::{Arc, OnceLock};
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
-use llguidance::ParserFactory;
 use ruminate_models::Tokenizer;
 
+use super::grammar::Compiler;
 use crate::chat::Template;
-use crate::chat::parser::{THINK_CLOSE, THINK_OPEN};
+use crate::chat::parser::{THINK_TAGS, Tag};
 use crate::{CallSyntax, Error, Result};
 
 pub struct Vocabulary {
     pub tokenizer: Arc<Tokenizer>,
     pub stop_tokens: Vec<u32>,
     pub syntax: Option<CallSyntax>,
-    /// Control tokens, but for the markers that the parser reads.
+    /// The markers that the parser reads, where they have a token of their own.
+    pub(super) markers: HashMap<u32, &'static str>,
+    /// All other control tokens.
     hidden: HashSet<u32>,
-    /// Built on first use: most servers never see a grammar.
-    pub(super) grammars: OnceLock<Result<ParserFactory>>,
+    pub(super) grammars: Arc<Compiler>,
 }
 
 impl Vocabulary {
     pub fn new(tokenizer: Arc<Tokenizer>, model_stops: &[u32], template: &Template) -> Self {
-        let format = &template.format;
-        let mut stop_tokens: Vec<u32> =
-            format.stop_markers.iter().filter_map(|marker| tokenizer.added_id(marker)).collect();
-        stop_tokens
-            .extend(model_stops.iter().filter(|&&token| (token as usize) < tokenizer.token_bytes().len()));
-        let markers =
-            [&[THINK_OPEN, THINK_CLOSE][..], format.syntax.map_or(&[][..], CallSyntax::markers)].concat();
-        let hidden = tokenizer
-            .added_tokens()
-            .iter()
-            .filter(|token| token.special && !markers.contains(&token.content.as_str()));
+        let syntax = template.format.syntax;
+        let format_stops =
+            template.format.stop_markers.iter().filter_map(|marker| tokenizer.added_id(marker));
+        let model_stops =
+            model_stops.iter().filter(|&&token| (token as usize) < tokenizer.token_bytes().len());
+        let stop_tokens: Vec<u32> = format_stops.chain(model_stops.copied()).collect();
+        let tags = THINK_TAGS.iter().chain(syntax.map_or(&[][..], CallSyntax::tags));
+        let markers: HashMap<_, _> =
+            tags.filter_map(|&(_, marker)| Some((tokenizer.added_id(marker)?, marker))).collect();
+        let control = tokenizer.added_tokens().iter().filter(|token| token.special).map(|token| token.id);
         Self {
-            hidden: hidden.map(|token| token.id).collect(),
+            hidden: control.filter(|token| !markers.contains_key(token)).collect(),
+            markers,
+            grammars: Arc::new(Compiler::new(tokenizer.clone(), stop_tokens.clone(), syntax)),
             tokenizer,
             stop_tokens,
-            syntax: format.syntax,
-            grammars: OnceLock::new(),
+            syntax,
         }
     }
 
@@ -54,10 +55,21 @@ impl Vocabulary {
         if self.hidden.contains(&token) { &[] } else { self.bytes(token) }
     }
 
+    /// The marker that opens a block of calls.
+    pub fn opener(&self) -> Option<&'static str> {
+        self.syntax.map(|syntax| syntax.spelling(Tag::Open))
+    }
+
+    /// The token of a marker that the parser reads, if it has one.
+    pub fn marker_token(&self, marker: &str) -> Option<u32> {
+        self.markers.iter().find(|(_, text)| **text == marker).map(|(&token, _)| token)
+    }
+
     /// A marker's own token, or its spelling where it has none.
     pub fn spell(&self, marker: &str) -> Result<Vec<u32>> {
-        self.tokenizer
-            .added_id(marker)
-            .map_or_else(|| self.tokenizer.encode_plain(marker).map_err(Error::compute), |id| Ok(vec![id]))
+        match self.marker_token(marker) {
+            Some(token) => Ok(vec![token]),
+            None => self.tokenizer.encode_plain(marker).map_err(Error::compute),
+        }
     }
 }

@@ -30,8 +30,8 @@ fn a_wrong_field_is_named() {
         (json!({"tool_choice": "required"}), "tool_choice"),
         (json!({"continue_final_message": true}), "continue_final_message"),
         (
-            json!({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "array", "contains": {}}}}}),
-            "contains",
+            json!({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "integer", "minimum": 5, "maximum": 1}}}}),
+            "minimum",
         ),
     ] {
         assert_refused(&server, CHAT, ask("Hi", fields), 400, &[word, "invalid_request_error"]);

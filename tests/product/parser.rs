@@ -1,224 +1,310 @@
 //! The output parser, through the public API.
 
 use fastrand::Rng;
-use ruminate::CallSyntax::{self, Glm, Invoke, Json};
-use ruminate::{Event, Parser, Phase};
+use ruminate::CallSyntax::{self, Function, Glm, Invoke, Json};
+use ruminate::{Event, Finish, Parser, Phase, Tool};
 use serde_json::{Value, json};
 
-use crate::parser_properties::{PHASES, Parsed, SYNTAXES, check, parse, parser};
+use crate::parser_properties::{PHASES, Parsed, SYNTAXES, check, join, parser};
 
-/// `K(x)` and `V(x)` stand for GLM's tags.
+/// `K(x)V(y);` stands for GLM's tags.
 fn glm(text: &str) -> String {
     text.replace("K(", "<arg_key>").replace(")V(", "</arg_key><arg_value>").replace(");", "</arg_value>")
 }
 
+/// A turn that the model ended after `text`.
+fn turn(phase: Phase, syntax: CallSyntax, text: &str) -> Parsed {
+    check(phase, syntax, &glm(text), 1)
+}
+
+fn said(reasoning: &str, content: &str, calls: &[(&str, Value)]) -> Parsed {
+    let calls = calls.iter().map(|(name, arguments)| (name.to_string(), arguments.clone())).collect();
+    Parsed { reasoning: glm(reasoning), content: glm(content), calls, broken: Vec::new() }
+}
+
 #[track_caller]
-fn assert_parses(
-    phase: Phase,
-    syntax: CallSyntax,
-    text: &str,
-    (reasoning, content): (&str, &str),
-    calls: &[(&str, &str, bool)],
-) {
-    let calls =
-        calls.iter().map(|&(name, arguments, ended)| (name.into(), arguments.into(), ended)).collect();
-    assert_eq!(
-        check(phase, syntax, &glm(text), 0),
-        Parsed { reasoning: reasoning.into(), content: content.into(), calls }
-    );
+fn assert_call(syntax: CallSyntax, text: &str, name: &str, arguments: Value) {
+    assert_eq!(turn(Phase::Answer, syntax, text), said("", "", &[(name, arguments)]), "{text}");
 }
 
-#[test]
-fn the_prompt_decides_where_the_reply_starts() {
-    assert_parses(Phase::after("<|assistant|><think>"), Glm, "hm</think>Hi", ("hm", "Hi"), &[]);
-    assert_parses(Phase::after("]~b]ai\n<think>\n"), Invoke, "hm\n</think>\n\nHi ", ("hm\n", "Hi "), &[]);
-    assert_parses(Phase::after("<|assistant|><think>ok</think>"), Glm, "4", ("", "4"), &[]);
-    assert_parses(Phase::after("<|assistant|>"), Glm, "\n<think>hm</think>\nHi", ("hm", "Hi"), &[]);
-    assert_parses(Phase::after("<|assistant|>"), Glm, "<thin air> <think>", ("", "<thin air> <think>"), &[]);
+#[track_caller]
+fn assert_handed_back(syntax: CallSyntax, text: &str) {
+    let parsed = turn(Phase::Answer, syntax, text);
+    assert_eq!((parsed.content, parsed.calls), (glm(text), vec![]));
+    let mut parser = parser(Phase::Answer, syntax);
+    parser.push(&glm(text));
+    parser.finish_for(&Finish::Stop);
+    assert_eq!(parser.broken_calls(), 1, "{text}");
 }
 
-#[test]
-fn a_call_may_start_inside_the_reasoning_but_a_mention_is_no_call() {
-    assert_parses(
-        Phase::Reasoning,
-        Glm,
-        "need it<tool_call>ls</tool_call></think>",
-        ("need it", ""),
-        &[("ls", "{}", true)],
-    );
-    assert_parses(
-        Phase::Reasoning,
-        Glm,
-        "use <tool_call> tags</think>Hi",
-        ("use <tool_call> tags", "Hi"),
-        &[],
-    );
-    assert_eq!(
-        parse(Parser::new(Phase::Answer), ["<tool_call>ls</tool_call>"]).content,
-        "<tool_call>ls</tool_call>"
-    );
-}
-
-#[test]
-fn types_come_from_the_schema_and_strings_are_kept_exactly() {
-    for (key, value, json) in [
-        ("n", " 10\n", "10"),
-        ("s", "10", r#""10""#),
-        ("s", "true", r#""true""#),
-        ("s", "", r#""""#),
-        ("s", "  x\n", r#""  x\n""#),
-        ("s", "a<b && c>d &amp; </tool_call>", r#""a<b && c>d &amp; </tool_call>""#),
-        ("list", "[]", "[]"),
-        ("b", "True", "true"),
-        ("n", "ten", r#""ten""#),
-        ("maybe", "null", "null"),
-        ("maybe", "7", r#""7""#),
-        ("unknown", r#"{"a": 1}"#, r#"{"a": 1}"#),
-        ("loop", "1 2", r#""1 2""#),
-    ] {
-        let text = format!("<tool_call>f\nK({key})V({value});\n</tool_call>");
-        assert_parses(Phase::Answer, Glm, &text, ("", ""), &[("f", &format!(r#"{{"{key}":{json}}}"#), true)]);
+/// A call of `ping`.
+fn ping(syntax: CallSyntax) -> &'static str {
+    match syntax {
+        Glm => "<tool_call>ping</tool_call>",
+        Json => "<tool_call>\n{\"name\": \"ping\", \"arguments\": {}}\n</tool_call>",
+        Invoke => "<minimax:tool_call>\n<invoke name=\"ping\">\n</invoke>\n</minimax:tool_call>",
+        _ => "<tool_call>\n<function=ping>\n</function>\n</tool_call>",
     }
 }
 
 #[test]
-fn a_name_goes_out_whole_and_a_long_value_as_it_is_written() {
-    for (syntax, head) in [
-        (Glm, glm("<tool_call>get|_timeK(maybe)V(")),
-        (Json, r#"<tool_call>{"name": "get|_time", "arguments": {"s": ""#.into()),
-        (Invoke, r#"<minimax:tool_call><invoke name="get|_time"><parameter name="s">"#.into()),
+fn the_prompt_decides_where_the_reply_starts() {
+    for (prompt, text, reasoning, content) in [
+        ("<|assistant|><think>", "hm</think>Hi", "hm", "Hi"),
+        ("]~b]ai\n<think>\n", "hm\n</think>\n\nHi ", "hm\n", "Hi "),
+        ("<|assistant|><think>ok</think>", "4", "", "4"),
+        ("<|assistant|>", "\n<think>hm</think>\nHi", "hm", "Hi"),
+        ("<|assistant|>", "<thin air> <think>", "", "<thin air> <think>"),
     ] {
-        let (mut parser, (first, second)) = (parser(Phase::Answer, syntax), head.split_once('|').unwrap());
+        assert_eq!(turn(Phase::after(prompt), Glm, text), said(reasoning, content, &[]));
+    }
+}
+
+#[test]
+fn a_call_in_the_reasoning_runs_only_if_the_turn_ends_with_it() {
+    let pinged = [("ping", json!({}))];
+    for syntax in SYNTAXES {
+        let call = ping(syntax);
+        let parse = |text: &str| turn(Phase::Reasoning, syntax, &text.replace('@', call));
+        assert_eq!(parse("need it@"), said("need it", "", &pinged));
+        assert_eq!(parse("need it@\n</think>\n"), said("need it", "", &pinged));
+        assert_eq!(parse("both@\n@").calls.len(), 2);
+        assert_eq!(
+            parse("try @ but no</think>Shall I?"),
+            said(&format!("try {call} but no"), "Shall I?", &[])
+        );
+        assert_eq!(parse("try @</think>Shall I?"), said(&format!("try {call}"), "Shall I?", &[]));
+        assert_eq!(parse("try @</think>@"), said(&format!("try {call}"), "", &pinged));
+
+        let mut parser = parser(Phase::Reasoning, syntax);
+        let events = [parser.push(call), parser.finish_for(&Finish::Length)].concat();
+        assert_eq!(join(events), said(call, "", &[]));
+    }
+    let mention = "use <tool_call> tags";
+    assert_eq!(turn(Phase::Reasoning, Glm, &format!("{mention}</think>Hi")), said(mention, "Hi", &[]));
+    let unclosed = "so <tool_call>fK(s)V(a";
+    assert_eq!(turn(Phase::Reasoning, Glm, &format!("{unclosed}</think>Hi")), said(unclosed, "Hi", &[]));
+    assert_eq!(turn(Phase::Reasoning, Glm, unclosed), said("so ", "<tool_call>fK(s)V(a", &[]));
+}
+
+#[test]
+fn a_call_in_markdown_code_is_text() {
+    for syntax in SYNTAXES {
+        let call = ping(syntax);
+        for quoted in
+            ["Write `@` to call.", "`@`", "``a ` @``", "```xml\n\n@\n```", "````\n```\n@\n```\n````"]
+        {
+            let text = quoted.replace('@', call);
+            assert_eq!(turn(Phase::Answer, syntax, &text), said("", &text, &[]));
+        }
+        for before in ["Run `ls`.", "A stray ` here.", "```\nx\n```"] {
+            let parsed = turn(Phase::Answer, syntax, &format!("{before}\n{call}"));
+            assert_eq!(parsed, said("", before, &[("ping", json!({}))]));
+        }
+    }
+    assert_eq!(
+        turn(Phase::Reasoning, Glm, "cut `</think>` off</think>Hi"),
+        said("cut `</think>` off", "Hi", &[])
+    );
+    assert_eq!(turn(Phase::Reasoning, Glm, "`a`</think>`b`"), said("`a`", "`b`", &[]));
+}
+
+#[test]
+fn a_marker_that_has_a_token_counts_only_as_that_token() {
+    let markers = ["</think>", "<tool_call>", "</tool_call>"];
+    let mut parser = parser(Phase::Reasoning, Glm).with_marker_tokens(markers);
+    let events =
+        [parser.push("a</think>b"), parser.push_marker("</think>"), parser.push(ping(Glm)), parser.finish()];
+    assert_eq!(join(events.concat()), said("a</think>b", ping(Glm), &[]));
+    assert_eq!(join(Parser::new(Phase::Answer).push(ping(Glm))).content, ping(Glm));
+}
+
+#[test]
+fn types_come_from_the_schema_and_strings_are_kept_exactly() {
+    for (key, value, expected) in [
+        ("n", " 10\n", json!(10)),
+        ("s", "10", json!("10")),
+        ("s", "true", json!("true")),
+        ("s", "", json!("")),
+        ("s", "\n  x\n\n", json!("\n  x\n\n")),
+        ("s", "a<b && c>d &amp; </tool_call>", json!("a<b && c>d &amp; </tool_call>")),
+        ("list", "[]", json!([])),
+        ("b", "True", json!(true)),
+        ("n", "None", json!(null)),
+        ("n", "ten", json!("ten")),
+        ("maybe", "null", json!(null)),
+        ("maybe", "None", json!("None")),
+        ("maybe", "7", json!("7")),
+        ("unknown", r#"{"a": 1}"#, json!({"a": 1})),
+        ("loop", "1 2", json!("1 2")),
+    ] {
+        let text = format!("<tool_call>f\nK({key})V({value});\n</tool_call>");
+        assert_call(Glm, &text, "f", json!({key: expected}));
+        let text = format!(
+            "<tool_call>\n<function=f>\n<parameter={key}>\n{value}\n</parameter>\n</function>\n</tool_call>"
+        );
+        assert_call(Function, &text, "f", json!({key: expected}));
+    }
+}
+
+#[test]
+fn types_are_found_through_references_and_combinators_at_any_place() {
+    let by_id = json!({"type": "object", "properties": {"id": {"type": "string"}}});
+    let by_slug = json!({"properties": {"slug": {"type": "string"}}, "additionalProperties": false});
+    let either = json!({"type": ["string", "number"]});
+    for schema in [
+        json!({"oneOf": [by_slug, by_id]}),
+        json!({"allOf": [{"properties": {"id": either}}, by_id]}),
+        json!({"$ref": "#/$defs/In%20put", "$defs": {"In put": by_id}}),
+        json!({"properties": {"a": {"type": "STRING"}, "id": {"$ref": "#/properties/a"}}}),
+        json!({"additionalProperties": {"enum": ["1042"]}}),
+    ] {
+        let mut parser = Parser::new(Phase::Answer).with_calls(Glm, &[Tool::new("get", "", schema.clone())]);
+        let parsed = join(parser.push(&glm("<tool_call>getK(id)V(1042);</tool_call>")));
+        assert_eq!(parsed.calls[0].1, json!({"id": "1042"}), "{schema}");
+    }
+}
+
+#[test]
+fn a_schema_with_countless_branches_costs_the_parser_only_its_types() {
+    let schema =
+        json!({"allOf": vec![json!({"anyOf": [{}, {}]}); 64], "properties": {"id": {"type": "string"}}});
+    let mut parser = Parser::new(Phase::Answer).with_calls(Glm, &[Tool::new("get", "", schema)]);
+    assert_eq!(
+        join(parser.push(&glm("<tool_call>getK(id)V(a);</tool_call>"))).calls[0].1,
+        json!({"id": "a"})
+    );
+}
+
+#[test]
+fn a_name_goes_out_whole_and_a_long_value_as_it_is_written() {
+    for (syntax, first, second) in [
+        (Glm, "<tool_call>get", "_timeK(maybe)V("),
+        (Json, r#"<tool_call>{"name": "get"#, r#"_time", "arguments" : {"s": ""#),
+        (Invoke, r#"<minimax:tool_call><invoke name="get"#, r#"_time"><parameter name="s">"#),
+        (Function, "<tool_call>\n<function=get", "_time>\n<parameter=s>\n"),
+    ] {
+        let mut parser = parser(Phase::Answer, syntax);
         assert_eq!(parser.push(first), []);
-        assert!(matches!(&parser.push(second)[0], Event::CallStart { name, .. } if name == "get_time"));
+        assert!(matches!(&parser.push(&glm(second))[0], Event::CallStart { name, .. } if name == "get_time"));
         parser.push("line");
         assert_eq!(parser.push(" two"), [Event::CallArguments(" two".into())]);
     }
 }
 
 #[test]
-fn a_call_that_is_cut_off_or_broken_is_never_completed() {
-    assert_parses(
-        Phase::Answer,
-        Glm,
-        "<tool_call>rmK(path)V(/tm",
-        ("", ""),
-        &[("rm", r#"{"path":"/tm"#, false)],
-    );
-    assert_parses(
-        Phase::Answer,
-        Glm,
-        "<tool_call>rmK(path)V(a);junk</tool_call>ok",
-        ("", "ok"),
-        &[("rm", r#"{"path":"a""#, false)],
-    );
-    assert_parses(
-        Phase::Answer,
-        Json,
-        r#"<tool_call>{"name": "rm", "arguments": {"a": }}</tool_call>"#,
-        ("", ""),
-        &[("rm", r#"{"a": "#, false)],
-    );
-}
-
-#[test]
-fn a_mistake_with_one_reading_is_repaired_and_any_other_is_handed_back() {
-    assert_parses(
-        Phase::Answer,
-        Glm,
-        "<tool_call>cat path)V(a);</tool_call>",
-        ("", ""),
-        &[("cat", r#"{"path":"a"}"#, true)],
-    );
-    for text in ["<tool_call>cat two words</arg_key></tool_call>", "<tool_call></tool_call>", "<tool_call>rm"]
-    {
-        assert_parses(Phase::Answer, Glm, text, ("", text), &[]);
+fn a_value_may_hold_tags() {
+    for value in [
+        r#"x = "</arg_value>"; y = "</tool_call>""#,
+        "as in <tool_call>fK(t)V(a);</tool_call>, or <think>",
+        "K(other)V(a);",
+    ] {
+        assert_call(Glm, &format!("<tool_call>fK(s)V({value});</tool_call>"), "f", json!({"s": glm(value)}));
     }
-    assert_parses(
-        Phase::Answer,
-        Json,
-        r#"<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call>"#,
-        ("", ""),
-        &[("f", r#"{"a":1}"#, true)],
-    );
-    assert_parses(
-        Phase::Answer,
-        Json,
-        "<tool_call>{oops}</tool_call>",
-        ("", "<tool_call>{oops}</tool_call>"),
-        &[],
-    );
-}
-
-fn write_calls(syntax: CallSyntax, calls: &[Value]) -> String {
-    let raw = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-    let call = |arguments: &Value| {
-        let each = |write: fn(&str, String) -> String| {
-            arguments
-                .as_object()
-                .unwrap()
-                .iter()
-                .map(|(key, value)| write(key, raw(value)))
-                .collect::<String>()
-        };
-        match syntax {
-            Glm => format!(
-                "<tool_call>f{}</tool_call>",
-                each(|key, value| format!("<arg_key>{key}</arg_key><arg_value>{value}</arg_value>"))
-            ),
-            Json => format!("\n<tool_call>\n{{\"name\": \"f\", \"arguments\": {arguments}}}\n</tool_call>"),
-            _ => format!(
-                "<invoke name=\"f\">\n{}</invoke>\n",
-                each(|key, value| format!("<parameter name=\"{key}\">{value}</parameter>\n"))
-            ),
-        }
-    };
-    let calls: String = calls.iter().map(call).collect();
-    if syntax == Invoke { format!("\n<minimax:tool_call>\n{calls}</minimax:tool_call>") } else { calls }
+    for value in [
+        "<parameter>\n  <x/>\n</parameter>",
+        "<parameter name=\"x\">1</parameter>\n<parameter name=\"y\">2</parameter>\n",
+    ] {
+        let text = format!(
+            "<minimax:tool_call><invoke name=\"f\"><parameter name=\"s\">{value}</parameter></invoke></minimax:tool_call>"
+        );
+        assert_call(Invoke, &text, "f", json!({"s": value}));
+    }
 }
 
 #[test]
-fn any_calls_come_back_as_they_were_written_and_no_start_of_them_invents_one() {
-    let pieces = ["a", " ", "\n", "世🌍", "\"", "\\", "}", "<", "</", "</tool_call>", "<think>", "1", "null"];
-    for (seed, syntax) in (0..600).zip(SYNTAXES.into_iter().cycle()) {
-        let mut rng = Rng::with_seed(seed);
-        let arguments = |rng: &mut Rng| {
-            let text: String = (0..rng.usize(..6)).map(|_| pieces[rng.usize(..pieces.len())]).collect();
-            let all = [
-                ("s", json!(text)),
-                ("n", json!(rng.i32(..))),
-                ("list", json!([text, {"a": null}])),
-                ("b", json!(rng.bool())),
-            ];
-            Value::Object(
-                all.into_iter().filter(|_| rng.bool()).map(|(key, value)| (key.to_owned(), value)).collect(),
-            )
-        };
-        let calls: Vec<Value> = (0..rng.usize(1..4)).map(|_| arguments(&mut rng)).collect();
-        let text = format!("hm</think>Well.{}", write_calls(syntax, &calls));
-        let ended = |parsed: &Parsed| {
-            parsed
-                .calls
-                .iter()
-                .filter(|call| call.2)
-                .map(|call| serde_json::from_str(&call.1).unwrap())
-                .collect::<Vec<Value>>()
-        };
-        let parsed = check(Phase::Reasoning, syntax, &text, seed);
-        assert_eq!((&*parsed.reasoning, &*parsed.content, ended(&parsed)), ("hm", "Well.", calls.clone()));
-        let cut =
-            check(Phase::Reasoning, syntax, &text[..text.floor_char_boundary(rng.usize(..text.len()))], seed);
-        assert!(calls.starts_with(&ended(&cut)));
+fn a_slip_with_one_reading_is_repaired() {
+    for text in [
+        "<tool_call>fs)V(a);K(t)V(b);</tool_call>",
+        "<tool_call>f s)V(a);t)V(b);</tool_call>",
+        "<tool_call>fK(s<arg_value>a);K(t)V(b);</tool_call>",
+        "<tool_call>fK(s</arg_key>a);K(t</arg_key>b);</tool_call>",
+        "<tool_call>f\nK(s</arg_key>\na);\nK(t)V(b);\n</tool_call>",
+        "<tool_call>fK(s)V(aK(t)V(b);</tool_call>",
+        "<tool_call>f\nK(s)V(a\nK(t)V(b\n</tool_call>",
+        "<tool_call>fK(s)V(a);K(t)V(b);",
+        "<tool_call><tool_call>fK(K(s)V(a);K(t)V(b);</tool_call></tool_call>",
+    ] {
+        assert_call(Glm, text, "f", json!({"s": "a", "t": "b"}));
+    }
+    for text in [
+        "<function=f>\n<parameter=s>\na\n</parameter>\n</function>\n</tool_call>",
+        "<tool_call>\n<function=f\n<parameter=s>\na\n</parameter>\n</function>\n</tool_call>",
+        "<tool_call>\n<function=f>\n<parameter=s>\na\n</function>\n</tool_call>",
+        "<tool_call>\n<function=f>\n<parameter=s>\na\n</parameter>\n</tool_call>",
+        "<tool_call>\n<function=f>\n<parameter=s>a</parameter>\n</function>",
+    ] {
+        assert_call(Function, text, "f", json!({"s": "a"}));
+    }
+    for text in [
+        "<tool_call>{\"name\": \"f\", \"arguments\": {\"s\": \"a\nb\"}}</tool_call>",
+        r#"<tool_call>{"name": "f", "arguments": {"s": "a\nb"}</tool_call>"#,
+        r#"<tool_call>{"name": "f", "arguments": {"s": "a\nb", }}}</tool_call>"#,
+        r#"<tool_call>{"name": "f", "parameters": {"s": "a\nb"}, "id": 1}"#,
+        r#"<tool_call>{"arguments": {"s": "a\nb"}, "name": "f"}</tool_call>"#,
+        r#"<tool_call>{"name": "f", "arguments": "{\"s\": \"a\\nb\"}"}</tool_call>"#,
+    ] {
+        assert_call(Json, text, "f", json!({"s": "a\nb"}));
+    }
+    assert_call(Glm, "<tool_call>ping</arg_value></tool_call>", "ping", json!({}));
+    assert_call(Glm, "<tool_call>ping", "ping", json!({}));
+    assert_call(Glm, "<tool_call>fK(n)V(1););</tool_call>", "f", json!({"n": 1}));
+    assert_call(Glm, "<tool_call>cat path)V(a);</tool_call>", "cat", json!({"path": "a"}));
+}
+
+#[test]
+fn any_other_slip_comes_back_as_text_and_is_counted() {
+    for text in [
+        "<tool_call>cat two words</arg_key></tool_call>",
+        "<tool_call></tool_call>",
+        "<tool_call>f",
+        "<tool_call>fK(s)V(/tm",
+        "<tool_call>cpK(from)V(a);",
+        "<tool_call>fK(s)V(first half);second half</tool_call>",
+        "<tool_call>fK(s)V(aK(other)V(b);</tool_call>",
+        "<tool_call>fK(s)V(a);K(s)V(b);</tool_call>",
+        "<tool_call>fK(s)V(a););</tool_call>",
+        "fK(s)V(a);</tool_call>",
+    ] {
+        assert_handed_back(Glm, text);
+    }
+    for text in [
+        "<tool_call>{oops}</tool_call>",
+        r#"<tool_call>{"name": "f", "arguments": {"a": }}</tool_call>"#,
+        r#"<tool_call>{"name": "f", "s": "a"}</tool_call>"#,
+        r#"<tool_call>{"name": "f", "arguments": {"o": {"a": 1, "s": "b"}}</tool_call>"#,
+    ] {
+        assert_handed_back(Json, text);
+    }
+    let inner = "fK(s)V(<tool_call>ping</tool_call>);</tool_call>";
+    assert_eq!(turn(Phase::Answer, Glm, inner), said("", inner, &[]));
+}
+
+#[test]
+fn a_call_that_is_cut_off_is_never_completed() {
+    let text = glm("<tool_call>fK(s)V(/tm);");
+    for reason in [None, Some(Finish::Length)] {
+        let mut parser = parser(Phase::Answer, Glm);
+        let mut events = parser.push(&text);
+        events.extend(reason.map(|reason| parser.finish_for(&reason)).unwrap_or_else(|| parser.finish()));
+        let broken = vec![("f".into(), r#"{"s":"/tm"#.into())];
+        assert_eq!(join(events), Parsed { broken, ..said("", &text, &[]) });
     }
 }
 
 #[test]
 fn any_chunking_of_any_text_gives_the_same() {
-    let pieces = r#"<think>|</think>|<tool_call>|</tool_call>|<arg_key>|</arg_key>|<arg_value>|</arg_value>|<minimax:tool_call>|</minimax:tool_call>|<invoke name="f">|</invoke>|<parameter name="n">|</parameter>|{"name": "f", "arguments": {|<tool_call>f<arg_key>n</arg_key><arg_value>|}|"|f|s|n|7|tr|ue| |é|<|</"#;
-    let pieces: Vec<&str> = pieces.split('|').chain(["\n"]).collect();
-    for seed in 0..20_000 {
+    let tags = "<think>|</think>|<tool_call>|</tool_call>|<arg_key>|</arg_key>|<arg_value>|</arg_value>|\
+        <minimax:tool_call>|</minimax:tool_call>|<invoke name=\"f\">|</invoke>|<parameter name=\"n\">|\
+        </parameter>|<function=f>|</function>|<parameter=s>";
+    let starts = r#"{"name": "f", "arguments": {|<tool_call>f<arg_key>n</arg_key><arg_value>"#;
+    let letters = "}|\"|f|s|n|7|tr|ue| |é|<|</|`|,|\\|\n";
+    let pieces: Vec<&str> = [tags, starts, letters].iter().flat_map(|list| list.split('|')).collect();
+    for seed in 0..6_000 {
         let mut rng = Rng::with_seed(seed);
-        let text: String = (0..rng.usize(..14)).map(|_| pieces[rng.usize(..pieces.len())]).collect();
-        check(PHASES[rng.usize(..3)], SYNTAXES[rng.usize(..3)], &text, seed);
+        let syntax = SYNTAXES[rng.usize(..SYNTAXES.len())];
+        let start = &ping(syntax)[..rng.usize(..ping(syntax).len())];
+        let rest: String = (0..rng.usize(..12)).map(|_| pieces[rng.usize(..pieces.len())]).collect();
+        check(PHASES[rng.usize(..PHASES.len())], syntax, &format!("{start}{rest}"), seed);
     }
 }

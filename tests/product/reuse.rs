@@ -144,7 +144,7 @@ fn a_reply_that_was_cut_short_replays_as_the_client_got_it() {
         (
             "Save tiger to a.txt.",
             json!({"tools": [tool("write_file")], "max_tokens": 19}),
-            "I will write the file.\n</think>Saving it.",
+            "I will write the file.\n</think>Saving it.<tool_call>write_file<arg_key>path</arg_key><arg_value>a.txt",
         ),
     ] {
         let mut dialogue = Dialogue::new(fields);

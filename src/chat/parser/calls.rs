@@ -1,33 +1,143 @@
 //! Writes a call's events. Where a syntax has no types, the tool's schema supplies them.
+//!
+//! Invariant: the arguments' last brace goes out with `CallEnd`, so a broken call never parses.
+
+use std::collections::BTreeSet;
+use std::ops::Bound;
+use std::sync::Arc;
 
 use serde_json::Value;
 
+use crate::chat::schema::{Resolver, Types};
 use crate::{Event, Tool};
 
-const ALL_TYPES: [&str; 6] = ["string", "number", "boolean", "null", "array", "object"];
-/// Also ends a walk through `$ref`s that loop.
-const MAX_SCHEMA_VISITS: usize = 256;
+/// For one look at a schema, which is taken between two steps of the engine.
+const SCHEMA_STEPS: usize = 50_000;
+/// Anything longer is prose that happens to follow a marker.
+pub const MAX_NAME_BYTES: usize = 256;
 
+/// What a reader makes of a piece.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Step {
+    More,
+    /// The piece closed the block.
+    Closed,
+    /// The block lacked its closing tag, and the piece opens the next.
+    Reopened,
+    Broken,
+}
+
+/// What the schema says of a tool's keys.
 #[derive(Default)]
+struct Keys {
+    /// Those that it declares, and that the call has not given yet.
+    unused: BTreeSet<String>,
+    /// For each branch of the schema, the keys that it requires.
+    required: Vec<Vec<String>>,
+    given: BTreeSet<String>,
+}
+
 pub struct Calls {
     pub events: Vec<Event>,
-    pub tools: Vec<Tool>,
-    pub started: usize,
+    pub tools: Arc<[Tool]>,
     pub id_prefix: String,
+    pub started: usize,
+    pub ended: usize,
+    /// The current call's name, until it goes out with the first argument or the call's end.
+    unsent_name: Option<String>,
+    is_open: bool,
     tool: Option<usize>,
-    has_arguments: bool,
+    keys: Keys,
     /// The types that the current value may have.
-    types: Vec<&'static str>,
+    types: Types,
     /// The current value, for as long as it may be something other than a string.
     undecided: Option<String>,
 }
 
 impl Calls {
-    pub fn start(&mut self, name: &str) {
-        let id = format!("call_{}{}", self.id_prefix, self.started);
-        self.events.push(Event::CallStart { id, name: name.to_owned() });
+    pub fn new(tools: Arc<[Tool]>) -> Self {
+        Self {
+            events: Vec::new(),
+            tools,
+            id_prefix: String::new(),
+            started: 0,
+            ended: 0,
+            unsent_name: None,
+            is_open: false,
+            tool: None,
+            keys: Keys::default(),
+            types: Types::ALL,
+            undecided: None,
+        }
+    }
+
+    pub fn is_declared(&self, name: &str) -> bool {
+        self.tools.iter().any(|tool| tool.name() == name)
+    }
+
+    /// A model may call a tool that was not declared: its client can tell it so.
+    pub fn is_name(&self, text: &str) -> bool {
+        is_word(text) || self.is_declared(text)
+    }
+
+    /// The one declared tool and key of it that `text` joins, if there is just one such pair.
+    pub fn split_name_and_key<'a>(&self, text: &'a str) -> Option<(&'a str, &'a str)> {
+        let mut readings = self.tools.iter().filter_map(|tool| {
+            let key = text.strip_prefix(tool.name())?;
+            Keys::of(tool).unused.contains(key).then(|| text.split_at(tool.name().len()))
+        });
+        readings.next().filter(|_| readings.next().is_none())
+    }
+
+    pub fn name(&mut self, name: &str) {
         self.tool = self.tools.iter().position(|tool| tool.name() == name);
-        (self.started, self.has_arguments) = (self.started + 1, false);
+        self.keys = self.tool.map(|tool| Keys::of(&self.tools[tool])).unwrap_or_default();
+        self.unsent_name = Some(name.to_owned());
+    }
+
+    /// Whether the tool declares this key, and the call has not given it yet.
+    pub fn expects(&self, key: &str) -> bool {
+        self.keys.unused.contains(key)
+    }
+
+    pub fn expects_key_starting(&self, start: &str) -> bool {
+        let mut later = self.keys.unused.range::<str, _>((Bound::Included(start), Bound::Unbounded));
+        later.next().is_some_and(|key| key.starts_with(start))
+    }
+
+    pub fn is_new_key(&self, key: &str) -> bool {
+        let is_plain = !key.is_empty() && !key.contains(['<', '>', '`', '\n']);
+        self.expects(key) || is_plain && !self.keys.given.contains(key)
+    }
+
+    pub fn note_key(&mut self, key: &str) {
+        self.keys.unused.remove(key);
+        self.keys.given.insert(key.to_owned());
+    }
+
+    pub fn has_arguments(&self) -> bool {
+        !self.keys.given.is_empty()
+    }
+
+    pub fn takes_no_arguments(&self) -> bool {
+        self.tool.is_some() && self.keys.unused.is_empty() && self.keys.given.is_empty()
+    }
+
+    /// Whether the arguments so far make a whole call of a declared tool.
+    pub fn could_end(&self) -> bool {
+        let is_met = |required: &Vec<String>| required.iter().all(|key| self.keys.given.contains(key));
+        self.keys.required.iter().any(is_met) && (self.has_arguments() || self.takes_no_arguments())
+    }
+
+    /// Sends the name and the opening brace, unless they have gone out.
+    pub fn start(&mut self) {
+        if let Some(name) = self.unsent_name.take() {
+            let id = format!("call_{}{}", self.id_prefix, self.started);
+            self.events.push(Event::CallStart { id, name });
+            self.started += 1;
+            self.is_open = true;
+            self.write_json("{");
+        }
     }
 
     pub fn write_json(&mut self, text: &str) {
@@ -39,11 +149,17 @@ impl Calls {
     }
 
     pub fn start_value(&mut self, key: &str) {
+        self.start();
         let parameters = self.tool.map_or(&Value::Null, |tool| self.tools[tool].parameters());
-        (self.types, self.undecided) =
-            (value_types(&parameters["properties"][key], parameters), Some(String::new()));
-        let separator = if std::mem::replace(&mut self.has_arguments, true) { "," } else { "{" };
+        self.types = Resolver::new(parameters, SCHEMA_STEPS).argument_types(key);
+        self.undecided = Some(String::new());
+        let separator = if self.has_arguments() { "," } else { "" };
         self.write_json(&format!("{separator}{}:", Value::from(key)));
+        self.note_key(key);
+    }
+
+    pub fn value_may_be_string(&self) -> bool {
+        self.types.has(Types::STRING)
     }
 
     pub fn write_value(&mut self, text: &str) {
@@ -59,29 +175,34 @@ impl Calls {
 
     pub fn end_value(&mut self) {
         let Some(value) = self.undecided.take() else { return self.write_json("\"") };
-        let text = value.trim();
-        // Models trained on Python write `True`.
-        let text = if text.len() <= "false".len() && !self.types.contains(&"string") {
-            &text.to_lowercase()
-        } else {
-            text
-        };
+        let mut text = value.trim();
+        if !self.value_may_be_string()
+            && let Some((_, json, _)) = WORDS.iter().find(|(word, ..)| word.eq_ignore_ascii_case(text))
+        {
+            text = json;
+        }
         match serde_json::from_str::<Value>(text) {
-            Ok(parsed) if self.allows(type_of(&parsed)) && (parsed.is_boolean() || parsed.is_null()) => {
-                self.write_json(text)
-            }
-            Ok(parsed) if self.allows(type_of(&parsed)) => self.write_json(value.trim()),
+            Ok(parsed) if self.allows(Types::of(&parsed)) => self.write_json(text),
             _ => self.write_json(&Value::from(value).to_string()),
         }
     }
 
     pub fn end(&mut self) {
-        self.end_with(if self.has_arguments { "}" } else { "{}" });
+        self.start();
+        self.write_json("}");
+        self.events.push(Event::CallEnd);
+        self.is_open = false;
+        self.ended += 1;
     }
 
-    pub fn end_with(&mut self, last_json: &str) {
-        self.write_json(last_json);
-        self.events.push(Event::CallEnd);
+    /// Gives up the current call. Returns whether any of it had gone out.
+    pub fn abandon(&mut self) -> bool {
+        self.unsent_name = None;
+        let was_open = std::mem::take(&mut self.is_open);
+        if was_open {
+            self.events.push(Event::CallBroken);
+        }
+        was_open
     }
 
     fn write_escaped(&mut self, text: &str) {
@@ -90,8 +211,8 @@ impl Calls {
     }
 
     /// A value that cannot be a string is passed on as whatever JSON it is, for the tool to judge.
-    fn allows(&self, kind: &str) -> bool {
-        kind != "string" && (self.types.contains(&kind) || !self.types.contains(&"string"))
+    fn allows(&self, kind: Types) -> bool {
+        kind != Types::STRING && (self.types.has(kind) || !self.value_may_be_string())
     }
 
     fn may_be_typed(&self, start: &str) -> bool {
@@ -99,44 +220,40 @@ impl Calls {
             |word: &str| word.get(..start.len()).is_some_and(|word| word.eq_ignore_ascii_case(start));
         match start.bytes().next() {
             None => true,
-            Some(b'{') => self.allows("object"),
-            Some(b'[') => self.allows("array"),
-            Some(b'-' | b'0'..=b'9') => self.allows("number"),
-            Some(_) => {
-                self.allows("boolean") && (spells("true") || spells("false"))
-                    || self.allows("null") && spells("null")
-            }
+            Some(b'{') => self.allows(Types::OBJECT),
+            Some(b'[') => self.allows(Types::ARRAY),
+            Some(b'-' | b'0'..=b'9') => self.allows(Types::NUMBER),
+            Some(_) => WORDS.iter().any(|&(word, _, kind)| self.allows(kind) && spells(word)),
         }
     }
 }
 
-fn type_of(value: &Value) -> &'static str {
-    match value {
-        Value::String(_) => "string",
-        Value::Number(_) => "number",
-        Value::Bool(_) => "boolean",
-        Value::Null => "null",
-        Value::Array(_) => "array",
-        Value::Object(_) => "object",
+/// Each with its JSON and its type. Models trained on Python write `True` and `None`.
+const WORDS: [(&str, &str, Types); 4] = [
+    ("true", "true", Types::BOOLEAN),
+    ("false", "false", Types::BOOLEAN),
+    ("null", "null", Types::NULL),
+    ("none", "null", Types::NULL),
+];
+
+impl Keys {
+    fn of(tool: &Tool) -> Self {
+        let schema = tool.parameters();
+        let mut keys = Self::default();
+        let mut room = SCHEMA_STEPS;
+        for branch in Resolver::new(schema, SCHEMA_STEPS).branches(&[schema]).unwrap_or_default() {
+            // Branches may share their keys, so these are counted too.
+            let Some(left) = room.checked_sub(branch.keys().count()) else { return Self::default() };
+            room = left;
+            keys.unused.extend(branch.keys().map(str::to_owned));
+            keys.required.push(branch.required().map(str::to_owned).collect());
+        }
+        keys
     }
 }
 
-/// The JSON types that `schema` admits, with integers as numbers. `root` is where `$ref`s lead.
-pub fn value_types(schema: &Value, root: &Value) -> Vec<&'static str> {
-    let (mut types, mut pending) = (Vec::new(), vec![schema]);
-    fn each(value: &Value) -> &[Value] {
-        value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
-    }
-    for _ in 0..MAX_SCHEMA_VISITS {
-        let Some(schema) = pending.pop() else { break };
-        let named = each(&schema["type"])
-            .iter()
-            .filter_map(Value::as_str)
-            .map(|name| name.to_lowercase().replace("integer", "number"));
-        types.extend(named.filter_map(|name| ALL_TYPES.into_iter().find(|&kind| kind == name)));
-        types.extend(schema["enum"].as_array().into_iter().flatten().chain(schema.get("const")).map(type_of));
-        pending.extend(["anyOf", "oneOf", "allOf"].iter().filter_map(|key| schema[key].as_array()).flatten());
-        pending.extend(schema["$ref"].as_str().and_then(|target| root.pointer(target.strip_prefix('#')?)));
-    }
-    ALL_TYPES.into_iter().filter(|kind| types.is_empty() || types.contains(kind)).collect()
+pub fn is_word(text: &str) -> bool {
+    !text.is_empty()
+        && text.len() <= MAX_NAME_BYTES
+        && !text.contains(|letter: char| letter.is_whitespace() || "<>{}\"`".contains(letter))
 }

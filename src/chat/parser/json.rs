@@ -1,108 +1,197 @@
 //! Qwen3's calls: a JSON object with a name and arguments.
+//!
+//! Arguments that follow the name stream as they are written. In any other form the call comes whole.
 
 use serde_json::{Map, Value};
 
-use super::tagged::MARKERS;
-use super::{CallReader, Calls, Input, Progress, is_name};
+use super::calls::{Calls, Step};
+use super::syntax::{CallSyntax, Piece, Tag};
 
-const OPEN: &str = MARKERS[0];
-const CLOSE: &str = MARKERS[1];
-/// Arguments stream if they follow the name and start like this. In any other form the call comes whole.
-const ARGUMENTS: [&str; 2] = ["\"arguments\": {", "\"arguments\":{"];
-
-#[derive(Default)]
-pub struct Reader {
-    state: State,
-    /// The call's text, and once it streams only its arguments.
-    text: String,
-    depth: usize,
-    in_string: bool,
-    escaped: bool,
-}
+const ARGUMENT_KEYS: [&str; 2] = ["arguments", "parameters"];
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum State {
+    /// Before the first inner object.
     #[default]
     Head,
     Whole,
     Arguments,
+    /// After arguments that streamed.
     Tail,
 }
 
-impl CallReader for Reader {
-    fn read(&mut self, input: &mut Input, calls: &mut Calls) -> Progress {
-        while matches!(self.state, State::Head | State::Whole) {
-            let markers = [OPEN, CLOSE, ARGUMENTS[0], ARGUMENTS[1]];
-            let (text, marker) = input.until(&markers[..if self.state == State::Head { 4 } else { 2 }]);
-            self.text.push_str(text);
-            match marker {
-                _ if self.text.trim_start().bytes().next().is_some_and(|first| first != b'{') => {
-                    return Progress::NotACall;
-                }
-                None => return Progress::NeedsMore,
-                Some(OPEN) => return Progress::NotACall,
-                Some(CLOSE) => {
-                    let Some((name, arguments)) = whole_call(&self.text) else { return Progress::NotACall };
-                    calls.start(&name);
-                    calls.end_with(&arguments);
-                    return Progress::Closed;
-                }
-                Some(marker) => {
-                    self.text.push_str(marker);
-                    self.state = State::Whole;
-                    if let Some((name, _)) = whole_call(&format!("{}}}}}", self.text)) {
-                        calls.start(&name);
-                        calls.write_json("{");
-                        (self.state, self.text, self.depth) = (State::Arguments, "{".into(), 1);
-                    }
-                }
-            }
-        }
-        if self.state == State::Arguments {
-            let end = input.rest.bytes().position(|byte| self.ends_arguments(byte));
-            let (arguments, rest) = input.rest.split_at(end.unwrap_or(input.rest.len()));
-            calls.write_json(arguments);
-            self.text.push_str(arguments);
-            input.rest = rest;
-            if end.is_none() {
-                return Progress::NeedsMore;
-            }
-            self.state = State::Tail;
-        }
-        if input.until(&[CLOSE]).1.is_none() {
-            return Progress::NeedsMore;
-        }
-        // The last brace was held back, so that a broken call never parses.
-        if self.depth == 0 && serde_json::from_str::<Map<_, _>>(&format!("{}}}", self.text)).is_ok() {
-            calls.end_with("}");
-        }
-        Progress::Closed
-    }
+#[derive(Default)]
+pub struct Reader {
+    state: State,
+    /// The current state's text, as strict JSON.
+    text: String,
+    /// The arguments that streamed, once they are closed.
+    arguments: String,
+    depth: usize,
+    in_string: bool,
+    is_escaped: bool,
+    /// A comma and the space after it, which are left out if a bracket follows.
+    comma: String,
 }
 
 impl Reader {
-    /// True at the brace that closes the arguments, or at a tag that cuts them short.
-    fn ends_arguments(&mut self, byte: u8) -> bool {
-        match byte {
-            _ if self.escaped => self.escaped = false,
-            b'"' => self.in_string = !self.in_string,
-            _ if self.in_string => self.escaped = byte == b'\\',
-            b'{' => self.depth += 1,
-            b'}' => self.depth -= 1,
-            b'<' => return true,
+    pub fn read(&mut self, piece: Piece, calls: &mut Calls) -> Step {
+        match piece {
+            Piece::Letter(letter) => self.read_letter(letter, calls),
+            Piece::Tag(tag) if self.in_string => {
+                for letter in CallSyntax::Json.spelling(tag).chars() {
+                    self.read_in_string(letter, calls);
+                }
+                Step::More
+            }
+            Piece::Tag(Tag::Open) if self.state == State::Head && self.text.is_empty() => Step::More,
+            Piece::Tag(Tag::Open) if self.end(calls) => Step::Reopened,
+            Piece::Tag(Tag::Close) if self.end(calls) => Step::Closed,
+            Piece::Tag(_) => Step::Broken,
+        }
+    }
+
+    /// The model has ended its turn inside the block. Returns whether that left one reading.
+    pub fn read_turn_end(&mut self, calls: &mut Calls) -> bool {
+        self.end(calls)
+    }
+
+    fn read_letter(&mut self, letter: char, calls: &mut Calls) -> Step {
+        if self.in_string {
+            self.read_in_string(letter, calls);
+            return Step::More;
+        }
+        if self.depth == 0 {
+            let is_first = self.state == State::Head && self.text.is_empty();
+            match letter {
+                '{' if is_first => {}
+                // One brace too many.
+                '}' if !is_first => return Step::More,
+                _ if letter.is_whitespace() => return Step::More,
+                _ => return Step::Broken,
+            }
+        }
+        if letter == ',' && self.comma.is_empty() || letter.is_whitespace() && !self.comma.is_empty() {
+            self.comma.push(letter);
+            return Step::More;
+        }
+        let comma = std::mem::take(&mut self.comma);
+        if !matches!(letter, '}' | ']') {
+            self.write(&comma, calls);
+        }
+        match letter {
+            '"' => self.in_string = true,
+            '{' => self.depth += 1,
+            '}' => self.depth -= 1,
             _ => {}
         }
-        self.depth == 0
+        match (self.state, letter, self.depth) {
+            (State::Head, '{', 2) => self.read_inner_object(calls),
+            (State::Arguments, '}', 1) => {
+                self.arguments = std::mem::take(&mut self.text) + "}";
+                self.state = State::Tail;
+            }
+            _ => self.write(letter.encode_utf8(&mut [0; 4]), calls),
+        }
+        Step::More
+    }
+
+    fn read_in_string(&mut self, letter: char, calls: &mut Calls) {
+        let is_escaped = std::mem::take(&mut self.is_escaped);
+        match letter {
+            '\\' if !is_escaped => self.is_escaped = true,
+            '"' if !is_escaped => self.in_string = false,
+            // A raw newline or tab has one reading.
+            ..' ' if !is_escaped => {
+                let quoted = Value::from(letter.to_string()).to_string();
+                return self.write(&quoted[1..quoted.len() - 1], calls);
+            }
+            _ => {}
+        }
+        self.write(letter.encode_utf8(&mut [0; 4]), calls);
+    }
+
+    fn read_inner_object(&mut self, calls: &mut Calls) {
+        let head = parse_object(&format!("{}{{}}}}", self.text)).unwrap_or_default();
+        let is_arguments = head.keys().next_back().is_some_and(|key| ARGUMENT_KEYS.contains(&key.as_str()));
+        self.state = State::Whole;
+        if let Some(name) = name(&head, calls).filter(|_| is_arguments) {
+            calls.name(name);
+            calls.start();
+            self.state = State::Arguments;
+            self.text.clear();
+        }
+        self.text.push('{');
+    }
+
+    fn write(&mut self, text: &str, calls: &mut Calls) {
+        self.text.push_str(text);
+        if self.state == State::Arguments {
+            calls.write_json(text);
+        }
+    }
+
+    /// Ends the call, if it is sound.
+    fn end(&mut self, calls: &mut Calls) -> bool {
+        let lacks_brace = self.depth == 1;
+        if lacks_brace {
+            self.text.push('}');
+        }
+        let is_sound = match self.state {
+            State::Head | State::Whole => self.write_whole(lacks_brace, calls).is_some(),
+            State::Arguments => false,
+            State::Tail => self.check_streamed(lacks_brace, calls).is_some(),
+        };
+        if is_sound {
+            calls.end();
+        }
+        is_sound
+    }
+
+    fn write_whole(&self, lacks_brace: bool, calls: &mut Calls) -> Option<()> {
+        let call = parse_object(&self.text)?;
+        let arguments = match ARGUMENT_KEYS.iter().find_map(|key| call.get(*key)) {
+            // Other keys beside the name may be the arguments, or may not.
+            None if call.len() > 1 => return None,
+            None | Some(Value::Null) => Map::new(),
+            Some(Value::String(encoded)) => parse_object(encoded)?,
+            Some(other) => other.as_object()?.clone(),
+        };
+        calls.name(name(&call, calls)?);
+        if lacks_brace && !has_one_reading(&arguments, calls) {
+            return None;
+        }
+        let json = Value::from(arguments).to_string();
+        calls.start();
+        calls.write_json(&json[1..json.len() - 1]);
+        Some(())
+    }
+
+    fn check_streamed(&self, lacks_brace: bool, calls: &mut Calls) -> Option<()> {
+        let arguments = parse_object(&self.arguments)?;
+        let is_sure = !lacks_brace || has_one_reading(&arguments, calls);
+        // An argument out here means that a brace came too early.
+        let tail = parse_object(&format!(r#"{{"":0{}"#, self.text))?;
+        let is_misplaced = |key: &String| calls.expects(key) || key == "name" || key == "arguments";
+        (is_sure && !tail.keys().any(is_misplaced)).then_some(())
     }
 }
 
-fn whole_call(text: &str) -> Option<(String, String)> {
-    let call: Map<_, _> = serde_json::from_str(text).ok()?;
-    let name = call.get("name")?.as_str().filter(|name| is_name(name))?;
-    let arguments = match call.get("arguments").or(call.get("parameters")) {
-        None | Some(Value::Null) => Map::new(),
-        Some(Value::String(encoded)) => serde_json::from_str(encoded).ok()?,
-        Some(other) => other.as_object()?.clone(),
-    };
-    Some((name.to_owned(), Value::from(arguments).to_string()))
+fn parse_object(text: &str) -> Option<Map<String, Value>> {
+    serde_json::from_str(text).ok()
+}
+
+fn name<'a>(call: &'a Map<String, Value>, calls: &Calls) -> Option<&'a str> {
+    call.get("name")?.as_str().filter(|name| calls.is_name(name))
+}
+
+/// Whether a missing brace must be the last one. If it were an inner one, an argument would have slipped
+/// into the object before it.
+fn has_one_reading(arguments: &Map<String, Value>, calls: &mut Calls) -> bool {
+    for key in arguments.keys() {
+        calls.note_key(key);
+    }
+    let last = arguments.values().next_back().and_then(Value::as_object);
+    let has_slipped = last.is_some_and(|last| last.keys().any(|key| calls.expects(key)));
+    calls.could_end() && !has_slipped
 }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use plotters::prelude::*;
 
-use super::Policy;
+use super::player::Policy;
 use super::results::{Results, Totals};
 use crate::cli::printable;
 

@@ -6,8 +6,11 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use super::{Cost, Player, Policy, Session};
-use crate::{ChatRequest, Error, Finish, Runtime, random_id};
+use super::player::{Cost, Player, Policy};
+use super::script::{self, Scripted};
+use super::session::Session;
+use crate::engine::Job;
+use crate::{ChatRequest, Error, Finish, Reply, Runtime, random_id};
 
 pub struct Local {
     runtime: Runtime,
@@ -18,6 +21,10 @@ pub struct Local {
 impl Local {
     pub fn new(runtime: Runtime, decode_tokens: usize) -> Self {
         Self { runtime, decode_tokens, salt: String::new() }
+    }
+
+    fn prewarmed_tokens(&self) -> usize {
+        self.runtime.engine.metrics.prewarm_tokens.load(Relaxed) as usize
     }
 }
 
@@ -41,23 +48,34 @@ impl Player for Local {
             .with_tools(&session.tools[..])
             .with_mode(policy.mode());
         request.cache_salt = Some(if policy == Policy::NoCache { random_id() } else { self.salt.clone() });
-        request.skip_prewarm = policy != Policy::Interleaved;
-        request.script = Some((session.messages[index].clone(), self.decode_tokens));
-        let prewarmed = || self.runtime.engine.metrics.prewarm_tokens.load(Relaxed) as usize;
-        let (prewarmed_before, started) = (prewarmed(), Instant::now());
-        let (events, rendering) = (self.runtime.chat(request), started.elapsed());
-        let reply = match events {
+        request.sampling = script::sampling();
+        let reply = &session.messages[index];
+        let prewarmed_before = self.prewarmed_tokens();
+        let started = Instant::now();
+        let (turn, mut jobs, mut streams) = match self.runtime.chat_jobs(request, 1) {
             Err(Error::PromptTooLong { .. }) => return Ok(None),
-            events => events?.wait()?,
+            prepared => prepared?,
         };
+        let rendering = started.elapsed();
+        let job = jobs.remove(0);
+        let client = Scripted {
+            responder: job.client,
+            tokens: script::ended(turn.script(reply)?, &self.runtime.vocabulary.stop_tokens),
+            single_steps: self.decode_tokens,
+            prewarms: policy == Policy::Interleaved && reply.tool_calls.is_empty(),
+        };
+        self.runtime.engine.submit_all(vec![Job { client: Box::new(client), ..job }])?;
+        let Reply { finish, usage, .. } = streams.remove(0).wait()?;
         self.runtime.wait_until_idle();
-        let (usage, context_tokens) =
-            (reply.usage, reply.usage.prompt_tokens + reply.usage.completion_tokens);
-        Ok((reply.finish != Finish::Length).then(|| Cost {
+        if finish == Finish::Length {
+            return Ok(None);
+        }
+        let context_tokens = usage.prompt_tokens + usage.completion_tokens;
+        Ok(Some(Cost {
             prompt_tokens: usage.prompt_tokens,
             cached_tokens: usage.cached_tokens,
             generated_tokens: usage.completion_tokens,
-            prewarm_tokens: prewarmed() - prewarmed_before,
+            prewarm_tokens: self.prewarmed_tokens() - prewarmed_before,
             kv_bytes: Some(context_tokens * self.runtime.info.token_bytes),
             first_token: rendering + usage.prefill_time,
             decode_speed: usage.decode_speed,

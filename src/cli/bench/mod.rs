@@ -2,21 +2,25 @@
 
 mod chart;
 mod local;
+mod player;
 mod remote;
 mod report;
 mod results;
+mod script;
 mod session;
 mod trace;
 
 use std::io::Write;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::model_args::ModelArgs;
-use crate::{Role, ThinkingMode};
-use results::{Cost, Results, Run};
+use crate::Role;
+use player::{Player, Policy};
+use results::{Results, Run};
 use session::{Session, Shape};
 
 #[derive(clap::Args)]
@@ -51,40 +55,6 @@ pub struct Args {
     model: ModelArgs,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
-#[serde(rename_all = "snake_case")]
-enum Policy {
-    Preserved,
-    Interleaved,
-    InterleavedCold,
-    NoCache,
-}
-
-impl Policy {
-    fn mode(self) -> ThinkingMode {
-        ThinkingMode::from_clear_thinking(self != Self::Preserved)
-    }
-
-    fn label(self) -> &'static str {
-        match self {
-            Self::Preserved => "preserved",
-            Self::Interleaved => "interleaved",
-            Self::InterleavedCold => "interleaved, no pre-warm",
-            Self::NoCache => "interleaved, no cache",
-        }
-    }
-}
-
-/// What a session is played on.
-trait Player {
-    fn subject(&self) -> String;
-    fn policies(&self) -> &'static [Policy];
-    /// Starts a run that shares nothing with earlier ones.
-    fn start(&mut self, session: &Session) -> Result<()>;
-    /// Has the reply at `index` written. `None` if the context cannot hold it.
-    fn play(&mut self, session: &Session, index: usize, policy: Policy) -> Result<Option<Cost>>;
-}
-
 pub fn run(args: Args) -> Result<()> {
     let session = args.trace.as_deref().map_or_else(|| Ok(args.shape.generate()), trace::read)?;
     // Now, and not after minutes of work.
@@ -96,11 +66,19 @@ pub fn run(args: Args) -> Result<()> {
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
     let mut player: Box<dyn Player> = match &args.url {
-        Some(url) => Box::new(remote::Remote::connect(url, &args)?),
-        None => Box::new(local::Local::new(
-            args.model.load(&args.model.options(), "bench")?,
-            args.decode_tokens as usize,
-        )),
+        Some(url) => {
+            let settings = remote::Settings {
+                api_key: args.api_key.as_deref(),
+                model: Some(args.model.model.as_str()).filter(|&model| model != "demo"),
+                decode_tokens: args.decode_tokens,
+                pause: Duration::from_secs(args.pause.into()),
+            };
+            Box::new(remote::Remote::connect(url, &settings)?)
+        }
+        None => {
+            let runtime = args.model.load(&args.model.options(), "bench")?;
+            Box::new(local::Local::new(runtime, args.decode_tokens as usize))
+        }
     };
     let requests = session.messages.iter().filter(|message| message.role == Role::Assistant).count();
     let progress = ProgressBar::new((requests * player.policies().len() * usize::from(args.repeat)) as u64);
@@ -131,7 +109,7 @@ fn play(player: &mut dyn Player, session: &Session, policy: Policy, progress: &P
     for replies in session.turns() {
         let costs =
             replies.iter().map(|&index| player.play(session, index, policy).inspect(|_| progress.inc(1)));
-        let Some(turn) = costs.collect::<Result<Option<Vec<Cost>>>>()? else { break };
+        let Some(turn) = costs.collect::<Result<Option<Vec<_>>>>()? else { break };
         run.push(turn);
     }
     Ok(run)

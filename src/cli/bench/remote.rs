@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
-use super::{Args, Cost, Player, Policy, Session};
+use super::player::{Cost, Player, Policy};
+use super::session::Session;
 use crate::server::messages;
 use crate::{Message, Role, random_id};
 
@@ -28,38 +29,42 @@ pub struct Remote {
     nonce: String,
 }
 
+pub struct Settings<'a> {
+    pub api_key: Option<&'a str>,
+    /// By default the first that the server lists.
+    pub model: Option<&'a str>,
+    pub decode_tokens: u32,
+    pub pause: Duration,
+}
+
 impl Remote {
-    pub fn connect(url: &str, args: &Args) -> Result<Self> {
+    pub fn connect(url: &str, settings: &Settings) -> Result<Self> {
         let root =
             url.trim().trim_end_matches('/').trim_end_matches("/chat/completions").trim_end_matches("/v1");
-        let base = format!("{}{root}/v1", if root.contains("://") { "" } else { "http://" });
-        let config = ureq::Agent::config_builder()
+        let scheme = if root.contains("://") { "" } else { "http://" };
+        let base = format!("{scheme}{root}/v1");
+        let agent = ureq::Agent::config_builder()
             .http_status_as_error(false)
-            .timeout_connect(Some(Duration::from_secs(10)));
-        let (agent, authorization) =
-            (config.build().new_agent(), format!("Bearer {}", args.api_key.as_deref().unwrap_or("none")));
-        let listing = agent
+            .timeout_connect(Some(Duration::from_secs(10)))
+            .build()
+            .new_agent();
+        let authorization = format!("Bearer {}", settings.api_key.unwrap_or("none"));
+        let mut listing = agent
             .get(format!("{base}/models"))
             .header("authorization", &authorization)
             .config()
             .timeout_global(Some(Duration::from_secs(30)))
             .build()
-            .call();
-        let models: Value = listing
-            .with_context(|| format!("no server answers at {base}"))?
-            .body_mut()
-            .read_json()
-            .unwrap_or_default();
-        let named = Some(args.model.model.as_str()).filter(|&model| model != "demo");
-        let model = named.or(models["data"][0]["id"].as_str()).unwrap_or("default").to_owned();
-        let pause = Duration::from_secs(args.pause.into());
+            .call()
+            .with_context(|| format!("no server answers at {base}"))?;
+        let models: Value = listing.body_mut().read_json().unwrap_or_default();
         Ok(Self {
             agent,
             base,
             authorization,
-            model,
-            decode_tokens: args.decode_tokens,
-            pause,
+            model: settings.model.or(models["data"][0]["id"].as_str()).unwrap_or("default").to_owned(),
+            decode_tokens: settings.decode_tokens,
+            pause: settings.pause,
             salt: String::new(),
             nonce: String::new(),
         })
@@ -104,43 +109,44 @@ impl Remote {
             }
             bail!("the server answered {}: {problem:.300}", response.status());
         }
-        let (mut first_token, mut last) = (None, Value::Null);
-        for line in BufReader::new(response.body_mut().as_reader()).lines() {
-            let Some(chunk) =
-                line?.strip_prefix("data:").and_then(|data| serde_json::from_str::<Value>(data).ok())
-            else {
-                continue;
-            };
-            if let Some(error) = chunk.get("error") {
-                bail!("the server failed: {error}");
-            }
-            let mut delta = chunk["choices"][0]["delta"].as_object().into_iter().flatten();
-            if delta.any(|(key, value)| key != "role" && !value.is_null() && value != "") {
-                first_token.get_or_insert(started.elapsed());
-            }
-            if chunk["usage"].is_object() {
-                last = chunk;
-            }
-        }
-        let (elapsed, count) = (started.elapsed(), |pointer| {
-            last.pointer(pointer).and_then(Value::as_u64).map(|count| count as usize)
-        });
-        let prompt_tokens = count("/usage/prompt_tokens")
-            .context("the server reports no usage in a stream, so it cannot be measured")?;
-        let (first_token, written) =
-            (first_token.unwrap_or(elapsed), count("/usage/completion_tokens").unwrap_or(0));
-        Ok(Some(Cost {
-            prompt_tokens,
-            cached_tokens: count("/usage/prompt_tokens_details/cached_tokens")
-                .or(count("/timings/cache_n"))
-                .unwrap_or(0)
-                .min(prompt_tokens),
-            first_token,
-            decode_speed: (written > 1 && elapsed > first_token)
-                .then(|| (written - 1) as f64 / (elapsed - first_token).as_secs_f64()),
-            ..Cost::default()
-        }))
+        read_cost(BufReader::new(response.body_mut().as_reader()), started).map(Some)
     }
+}
+
+/// Reads a streamed reply to its end.
+fn read_cost(stream: impl BufRead, started: Instant) -> Result<Cost> {
+    let mut first_token = None;
+    let mut last = Value::Null;
+    for line in stream.lines() {
+        let line = line?;
+        let Some(data) = line.strip_prefix("data:") else { continue };
+        let Ok(chunk) = serde_json::from_str::<Value>(data) else { continue };
+        if let Some(error) = chunk.get("error") {
+            bail!("the server failed: {error}");
+        }
+        let mut delta = chunk["choices"][0]["delta"].as_object().into_iter().flatten();
+        if delta.any(|(key, value)| key != "role" && !value.is_null() && value != "") {
+            first_token.get_or_insert(started.elapsed());
+        }
+        if chunk["usage"].is_object() {
+            last = chunk;
+        }
+    }
+    let elapsed = started.elapsed();
+    let first_token = first_token.unwrap_or(elapsed);
+    let count = |pointer| last.pointer(pointer).and_then(Value::as_u64).map(|count| count as usize);
+    let prompt_tokens = count("/usage/prompt_tokens")
+        .context("the server reports no usage in a stream, so it cannot be measured")?;
+    let cached = count("/usage/prompt_tokens_details/cached_tokens").or(count("/timings/cache_n"));
+    let written = count("/usage/completion_tokens").unwrap_or(0);
+    let has_decoded = written > 1 && elapsed > first_token;
+    Ok(Cost {
+        prompt_tokens,
+        cached_tokens: cached.unwrap_or(0).min(prompt_tokens),
+        first_token,
+        decode_speed: has_decoded.then(|| (written - 1) as f64 / (elapsed - first_token).as_secs_f64()),
+        ..Cost::default()
+    })
 }
 
 impl Player for Remote {
@@ -153,13 +159,12 @@ impl Player for Remote {
     }
 
     fn start(&mut self, session: &Session) -> Result<()> {
-        let (probe, bare) = (
-            [Message::user("one two three four five six ".repeat(4))],
-            Session { messages: Vec::new(), tools: Vec::new() },
-        );
+        let probe = [Message::user("one two three four five six ".repeat(4))];
+        let bare = Session { messages: Vec::new(), tools: Vec::new() };
+        self.nonce.clear();
         let mut shared = 0;
         for _ in 0..2 {
-            (self.salt, self.nonce) = (random_id(), String::new());
+            self.salt = random_id();
             shared = self.send(&bare, &probe, Policy::Preserved, 1)?.map_or(0, |cost| cost.cached_tokens);
         }
         self.salt = random_id();

@@ -1,28 +1,16 @@
 //! Sums requests into turns, and runs into medians. This is also the JSON that `--json` writes.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
-use super::{Policy, Session};
+use super::player::{Cost, Policy};
+use super::session::Session;
 
 const FORMAT_VERSION: u32 = 1;
 /// Closer than this, two times are not told apart.
 const NOISE: f64 = 0.03;
-
-/// Of one request.
-#[derive(Clone, Copy, Default)]
-pub struct Cost {
-    pub prompt_tokens: usize,
-    pub cached_tokens: usize,
-    pub generated_tokens: usize,
-    pub prewarm_tokens: usize,
-    pub kv_bytes: Option<usize>,
-    pub first_token: Duration,
-    pub decode_speed: Option<f64>,
-}
 
 /// The requests of each turn that fitted in the context.
 pub type Run = Vec<Vec<Cost>>;
@@ -115,9 +103,13 @@ pub struct Results {
 
 impl Results {
     pub fn new(subject: String, session: &Session, runs: &[(Policy, Run)]) -> Result<Self> {
-        let (mut policies, mut notes, session_turns) = (BTreeMap::new(), Vec::new(), session.turns());
+        let session_turns = session.turns();
+        let mut policies = BTreeMap::new();
+        let mut notes = Vec::new();
         let mut repeats: BTreeMap<Policy, Vec<&Run>> = BTreeMap::new();
-        runs.iter().for_each(|(policy, run)| repeats.entry(*policy).or_default().push(run));
+        for (policy, run) in runs {
+            repeats.entry(*policy).or_default().push(run);
+        }
         for (&policy, runs) in &repeats {
             let played = runs.iter().map(|run| run.len()).min().unwrap_or(0);
             ensure!(
@@ -135,25 +127,20 @@ impl Results {
             let sum = |turns: std::ops::Range<usize>| {
                 Totals::new(&runs.iter().map(|run| run[turns.clone()].concat()).collect::<Vec<_>>())
             };
-            policies.insert(
-                policy,
-                Outcome {
-                    total: sum(0..played),
-                    turns: (0..played).map(|turn| sum(turn..turn + 1)).collect(),
-                },
-            );
+            let turns = (0..played).map(|turn| sum(turn..turn + 1)).collect();
+            policies.insert(policy, Outcome { total: sum(0..played), turns });
         }
-        let (preserved, interleaved) = (&policies[&Policy::Preserved], &policies[&Policy::Interleaved]);
+        let preserved = &policies[&Policy::Preserved];
+        let interleaved = &policies[&Policy::Interleaved];
         let both = preserved.turns.len().min(interleaved.turns.len());
         let earlier_reasoning = session_turns[..both - 1]
             .iter()
             .flatten()
             .map(|&index| session.messages[index].trimmed_reasoning().len())
             .sum::<usize>();
-        let [kept, cleared] = [preserved, interleaved].map(|outcome| {
-            outcome.turns[both - 1].context_tokens
-                - outcome.turns[0].context_tokens.min(outcome.turns[both - 1].context_tokens)
-        });
+        let growth = |outcome: &Outcome| {
+            outcome.turns[both - 1].context_tokens.saturating_sub(outcome.turns[0].context_tokens)
+        };
         if preserved.total.cached_tokens == 0 && preserved.total.requests > 1 {
             notes.push(
                 "The server reported no cached tokens: its cache is off, or it does not report it.".into(),
@@ -161,8 +148,10 @@ impl Results {
         }
         let conclusion = if earlier_reasoning == 0 {
             "The modes cost the same here, as no turn follows one with reasoning.".into()
-        } else if kept == cleared {
-            "This server ignores `clear_thinking`: its prompts were as long in both modes, so they cannot be compared.".into()
+        } else if growth(preserved) == growth(interleaved) {
+            "This server ignores `clear_thinking`: its prompts were as long in both modes, \
+             so they cannot be compared."
+                .into()
         } else {
             compare([&preserved.turns[..both], &interleaved.turns[..both]])
         };
@@ -184,13 +173,14 @@ fn compare(modes: [&[Totals]; 2]) -> String {
     let [kept, cleared] =
         modes.map(|turns| turns.iter().map(|turn| turn.computed_tokens + turn.prewarm_tokens).sum::<usize>());
     let saving = 1.0 - preserved.min(interleaved) / preserved.max(interleaved);
-    let verdict = match if preserved < interleaved { "Preserved" } else { "Interleaved" } {
-        _ if saving < NOISE => {
-            format!("The modes were within {:.0}% of each other in time here", 100.0 * NOISE)
-        }
-        winner => format!("{winner} was cheaper here, by {:.0}% of the time", 100.0 * saving),
+    let winner = if preserved < interleaved { "Preserved" } else { "Interleaved" };
+    let verdict = if saving < NOISE {
+        format!("The modes were within {:.0}% of each other in time here", 100.0 * NOISE)
+    } else {
+        format!("{winner} was cheaper here, by {:.0}% of the time", 100.0 * saving)
     };
     format!(
-        "{verdict}: preserved took {preserved:.2} s and prefilled {kept} tokens, interleaved {interleaved:.2} s and {cleared}, counting any pre-warmed."
+        "{verdict}: preserved took {preserved:.2} s and prefilled {kept} tokens, \
+         interleaved {interleaved:.2} s and {cleared}, counting any pre-warmed."
     )
 }

@@ -6,8 +6,8 @@ use serde_json::json;
 use crate::{Message, Role, Tool, ToolCall};
 
 /// Each is one token for a real model.
-const WORDS: &str = "the a to and of in is it file read test line code run next then check value list name time will need \
-    tool say add new old first last error path data call";
+const WORDS: &str = "the a to and of in is it file read test line code run next then check value list name \
+    time will need tool say add new old first last error path data call";
 
 pub struct Session {
     pub messages: Vec<Message>,
@@ -49,8 +49,8 @@ pub struct Shape {
 impl Shape {
     /// The same session for the same sizes.
     pub fn generate(&self) -> Session {
-        let (mut rng, vocabulary) =
-            (fastrand::Rng::with_seed(0), WORDS.split_whitespace().collect::<Vec<_>>());
+        let mut rng = fastrand::Rng::with_seed(0);
+        let vocabulary: Vec<_> = WORDS.split_whitespace().collect();
         let mut words = |count: u32| {
             (0..count).map(|_| vocabulary[rng.usize(..vocabulary.len())]).collect::<Vec<_>>().join(" ")
         };
@@ -58,20 +58,12 @@ impl Shape {
         for _ in 0..self.turns {
             messages.push(Message::user(words(20)));
             for _ in 0..self.tool_calls {
-                let call = ToolCall::new(
-                    format!("call_{}", messages.len()),
-                    "search",
-                    json!({"query": words(4)}).to_string(),
-                );
+                let arguments = json!({"query": words(4)}).to_string();
+                let call = ToolCall::new(format!("call_{}", messages.len()), "search", arguments);
                 let result = Message::tool_result(&call.id, words(self.tool_result_tokens));
-                messages.extend([
-                    Message {
-                        reasoning: Some(words(self.reasoning_tokens)),
-                        tool_calls: vec![call],
-                        ..Message::assistant("")
-                    },
-                    result,
-                ]);
+                let reasoning = Some(words(self.reasoning_tokens));
+                messages.push(Message { reasoning, tool_calls: vec![call], ..Message::assistant("") });
+                messages.push(result);
             }
             messages.push(Message {
                 reasoning: Some(words(self.reasoning_tokens)),
@@ -80,11 +72,8 @@ impl Shape {
         }
         let parameters =
             json!({"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]});
-        Session {
-            messages,
-            tools: Vec::from_iter(
-                (self.tool_calls > 0).then(|| Tool::new("search", "Search the project", parameters)),
-            ),
-        }
+        let search = Tool::new("search", "Search the project", parameters);
+        let tools = if self.tool_calls > 0 { vec![search] } else { Vec::new() };
+        Session { messages, tools }
     }
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::Session;
+use super::session::Session;
 use crate::Role;
 use crate::server::field::Field;
 use crate::server::{messages, tools};
@@ -19,19 +19,18 @@ pub fn read(path: &Path) -> Result<Session> {
 }
 
 fn parse(text: &str) -> Result<Session> {
-    let at = |raw: &RawValue| {
-        format!("line {}", 1 + text[..raw.get().as_ptr().addr() - text.as_ptr().addr()].matches('\n').count())
-    };
-    let (mut session, mut items, mut values) = (
-        Session { messages: Vec::new(), tools: Vec::new() },
-        Vec::new(),
-        serde_json::Deserializer::from_str(text).into_iter(),
-    );
-    while let (start, Some(raw)) = (values.byte_offset(), values.next()) {
+    // The line on which this part of the text starts.
+    let line = |part: &str| 1 + text[..part.as_ptr().addr() - text.as_ptr().addr()].matches('\n').count();
+    let at = |raw: &RawValue| format!("line {}", line(raw.get()));
+    let mut session = Session { messages: Vec::new(), tools: Vec::new() };
+    let mut items = Vec::new();
+    let mut values = serde_json::Deserializer::from_str(text).into_iter();
+    loop {
+        let rest = text[values.byte_offset()..].trim_start();
+        let Some(raw) = values.next() else { break };
         let raw: &RawValue = raw.map_err(|error| {
             // A line that is cut short is noticed only on the next.
-            let first_line = 1 + text[..text.len() - text[start..].trim_start().len()].matches('\n').count();
-            anyhow!("the JSON that starts on line {first_line} is not valid: {error}")
+            anyhow!("the JSON that starts on line {} is not valid: {error}", line(rest))
         })?;
         let keys: HashMap<String, &RawValue> = serde_json::from_str(raw.get()).unwrap_or_default();
         if let Some(tools) = keys.get("tools") {
@@ -62,6 +61,8 @@ fn parse(text: &str) -> Result<Session> {
         );
     }
     ensure!(!session.turns().is_empty(), "there is no assistant message to play");
-    session.messages.iter_mut().for_each(|message| _ = crate::chat::lift_inline_reasoning(message));
+    for message in &mut session.messages {
+        crate::chat::lift_inline_reasoning(message);
+    }
     Ok(session)
 }

@@ -1,0 +1,230 @@
+//! Reads a JSON Schema through its `$ref`s and combinators. The parser takes its types from here, and the
+//! grammar its rules, so the two cannot disagree.
+//!
+//! Invariant: nothing here recurses, and a resolver gives up after a set number of steps.
+
+use std::cell::Cell;
+use std::collections::HashSet;
+
+use serde_json::Value;
+
+/// A set of JSON types. Integers count as numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Types(u8);
+
+impl Types {
+    pub const NONE: Self = Self(0);
+    pub const STRING: Self = Self(1);
+    pub const NUMBER: Self = Self(2);
+    pub const BOOLEAN: Self = Self(4);
+    pub const NULL: Self = Self(8);
+    pub const ARRAY: Self = Self(16);
+    pub const OBJECT: Self = Self(32);
+    pub const ALL: Self = Self(63);
+
+    pub fn of(value: &Value) -> Self {
+        match value {
+            Value::String(_) => Self::STRING,
+            Value::Number(_) => Self::NUMBER,
+            Value::Bool(_) => Self::BOOLEAN,
+            Value::Null => Self::NULL,
+            Value::Array(_) => Self::ARRAY,
+            Value::Object(_) => Self::OBJECT,
+        }
+    }
+
+    pub fn has(self, other: Self) -> bool {
+        self.0 & other.0 != 0
+    }
+
+    fn or(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    fn and(self, other: Self) -> Self {
+        Self(self.0 & other.0)
+    }
+}
+
+const TYPE_NAMES: [(&str, Types); 7] = [
+    ("string", Types::STRING),
+    ("number", Types::NUMBER),
+    ("integer", Types::NUMBER),
+    ("boolean", Types::BOOLEAN),
+    ("null", Types::NULL),
+    ("array", Types::ARRAY),
+    ("object", Types::OBJECT),
+];
+
+/// The types that a schema's own `type` names, in any case, with OpenAPI's `nullable`. Empty if it names none.
+pub fn named_types(schema: &Value) -> Vec<(&'static str, Types)> {
+    let names = schema["type"].as_array().map_or(std::slice::from_ref(&schema["type"]), Vec::as_slice);
+    let is_named =
+        |known: &str| names.iter().filter_map(Value::as_str).any(|name| name.eq_ignore_ascii_case(known));
+    let mut types: Vec<_> = TYPE_NAMES.into_iter().filter(|(name, _)| is_named(name)).collect();
+    if schema["nullable"] == true && !types.is_empty() && !is_named("null") {
+        types.push(("null", Types::NULL));
+    }
+    types
+}
+
+/// The values that a schema's own `enum` or `const` lists.
+fn listed(schema: &Value) -> Option<&[Value]> {
+    match schema.get("const") {
+        Some(value) => Some(std::slice::from_ref(value)),
+        None => schema["enum"].as_array().map(Vec::as_slice),
+    }
+}
+
+/// One way to satisfy a schema: a value must meet the plain keywords of all these parts.
+#[derive(Clone, Default)]
+pub struct Branch<'a> {
+    pub parts: Vec<&'a Value>,
+}
+
+impl<'a> Branch<'a> {
+    pub fn types(&self) -> Types {
+        let mut types = Types::ALL;
+        for part in &self.parts {
+            if let Some(named) = named_types(part).into_iter().map(|(_, types)| types).reduce(Types::or) {
+                types = types.and(named);
+            }
+            if let Some(values) = listed(part) {
+                types = types.and(values.iter().map(Types::of).fold(Types::NONE, Types::or));
+            }
+        }
+        types
+    }
+
+    /// What it costs to find its types.
+    fn list_lengths(&self) -> usize {
+        let lists = self.parts.iter().flat_map(|part| [&part["type"], &part["enum"]]);
+        lists.filter_map(Value::as_array).map(Vec::len).sum()
+    }
+
+    /// The only values that it admits, if it lists them.
+    pub fn values(&self) -> Option<Vec<&'a Value>> {
+        let mut lists = self.parts.iter().filter_map(|part| listed(part));
+        let types = self.types();
+        let mut values: Vec<_> = lists.next()?.iter().filter(|value| types.has(Types::of(value))).collect();
+        for list in lists {
+            let list: HashSet<_> = list.iter().collect();
+            values.retain(|value| list.contains(value));
+        }
+        Some(values)
+    }
+
+    /// The keys that it names, in their order. A key that several parts name comes several times.
+    pub fn keys(&self) -> impl Iterator<Item = &'a str> {
+        let properties = self.parts.iter().filter_map(|&part| part["properties"].as_object());
+        properties.flat_map(|properties| properties.keys().map(String::as_str)).chain(self.required())
+    }
+
+    pub fn required(&self) -> impl Iterator<Item = &'a str> {
+        self.parts.iter().filter_map(|&part| part["required"].as_array()).flatten().filter_map(Value::as_str)
+    }
+
+    /// The schemas that the value of this key must meet.
+    pub fn property(&self, key: &str) -> Vec<&'a Value> {
+        let own: Vec<_> = self.parts.iter().filter_map(|&part| part["properties"].get(key)).collect();
+        if own.is_empty() { self.other_properties() } else { own }
+    }
+
+    /// The schemas for the values of keys that it does not name.
+    pub fn other_properties(&self) -> Vec<&'a Value> {
+        self.parts.iter().filter_map(|&part| part.get("additionalProperties")).collect()
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Pending<'a> {
+    Schema(&'a Value),
+    Choice(&'a [Value]),
+}
+
+/// Resolves the schemas within one document.
+pub struct Resolver<'a> {
+    root: &'a Value,
+    steps_left: Cell<usize>,
+}
+
+impl<'a> Resolver<'a> {
+    pub fn new(root: &'a Value, steps: usize) -> Self {
+        Self { root, steps_left: Cell::new(steps) }
+    }
+
+    /// What a `$ref` points at. Other documents are never fetched.
+    pub fn follow(&self, reference: &Value) -> Option<&'a Value> {
+        let pointer = percent_encoding::percent_decode_str(reference.as_str()?.strip_prefix('#')?);
+        self.root.pointer(&pointer.decode_utf8().ok()?)
+    }
+
+    /// The ways to satisfy all of `schemas`, with `oneOf` read as `anyOf`. `None` once the steps are used up.
+    pub fn branches(&self, schemas: &[&'a Value]) -> Option<Vec<Branch<'a>>> {
+        let start: Vec<_> = schemas.iter().rev().map(|schema| Pending::Schema(schema)).collect();
+        let mut open = vec![(Branch::default(), start)];
+        let mut done = Vec::new();
+        while let Some((mut branch, mut pending)) = open.pop() {
+            self.spend(1 + branch.parts.len())?;
+            match pending.pop() {
+                None => {
+                    self.spend(branch.list_lengths())?;
+                    done.push(branch);
+                }
+                Some(Pending::Schema(Value::Bool(false))) => {}
+                Some(Pending::Schema(schema)) => {
+                    // Meeting a schema again adds nothing, which also ends a loop of references.
+                    if !branch.parts.iter().any(|part| std::ptr::eq(*part, schema)) {
+                        branch.parts.push(schema);
+                        self.expand(schema, &mut pending)?;
+                    }
+                    open.push((branch, pending));
+                }
+                Some(Pending::Choice(options)) => {
+                    for option in options.iter().rev() {
+                        self.spend(branch.parts.len() + pending.len())?;
+                        let mut pending = pending.clone();
+                        pending.push(Pending::Schema(option));
+                        open.push((branch.clone(), pending));
+                    }
+                }
+            }
+        }
+        Some(done)
+    }
+
+    /// The types that the value of `key` may have in the root object. All, where that is not known.
+    pub fn argument_types(&self, key: &str) -> Types {
+        self.known_types(key).filter(|&types| types != Types::NONE).unwrap_or(Types::ALL)
+    }
+
+    fn known_types(&self, key: &str) -> Option<Types> {
+        let mut types = Types::NONE;
+        for object in self.branches(&[self.root])? {
+            let schemas = object.property(key);
+            if !schemas.is_empty() {
+                types = self.branches(&schemas)?.iter().map(Branch::types).fold(types, Types::or);
+            }
+        }
+        Some(types)
+    }
+
+    fn expand(&self, schema: &'a Value, pending: &mut Vec<Pending<'a>>) -> Option<()> {
+        for keyword in ["oneOf", "anyOf"] {
+            if let Some(options) = schema[keyword].as_array() {
+                pending.push(Pending::Choice(options));
+            }
+        }
+        if let Some(all) = schema["allOf"].as_array() {
+            self.spend(all.len())?;
+            pending.extend(all.iter().rev().map(Pending::Schema));
+        }
+        pending.extend(self.follow(&schema["$ref"]).map(Pending::Schema));
+        Some(())
+    }
+
+    fn spend(&self, steps: usize) -> Option<()> {
+        self.steps_left.set(self.steps_left.get().checked_sub(steps)?);
+        Some(())
+    }
+}

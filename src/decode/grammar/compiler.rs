@@ -1,0 +1,288 @@
+//! Compiles grammars on threads of their own, so that only the requests that need one ever wait.
+//!
+//! llguidance cannot be interrupted. So a caller stops waiting at a deadline or when it is cancelled, a
+//! compilation that has not begun by then never does, and one that has goes on into the cache.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
+use llguidance::{Matcher, ParserFactory};
+use parking_lot::Mutex;
+use ruminate_models::Tokenizer;
+
+use super::lark;
+use super::spec::Spec;
+use crate::cache::{Hash, Memo};
+use crate::chat::parser::Binding;
+use crate::{CallSyntax, ChatRequest, Error, Result};
+
+const THREADS: usize = 2;
+/// For the wait for a thread, and again for the work.
+const DEADLINE: Duration = Duration::from_secs(10);
+/// How soon a cancellation is noticed.
+const POLL: Duration = Duration::from_millis(10);
+/// llguidance recurses through properties, rules and references. Only what it touches is ever resident.
+const STACK_BYTES: usize = 256 << 20;
+const CACHE_BYTES: usize = 64 << 20;
+/// Estimates of a compiled grammar's memory.
+const BYTES_PER_GRAMMAR: usize = 256 << 10;
+const BYTES_PER_SOURCE_BYTE: usize = 100;
+
+/// A compiled grammar, at its start.
+#[derive(Clone)]
+pub struct Constraint {
+    pub matcher: Matcher,
+    pub binding: Binding,
+    /// The request's field that it came from.
+    pub param: &'static str,
+    pub passed_over: Arc<[String]>,
+}
+
+type Compiled = Result<Mutex<Constraint>>;
+
+pub struct Compiler {
+    tokenizer: Arc<Tokenizer>,
+    stop_tokens: Vec<u32>,
+    syntax: Option<CallSyntax>,
+    /// Built on first use: most servers never see a grammar.
+    factory: OnceLock<Result<ParserFactory>>,
+    /// Refusals too, as they can take as long.
+    cache: Memo<Compiled>,
+    /// Holds one item for each running thread.
+    occupy: flume::Sender<()>,
+    vacate: flume::Receiver<()>,
+    deadline: Duration,
+}
+
+/// The right to run one compilation.
+struct Seat(flume::Receiver<()>);
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.0.try_recv().ok();
+    }
+}
+
+impl Compiler {
+    pub fn new(tokenizer: Arc<Tokenizer>, stop_tokens: Vec<u32>, syntax: Option<CallSyntax>) -> Self {
+        let (occupy, vacate) = flume::bounded(THREADS);
+        let cache = Memo::new(CACHE_BYTES);
+        Self {
+            tokenizer,
+            stop_tokens,
+            syntax,
+            factory: OnceLock::new(),
+            cache,
+            occupy,
+            vacate,
+            deadline: DEADLINE,
+        }
+    }
+
+    /// `None` if the request leaves its reply free.
+    pub fn constraint(self: &Arc<Self>, request: &ChatRequest) -> Result<Option<Constraint>> {
+        let Some(spec) = Spec::of(request)? else { return Ok(None) };
+        let key = spec.key(request.cache_salt.as_deref());
+        let compiled = match self.cache.get(&key) {
+            Some(compiled) => compiled,
+            None => self.compile_aside(spec, key, &request.cancelled)?,
+        };
+        let cached = compiled.as_ref().as_ref().map_err(Error::clone)?.lock();
+        // Deep, so that the states that a reply adds to the lexer go when it ends.
+        Ok(Some(Constraint { matcher: cached.matcher.deep_clone(), ..cached.clone() }))
+    }
+
+    fn compile_aside(
+        self: &Arc<Self>,
+        spec: Spec,
+        key: Hash,
+        cancelled: &AtomicBool,
+    ) -> Result<Arc<Compiled>> {
+        self.wait(cancelled, || self.occupy.send_timeout((), POLL).ok())?.ok_or(Error::Busy)?;
+        let seat = Seat(self.vacate.clone());
+        let param = spec.param();
+        let compiler = self.clone();
+        let (done, outcome) = flume::bounded(1);
+        let work = move || {
+            let compiled =
+                compiler.cache.get(&key).unwrap_or_else(|| compiler.compile_into_cache(&spec, key));
+            drop(seat);
+            drop(done.send(compiled));
+        };
+        let thread = std::thread::Builder::new().name("grammar".into()).stack_size(STACK_BYTES);
+        thread.spawn(work).map_err(|_| Error::Busy)?;
+        let receive = || match outcome.recv_timeout(POLL) {
+            Ok(compiled) => Some(Ok(compiled)),
+            Err(flume::RecvTimeoutError::Timeout) => None,
+            Err(flume::RecvTimeoutError::Disconnected) => Some(Err("the compiler failed on it".to_owned())),
+        };
+        let too_slow = || Err(format!("it takes more than {:?} to compile", self.deadline));
+        let compiled = self.wait(cancelled, receive)?.unwrap_or_else(too_slow);
+        compiled.map_err(|problem| lark::refusal(param, None, &format!("{problem}; simplify it")))
+    }
+
+    /// `None` at the deadline.
+    fn wait<T>(&self, cancelled: &AtomicBool, mut poll: impl FnMut() -> Option<T>) -> Result<Option<T>> {
+        let started = Instant::now();
+        loop {
+            if cancelled.load(Relaxed) {
+                return Err(Error::invalid("cancelled", "was set before the request's grammar was compiled"));
+            }
+            let outcome = poll();
+            if outcome.is_some() || started.elapsed() >= self.deadline {
+                return Ok(outcome);
+            }
+        }
+    }
+
+    fn compile_into_cache(&self, spec: &Spec, key: Hash) -> Arc<Compiled> {
+        let compiled = self.compile(spec);
+        let source_bytes = compiled.as_ref().map_or(0, |&(_, bytes)| bytes);
+        let compiled = Arc::new(compiled.map(|(constraint, _)| Mutex::new(constraint)));
+        // One that is larger than the cache would only empty it.
+        let bytes = (BYTES_PER_GRAMMAR + source_bytes * BYTES_PER_SOURCE_BYTE).min(CACHE_BYTES / 2);
+        self.cache.put(key, compiled.clone(), bytes);
+        compiled
+    }
+
+    /// Also gives the length of the grammar's source.
+    fn compile(&self, spec: &Spec) -> Result<(Constraint, usize)> {
+        let factory = self.factory.get_or_init(|| self.new_factory()).as_ref().map_err(Error::clone)?;
+        // Without a syntax there are no tools, and any will do.
+        let written = lark::write(spec, &self.tokenizer, self.syntax.unwrap_or(CallSyntax::Json))?;
+        let blame = |error: String| self.blame(spec, &error, written.contradiction.as_deref());
+        let parser = factory.create_parser(written.grammar).map_err(|error| blame(error.to_string()))?;
+        let mut matcher = Matcher::new(Ok(parser));
+        let mut passed_over = written.passed_over;
+        passed_over.extend(matcher.grammar_warnings());
+        let constraint = Constraint {
+            matcher,
+            binding: spec.binding,
+            param: spec.param(),
+            passed_over: passed_over.into(),
+        };
+        Ok((constraint, written.bytes))
+    }
+
+    /// Finds the one tool or form that fails alone, so that the error can name it.
+    fn blame(&self, spec: &Spec, cause: &str, contradiction: Option<&str>) -> Error {
+        // The rest of llguidance's message quotes our rules, which the caller has never seen.
+        let cause = cause.lines().next().unwrap_or_default();
+        let cause =
+            cause.strip_prefix("at ").and_then(|rest| rest.split_once(": ")).map_or(cause, |(_, rest)| rest);
+        let cause = match contradiction {
+            Some(contradiction) => format!("{cause:.300} ({contradiction})"),
+            None => format!("{cause:.300}"),
+        };
+        if usize::from(spec.form.is_some()) + spec.tools.len() == 1 {
+            return lark::refusal(spec.param(), spec.tools.first().map(|only| only.tool.name()), &cause);
+        }
+        let culprit = spec.parts().find_map(|part| self.compile(&part).err());
+        culprit.unwrap_or_else(|| lark::refusal(spec.param(), None, &cause))
+    }
+
+    fn new_factory(&self) -> Result<ParserFactory> {
+        let mut words: Vec<Vec<u8>> =
+            self.tokenizer.token_bytes().iter().map(|bytes| bytes.to_vec()).collect();
+        // Marked tokens are allowed only where the grammar names them.
+        for token in self.tokenizer.added_tokens() {
+            words[token.id as usize].insert(0, TokTrie::SPECIAL_TOKEN_MARKER);
+        }
+        let Some(&first_stop) = self.stop_tokens.first() else {
+            return Err(Error::invalid("response_format", "needs a model that has a stop token"));
+        };
+        let info = TokRxInfo::new(words.len() as u32, first_stop);
+        let tokens: TokEnv =
+            Arc::new(Tokens(TokTrie::from(&info, &words).with_eos_tokens(&self.stop_tokens)));
+        let mut factory = ParserFactory::new_simple(&tokens).map_err(Error::compute)?;
+        factory.quiet();
+        // They would quote the reply and the whole grammar.
+        factory.limits_mut().verbose_errors = false;
+        Ok(factory)
+    }
+}
+
+struct Tokens(TokTrie);
+
+impl TokenizerEnv for Tokens {
+    fn tok_trie(&self) -> &TokTrie {
+        &self.0
+    }
+
+    fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<u32> {
+        self.0.greedy_tokenize(bytes)
+    }
+
+    /// So the model spells fixed text in the tokens that it prefers.
+    fn tokenize_is_canonical(&self) -> bool {
+        false
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ruminate_models::Checkpoint;
+    use serde_json::json;
+
+    use super::*;
+
+    fn compiler(deadline: Duration) -> Arc<Compiler> {
+        let demo = Checkpoint::open("demo").unwrap();
+        let compiler = Compiler::new(demo.tokenizer.clone(), demo.stop_tokens.clone(), Some(CallSyntax::Glm));
+        Arc::new(Compiler { deadline, ..compiler })
+    }
+
+    fn request(kind: &str) -> ChatRequest {
+        ChatRequest { response_schema: Some(json!({"type": kind})), ..ChatRequest::default() }
+    }
+
+    fn occupy_all_threads(compiler: &Compiler) {
+        for _ in 0..THREADS {
+            compiler.occupy.send(()).unwrap();
+        }
+    }
+
+    #[test]
+    fn plain_chats_and_known_grammars_need_no_thread_but_other_tenants_do() {
+        let mut compiler = compiler(DEADLINE);
+        compiler.constraint(&request("string")).unwrap();
+        while Arc::get_mut(&mut compiler).map(|compiler| compiler.deadline = Duration::ZERO).is_none() {
+            std::thread::yield_now();
+        }
+        occupy_all_threads(&compiler);
+        assert!(matches!(compiler.constraint(&ChatRequest::default()), Ok(None)));
+        assert!(matches!(compiler.constraint(&request("string")), Ok(Some(_))));
+        assert!(matches!(compiler.constraint(&request("integer")), Err(Error::Busy)));
+        let salted = ChatRequest { cache_salt: Some("other".into()), ..request("string") };
+        assert!(matches!(compiler.constraint(&salted), Err(Error::Busy)));
+    }
+
+    #[test]
+    fn a_cancelled_request_stops_waiting_and_is_never_compiled() {
+        let compiler = compiler(Duration::MAX);
+        occupy_all_threads(&compiler);
+        let request = request("string");
+        std::thread::scope(|scope| {
+            let waiting = scope.spawn(|| compiler.constraint(&request).err());
+            request.cancelled.store(true, Relaxed);
+            assert!(waiting.join().unwrap().unwrap().to_string().contains("cancelled"));
+        });
+        assert_eq!(compiler.cache.bytes(), 0);
+    }
+
+    #[test]
+    fn a_compilation_past_its_deadline_is_refused_and_still_fills_the_cache() {
+        let compiler = compiler(Duration::ZERO);
+        // The compilation stalls for as long as the factory is being built here.
+        compiler.factory.get_or_init(|| {
+            let error = compiler.constraint(&request("string")).err().unwrap();
+            assert!(error.to_string().contains("to compile"), "{error}");
+            compiler.new_factory()
+        });
+        occupy_all_threads(&compiler);
+        assert!(matches!(compiler.constraint(&request("string")), Ok(Some(_))));
+    }
+}

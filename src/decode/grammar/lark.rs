@@ -1,0 +1,366 @@
+//! Writes a grammar in llguidance's Lark: the answer's form, or calls in the model's own syntax.
+
+use std::collections::HashSet;
+use std::sync::LazyLock;
+
+use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
+use llguidance::derivre::RegexAst;
+use llguidance::regex_to_lark;
+use ruminate_models::Tokenizer;
+use serde_json::{Map, Value, json};
+
+use super::bundle::{Bundle, Problem, Tally, UNENFORCEABLE, check_width, combine, is_enforceable};
+use super::spec::{Callable, Form, Spec};
+use crate::chat::parser::{Binding, Tag};
+use crate::chat::schema::{Branch, Resolver, Types};
+use crate::{CallSyntax, Error, Grammar, Result};
+
+/// For resolving one tool's schema.
+const SCHEMA_STEPS: usize = 1_000_000;
+/// The arguments of a tool that is not strict.
+static ANY_ARGUMENTS: LazyLock<Value> = LazyLock::new(|| json!({"additionalProperties": true}));
+
+pub struct Written {
+    pub grammar: TopLevelGrammar,
+    pub bytes: usize,
+    pub passed_over: Vec<String>,
+    pub contradiction: Option<String>,
+}
+
+pub fn write(spec: &Spec, tokenizer: &Tokenizer, syntax: CallSyntax) -> Result<Written> {
+    let mut writer = Writer { tokenizer, syntax, rules: Vec::new(), tally: Tally::default() };
+    let mut passed_over = Vec::new();
+    let mut choices = Vec::new();
+    if let Some(form) = &spec.form {
+        choices.push(writer.form(form).map_err(|problem| refusal(spec.param(), None, &problem))?);
+        passed_over.extend(writer.take_passed_over("the response schema"));
+    }
+    let mut calls = Vec::new();
+    for callable in &spec.tools {
+        let name = callable.tool.name();
+        calls.push(writer.call(callable).map_err(|problem| refusal("tools", Some(name), &problem))?);
+        passed_over.extend(writer.take_passed_over(&format!("tool `{name}`")));
+    }
+    if !calls.is_empty() {
+        choices.push(writer.blocks(&calls, spec).map_err(|problem| refusal("tools", None, &problem))?);
+    }
+    let gap = if spec.binding == Binding::Answer { "GAP? " } else { "" };
+    let source =
+        format!("start: {gap}({})\nGAP: /\\n{{1,2}}/\n{}", choices.join(" | "), writer.rules.join("\n"));
+    let mut bytes = source.len();
+    let mut grammar = TopLevelGrammar::from_lark(source);
+    if let Some(Form::Grammar(Grammar::Lark(source))) = &spec.form {
+        let name = Some("answer".to_owned());
+        grammar.grammars.push(GrammarWithLexer { name, ..GrammarWithLexer::from_lark(source.clone()) });
+        bytes += source.len();
+    }
+    Ok(Written { grammar, bytes, passed_over, contradiction: writer.tally.contradiction })
+}
+
+pub fn refusal(param: &str, tool: Option<&str>, problem: &str) -> Error {
+    let subject = tool.map(|name| format!("has a tool `{name}` whose schema ")).unwrap_or_default();
+    Error::invalid(param, format_args!("{subject}cannot be enforced: {problem}"))
+}
+
+fn quoted(text: &str) -> String {
+    Value::from(text).to_string()
+}
+
+fn either(options: &[String]) -> String {
+    format!("({})", options.join(" | "))
+}
+
+fn branches<'a>(resolver: &Resolver<'a>, schemas: &[&'a Value]) -> Result<Vec<Branch<'a>>, Problem> {
+    let problem = "its `$ref`s, `anyOf`s and `oneOf`s combine in too many ways; flatten it";
+    resolver.branches(schemas).ok_or_else(|| problem.to_owned())
+}
+
+/// A branch's keys in their order, each with whether it is required.
+fn arguments<'a>(branch: &Branch<'a>) -> Result<Vec<(&'a str, bool)>, Problem> {
+    let required: HashSet<_> = branch.required().collect();
+    let mut seen = HashSet::new();
+    let keys = branch.keys().filter(|key| seen.insert(*key));
+    let arguments: Vec<_> = keys.map(|key| (key, required.contains(key))).collect();
+    check_width(arguments.len())?;
+    Ok(arguments)
+}
+
+/// Each method adds rules, and returns an expression for them.
+struct Writer<'a> {
+    tokenizer: &'a Tokenizer,
+    syntax: CallSyntax,
+    rules: Vec<String>,
+    tally: Tally,
+}
+
+impl Writer<'_> {
+    fn take_passed_over(&mut self, place: &str) -> Vec<String> {
+        let keywords = std::mem::take(&mut self.tally.passed_over);
+        keywords.into_iter().map(|keyword| format!("`{keyword}` in {place}")).collect()
+    }
+
+    fn define(&mut self, letter: char, attributes: &str, body: &str) -> Result<String, Problem> {
+        self.tally.spend(body.len())?;
+        let name = format!("{letter}{}", self.rules.len());
+        self.rules.push(format!("{name}{attributes}: {body}"));
+        Ok(name)
+    }
+
+    fn rule(&mut self, body: &str) -> Result<String, Problem> {
+        self.define('r', "", body)
+    }
+
+    fn terminal(&mut self, body: &str) -> Result<String, Problem> {
+        self.define('T', "", body)
+    }
+
+    fn token(&self, tag: Tag) -> Option<u32> {
+        self.tokenizer.added_id(self.syntax.spelling(tag))
+    }
+
+    /// A tag as the parser obeys it: its own token, if it has one.
+    fn tag(&self, tag: Tag) -> String {
+        self.tag_after("", tag)
+    }
+
+    fn tag_after(&self, text: &str, tag: Tag) -> String {
+        match self.token(tag) {
+            Some(id) if text.is_empty() => format!("<[{id}]>"),
+            Some(id) => format!("{} <[{id}]>", quoted(text)),
+            None => quoted(&[text, self.syntax.spelling(tag)].concat()),
+        }
+    }
+
+    fn form(&mut self, form: &Form) -> Result<String, Problem> {
+        match form {
+            Form::Schema(schema) => {
+                let resolver = Resolver::new(schema, SCHEMA_STEPS);
+                let mut bundle = Bundle::new(&resolver, &mut self.tally);
+                let copy = bundle.copy(schema)?;
+                let json = bundle.finish(copy);
+                self.rule(&json)
+            }
+            Form::Grammar(Grammar::Regex(regex)) => self.terminal(&format!("/{}/", regex_to_lark(regex, ""))),
+            Form::Grammar(Grammar::Choice(texts)) => {
+                self.terminal(&either(&texts.iter().map(|text| quoted(text)).collect::<Vec<_>>()))
+            }
+            Form::Grammar(Grammar::Lark(_)) => self.rule("@answer"),
+        }
+    }
+
+    /// Where only calls are bound, the grammar starts after a block's opening tag and ends with that block.
+    fn blocks(&mut self, calls: &[String], spec: &Spec) -> Result<String, Problem> {
+        let call = self.rule(&either(calls))?;
+        let open = self.tag(Tag::Open);
+        let close = self.tag(Tag::Close);
+        let holds_several = self.syntax == CallSyntax::Invoke && !spec.is_single;
+        let body = format!("{call}{} {close}", if holds_several { "+" } else { "" });
+        Ok(match spec.binding {
+            Binding::Answer if spec.is_single || holds_several => format!("{open} {body}"),
+            Binding::Answer => format!("{open} {body} (GAP? {open} {body})*"),
+            _ => body,
+        })
+    }
+
+    fn call(&mut self, callable: &Callable) -> Result<String, Problem> {
+        let schema = if callable.is_strict { callable.tool.parameters() } else { &ANY_ARGUMENTS };
+        let resolver = Resolver::new(schema, SCHEMA_STEPS);
+        let mut objects = branches(&resolver, &[schema])?;
+        objects.retain(|branch| branch.types().has(Types::OBJECT));
+        if objects.is_empty() {
+            return Err("its `type` must admit an object".into());
+        }
+        for object in &objects {
+            self.pass_over_all(object, &["patternProperties", "minProperties", "maxProperties"]);
+            self.pass_over_all(object, &UNENFORCEABLE);
+        }
+        let name = callable.tool.name();
+        if self.syntax == CallSyntax::Json {
+            let head = quoted(&format!("\n{{\"name\": {}, \"arguments\": ", quoted(name)));
+            return Ok(format!("{head} {} {}", self.json_arguments(&objects, &resolver)?, quoted("}\n")));
+        }
+        let lists = objects.iter().map(|object| self.tagged_arguments(object, &resolver));
+        let arguments = either(&lists.collect::<Result<Vec<_>, _>>()?);
+        if self.syntax == CallSyntax::Glm {
+            return Ok(format!("{} GAP? {arguments}", quoted(name)));
+        }
+        let head = self.element(Tag::Call, &quoted(name), "\n");
+        Ok(format!(r#""\n"? {head} {arguments} {} "\n""#, self.tag(Tag::CallEnd)))
+    }
+
+    fn pass_over_all(&mut self, branch: &Branch, keywords: &[&str]) {
+        for keyword in keywords {
+            if branch.parts.iter().any(|part| part.get(keyword).is_some()) {
+                self.tally.pass_over(keyword);
+            }
+        }
+    }
+
+    /// An opening tag with a name in it, and the text that follows.
+    fn element(&self, tag: Tag, name: &str, after: &str) -> String {
+        let tag = self.tag(tag);
+        match self.syntax {
+            CallSyntax::Invoke => format!(r#"{tag} "\"" {name} {}"#, quoted(&format!("\">{after}"))),
+            _ => format!(r#"{tag} {name} ">\n""#),
+        }
+    }
+
+    /// A call has no other keys than the declared ones, unless its schema says so.
+    fn json_arguments<'a>(
+        &mut self,
+        objects: &[Branch<'a>],
+        resolver: &Resolver<'a>,
+    ) -> Result<String, Problem> {
+        let mut bundle = Bundle::new(resolver, &mut self.tally);
+        let mut copies = Vec::new();
+        for object in objects {
+            let mut properties = Map::new();
+            let mut required = Vec::new();
+            for (key, is_required) in arguments(object)? {
+                properties.insert(key.to_owned(), bundle.copy_all_of(&object.property(key))?);
+                required.extend(is_required.then_some(key));
+            }
+            let others = object.other_properties();
+            let others = if others.is_empty() { Value::Bool(false) } else { bundle.copy_all_of(&others)? };
+            copies.push(json!({
+                "type": "object",
+                "properties": properties,
+                "required": required,
+                "additionalProperties": others,
+            }));
+        }
+        let json = bundle.finish(combine("anyOf", copies));
+        self.rule(&json)
+    }
+
+    fn tagged_arguments<'a>(
+        &mut self,
+        object: &Branch<'a>,
+        resolver: &Resolver<'a>,
+    ) -> Result<String, Problem> {
+        let mut list = vec![quoted("")];
+        let mut keys = Vec::new();
+        for (key, is_required) in arguments(object)? {
+            match self.argument(&quoted(key), &object.property(key), resolver)? {
+                Some(argument) if is_required => list.push(argument),
+                Some(argument) => list.push(argument + "?"),
+                None if is_required => return Err(format!("`{key}` is `required`, but admits no value")),
+                None => {}
+            }
+            keys.push(quoted(key));
+        }
+        let others = object.other_properties();
+        if !others.is_empty() {
+            let taken = if keys.is_empty() { String::new() } else { format!(" & ~{}", either(&keys)) };
+            let key = self.terminal(&format!(r#"/[^<>"`\s]{{1,100}}/{taken}"#))?;
+            list.extend(self.argument(&key, &others, resolver)?.map(|argument| argument + "*"));
+        }
+        self.rule(&list.join(" "))
+    }
+
+    /// `None` if the schemas admit no value.
+    fn argument<'a>(
+        &mut self,
+        key: &str,
+        schemas: &[&'a Value],
+        resolver: &Resolver<'a>,
+    ) -> Result<Option<String>, Problem> {
+        let values = self.values(&branches(resolver, schemas)?, resolver)?;
+        if values.is_empty() {
+            return Ok(None);
+        }
+        let value = either(&values);
+        let body = if self.syntax == CallSyntax::Glm {
+            let [open, close, start] = [Tag::Key, Tag::KeyEnd, Tag::Value].map(|tag| self.tag(tag));
+            format!("{open} {key} {close} GAP? {start} {value} GAP?")
+        } else {
+            format!(r#"{} {value} "\n""#, self.element(Tag::Key, key, ""))
+        };
+        self.rule(&body).map(Some)
+    }
+
+    /// The forms of a value, each with its closing tag. Strings are written raw, and all else as JSON.
+    fn values<'a>(
+        &mut self,
+        branches: &[Branch<'a>],
+        resolver: &Resolver<'a>,
+    ) -> Result<Vec<String>, Problem> {
+        let layout = if self.syntax == CallSyntax::Function { "\n" } else { "" };
+        let end = self.tag_after(layout, Tag::ValueEnd);
+        let mut options = Vec::new();
+        let mut literals = Vec::new();
+        let mut typed = Vec::new();
+        for branch in branches {
+            let types = branch.types();
+            if let Some(values) = branch.values() {
+                let spell = |value: &Value| value.as_str().map_or_else(|| quoted(&value.to_string()), quoted);
+                literals.extend(values.into_iter().map(spell));
+            } else if types.has(Types::STRING) {
+                let limits = self.string_limits(branch);
+                if limits.is_empty() {
+                    return Ok(vec![self.any_text()?]);
+                }
+                options.push(self.limited_text(limits, &end)?);
+                literals.extend(types.has(Types::NULL).then(|| quoted("null")));
+            } else if types != Types::NONE {
+                typed.push(branch);
+            }
+        }
+        if !literals.is_empty() {
+            options.push(format!("{} {end}", self.terminal(&either(&literals))?));
+        }
+        if !typed.is_empty() {
+            let mut bundle = Bundle::new(resolver, &mut self.tally);
+            let copies = typed.iter().map(|branch| bundle.copy_branch(branch)).collect::<Result<_, _>>()?;
+            let json = bundle.finish(combine("anyOf", copies));
+            options.push(format!("{} {end}", self.rule(&json)?));
+        }
+        Ok(options)
+    }
+
+    /// Regular expressions that a raw string must all match.
+    fn string_limits(&mut self, branch: &Branch) -> Vec<String> {
+        self.pass_over_all(branch, &["format", "not"]);
+        let mut limits = Vec::new();
+        for part in &branch.parts {
+            let length = |keyword: &str| part[keyword].as_u64().filter(|&length| length <= 1 << 24);
+            limits.extend(length("minLength").map(|least| format!("/(?s:.{{{least},}})/")));
+            limits.extend(length("maxLength").map(|most| format!("/(?s:.{{0,{most}}})/")));
+            if let Some(pattern) = part["pattern"].as_str() {
+                match whole_match(pattern) {
+                    Some(regex) => limits.push(format!("/{regex}/")),
+                    None => self.tally.pass_over("pattern"),
+                }
+            }
+        }
+        limits
+    }
+
+    fn any_text(&mut self) -> Result<String, Problem> {
+        let end = self.tag(Tag::ValueEnd);
+        match self.token(Tag::ValueEnd) {
+            Some(_) => Ok(format!("/(?s:.+)/? {end}")),
+            None => self.define('r', "[lazy]", &format!("/(?s:.*)/ {end}")),
+        }
+    }
+
+    fn limited_text(&mut self, mut limits: Vec<String>, end: &str) -> Result<String, Problem> {
+        if self.token(Tag::ValueEnd).is_some() {
+            return Ok(format!("{} {end}", self.terminal(&limits.join(" & "))?));
+        }
+        let tag = regex_to_lark(self.syntax.spelling(Tag::ValueEnd), "");
+        limits.push(format!("~/(?s:.*){tag}(?s:.*)/"));
+        let text = self.terminal(&limits.join(" & "))?;
+        self.define('r', "[lazy]", &format!("{text} {end}"))
+    }
+}
+
+/// A regular expression for whole texts in which `pattern` is found, if a grammar can hold it.
+fn whole_match(pattern: &str) -> Option<String> {
+    const ANY: &str = "(?s:.*)";
+    let (before, pattern) = pattern.strip_prefix('^').map_or((ANY, pattern), |rest| ("", rest));
+    let unanchored = pattern.strip_suffix('$').filter(|rest| !rest.ends_with('\\'));
+    let (pattern, after) = unanchored.map_or((pattern, ANY), |rest| (rest, ""));
+    let regex = regex_to_lark(&format!("{before}(?:{pattern}){after}"), "dw");
+    is_enforceable(RegexAst::Regex(regex.clone())).then_some(regex)
+}

@@ -1,0 +1,270 @@
+//! What a model says, as a client of the server gets it: streamed and whole, in every chat format.
+
+use serde_json::{Value, json};
+
+use crate::dialogue::{CHAT, Dialogue, ask, cached, count, message};
+use crate::puppet::{FUNCTION, saying};
+use crate::server::{Server, wait_for};
+
+pub const FORMATS: [&str; 5] = ["glm-4.7", "glm-4.5", "qwen3", "minimax-m2", FUNCTION];
+
+pub fn function(name: &str, parameters: Value) -> Value {
+    json!({"type": "function", "function": {"name": name, "parameters": parameters}})
+}
+
+fn kit() -> Value {
+    let string = json!({"type": "string"});
+    let maybe = json!({"anyOf": [string, {"type": "null"}]});
+    json!([
+        function("ls", json!({"properties": {"path": string}})),
+        function("ping", json!({})),
+        function("write", json!({"properties": {"path": string, "text": string}})),
+        function("note", json!({"properties": {"text": string, "maybe": maybe}})),
+    ])
+}
+
+/// Some reasoning, from where the format's prompt leaves off.
+pub fn thinking(format: &str, reasoning: &str) -> String {
+    let opening = if matches!(format, "glm-4.5" | "qwen3") { "<think>" } else { "" };
+    format!("{opening}{reasoning}")
+}
+
+pub fn thought(format: &str) -> String {
+    thinking(format, "hm</think>")
+}
+
+/// A call with string arguments, as the format writes it.
+pub fn call(format: &str, name: &str, arguments: &[(&str, &str)]) -> String {
+    let argument = |&(key, value): &(&str, &str)| match format {
+        "glm-4.7" => format!("<arg_key>{key}</arg_key><arg_value>{value}</arg_value>"),
+        "glm-4.5" => format!("<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n"),
+        "qwen3" => format!("\"{key}\": \"¦{value}¦\""),
+        "minimax-m2" => format!("<parameter name=\"{key}\">¦{value}¦</parameter>\n"),
+        _ => format!("<parameter={key}>\n¦{value}¦\n</parameter>\n"),
+    };
+    let list =
+        arguments.iter().map(argument).collect::<Vec<_>>().join(if format == "qwen3" { ", " } else { "" });
+    match format {
+        "glm-4.7" => format!("<tool_call>{name}{list}</tool_call>"),
+        "glm-4.5" => format!("<tool_call>{name}\n{list}</tool_call>"),
+        "qwen3" => format!("<tool_call>\n{{\"name\": \"{name}\", \"arguments\": {{{list}}}}}\n</tool_call>"),
+        "minimax-m2" => {
+            format!("<minimax:tool_call>\n<invoke name=\"{name}\">\n{list}</invoke>\n</minimax:tool_call>")
+        }
+        _ => format!("<tool_call>\n<function={name}>\n{list}</function>\n</tool_call>"),
+    }
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Heard {
+    pub reasoning: String,
+    pub content: String,
+    /// The name and arguments of each call that a client could run.
+    pub calls: Vec<(String, Value)>,
+}
+
+/// Joins a whole reply's message, or a stream's deltas.
+pub fn join<'a>(deltas: impl IntoIterator<Item = &'a Value>) -> Heard {
+    let mut heard = Heard::default();
+    let mut calls: Vec<(String, String)> = Vec::new();
+    for delta in deltas {
+        heard.reasoning += delta["reasoning_content"].as_str().unwrap_or_default();
+        heard.content += delta["content"].as_str().unwrap_or_default();
+        for call in delta["tool_calls"].as_array().into_iter().flatten() {
+            if let Some(name) = call["function"]["name"].as_str() {
+                calls.push((name.into(), String::new()));
+            }
+            calls.last_mut().unwrap().1 += call["function"]["arguments"].as_str().unwrap();
+        }
+    }
+    let whole = calls.into_iter().filter_map(|(name, json)| Some((name, serde_json::from_str(&json).ok()?)));
+    Heard { calls: whole.collect(), ..heard }
+}
+
+/// The reply to a request with these fields. The stream must agree with it.
+#[track_caller]
+pub fn hear(server: &Server, fields: Value) -> Heard {
+    let request = ask("Hi", fields);
+    let reply = server.post(CHAT, &request);
+    let whole = join([message(&reply)]);
+    let chunks: Vec<Value> = server.stream(CHAT, request).collect();
+    assert_eq!(join(chunks.iter().map(|chunk| &chunk["choices"][0]["delta"])), whole);
+    assert!(!whole.calls.is_empty() || reply["choices"][0]["finish_reason"] != "tool_calls");
+    whole
+}
+
+#[track_caller]
+fn hear_with_kit(script: &str, format: &str) -> Heard {
+    hear(&saying(script, format), json!({"tools": kit()}))
+}
+
+pub fn calls(list: &[(&str, Value)]) -> Vec<(String, Value)> {
+    list.iter().map(|(name, arguments)| (name.to_string(), arguments.clone())).collect()
+}
+
+#[test]
+fn calls_are_read_in_every_format() {
+    for format in FORMATS {
+        let write = call(format, "write", &[("path", "a"), ("text", "b")]);
+        let script = thought(format) + &write + &call(format, "ls", &[("path", "a")]);
+        let calls = calls(&[("write", json!({"path": "a", "text": "b"})), ("ls", json!({"path": "a"}))]);
+        assert_eq!(
+            hear_with_kit(&script, format),
+            Heard { reasoning: "hm".into(), content: String::new(), calls }
+        );
+    }
+}
+
+#[test]
+fn a_string_stays_a_string_whatever_it_looks_like() {
+    let values =
+        [r#"{"a": 1}"#, "[1]", "\"hi\"", "007", "true", "12", r#"x = "</arg_value>"; y = "</tool_call>""#];
+    for value in values {
+        let script = thought("glm-4.7") + &call("glm-4.7", "note", &[("text", value), ("maybe", value)]);
+        let expected = calls(&[("note", json!({"text": value, "maybe": value}))]);
+        assert_eq!(hear_with_kit(&script, "glm-4.7").calls, expected);
+    }
+}
+
+#[test]
+fn slips_with_one_reading_are_repaired() {
+    let listed = ("ls", json!({"path": "a"}));
+    let xml = "<parameter>\n  <x/>\n</parameter>";
+    for (format, script, expected) in [
+        (
+            "glm-4.7",
+            "<tool_call>ping</arg_value></tool_call>\
+             <tool_call>ls<arg_key>path</arg_key>a</arg_value></tool_call>\
+             <tool_call>lspath</arg_key><arg_value>a</arg_value></tool_call>\
+             <tool_call>ls path</arg_key><arg_value>a</arg_value></tool_call>\
+             <tool_call>write<arg_key>path</arg_key><arg_value>a<arg_key>text</arg_key><arg_value>b</arg_value></tool_call>\
+             <tool_call>ls<arg_key>path</arg_key><arg_value>a</arg_value>"
+                .to_owned(),
+            vec![
+                ("ping", json!({})),
+                listed.clone(),
+                listed.clone(),
+                listed.clone(),
+                ("write", json!({"path": "a", "text": "b"})),
+                listed.clone(),
+            ],
+        ),
+        (
+            "qwen3",
+            call("qwen3", "note", &[("text", "one\ntwo")]) + &call("qwen3", "ls", &[("path", "a")]).replace("}}", "}"),
+            vec![("note", json!({"text": "one\ntwo"})), listed.clone()],
+        ),
+        ("minimax-m2", call("minimax-m2", "note", &[("text", xml)]), vec![("note", json!({"text": xml}))]),
+        (FUNCTION, call(FUNCTION, "ls", &[("path", "a")]).replace("<tool_call>", ""), vec![listed.clone()]),
+    ] {
+        let heard = hear_with_kit(&(thought(format) + &script), format);
+        assert_eq!((heard.content.as_str(), heard.calls), ("", calls(&expected)), "{format}");
+    }
+}
+
+/// A call in which the model ends its turn halfway through a value.
+fn unfinished(format: &str) -> String {
+    let whole = call(format, "write", &[("path", "a"), ("text", "first half|")]);
+    whole.split('|').next().unwrap().to_owned()
+}
+
+#[test]
+fn a_broken_call_comes_back_as_text_with_a_log_line() {
+    for format in FORMATS {
+        let server = saying(&(thought(format) + &unfinished(format)), format);
+        let heard = hear(&server, json!({"tools": kit()}));
+        assert_eq!((heard.content, heard.calls), (unfinished(format).replace('¦', ""), vec![]));
+        wait_for("the log line", || server.log().contains("came back as text: 1"));
+    }
+}
+
+#[test]
+fn a_call_that_the_limit_cuts_off_at_any_token_is_no_call() {
+    let server = saying(
+        "hm</think><tool_call>wri¦te<arg_key>path</arg_key><arg_value>a</arg_value></tool_call>",
+        "glm-4.7",
+    );
+    // The first token is a cue, and the thirteenth closes the call.
+    for limit in 4..13 {
+        let heard = hear(&server, json!({"tools": kit(), "max_tokens": limit}));
+        assert!(heard.calls.is_empty() && heard.content.starts_with("<tool_call>"), "{heard:?}");
+    }
+    assert_eq!(hear(&server, json!({"tools": kit(), "max_tokens": 13})).calls.len(), 1);
+}
+
+#[test]
+fn a_call_in_the_reasoning_runs_only_if_the_turn_ends_with_it() {
+    for format in FORMATS {
+        let draft = call(format, "write", &[("path", "a")]);
+        let mused =
+            hear_with_kit(&thinking(format, &format!("I could {draft} but no.</think>Shall I?")), format);
+        let reasoning = format!("I could {} but no.", draft.replace('¦', ""));
+        assert_eq!(mused, Heard { reasoning, content: "Shall I?".into(), calls: vec![] });
+        let meant = hear_with_kit(&thinking(format, &format!("need it{draft}")), format);
+        assert_eq!(meant.calls, calls(&[("write", json!({"path": "a"}))]));
+    }
+}
+
+#[test]
+fn markup_that_is_spelled_or_quoted_is_text() {
+    let ping = "<tool_call>ping</tool_call>";
+    for (script, reasoning, content, calls) in [
+        (format!("strip </th¦ink> first</think>{ping}"), "strip </think> first", "", 1),
+        (format!("strip `</think>` first</think>{ping}"), "strip `</think>` first", "", 1),
+        ("use <tool_call> tags</think>Done.".into(), "use <tool_call> tags", "Done.", 0),
+        ("</think><tool¦_call>ping</tool¦_call>".into(), "", ping, 0),
+        ("</think>Say `<tool_call>rm</tool_call>`.".into(), "", "Say `<tool_call>rm</tool_call>`.", 0),
+        (
+            "</think><read_file><path>a</path></read_file>".into(),
+            "",
+            "<read_file><path>a</path></read_file>",
+            0,
+        ),
+    ] {
+        let heard = hear_with_kit(&script, "glm-4.7");
+        assert_eq!((&*heard.reasoning, &*heard.content, heard.calls.len()), (reasoning, content, calls));
+    }
+}
+
+#[test]
+fn reasoning_streams_token_by_token() {
+    let server = saying("a¦b</think>c", "glm-4.7");
+    let chunks = server.stream(CHAT, ask("Hi", json!({"tools": kit()})));
+    let deltas: Vec<Value> =
+        chunks.skip(1).take(3).map(|chunk| chunk["choices"][0]["delta"].clone()).collect();
+    assert_eq!(
+        deltas,
+        [json!({"reasoning_content": "a"}), json!({"reasoning_content": "b"}), json!({"content": "c"})]
+    );
+}
+
+#[test]
+fn the_next_request_finds_a_repaired_or_broken_call_in_the_cache() {
+    for format in FORMATS {
+        let whole = call(format, "ls", &[("path", "a")]);
+        let unclosed = whole[..whole.rfind("</").unwrap()].to_owned();
+        for (script, calls) in [(unclosed, 1), (unfinished(format), 0)] {
+            let server = saying(&(thought(format) + &script), format);
+            let mut dialogue = Dialogue::new(json!({"tools": kit(), "clear_thinking": false}));
+            let first = dialogue.say(&server, "Hi");
+            assert_eq!(dialogue.run_tools("ok"), calls, "{format}: {first}");
+            dialogue.0["max_tokens"] = 1.into();
+            let second = if calls == 0 { dialogue.say(&server, "Again") } else { dialogue.go_on(&server) };
+            // All but the stop token, which was never computed.
+            assert_eq!(cached(&second), count(&first["usage"]["total_tokens"]) - 1, "{format}: {second}");
+        }
+    }
+}
+
+#[test]
+fn a_client_that_keeps_a_broken_call_from_the_stream_hits_the_cache_too() {
+    let script = unfinished("glm-4.7");
+    let server = saying(&format!("hm</think>{script}"), "glm-4.7");
+    let mut dialogue = Dialogue::new(json!({"tools": kit()}));
+    let first = dialogue.say(&server, "Hi");
+    let function = json!({"name": "write", "arguments": r#"{"path":"a","text":"first half"#});
+    dialogue.messages()[1]["tool_calls"] = json!([{"id": "c", "type": "function", "function": function}]);
+    dialogue.run_tools("not valid JSON");
+    dialogue.0["max_tokens"] = 1.into();
+    assert_eq!(cached(&dialogue.go_on(&server)), count(&first["usage"]["total_tokens"]) - 1);
+}
