@@ -48,11 +48,12 @@ impl Runtime {
         sizing::check(options, checkpoint.max_positions())?;
         let template = Template::choose(&checkpoint, options.chat_template.as_deref())?;
         let mut load = LoadOptions::default();
-        (load.quantize, load.cpu_moe) = (options.quantize, options.cpu_moe);
+        load.quantize = options.quantize;
+        load.cpu_moe = options.cpu_moe;
         let weights = Model::load(&checkpoint, &backend, load).map_err(Error::load)?;
 
-        let (available, page_bytes) =
-            (backend.available_memory().map_err(Error::load)?, weights.page_bytes());
+        let available = backend.available_memory().map_err(Error::load)?;
+        let page_bytes = weights.page_bytes();
         let memory = Memory { available, page_bytes, is_dedicated: backend.device().is_cuda() };
         let (context_length, cache_pages) = sizing::choose(options, checkpoint.max_positions(), &memory)?;
         let info = Info {
@@ -89,12 +90,10 @@ impl Runtime {
         let settings = format!("{KV_LAYOUT_VERSION} {}", load.kv_identity(&backend));
         let vocabulary =
             Arc::new(Vocabulary::new(checkpoint.tokenizer.clone(), &checkpoint.stop_tokens, &template));
-        let (encoder, ledger) =
-            (Encoder::new(checkpoint.tokenizer.clone(), context_length)?, Ledger::new(disk.clone()));
         let renderer = Renderer {
             template,
-            encoder,
-            ledger,
+            encoder: Encoder::new(checkpoint.tokenizer.clone(), context_length)?,
+            ledger: Ledger::new(disk.clone()),
             mode,
             replay: options.replay,
             restore_reasoning: options.restore_reasoning,

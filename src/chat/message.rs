@@ -106,7 +106,10 @@ impl ToolCall {
 
 /// A function that the model may call.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Tool(Arc<Value>);
+pub struct Tool {
+    definition: Arc<Value>,
+    is_listed: bool,
+}
 
 impl Tool {
     /// `parameters` is the JSON Schema of its arguments.
@@ -117,26 +120,37 @@ impl Tool {
 
     /// From OpenAI's `{"type": "function", "function": {…}}`, which reaches the template as it is.
     pub fn from_definition(definition: Value) -> Self {
-        Self(Arc::new(definition))
+        Self { definition: Arc::new(definition), is_listed: true }
+    }
+
+    /// The same tool, left out of the prompt's list, for one whose definition is in the history as the result
+    /// of a search. It may be called, and adding it to a conversation keeps the cache.
+    pub fn unlisted(self) -> Self {
+        Self { is_listed: false, ..self }
+    }
+
+    /// Whether the prompt lists it.
+    pub fn is_listed(&self) -> bool {
+        self.is_listed
     }
 
     /// Its name.
     pub fn name(&self) -> &str {
-        self.0["function"]["name"].as_str().unwrap_or_default()
+        self.definition["function"]["name"].as_str().unwrap_or_default()
     }
 
     /// Whether its definition has `"strict": true`. A grammar then holds its calls to their schema.
     pub fn is_strict(&self) -> bool {
-        self.0["function"]["strict"] == true
+        self.definition["function"]["strict"] == true
     }
 
     /// The JSON Schema of its arguments, or null if it has none.
     pub fn parameters(&self) -> &Value {
-        &self.0["function"]["parameters"]
+        &self.definition["function"]["parameters"]
     }
 
     /// The whole of it, in OpenAI's form.
     pub fn definition(&self) -> &Value {
-        &self.0
+        &self.definition
     }
 }

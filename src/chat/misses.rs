@@ -65,7 +65,8 @@ impl Trace {
         let mark = |(index, message): (usize, _)| {
             Mark::new(message, &conversation.names[index].visible, index >= kept_from)
         };
-        let tools: String = request.tools.iter().map(|tool| tool.definition().to_string()).collect();
+        let listed = request.tools.iter().filter(|tool| tool.is_listed());
+        let tools: String = listed.map(|tool| tool.definition().to_string()).collect();
         let marks = request.messages.iter().enumerate().map(mark).collect();
         Self {
             root: conversation.root,

@@ -240,8 +240,9 @@ impl Renderer {
         let request = &conversation.request;
         let mut context = self.encoder.defuse_json(&request.template_variables.clone().into());
         context["messages"] = messages.into();
-        let tools = request.tools.iter().map(|tool| self.encoder.defuse_json(tool.definition()));
-        context["tools"] = if request.tools.is_empty() { Value::Null } else { tools.collect() };
+        let tools = request.tools.iter().filter(|tool| tool.is_listed());
+        let tools: Vec<Value> = tools.map(|tool| self.encoder.defuse_json(tool.definition())).collect();
+        context["tools"] = if tools.is_empty() { Value::Null } else { tools.into() };
         context["add_generation_prompt"] = add_generation_prompt.into();
         context["clear_thinking"] = (conversation.mode == ThinkingMode::Interleaved).into();
         context["preserve_thinking"] = (conversation.mode == ThinkingMode::Preserved).into();

@@ -73,7 +73,7 @@ impl Blocks {
                 self.open(&mut steps);
                 self.close(true, &mut steps);
             }
-            (Event::Done(_), _) => self.interrupt(&mut steps),
+            (Event::CallBroken | Event::Done(_), _) => self.interrupt(&mut steps),
             _ => {}
         }
         steps
@@ -107,7 +107,7 @@ impl Blocks {
         }
     }
 
-    /// Ends the current block because something else follows, which breaks a call.
+    /// Ends the current block. A call that ends in this way is broken.
     fn interrupt(&mut self, steps: &mut Vec<Step>) {
         let is_call = matches!(self.current, Some(Block { kind: Kind::Call(_), .. }));
         self.has_broken_call |= is_call;

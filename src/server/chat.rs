@@ -139,7 +139,7 @@ impl Choice {
             RawValue::NULL.to_owned()
         } else {
             let list = raw(&std::mem::take(&mut self.logprobs));
-            extended(&Value::Null, &[("content", &list)])
+            extended(&json!({}), &[("content", &list)])
         };
         let fields = json!({"index": self.index, key: body, "finish_reason": finish_reason});
         extended(&fields, &[("logprobs", &logprobs)])

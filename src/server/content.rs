@@ -96,7 +96,11 @@ pub fn system_text(content: &Field, separator: &str) -> Result<Option<String>> {
 pub fn unreadable(content: &Field) -> Option<ApiError> {
     content.one_or_more().iter().find_map(|field| {
         let Ok(Part::Attachment(kind)) = part(field) else { return None };
-        let fix = "this model reads text only, not an image, audio or a file; leave it out";
+        let fix = match kind.as_str() {
+            // For these words Claude Code drops the file. For any others it sends it again in every request.
+            "document" => "this model does not support PDF input; send its text",
+            _ => "this model reads text only, not an image, audio or a file; leave it out",
+        };
         let error = field.invalid(format_args!("is of type {kind:?}, but {fix}"));
         Some(if is_image(&kind) { ApiError { code: IMAGE_IS_UNREADABLE, ..error } } else { error })
     })

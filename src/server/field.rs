@@ -44,6 +44,13 @@ pub struct Warning {
     message: String,
 }
 
+impl Warning {
+    /// For a keyword that a grammar passed over, named with its place.
+    pub fn unenforced(keyword: &str) -> Self {
+        Self { param: "schema".into(), message: format!("{keyword} is not enforced") }
+    }
+}
+
 /// What was learnt while one body was read.
 #[derive(Default)]
 pub struct Notes {

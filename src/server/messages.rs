@@ -134,7 +134,10 @@ pub fn message(field: &Field) -> Result<Vec<Message>> {
 
 /// An assistant message, or any other, in the form that is sent back.
 pub fn to_json(message: &Message) -> Value {
-    let call = |call: &ToolCall| json!({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}});
+    let call = |call: &ToolCall| {
+        let function = json!({"name": call.name, "arguments": call.arguments});
+        json!({"id": call.id, "type": "function", "function": function})
+    };
     let calls: Vec<Value> = message.tool_calls.iter().map(call).collect();
     let is_calls_only = !calls.is_empty() && message.content.is_empty();
     let mut json = without_nulls(json!({

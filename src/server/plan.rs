@@ -3,17 +3,16 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use serde_json::Value;
-
 use super::app::App;
 use super::error::Result;
 use super::field::Field;
+use super::json::Raw;
 use super::protocol::Protocol;
 use crate::{ChatRequest, Choices, CompletionRequest, Sampling};
 
 pub enum Plan {
     /// An answer that needs no model.
-    Json(Value),
+    Json(Raw),
     Replies(Work, Delivery),
 }
 

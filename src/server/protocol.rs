@@ -88,7 +88,10 @@ pub fn is_our_id(id: &str) -> bool {
 
 /// A token and its alternatives, as OpenAI's chat and Responses write them.
 pub fn logprob_json(token: &TokenLogprob) -> Raw {
-    let entry = |token: &TokenLogprob| json!({"token": String::from_utf8_lossy(&token.bytes), "logprob": token.logprob, "bytes": token.bytes});
+    let entry = |token: &TokenLogprob| {
+        let text = String::from_utf8_lossy(&token.bytes);
+        json!({"token": text, "logprob": token.logprob, "bytes": token.bytes})
+    };
     let alternatives: Vec<Value> = token.alternatives.iter().map(entry).collect();
     raw(&merged(entry(token), json!({"top_logprobs": alternatives})))
 }

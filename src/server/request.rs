@@ -20,7 +20,7 @@ pub struct Reading {
 }
 
 impl Reading {
-    /// `found_tools` are lists of tools that the history holds.
+    /// `found_tools` are the items of the history that hold `tools`.
     pub fn new(app: &App, body: &Field, history: History, found_tools: &[Field]) -> Result<Self> {
         let limits = &app.settings.limits;
         let mut request = ChatRequest::new(history.finish()?);
@@ -35,8 +35,8 @@ impl Reading {
 
         let mut toolbox = Toolbox::new(limits.max_tools);
         toolbox.add_all(&tools)?;
-        for list in found_tools {
-            toolbox.add_found(list)?;
+        for item in found_tools {
+            toolbox.add_found(item)?;
         }
         let choice = body.first_of(&["tool_choice", "function_call"]);
         request.tool_choice = toolbox.choice(&choice)?;

@@ -14,7 +14,7 @@ use tokio::time::{Instant, timeout_at};
 use super::app::App;
 use super::error::Result;
 use super::field::Warning;
-use super::json::{Raw, merged};
+use super::json::Raw;
 use super::plan::Delivery;
 use super::protocol::{Frames, Protocol};
 use crate::{Choices, Event, Reply, ReplyStream};
@@ -36,8 +36,14 @@ pub async fn deliver(
     let Delivery { mut protocol, is_streamed } = delivery;
     let mut frames = Frames::new(is_streamed);
     protocol.open(choices.prompt_tokens, &mut frames);
-    let report = if warnings.is_empty() { json!({}) } else { json!({"warnings": warnings}) };
-    let writer = Writer { app, events: Some(interleaved(choices.streams)), protocol, frames, report };
+    let writer = Writer {
+        app,
+        events: Some(interleaved(choices.streams)),
+        protocol,
+        frames,
+        warnings,
+        report: Value::Null,
+    };
     if is_streamed { Ok(writer.streamed()) } else { writer.whole().await }
 }
 
@@ -54,6 +60,8 @@ struct Writer {
     events: Option<Events>,
     protocol: Box<dyn Protocol>,
     frames: Frames,
+    warnings: Vec<Warning>,
+    /// Of the first choice, once that has ended.
     report: Value,
 }
 
@@ -101,7 +109,8 @@ impl Writer {
         if let Event::Done(reply) = &event {
             self.app.metrics.observe(reply);
             if choice == 0 {
-                self.report = merged(report(reply), self.report.take());
+                self.warnings.extend(reply.passed_over.iter().map(|keyword| Warning::unenforced(keyword)));
+                self.report = report(reply, &self.warnings);
             }
         }
         self.protocol.event(choice, event, &mut self.frames);
@@ -109,7 +118,7 @@ impl Writer {
 }
 
 /// What a reply reports on every protocol, beside its usage.
-fn report(reply: &Reply) -> Value {
+fn report(reply: &Reply, warnings: &[Warning]) -> Value {
     let usage = &reply.usage;
     let milliseconds = |time: Duration| time.as_micros() as f64 / 1e3;
     let timings = json!({
@@ -122,6 +131,9 @@ fn report(reply: &Reply) -> Value {
     let mut report = json!({"timings": timings, "thinking": reply.thinking});
     if let Some(miss) = &reply.cache_miss {
         report["cache_miss"] = json!(miss);
+    }
+    if !warnings.is_empty() {
+        report["warnings"] = json!(warnings);
     }
     report
 }

@@ -16,7 +16,7 @@ use super::error::{ApiError, Result};
 use super::field::{Field, Notes, Warning, log_warnings};
 use super::plan::Plan;
 use super::respond::{self, json_response};
-use super::{anthropic, chat, completions, json, responses, status, tokens, upload};
+use super::{anthropic, chat, completions, responses, status, tokens, upload};
 
 /// Reads a request. It may block, so it runs off the async threads.
 type Adapter = fn(&App, &Field) -> Result<Plan>;
@@ -79,7 +79,7 @@ async fn handle(app: Arc<App>, adapter: Adapter, body: Body) -> Result<Response>
     let shared = app.clone();
     let (plan, warnings) = app.lanes.choose(size, false).run(move || read(&shared, adapter, &body)).await??;
     let (work, delivery) = match plan {
-        Plan::Json(value) => return Ok(json_response(json::raw(&value))),
+        Plan::Json(answer) => return Ok(json_response(answer)),
         Plan::Replies(work, delivery) => (work, delivery),
     };
     log_warnings(&warnings);

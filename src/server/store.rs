@@ -28,7 +28,7 @@ impl Tenant {
 #[derive(Clone, Default)]
 pub struct Transcript {
     pub messages: Vec<Message>,
-    /// Lists of tools that its items held.
+    /// The items that held tools.
     pub found_tools: Vec<Value>,
 }
 

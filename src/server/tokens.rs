@@ -6,6 +6,7 @@ use super::app::App;
 use super::chat;
 use super::error::Result;
 use super::field::Field;
+use super::json::{extended, raw};
 use super::plan::Plan;
 
 fn ids(list: &Value) -> Option<Vec<u32>> {
@@ -24,7 +25,8 @@ pub fn tokenize(app: &App, body: &Field) -> Result<Plan> {
     let runtime = app.runtime()?;
     let answer = |tokens: &[u32], text: &str| {
         let context = runtime.context_length();
-        Plan::Json(json!({"count": tokens.len(), "max_model_len": context, "tokens": tokens, "prompt": text}))
+        let fields = json!({"count": tokens.len(), "max_model_len": context, "prompt": text});
+        Plan::Json(extended(&fields, &[("tokens", &raw(&tokens))]))
     };
     if body.get("messages").is_present() {
         let rendered = runtime.render(chat::read(app, body)?.request)?;
@@ -39,10 +41,10 @@ pub fn detokenize(app: &App, body: &Field) -> Result<Plan> {
     let field = body.get("tokens");
     let tokens = ids(field.value).ok_or_else(|| field.invalid("must be a list of token ids"))?;
     let text = app.runtime()?.detokenize(&tokens)?;
-    Ok(Plan::Json(json!({"prompt": text, "content": text})))
+    Ok(Plan::Json(raw(&json!({"prompt": text, "content": text}))))
 }
 
 pub fn render(app: &App, body: &Field) -> Result<Plan> {
     let rendered = app.runtime()?.render(chat::read(app, body)?.request)?;
-    Ok(Plan::Json(json!({"token_ids": rendered.tokens})))
+    Ok(Plan::Json(extended(&json!({}), &[("token_ids", &raw(&rendered.tokens))])))
 }

@@ -69,6 +69,12 @@ pub fn custom_input(arguments: &str) -> String {
     }
 }
 
+/// How the result of a search shows a tool that the prompt does not list.
+pub fn announcement(tool: &Tool) -> String {
+    format!("You may now call this function: {}", tool.definition()["function"])
+}
+
+/// A list of tools, or one.
 pub fn list(field: &Field) -> Result<Vec<Tool>> {
     let mut toolbox = Toolbox::new(usize::MAX);
     toolbox.add_all(field)?;
@@ -87,28 +93,43 @@ impl Toolbox {
     }
 
     pub fn add_all(&mut self, list: &Field) -> Result<()> {
-        for tool in list.items()? {
+        let tools = if list.value.is_object() { vec![list.clone()] } else { list.items()? };
+        let is_hosted_search = |tool: &Field| {
+            tool.value["type"].as_str().is_some_and(|kind| kind.starts_with("tool_search_tool"))
+        };
+        let client_searches = !tools.iter().any(is_hosted_search);
+        for tool in tools {
             if tool.value["type"] != "namespace" {
-                self.add(&tool, None, "")?;
+                // Anthropic's deferred tool is shown where the client refers to it. We run no search ourselves.
+                let is_deferred =
+                    tool.value["defer_loading"] == true && tool.get("input_schema").is_present();
+                let added = self.declare(&tool, None, "")?;
+                self.tools.extend(if is_deferred && client_searches {
+                    added.map(Tool::unlisted)
+                } else {
+                    added
+                });
                 continue;
             }
             let namespace = name(&tool)?;
             // The model reads what the tools have in common once, with the first.
             let mut preface = tool.get("description").text_or_empty()?;
             for member in tool.get("tools").items()? {
-                self.add(&member, Some(namespace), std::mem::take(&mut preface))?;
+                let added = self.declare(&member, Some(namespace), std::mem::take(&mut preface))?;
+                self.tools.extend(added);
             }
         }
         Ok(())
     }
 
-    fn add(&mut self, field: &Field, namespace: Option<&str>, preface: &str) -> Result<()> {
+    /// Notes a tool's shape, and gives the function that stands for it.
+    fn declare(&mut self, field: &Field, namespace: Option<&str>, preface: &str) -> Result<Option<Tool>> {
         let kind = field.get("type").keyword()?.unwrap_or("function".into());
         let Some(declared) = Declared::read(field, &kind)? else {
             field.warn(format_args!(
                 "is left out: it is of type {kind:.64}, which this server cannot run or describe"
             ));
-            return Ok(());
+            return Ok(None);
         };
         let model_name = model_name(namespace, declared.name);
         let shape =
@@ -125,18 +146,18 @@ impl Toolbox {
         let is_chat_form = field.value["function"].is_object() && namespace.is_none();
         let definition =
             if is_chat_form { field.value.clone() } else { declared.definition(&model_name, preface) };
-        self.tools.push(Tool::from_definition(definition));
-        Ok(())
+        Ok(Some(Tool::from_definition(definition)))
     }
 
-    /// Adds tools that turned up during the conversation, where the same ones may turn up again.
-    pub fn add_found(&mut self, list: &Field) -> Result<()> {
+    /// Adds the tools of an item in the history. The same ones may turn up again.
+    pub fn add_found(&mut self, item: &Field) -> Result<()> {
         let mut found = Self::new(self.max_tools);
-        found.add_all(list)?;
+        found.add_all(&item.get("tools"))?;
+        let is_search_result = item.value["type"] == "tool_search_output";
         for tool in found.tools {
             if !self.shapes.0.contains_key(tool.name()) {
                 self.shapes.0.insert(tool.name().to_owned(), found.shapes.of(tool.name()));
-                self.tools.push(tool);
+                self.tools.push(if is_search_result { tool.unlisted() } else { tool });
             }
         }
         within("tools", self.tools.len(), self.max_tools, "--max-tools")

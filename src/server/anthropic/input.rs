@@ -1,21 +1,25 @@
 //! From Anthropic's messages and blocks to a history.
 
+use std::collections::HashMap;
+
 use crate::server::app::App;
 use crate::server::content::{self, PARAGRAPH};
 use crate::server::error::Result;
 use crate::server::field::Field;
 use crate::server::messages::{self, History};
 use crate::server::request::Reading;
+use crate::server::tools;
 use crate::{Message, Role};
 
 pub fn read(app: &App, body: &Field) -> Result<Reading> {
     let mut history = History::with_instructions(&body.get("system"))?;
+    let mut deferred = Deferred::new(&body.get("tools"))?;
     for (index, field) in body.get("messages").items()?.iter().enumerate() {
         let content = field.get("content");
         let more = match messages::role(&field.get("role"))? {
             Role::Assistant => vec![assistant(&content)?],
             Role::System => Vec::from_iter(messages::text_message(Role::System, &content, PARAGRAPH)?),
-            _ => user(&content)?,
+            _ => user(&content, &mut deferred)?,
         };
         for message in more {
             history.push(index, message, &content);
@@ -47,12 +51,12 @@ fn assistant(content: &Field) -> Result<Message> {
 }
 
 /// The tool results, and then what the user said, if anything.
-fn user(content: &Field) -> Result<Vec<Message>> {
+fn user(content: &Field, deferred: &mut Deferred) -> Result<Vec<Message>> {
     let mut messages = Vec::new();
     let mut texts = Vec::new();
     for block in content.one_or_more() {
         if block.value["type"] == "tool_result" {
-            messages.push(tool_result(&block)?);
+            messages.push(tool_result(&block, deferred)?);
         } else {
             texts.extend(content::part_text(&block)?);
         }
@@ -63,8 +67,33 @@ fn user(content: &Field) -> Result<Vec<Message>> {
     Ok(messages)
 }
 
-fn tool_result(block: &Field) -> Result<Message> {
-    let mut output = content::text(&block.get("content"), PARAGRAPH)?;
+/// The tools that the prompt does not list, and that the history has not shown yet.
+struct Deferred<'a>(HashMap<&'a str, Field<'a>>);
+
+impl<'a> Deferred<'a> {
+    fn new(tools: &Field<'a>) -> Result<Self> {
+        let deferred = tools.items()?.into_iter().filter(|tool| tool.value["defer_loading"] == true);
+        Ok(Self(deferred.filter_map(|tool| Some((tool.value["name"].as_str()?, tool))).collect()))
+    }
+
+    /// The definition, for the first `tool_reference` to such a tool.
+    fn announce(&mut self, part: &Field) -> Result<Option<String>> {
+        let Some(tool) = part.value["tool_name"].as_str().and_then(|name| self.0.remove(name)) else {
+            return Ok(None);
+        };
+        Ok(tools::list(&tool)?.first().map(tools::announcement))
+    }
+}
+
+fn tool_result(block: &Field, deferred: &mut Deferred) -> Result<Message> {
+    let mut texts = Vec::new();
+    for part in block.get("content").one_or_more() {
+        match deferred.announce(&part)? {
+            Some(definition) => texts.push(definition.into()),
+            None => texts.extend(content::part_text(&part)?),
+        }
+    }
+    let mut output = texts.join(PARAGRAPH);
     if block.get("is_error").is_set()? || block.value["status"] == "failed" {
         output = messages::failed(&output);
     }

@@ -8,6 +8,7 @@ use serde_json::json;
 use super::app::App;
 use super::error::Result;
 use super::field::Field;
+use super::json::raw;
 use super::plan::{Plan, Work};
 use output::Messages;
 
@@ -18,5 +19,6 @@ pub fn create(app: &App, body: &Field) -> Result<Plan> {
 }
 
 pub fn count_tokens(app: &App, body: &Field) -> Result<Plan> {
-    Ok(Plan::Json(json!({"input_tokens": input::read(app, body)?.count_tokens(app)?})))
+    let tokens = input::read(app, body)?.count_tokens(app)?;
+    Ok(Plan::Json(raw(&json!({"input_tokens": tokens}))))
 }

@@ -73,7 +73,8 @@ impl Messages {
         let index = self.content.len();
         match step {
             Step::Open(kind) => {
-                out.typed(json!({"type": "content_block_start", "index": index, "content_block": block_json(&kind, "")}));
+                let block = block_json(&kind, "");
+                out.typed(json!({"type": "content_block_start", "index": index, "content_block": block}));
             }
             Step::Delta(kind, text) => self.send_delta(delta_json(&kind, &text), out),
             Step::Close { block: Block { kind, text }, is_complete } => {

@@ -38,7 +38,7 @@ pub fn read(app: &App, body: &Field) -> Result<Input> {
         let stored = references.resolve(item)?;
         let item = item.replaced_by(stored.as_ref().unwrap_or(item.value));
         if item.value["type"] == "tool_search_output" || item.value["type"] == "additional_tools" {
-            found_tools.push(item.value["tools"].clone());
+            found_tools.push(item.value.clone());
         }
         if let Some(message) = items::message(&item)? {
             append(&mut history, index, message, &item);
@@ -48,8 +48,8 @@ pub fn read(app: &App, body: &Field) -> Result<Input> {
         return Err(input.invalid("is empty; send text or a list of items"));
     }
 
-    let lists: Vec<Field> = found_tools.iter().map(|list| input.get("tools").replaced_by(list)).collect();
-    let mut reading = Reading::new(app, body, history, &lists)?;
+    let found: Vec<Field> = found_tools.iter().map(|item| input.replaced_by(item)).collect();
+    let mut reading = Reading::new(app, body, history, &found)?;
     let wants_logprobs = includes(body, "message.output_text.logprobs")?;
     reading.request.sampling.logprobs = sampling::logprobs(body, wants_logprobs)?;
     let stores = body.get("store").flag()? != Some(false) && app.store.is_on();

@@ -113,10 +113,9 @@ pub fn message(item: &Field) -> Result<Option<Message>> {
         "function_call_output" | "custom_tool_call_output" => result(item),
         _ if item_tool("_call_output").is_some() => result(item),
         "tool_search_output" => {
-            let found = tools::list(&item.get("tools"))?;
-            let names: Vec<&str> = found.iter().map(|tool| tool.name()).collect();
-            let output =
-                format!("Tools found: {}", if names.is_empty() { "none".into() } else { names.join(", ") });
+            let found: Vec<String> =
+                tools::list(&item.get("tools"))?.iter().map(tools::announcement).collect();
+            let output = if found.is_empty() { "No tool was found.".into() } else { found.join(PARAGRAPH) };
             Ok(Some(Message::tool_result(item.get("call_id").text_or_empty()?, output)))
         }
         "additional_tools" => Ok(None),

@@ -16,6 +16,7 @@ use serde_json::{Value, json};
 use super::app::App;
 use super::error::{ApiError, Result};
 use super::field::Field;
+use super::json::raw;
 use super::plan::{Plan, Work};
 use super::respond::json_response;
 use super::store::{Entry, Tenant};
@@ -30,7 +31,7 @@ pub fn create(app: &App, body: &Field) -> Result<Plan> {
 
 pub fn count_tokens(app: &App, body: &Field) -> Result<Plan> {
     let tokens = input::read(app, body)?.reading.count_tokens(app)?;
-    Ok(Plan::Json(json!({"object": "response.input_tokens", "input_tokens": tokens})))
+    Ok(Plan::Json(raw(&json!({"object": "response.input_tokens", "input_tokens": tokens}))))
 }
 
 #[derive(serde::Deserialize)]
