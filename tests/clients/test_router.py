@@ -25,7 +25,8 @@ def served(worker):
 
 @pytest.fixture
 def cluster(start):
-    workers, port = [start(), start()], free_port()
+    workers = [start(), start()]
+    port = free_port()
     # Its metrics listener is the only other socket that it opens, so that is bound too.
     loopback = [
         "--host",
@@ -78,7 +79,8 @@ def test_conversations_keep_their_cache_and_outlive_a_worker(cluster):
     last = [say(history, "Say lemon.") for history in histories]
     for question in ["Say tiger.", "Pick a secret number."]:
         for seed, history in enumerate(histories):
-            before, last[seed] = last[seed], say(history, question, temperature=0.5, seed=seed)
+            before = last[seed]
+            last[seed] = say(history, question, temperature=0.5, seed=seed)
             assert last[seed].usage.prompt_tokens_details.cached_tokens >= before.usage.total_tokens - 1
     assert [served(worker) for worker in workers] == [12, 12]
 

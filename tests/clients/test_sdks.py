@@ -24,7 +24,11 @@ Reply = namedtuple("Reply", "reasoning text calls cached total")
 
 class Client:
     def __init__(self, url, streams, clear, tools):
-        self.url, self.streams, self.clear, self.tools, self.history = url, streams, clear, tools, []
+        self.url = url
+        self.streams = streams
+        self.clear = clear
+        self.tools = tools
+        self.history = []
 
     def say(self, text):
         self.history.append({"role": "user", "content": text})
@@ -68,7 +72,8 @@ class Zai(Chat):
         if self.streams:
             message = {"role": "assistant", "reasoning_content": "", "content": "", "tool_calls": []}
             for chunk in reply:
-                delta, usage = chunk.choices[0].delta, chunk.usage
+                delta = chunk.choices[0].delta
+                usage = chunk.usage
                 message["reasoning_content"] += delta.reasoning_content or ""
                 message["content"] += delta.content or ""
                 for call in delta.tool_calls or []:
@@ -77,7 +82,8 @@ class Zai(Chat):
                         message["tool_calls"].append({"id": call.id, "type": "function", "function": function})
                     message["tool_calls"][call.index]["function"]["arguments"] += call.function.arguments
         else:
-            message, usage = reply.choices[0].message.model_dump(), reply.usage
+            message = reply.choices[0].message.model_dump()
+            usage = reply.usage
         self.history.append(message)
         return self.reply(message, usage)
 
@@ -123,7 +129,8 @@ class Anthropic(Client):
             reply = messages.create(**request, max_tokens=2048)
         self.history.append({"role": "assistant", "content": reply.content})
         calls = [(block.id, block.input) for block in reply.content if block.type == "tool_use"]
-        text, cached = "".join(b.text for b in reply.content if b.type == "text"), reply.usage.cache_read_input_tokens
+        text = "".join(block.text for block in reply.content if block.type == "text")
+        cached = reply.usage.cache_read_input_tokens
         assert (reply.stop_reason, counted) == ("tool_use" if calls else "end_turn", cached + reply.usage.input_tokens)
         return Reply(reply.content[0].thinking, text, calls, cached, counted + reply.usage.output_tokens)
 
@@ -163,7 +170,8 @@ class TestDialogues:
 
 
 def test_errors_reach_the_clients_as_their_own_types(start):
-    url, messages = start("--api-key", "sesame", "--ctx", "8").url, [{"role": "user", "content": "Say tiger twice."}]
+    url = start("--api-key", "sesame", "--ctx", "8").url
+    messages = [{"role": "user", "content": "Say tiger twice."}]
     with pytest.raises(anthropic.AuthenticationError):
         anthropic.Anthropic(base_url=url, api_key="wrong").messages.create(model="m", messages=messages, max_tokens=9)
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):

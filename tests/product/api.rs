@@ -4,10 +4,7 @@ use serde_json::{Value, json};
 
 use crate::dialogue::{CHAT, PICK, ask, count, message, tool, user};
 use crate::server::{Server, assert_names};
-
-fn joined(chunks: &[Value], pointer: &str) -> String {
-    chunks.iter().filter_map(|chunk| chunk.pointer(pointer)?.as_str()).collect()
-}
+use crate::wire::{COMPLETIONS, joined};
 
 fn arguments(reply: &Value) -> Vec<Value> {
     let calls = message(reply)["tool_calls"].as_array().cloned().unwrap_or_default();
@@ -27,15 +24,11 @@ fn a_stream_is_the_whole_reply_in_pieces_with_its_report_last() {
         assert_eq!(chunks.pop().unwrap(), "[DONE]");
         assert_eq!(joined(&chunks, "/choices/0/delta/reasoning_content"), "Надо поздороваться 🤔\n");
         assert_eq!(joined(&chunks, "/choices/0/delta/content"), "Привет, 世界 🌍!");
-        assert_eq!(
-            (joined(&chunks, "/choices/0/finish_reason"), joined(&chunks, "/choices/0/delta/role")),
-            ("stop".into(), "assistant".into())
-        );
+        assert_eq!(joined(&chunks, "/choices/0/finish_reason"), "stop");
+        assert_eq!(joined(&chunks, "/choices/0/delta/role"), "assistant");
         let last = chunks.last().unwrap();
-        assert_eq!(
-            (last["choices"] == json!([]), &last["thinking"]),
-            (has_usage_chunk, &json!({"enabled": true, "mode": "interleaved"}))
-        );
+        assert_eq!(last["choices"] == json!([]), has_usage_chunk);
+        assert_eq!(last["thinking"], json!({"enabled": true, "mode": "interleaved"}));
         assert_eq!(
             count(&last["timings"]["cache_n"]) + count(&last["timings"]["prompt_n"]),
             count(&last["usage"]["prompt_tokens"])
@@ -53,10 +46,8 @@ fn calls_have_their_schemas_types() {
         ("What is the weather in Oslo and Lima?", "get_weather", json!([{"city": "Oslo"}, {"city": "Lima"}])),
     ] {
         let reply = server.post(CHAT, ask(question, json!({"tools": [tool(name)]})));
-        assert_eq!(
-            (json!(arguments(&reply)), &reply["choices"][0]["finish_reason"]),
-            (expected, &json!("tool_calls"))
-        );
+        assert_eq!(json!(arguments(&reply)), expected);
+        assert_eq!(reply["choices"][0]["finish_reason"], "tool_calls");
     }
 }
 
@@ -66,7 +57,8 @@ fn a_call_that_is_cut_off_stays_open_in_a_stream_and_is_left_out_of_a_whole_repl
     let mut request = ask("Add 2 and 3.", json!({"tools": [tool("add")]}));
     request["max_tokens"] = (count(&server.post(CHAT, &request)["usage"]["completion_tokens"]) - 3).into();
     let reply = server.post(CHAT, &request);
-    assert_eq!((arguments(&reply), &reply["choices"][0]["finish_reason"]), (vec![], &json!("length")));
+    assert!(arguments(&reply).is_empty());
+    assert_eq!(reply["choices"][0]["finish_reason"], "length");
     let chunks: Vec<Value> = server.stream(CHAT, request).collect();
     assert_eq!(joined(&chunks, "/choices/0/delta/tool_calls/0/function/arguments"), r#"{"a":2,"b":"#);
     assert_eq!(joined(&chunks, "/choices/0/finish_reason"), "length");
@@ -101,10 +93,8 @@ fn tool_choice_is_enforced_in_every_syntax() {
                 (call["unit"] == "cm" || call["unit"] == "in") && (1..10).contains(&count(&call["n"])),
                 "{format}: {reply}"
             );
-            assert_eq!(
-                (&message(&reply)["content"], &reply["choices"][0]["finish_reason"]),
-                (&Value::Null, &json!("tool_calls"))
-            );
+            assert_eq!(message(&reply)["content"], Value::Null);
+            assert_eq!(reply["choices"][0]["finish_reason"], "tool_calls");
         }
         let free_text = server.post(CHAT, ask("Hi", json!({"tools": [tool("write_file")], "tool_choice": "required", "thinking_budget": 0, "max_tokens": 150})));
         assert!(
@@ -129,7 +119,8 @@ fn a_budget_closes_the_reasoning_and_stop_strings_bind_the_answer_only() {
     );
     let reply = server
         .post("/v1/messages", ask("Say tiger.", json!({"stop_sequences": [" tiger"], "max_tokens": 99})));
-    assert_eq!((&reply["stop_reason"], &reply["stop_sequence"]), (&json!("stop_sequence"), &json!(" tiger")));
+    assert_eq!(reply["stop_reason"], "stop_sequence");
+    assert_eq!(reply["stop_sequence"], " tiger");
 }
 
 #[test]
@@ -153,10 +144,8 @@ fn a_final_assistant_message_can_be_continued() {
         ),
     ] {
         let reply = server.post(CHAT, json!({"messages": [user("Say tiger."), start], "continue_final_message": true, "add_generation_prompt": false}));
-        assert_eq!(
-            (&message(&reply)["reasoning_content"], &message(&reply)["content"]),
-            (&reasoning, &json!(content))
-        );
+        assert_eq!(message(&reply)["reasoning_content"], reasoning);
+        assert_eq!(message(&reply)["content"], content);
     }
     let reply = server.post(
         "/v1/messages",
@@ -181,7 +170,6 @@ fn logprobs_cover_every_token_and_the_counting_routes_agree() {
         server.post("/v1/messages/count_tokens?beta=true", &request)["input_tokens"]
     );
     assert_eq!(tokenized["tokens"], server.post("/v1/chat/completions/render", &request)["token_ids"]);
-    assert_names(&server.get("/v1/models"), &[r#""id":"demo""#, r#""max_model_len":32768"#]);
 }
 
 #[test]
@@ -189,20 +177,17 @@ fn responses_takes_what_codex_sends() {
     let server = Server::start(&[]);
     let text = |role, text| json!({"type": "message", "role": role, "content": [{"type": "input_text", "text": text}]});
     let mut add = tool("add")["function"].clone();
-    (add["type"], add["strict"]) = ("function".into(), false.into());
+    add["type"] = "function".into();
+    add["strict"] = false.into();
     let tools = json!([add, {"type": "web_search"}, {"type": "namespace", "name": "n", "tools": []}]);
     let mut request = json!({"input": [text("developer", "Be brief."), text("user", "Add 2 and 3.")], "tools": tools, "store": false, "include": ["reasoning.encrypted_content"], "reasoning": {"summary": "auto"}});
     let events: Vec<Value> = server.stream("/v1/responses", request.clone()).collect();
     assert!(events.iter().enumerate().all(|(index, event)| event["sequence_number"] == index));
-    let (last, mut items) = (
-        events.last().unwrap(),
-        events
-            .iter()
-            .filter(|event| event["type"] == "response.output_item.done")
-            .map(|event| event["item"].clone())
-            .collect::<Vec<_>>(),
-    );
-    assert_eq!((&last["type"], &last["response"]["output"]), (&json!("response.completed"), &json!(items)));
+    let last = events.last().unwrap();
+    let done = events.iter().filter(|event| event["type"] == "response.output_item.done");
+    let mut items: Vec<Value> = done.map(|event| event["item"].clone()).collect();
+    assert_eq!(last["type"], "response.completed");
+    assert_eq!(last["response"]["output"], json!(items));
     items[0]["content"] = Value::Null;
     items.push(json!({"type": "function_call_output", "call_id": items[1]["call_id"], "output": "5"}));
     request["input"].as_array_mut().unwrap().extend(items);
@@ -213,4 +198,61 @@ fn responses_takes_what_codex_sends() {
         count(&last["response"]["usage"]["total_tokens"]) - 1
     );
     assert_names(&reply["warnings"].to_string(), &["tools[1]", "web_search"]);
+}
+
+#[test]
+fn the_model_is_listed_and_found_under_any_name() {
+    let server = Server::start(&[]);
+    let lengths = [r#""max_model_len":32768"#, r#""max_input_tokens":32768"#];
+    assert_names(
+        &server.get("/v1/models"),
+        &[&lengths[..], &[r#""id":"demo""#, r#""has_more":false"#]].concat(),
+    );
+    assert_names(&server.get("/v1/models/zai-org/glm"), &[&lengths[..], &[r#""id":"zai-org/glm""#]].concat());
+}
+
+#[test]
+fn a_remote_tokeniser_has_what_it_needs() {
+    let server = Server::start(&[]);
+    let tokens = |text: &Value| server.post("/tokenize", json!({"prompt": text}))["tokens"].take();
+    let info: Value = serde_json::from_str(&server.get("/tokenizer_info")).unwrap();
+    assert_eq!(info["eos_token"], "<|endoftext|>");
+    assert_eq!(tokens(&info["eos_token"]).as_array().unwrap().len(), 1);
+    let text = json!("<|user|>Привет, 世界 🌍");
+    assert_eq!(server.post("/detokenize", json!({"tokens": tokens(&text)}))["prompt"], text);
+    assert_eq!(server.try_post("/detokenize", json!({"tokens": [704]})).0, 400);
+}
+
+#[test]
+fn a_batch_of_prompts_is_answered_in_order_and_each_is_counted_once() {
+    let server = Server::start(&[]);
+    let body = json!({"prompt": ["Say", [5, 6, 7]], "n": 2, "echo": true, "logprobs": 1, "max_tokens": 2, "ignore_eos": true});
+    let reply = server.post(COMPLETIONS, &body);
+    let said = server.post("/tokenize", json!({"prompt": "Say"}));
+    assert_eq!(count(&reply["usage"]["prompt_tokens"]), count(&said["count"]) + 3);
+    assert_eq!(reply["usage"]["completion_tokens"], 8);
+    let first = &said["tokens"][0];
+    for (index, token) in [first, first, &json!(5), &json!(5)].into_iter().enumerate() {
+        let logprobs = &reply["choices"][index]["logprobs"];
+        assert_eq!(logprobs["token_ids"][0], *token);
+        assert!(logprobs["token_logprobs"][0].is_null() && logprobs["token_logprobs"][1].is_number());
+    }
+    let chunks: Vec<Value> =
+        server.stream(COMPLETIONS, body).filter(|chunk| chunk["choices"][0]["index"] == 3).collect();
+    assert_eq!(reply["choices"][3]["text"], joined(&chunks, "/choices/0/text"));
+}
+
+#[test]
+fn each_reply_is_timed_in_the_histograms() {
+    let server = Server::start(&[]);
+    let reply = server.post(CHAT, ask("Say tiger.", json!({})));
+    server.post(CHAT, ask("Hi", json!({"n": 2, "max_tokens": 1})));
+    assert_eq!(server.metric("queue_time_seconds_count"), 3);
+    assert_eq!(server.metric("time_to_first_token_seconds_count"), 3);
+    assert_eq!(server.metric(r#"time_per_output_token_seconds_bucket{le="+Inf"}"#), 1);
+    let page = server.get("/metrics");
+    let sum = page.lines().find_map(|line| line.strip_prefix("ruminate_time_per_output_token_seconds_sum "));
+    let gaps = count(&reply["timings"]["predicted_n"]) - 1;
+    let milliseconds = sum.unwrap().parse::<f64>().unwrap() * 1e3 * gaps as f64;
+    assert!((milliseconds - reply["timings"]["predicted_ms"].as_f64().unwrap()).abs() < 0.01);
 }

@@ -40,11 +40,9 @@ fn bench_counts_what_the_server_reports_for_the_same_session() {
         ("interleaved", true, &[]),
         ("interleaved_cold", true, &["--no-prewarm"]),
     ] {
-        let (server, mut dialogue, mut replies) = (
-            Server::start(flags),
-            Dialogue::new(json!({"tools": [tool("add")], "clear_thinking": clear})),
-            Vec::new(),
-        );
+        let server = Server::start(flags);
+        let mut dialogue = Dialogue::new(json!({"tools": [tool("add")], "clear_thinking": clear}));
+        let mut replies = Vec::new();
         for question in ["Add 2 and 3.", "Say tiger.", "Add 4 and 1."] {
             replies.push(dialogue.say(&server, question));
             if dialogue.run_tools("5") > 0 {
@@ -68,7 +66,8 @@ fn bench_counts_what_the_server_reports_for_the_same_session() {
 #[test]
 fn bench_shows_the_trade_on_any_model() {
     let model = Copy::of(&checkpoint(FLASH));
-    let (named, chart) = (model.file("a<b>&c.gguf"), model.file("chart.svg"));
+    let named = model.file("a<b>&c.gguf");
+    let chart = model.file("chart.svg");
     fs::rename(model.file("model.gguf"), &named).unwrap();
     let results = bench(
         None,

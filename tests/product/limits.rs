@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use crate::dialogue::{CHAT, ask, count, message, tool, user};
 use crate::server::{Server, assert_names};
+use crate::wire::{COMPLETIONS, PROTOCOLS, RESPONSES, after_tool, greeting, request, with};
 
 #[track_caller]
 fn assert_refused(server: &Server, path: &str, body: impl ToString, status: u16, words: &[&str]) {
@@ -51,26 +52,20 @@ fn a_wrong_field_is_named() {
     );
     assert_refused(&server, "/v1/nothing", "{}", 404, &["no route"]);
     let (status, reply) = server.try_post("/v1/messages", json!({"messages": [{"role": "robot"}]}));
-    assert_eq!(
-        (status, &reply["type"], &reply["error"]["type"]),
-        (400, &json!("error"), &json!("invalid_request_error"))
-    );
+    assert_eq!(status, 400);
+    assert_eq!(reply["type"], "error");
+    assert_eq!(reply["error"]["type"], "invalid_request_error");
 }
 
 #[test]
 fn no_value_in_any_field_causes_a_server_error() {
     fn places(value: &Value, at: String, all: &mut Vec<String>) {
-        value
-            .as_object()
-            .into_iter()
-            .flatten()
-            .for_each(|(key, inner)| places(inner, format!("{at}/{key}"), all));
-        value
-            .as_array()
-            .into_iter()
-            .flatten()
-            .enumerate()
-            .for_each(|(index, inner)| places(inner, format!("{at}/{index}"), all));
+        for (key, inner) in value.as_object().into_iter().flatten() {
+            places(inner, format!("{at}/{key}"), all);
+        }
+        for (index, inner) in value.as_array().into_iter().flatten().enumerate() {
+            places(inner, format!("{at}/{index}"), all);
+        }
         all.push(at);
     }
     let server = Server::start(&["--ctx", "300"]);
@@ -152,6 +147,16 @@ fn each_limit_names_its_flag() {
         400,
         &["context_length_exceeded", wording],
     );
+    for path in PROTOCOLS {
+        let body = request(path, json!([user(&"stone ".repeat(99))]), json!({"stream": true}));
+        assert_refused(
+            &server,
+            path,
+            body,
+            400,
+            &["maximum context length is 64 tokens; prompt is too long"],
+        );
+    }
 }
 
 #[test]
@@ -161,7 +166,10 @@ fn a_full_queue_gets_429_and_then_drains() {
         server.stream("/v1/completions", json!({"prompt": [1], "max_tokens": 30_000, "ignore_eos": true}))
     });
     let refused = server.send(CHAT, ask("Hi", json!({})));
-    assert_eq!((refused.status().as_u16(), refused.headers().contains_key("retry-after")), (429, true));
+    assert_eq!(refused.status(), 429);
+    assert!(refused.headers().contains_key("retry-after"));
+    // Trying again would never help.
+    assert_refused(&server, CHAT, ask("Hi", json!({"n": 3})), 400, &["`n`", "--max-queue"]);
     drop(open);
     server.rest();
     server.post(CHAT, ask("Hi", json!({})));
@@ -174,10 +182,8 @@ fn sloppy_requests_are_answered() {
         CHAT,
         ask("Hi", json!({"max_tokens": 1e12, "ignore_eos": true, "who": "knows", "tools": null, "model": 5})),
     );
-    assert_eq!(
-        (count(&reply["usage"]["total_tokens"]), &reply["choices"][0]["finish_reason"]),
-        (200, &json!("length"))
-    );
+    assert_eq!(count(&reply["usage"]["total_tokens"]), 200);
+    assert_eq!(reply["choices"][0]["finish_reason"], "length");
     assert_eq!(
         message(&server.post(CHAT, format!("\u{feff}{}\r\n", ask("Say tiger.", json!({})))))["content"],
         "You said tiger."
@@ -190,4 +196,79 @@ fn sloppy_requests_are_answered() {
         server.post("/tokenize", request)["prompt"].as_str().unwrap(),
         &["</think><tool_call>add", "{\"a\": 2, "],
     );
+}
+
+#[test]
+fn products_are_limited_as_well_as_their_factors() {
+    let server =
+        Server::start(&["--max-json-values", "4000", "--max-logprobs", "1000", "--max-request-size", "50KB"]);
+    let wide = json!({"a": vec![0; 1100]});
+    for path in PROTOCOLS {
+        server.post(path, greeting(path, json!({"metadata": wide})));
+        for fields in [
+            json!({"metadata": vec![0; 4000]}),
+            json!({"tools": [{"name": "f", "parameters": wide}]}),
+            json!({"chat_template_kwargs": wide}),
+            json!({"guided_json": wide.to_string()}),
+        ] {
+            assert_refused(&server, path, greeting(path, fields), 400, &["--max-json-values"]);
+        }
+    }
+    let mut history = after_tool(RESPONSES, "Done".into());
+    history[1]["arguments"] = wide.to_string().into();
+    assert_refused(&server, RESPONSES, json!({"input": history}), 400, &["--max-json-values"]);
+
+    let scored = json!({"top_logprobs": 9, "n": 10, "max_tokens": 10});
+    server.post(CHAT, ask("Hi", scored.clone()));
+    assert_refused(&server, CHAT, ask("Hi", with(scored, json!({"n": 11}))), 400, &["--max-logprobs"]);
+    let echoed = json!({"prompt": vec![5; 100], "echo": true, "logprobs": 9, "max_tokens": 1});
+    assert_refused(&server, COMPLETIONS, echoed, 400, &["--max-logprobs"]);
+
+    let long = server.post(RESPONSES, json!({"input": "Hi", "max_output_tokens": 60, "ignore_eos": true}));
+    let references = vec![json!({"id": long["output"][0]["id"]}); 900];
+    assert_refused(&server, RESPONSES, json!({"input": references}), 400, &["--max-request-size"]);
+}
+
+#[cfg(target_os = "linux")]
+mod memory {
+    use super::*;
+
+    fn peak_bytes(server: &Server) -> usize {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", server.process.id())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        line.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
+    }
+
+    /// How far one request raises the server's peak, in multiples of its bytes in and out.
+    fn multiple(path: &str, body: String, status: u16) -> usize {
+        let server = Server::start(&[]);
+        server.post(CHAT, ask("Hi", json!({})));
+        let before = peak_bytes(&server);
+        let mut response = server.send(path, &body);
+        assert_eq!(response.status(), status);
+        let reply = response.body_mut().with_config().read_to_vec().unwrap();
+        (peak_bytes(&server) - before) / (body.len() + reply.len())
+    }
+
+    #[test]
+    fn log_probabilities_take_a_few_times_their_size() {
+        let body = ask("Hi", json!({"top_logprobs": 20, "n": 8, "max_tokens": 200, "ignore_eos": true}));
+        let multiple = multiple(CHAT, body.to_string(), 200);
+        assert!(multiple < 8, "{multiple}");
+    }
+
+    #[test]
+    fn wide_json_is_refused_before_it_is_a_tree() {
+        let body = format!(r#"{{"messages": [{}0]}}"#, "0,".repeat(12_000_000));
+        let multiple = multiple(CHAT, body, 400);
+        assert!(multiple < 8, "{multiple}");
+    }
+
+    #[test]
+    fn a_long_prefill_keeps_no_matrix_of_scores() {
+        let server = Server::start(&[]);
+        server.post(COMPLETIONS, json!({"prompt": vec![5; 4000], "max_tokens": 1}));
+        // With the demo's four heads, that matrix would take 256 MB.
+        assert!(peak_bytes(&server) < 150 << 20);
+    }
 }

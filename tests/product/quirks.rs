@@ -110,10 +110,8 @@ fn embedding_rows_past_the_last_token_have_no_text() {
         let server = Server::start(&["--model", text(&checkpoint(FLASH).join(file))]);
         let reply = server
             .post("/v1/completions", json!({"prompt": [703], "logit_bias": {"703": 100}, "max_tokens": 3}));
-        assert_eq!(
-            (&reply["choices"][0]["text"], &reply["usage"]["completion_tokens"]),
-            (&json!(""), &json!(3))
-        );
+        assert_eq!(reply["choices"][0]["text"], "");
+        assert_eq!(reply["usage"]["completion_tokens"], 3);
     }
 }
 

@@ -21,7 +21,8 @@ pub fn failure(command: &mut Command) -> String {
     let Output { status, stderr, .. } = command.output().unwrap();
     let stderr = String::from_utf8_lossy(&stderr);
     let errors: Vec<&str> = stderr.lines().skip_while(|line| !line.starts_with("error: ")).collect();
-    assert_eq!((status.code(), errors.len()), (Some(1), 1), "{stderr}");
+    assert_eq!(status.code(), Some(1), "{stderr}");
+    assert_eq!(errors.len(), 1, "{stderr}");
     errors[0].to_owned()
 }
 
@@ -53,8 +54,8 @@ impl Server {
 
     pub fn spawn(command: &mut Command) -> Self {
         let mut process = command.stderr(Stdio::piped()).spawn().unwrap();
-        let (mut lines, mut text) =
-            (BufReader::new(process.stderr.take().unwrap()).lines().map_while(Result::ok), String::new());
+        let mut lines = BufReader::new(process.stderr.take().unwrap()).lines().map_while(Result::ok);
+        let mut text = String::new();
         let url = lines.find_map(|line| {
             text += &format!("{line}\n");
             line.split_once("listening on ").map(|(_, url)| url.to_owned())
@@ -112,7 +113,8 @@ impl Server {
         let idle = ["requests_running", "requests_waiting", "prewarms_pending"]
             .map(|name| format!("\nruminate_{name} 0\n"));
         wait_for("an idle engine", || {
-            Some(self.get("/metrics")).is_some_and(|text| idle.iter().all(|line| text.contains(line)))
+            let page = self.get("/metrics");
+            idle.iter().all(|line| page.contains(line))
         });
     }
 }

@@ -1,0 +1,148 @@
+//! Responses that refer to earlier ones, and Codex's compaction.
+
+use serde_json::{Value, json};
+
+use crate::dialogue::{PICK, RECALL, count, tool, user};
+use crate::server::{Server, assert_names};
+use crate::wire::{RESPONSES, joined, warned, with};
+
+fn text(response: &Value) -> &Value {
+    &response["output"][1]["content"][0]["text"]
+}
+
+/// What recalling must give after this response.
+fn recalled(picked: &Value) -> String {
+    picked["output"][0]["content"][0]["text"].as_str().unwrap().trim().replace("The secret is", "It was")
+}
+
+fn cached(response: &Value) -> usize {
+    count(&response["usage"]["input_tokens_details"]["cached_tokens"])
+}
+
+fn by_id(picked: &Value) -> Value {
+    json!({"previous_response_id": picked["id"], "input": RECALL})
+}
+
+fn by_reference(picked: &Value) -> Value {
+    let reference = |index: usize| json!({"type": "item_reference", "id": picked["output"][index]["id"]});
+    json!({"input": [user(PICK), reference(0), reference(1), user(RECALL)]})
+}
+
+fn preserving(flags: &[&str]) -> Server {
+    Server::start(&[&["--clear-thinking", "false"], flags].concat())
+}
+
+#[test]
+fn a_stored_response_goes_on_with_its_reasoning_and_its_cache() {
+    let server = preserving(&[]);
+    let body = json!({"input": PICK, "temperature": 0.5, "seed": 1});
+    let streamed = server.stream(RESPONSES, body.clone()).last().unwrap()["response"].take();
+    for picked in [streamed, server.post(RESPONSES, body)] {
+        for next in [by_id(&picked), by_reference(&picked)] {
+            let counted = server.post("/v1/responses/input_tokens", &next);
+            let reply = server.post(RESPONSES, next);
+            assert_eq!(*text(&reply), recalled(&picked));
+            assert!(cached(&reply) >= count(&picked["usage"]["total_tokens"]) - 1);
+            assert_eq!(counted["input_tokens"], reply["usage"]["input_tokens"]);
+        }
+    }
+}
+
+#[test]
+fn a_chain_inherits_every_turn_but_no_instructions() {
+    let server = preserving(&[]);
+    let first = server.post(RESPONSES, json!({"input": "Say tiger.", "instructions": "Be brief."}));
+    let second = server.post(RESPONSES, json!({"input": "Say lemon.", "previous_response_id": first["id"]}));
+    let mut history = vec![user("Say tiger.")];
+    history.extend(first["output"].as_array().unwrap().clone());
+    history.push(user("Say lemon."));
+    history.extend(second["output"].as_array().unwrap().clone());
+    history.push(user(RECALL));
+    let tokens = |body| server.post("/v1/responses/input_tokens", body);
+    assert_eq!(tokens(by_id(&second)), tokens(json!({"input": history})));
+}
+
+#[test]
+fn tenants_see_only_their_own_and_may_delete_it() {
+    let server = preserving(&[]);
+    let picked = server.post(RESPONSES, json!({"input": PICK, "cache_salt": "ours"}));
+    for salt in [json!({}), json!({"cache_salt": "theirs"})] {
+        let (status, refusal) = server.try_post(RESPONSES, with(by_id(&picked), salt.clone()));
+        assert_eq!(status, 400);
+        assert_eq!(refusal["error"]["code"], "previous_response_not_found");
+        assert_eq!(server.try_post(RESPONSES, with(by_reference(&picked), salt)).0, 404);
+    }
+    let path = format!("{RESPONSES}/{}", picked["id"].as_str().unwrap());
+    let delete = |query| server.agent.delete(format!("{}{path}{query}", server.url)).call().unwrap().status();
+    assert_names(&server.get(&path), &["not_found"]);
+    assert_eq!(delete(""), 404);
+    assert_eq!(
+        serde_json::from_str::<Value>(&server.get(&format!("{path}?cache_salt=ours"))).unwrap(),
+        picked
+    );
+    assert_eq!(delete("?cache_salt=ours"), 200);
+    assert_eq!(server.try_post(RESPONSES, with(by_id(&picked), json!({"cache_salt": "ours"}))).0, 400);
+}
+
+#[test]
+fn the_store_is_bounded_and_a_lost_item_ends_no_conversation() {
+    let server = preserving(&["--response-store", "20KB"]);
+    let unstored = server.post(RESPONSES, json!({"input": PICK, "store": false}));
+    assert_eq!(server.try_post(RESPONSES, by_id(&unstored)).0, 400);
+    let oldest = server.post(RESPONSES, json!({"input": PICK}));
+    let newest =
+        (0..20).map(|_| server.post(RESPONSES, json!({"input": PICK}))).collect::<Vec<_>>().remove(19);
+    assert_eq!(*text(&server.post(RESPONSES, by_id(&newest))), recalled(&newest));
+    assert_eq!(server.try_post(RESPONSES, by_id(&oldest)).0, 400);
+    let reply = server.post(RESPONSES, with(by_reference(&oldest), json!({"max_output_tokens": 1})));
+    assert_eq!(warned(&reply), ["input[1]", "input[2]"]);
+}
+
+#[test]
+fn a_client_that_reads_only_summaries_gets_the_reasoning_and_can_return_it() {
+    let server = preserving(&[]);
+    let body = json!({"input": PICK, "store": false, "reasoning": {"summary": "auto"}});
+    let events: Vec<Value> = server.stream(RESPONSES, body).collect();
+    let picked = &events.last().unwrap()["response"];
+    let item = &picked["output"][0];
+    let is_summary = |event: &&Value| event["type"] == "response.reasoning_summary_text.delta";
+    let summary = joined(&events.iter().filter(is_summary).cloned().collect::<Vec<_>>(), "/delta");
+    assert_eq!(item["content"][0]["text"], summary);
+    assert_eq!(item["summary"][0]["text"], summary);
+    for key in ["summary", "encrypted_content"] {
+        let input =
+            json!([user(PICK), {"type": "reasoning", key: item[key]}, picked["output"][1], user(RECALL)]);
+        assert_eq!(*text(&server.post(RESPONSES, json!({"input": input}))), recalled(picked));
+    }
+}
+
+/// A turn with a tool, and then the request that has Codex's history summarised.
+fn compaction(server: &Server) -> (Value, Value) {
+    let add = with(json!({"type": "function"}), tool("add")["function"].take());
+    let mut body =
+        json!({"input": [user("Say tiger.")], "tools": [add], "prompt_cache_key": "k", "store": false});
+    let turn = server.post(RESPONSES, &body);
+    let history = body["input"].as_array_mut().unwrap();
+    history.extend(turn["output"].as_array().unwrap().clone());
+    history.push(user("Add 2 and 3."));
+    (turn, with(body, json!({"tools": [], "max_output_tokens": 40})))
+}
+
+#[test]
+fn compaction_keeps_the_cache_and_can_call_nothing() {
+    let server = preserving(&[]);
+    let (turn, body) = compaction(&server);
+    let summary = server.post(RESPONSES, &body);
+    assert_eq!(cached(&summary), count(&turn["usage"]["total_tokens"]) - 1);
+    assert_eq!(warned(&summary), ["tools"]);
+    assert!(!summary["output"].to_string().contains("_call"), "{summary}");
+
+    let with_tools = count(&summary["usage"]["input_tokens"]);
+    let has_tools =
+        |server: &Server, body| count(&server.post(RESPONSES, body)["usage"]["input_tokens"]) == with_tools;
+    for stranger in [json!({"prompt_cache_key": "other"}), json!({"cache_salt": "other"})] {
+        assert!(!has_tools(&server, with(body.clone(), stranger)));
+    }
+    let full = preserving(&["--ctx", &(with_tools + 1).to_string()]);
+    assert!(!has_tools(&full, compaction(&full).1));
+}
