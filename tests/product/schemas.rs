@@ -6,7 +6,7 @@ use ruminate::{ChatRequest, Error, Finish, Grammar, Message, Options, Reply, Run
 use serde_json::{Value, json};
 
 use crate::dialogue::{CHAT, ask, message};
-use crate::puppet::{FUNCTION, saying};
+use crate::puppet::{FUNCTION, saying, saying_with};
 use crate::replies::{FORMATS, call, calls, function, hear, join, thinking, thought};
 use crate::server::{Server, assert_names};
 
@@ -83,6 +83,15 @@ fn a_strict_tool_is_held_to_its_schema_while_reasoning_and_prose_stay_free() {
         let beside = hear(&server, json!({"tools": [loose, strict("other", json!({}))]}));
         assert_eq!(beside.calls, calls(&[("set", json!({"to": "loud"}))]), "{format}");
     }
+}
+
+#[test]
+fn a_flag_makes_every_tool_strict() {
+    let script = thought("glm-4.7") + &call("glm-4.7", "set", &[("to", "loud")]);
+    let server = saying_with(&script, "glm-4.7", &["--strict-tools"]);
+    let loose = function("set", switch()["function"]["parameters"].clone());
+    let heard = hear(&server, json!({"tools": [loose], "parallel_tool_calls": false}));
+    assert!(matches!(heard.calls[0].1["to"].as_str(), Some("on" | "off")), "{heard:?}");
 }
 
 #[test]
@@ -247,6 +256,8 @@ fn a_refusal_names_the_tool_and_the_keyword() {
     assert_names(&refusal(force(&runtime, countless)), &["`send`", "anyOf"]);
     let wide = object((0..2001).map(|key| (key.to_string(), json!({}))).collect());
     assert_names(&refusal(force(&runtime, wide)), &["`send`", "properties", "2000"]);
+    let part = object((0..1000).map(|key| (key.to_string(), json!({}))).collect());
+    assert_names(&refusal(answer_in(&runtime, json!({"prefixItems": vec![part; 6]}))), &["too large"]);
 }
 
 #[test]

@@ -11,7 +11,7 @@ use crate::chat::schema::{Branch, Resolver, named_types};
 
 /// Counting each subschema and each `$ref` on the way. llguidance recurses as deep.
 const MAX_DEPTH: usize = 256;
-/// Of one object. The time to compile it grows with the square.
+/// Of one object.
 const MAX_PROPERTIES: usize = 2_000;
 /// Of all the rules for one request.
 const MAX_BYTES: usize = 4 << 20;
@@ -59,9 +59,15 @@ impl Tally {
     pub fn spend(&mut self, bytes: usize) -> Result<(), Problem> {
         self.bytes += bytes;
         if self.bytes > MAX_BYTES {
-            return Err(format!("its rules take more than {} MB; simplify it", MAX_BYTES >> 20));
+            return Err("it is too large; give it fewer `properties` and subschemas".into());
         }
         Ok(())
+    }
+
+    /// The time to compile an object grows with the square of its properties.
+    pub fn spend_on_object(&mut self, properties: usize) -> Result<(), Problem> {
+        check_width(properties)?;
+        self.spend(properties * properties * 3 / 4)
     }
 
     pub fn pass_over(&mut self, keyword: &str) {
@@ -69,7 +75,7 @@ impl Tally {
     }
 }
 
-pub fn check_width(properties: usize) -> Result<(), Problem> {
+fn check_width(properties: usize) -> Result<(), Problem> {
     if properties > MAX_PROPERTIES {
         return Err(format!("an object has {properties} `properties`; keep it to {MAX_PROPERTIES}"));
     }
@@ -193,7 +199,7 @@ impl<'a, 'b> Bundle<'a, 'b> {
     }
 
     fn copy_map(&mut self, schemas: &'a Map<String, Value>) -> Result<Value, Problem> {
-        check_width(schemas.len())?;
+        self.tally.spend_on_object(schemas.len())?;
         self.tally.spend(schemas.keys().map(String::len).sum())?;
         schemas.iter().map(|(key, schema)| Ok((key.clone(), self.copy(schema)?))).collect()
     }

@@ -9,7 +9,7 @@ use llguidance::regex_to_lark;
 use ruminate_models::Tokenizer;
 use serde_json::{Map, Value, json};
 
-use super::bundle::{Bundle, Problem, Tally, UNENFORCEABLE, check_width, combine, is_enforceable};
+use super::bundle::{Bundle, Problem, Tally, UNENFORCEABLE, combine, is_enforceable};
 use super::spec::{Callable, Form, Spec};
 use crate::chat::parser::{Binding, Tag};
 use crate::chat::schema::{Branch, Resolver, Types};
@@ -76,13 +76,11 @@ fn branches<'a>(resolver: &Resolver<'a>, schemas: &[&'a Value]) -> Result<Vec<Br
 }
 
 /// A branch's keys in their order, each with whether it is required.
-fn arguments<'a>(branch: &Branch<'a>) -> Result<Vec<(&'a str, bool)>, Problem> {
+fn arguments<'a>(branch: &Branch<'a>) -> Vec<(&'a str, bool)> {
     let required: HashSet<_> = branch.required().collect();
     let mut seen = HashSet::new();
     let keys = branch.keys().filter(|key| seen.insert(*key));
-    let arguments: Vec<_> = keys.map(|key| (key, required.contains(key))).collect();
-    check_width(arguments.len())?;
-    Ok(arguments)
+    keys.map(|key| (key, required.contains(key))).collect()
 }
 
 /// Each method adds rules, and returns an expression for them.
@@ -171,6 +169,7 @@ impl Writer<'_> {
             return Err("its `type` must admit an object".into());
         }
         for object in &objects {
+            self.tally.spend_on_object(arguments(object).len())?;
             self.pass_over_all(object, &["patternProperties", "minProperties", "maxProperties"]);
             self.pass_over_all(object, &UNENFORCEABLE);
         }
@@ -216,7 +215,7 @@ impl Writer<'_> {
         for object in objects {
             let mut properties = Map::new();
             let mut required = Vec::new();
-            for (key, is_required) in arguments(object)? {
+            for (key, is_required) in arguments(object) {
                 properties.insert(key.to_owned(), bundle.copy_all_of(&object.property(key))?);
                 required.extend(is_required.then_some(key));
             }
@@ -240,7 +239,7 @@ impl Writer<'_> {
     ) -> Result<String, Problem> {
         let mut list = vec![quoted("")];
         let mut keys = Vec::new();
-        for (key, is_required) in arguments(object)? {
+        for (key, is_required) in arguments(object) {
             match self.argument(&quoted(key), &object.property(key), resolver)? {
                 Some(argument) if is_required => list.push(argument),
                 Some(argument) => list.push(argument + "?"),
