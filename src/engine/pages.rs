@@ -8,6 +8,9 @@ use super::forward::Forward;
 use super::saver::Saver;
 use crate::cache::{Disk, Hash, Lease, PageId, Path, Tree};
 
+/// Copied out for the disk in one step, so that saving a long history holds up no stream.
+const SAVE_BYTES: usize = 64 << 20;
+
 pub struct Pages {
     pub tree: Tree,
     pub model: Box<dyn Forward>,
@@ -31,7 +34,7 @@ enum Source {
 
 impl Pages {
     pub fn new(model: Box<dyn Forward>, capacity: usize, disk: Option<Arc<Disk>>) -> Self {
-        Self { tree: Tree::new(capacity), model, saver: disk.map(Saver::new) }
+        Self { tree: Tree::new(capacity), model, saver: disk.map(|disk| Saver::new(disk, SAVE_BYTES)) }
     }
 
     /// Extends the path over as much of `tokens` as has been computed before.
@@ -160,9 +163,10 @@ impl Pages {
         self.saver.as_ref().is_some_and(|saver| !saver.is_done())
     }
 
+    /// To be called once after each step.
     pub fn save_some(&mut self) {
         if let Some(saver) = &mut self.saver {
-            saver.save_some(&self.tree, &*self.model);
+            saver.end_step(&self.tree, &*self.model);
         }
     }
 
@@ -170,7 +174,7 @@ impl Pages {
     pub fn save_all(&mut self) {
         let Some(saver) = &mut self.saver else { return };
         loop {
-            saver.save_some(&self.tree, &*self.model);
+            saver.end_step(&self.tree, &*self.model);
             saver.disk.flush();
             if saver.is_done() {
                 return;

@@ -33,6 +33,9 @@ pub struct Saver {
     unsaved: VecDeque<Noted>,
     queued: HashSet<Noted>,
     checks: VecDeque<Check>,
+    /// How much may be copied out in one step, and how much has been in this one.
+    step_budget: usize,
+    copied: usize,
 }
 
 fn note(tree: &Tree, path: &Path, depth: usize) -> Noted {
@@ -41,8 +44,15 @@ fn note(tree: &Tree, path: &Path, depth: usize) -> Noted {
 }
 
 impl Saver {
-    pub fn new(disk: Arc<Disk>) -> Self {
-        Self { disk, unsaved: VecDeque::new(), queued: HashSet::new(), checks: VecDeque::new() }
+    pub fn new(disk: Arc<Disk>, step_budget: usize) -> Self {
+        Self {
+            disk,
+            unsaved: VecDeque::new(),
+            queued: HashSet::new(),
+            checks: VecDeque::new(),
+            step_budget,
+            copied: 0,
+        }
     }
 
     pub fn is_done(&self) -> bool {
@@ -73,10 +83,17 @@ impl Saver {
         }
     }
 
-    /// Hands the writer as many pages as it can take. One that was evicted meanwhile is lost.
+    /// Spends what is left of this step's budget, and renews it.
+    pub fn end_step(&mut self, tree: &Tree, model: &dyn Forward) {
+        self.save_some(tree, model);
+        self.copied = 0;
+    }
+
+    /// Hands the writer as many pages as it and the budget allow. One that was evicted meanwhile is lost.
     pub fn save_some(&mut self, tree: &Tree, model: &dyn Forward) {
         self.take_answers();
-        while self.disk.is_ready()
+        while self.copied < self.step_budget
+            && self.disk.is_ready()
             && let Some(noted) = self.unsaved.pop_front()
         {
             self.queued.remove(&noted);
@@ -84,6 +101,7 @@ impl Saver {
             let node = tree.node(page);
             if let Ok(bytes) = model.export_page(page, node.tokens.len()) {
                 let header = Header { id: node.hash, parent: node.parent, tokens: node.tokens.clone() };
+                self.copied += bytes.len();
                 self.disk.save_page(header, bytes, noted.is_first);
             }
         }

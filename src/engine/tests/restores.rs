@@ -8,9 +8,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use ruminate_kernels::PAGE_TOKENS;
 use tempfile::TempDir;
 
-use super::fake::{Ask, PAGE_BYTES};
+use super::fake::{Ask, Fake, PAGE_BYTES};
 use super::rig::{CONFIG, Rig, text};
-use crate::cache::Disk;
+use crate::cache::{Disk, Path, Tree};
+use crate::engine::saver::Saver;
 
 fn rig(folder: &TempDir) -> Rig {
     Rig::with_disk(CONFIG, Some(Arc::new(Disk::open(folder.path(), 1 << 30).unwrap())))
@@ -38,6 +39,25 @@ fn all_sequences_share_one_budget_and_a_short_restore_does_not_wait() {
     });
     for reply in replies {
         assert_eq!(reply.exact_cost().prefilled, 1);
+    }
+}
+
+#[test]
+fn a_long_history_is_saved_a_budget_at_a_time() {
+    let folder = TempDir::new().unwrap();
+    let disk = Arc::new(Disk::open(folder.path(), 1 << 30).unwrap());
+    let model = Fake::new(10, Arc::default());
+    let mut tree = Tree::new(10);
+    let mut path = Path::new(blake3::hash(b"root"));
+    assert!(tree.reserve(&mut path, 10 * PAGE_TOKENS));
+    tree.commit(&mut path, &text(1, 10 * PAGE_TOKENS));
+    let mut saver = Saver::new(disk.clone(), 4 * PAGE_BYTES);
+    saver.offer(&tree, &path, 0..10);
+    for expected in [4, 8, 10] {
+        saver.save_some(&tree, &model);
+        saver.end_step(&tree, &model);
+        disk.flush();
+        assert_eq!(page_files(&folder).len(), expected);
     }
 }
 
