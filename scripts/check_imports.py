@@ -23,6 +23,7 @@ COMMENT_OR_LITERAL = re.compile(
 )
 TEST_ONLY = re.compile(r"#\[cfg\((?:all\()?test\b[^\]]*\]")
 CHILD = re.compile(r"\bmod (\w+);")
+DEFINITION = re.compile(r"^(?:pub\S* )?(?:struct|enum|trait|type|fn|const|static) (\w+)", re.MULTILINE)
 USE = re.compile(r"(\bpub(?:\([^)]*\))? )?\buse ([^;<]+);")
 PATH = re.compile(r"(?<![\w:])\w+(?:::\w+)+")
 
@@ -73,10 +74,11 @@ def imports(tree: str) -> Iterator[tuple[str, Name]]:
 def read_modules(file: Path, name: Name = ()) -> dict[Name, Module]:
     code = product_code(file)
     module = Module(file)
+    defined = set(DEFINITION.findall(code))
     for is_public, tree in USE.findall(code):
         for alias, path in imports(tree):
-            # A macro imports from its own module for the place where it is expanded.
-            if path != ("crate", *name, alias):
+            # A macro imports its own module's items for the place where it is expanded.
+            if alias not in defined:
                 module.aliases[alias] = path
             if not is_public:
                 module.paths.append(path)
