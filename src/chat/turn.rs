@@ -75,6 +75,7 @@ impl Turn {
         }
     }
 
+    #[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "only the benchmark has scripts"))]
     pub fn script(&self, reply: &Message) -> Result<Vec<u32>> {
         self.chat.renderer.script(&self.conversation, &self.prompt, reply)
     }

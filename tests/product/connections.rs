@@ -3,7 +3,11 @@
 use std::io::{BufRead, BufReader, Read};
 use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
 
+use clap::{Args, FromArgMatches};
+use ruminate::server::{App, Settings, serve};
+use ruminate::{Options, Runtime};
 use serde_json::{Value, json};
 
 use crate::dialogue::{CHAT, ask, message};
@@ -56,6 +60,21 @@ fn while_the_model_loads_everything_gets_a_503() {
         Command::new("sh").arg("-c").arg(format!("kill {}", server.process.id())).status().unwrap().success()
     );
     assert!(server.process.wait().unwrap().success());
+}
+
+#[test]
+fn health_is_a_503_once_the_engine_has_stopped() {
+    let matches = Settings::augment_args(clap::Command::new("test")).get_matches_from(["test"]);
+    let app = Arc::new(App::new(Settings::from_arg_matches(&matches).unwrap()));
+    let executor = tokio::runtime::Runtime::new().unwrap();
+    let listener = executor.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    executor.spawn(serve(listener, app.clone(), std::future::pending()));
+    let health = || raw_get(&url, "/health", "Host: localhost");
+    app.open(Runtime::load("demo", &Options::default()).unwrap());
+    assert_names(&health(), &["HTTP/1.1 200"]);
+    app.close();
+    assert_names(&health(), &["HTTP/1.1 503", "engine_stopped"]);
 }
 
 #[test]
@@ -121,7 +140,12 @@ fn a_long_prefill_is_filled_with_events_that_agents_hear() {
     let responses = events(RESPONSES, "a");
     assert!(of_type(&responses, "response.in_progress").len() > 1);
     assert!(responses.iter().enumerate().all(|(index, event)| event["sequence_number"] == index));
-    assert!(!of_type(&events(MESSAGES, "b"), "ping").is_empty());
+    let messages = events(MESSAGES, "b");
+    let pings = messages[1..].iter().take_while(|event| event["type"] == "ping").count();
+    assert!((1..=24).contains(&pings), "{pings}");
+    if pings == 24 {
+        assert_eq!(messages[25]["delta"], json!({"stop_reason": null, "stop_sequence": null}));
+    }
     let mut stream = String::new();
     let body = json!({"prompt": vec![5; 1500], "max_tokens": 1, "stream": true});
     server.send(COMPLETIONS, body).into_body().into_reader().read_to_string(&mut stream).unwrap();
@@ -136,7 +160,7 @@ fn a_plain_chat_overtakes_slow_schemas() {
         let schema = json!({"type": "object", "properties": properties, "additionalProperties": false});
         post_unread(&server, CHAT, &ask("Hi", json!({"json_schema": schema, "max_tokens": 1})))
     };
-    let crowd: Vec<_> = (600..624).map(slow).collect();
+    let crowd: Vec<_> = (1900..1924).map(slow).collect();
     assert_eq!(message(&server.post(CHAT, ask("Say tiger.", json!({}))))["content"], "You said tiger.");
     let is_answered = |socket: &&TcpStream| {
         socket.set_nonblocking(true).unwrap();

@@ -12,6 +12,9 @@ use crate::{Event, Finish, Reply};
 /// Clients expect one on each thinking block. Nothing checks it: replay goes by the text.
 const SIGNATURE: &str = "cnVtaW5hdGU=";
 
+/// Two minutes, at the default interval.
+const KEEP_ALIVES_PER_DELTA: usize = 24;
+
 pub struct Messages {
     message: Value,
     max_tokens: Option<usize>,
@@ -20,6 +23,8 @@ pub struct Messages {
     content: Vec<Value>,
     stop: Value,
     usage: Value,
+    /// Since the last step.
+    keep_alives: usize,
 }
 
 fn block_json(kind: &Kind, text: &str) -> Value {
@@ -62,6 +67,7 @@ impl Messages {
             content: Vec::new(),
             stop: Value::Null,
             usage: Value::Null,
+            keep_alives: 0,
         }
     }
 
@@ -70,6 +76,7 @@ impl Messages {
     }
 
     fn step(&mut self, step: Step, out: &mut Frames) {
+        self.keep_alives = 0;
         let index = self.content.len();
         match step {
             Step::Open(kind) => {
@@ -140,7 +147,13 @@ impl Protocol for Messages {
         out.typed(error.anthropic());
     }
 
+    /// Claude Code gives up after ten minutes of pings alone, so a long silence also gets a delta that says nothing.
     fn keep_alive(&mut self, out: &mut Frames) {
         out.typed(json!({"type": "ping"}));
+        self.keep_alives += 1;
+        if self.keep_alives.is_multiple_of(KEEP_ALIVES_PER_DELTA) {
+            let delta = json!({"stop_reason": null, "stop_sequence": null});
+            out.typed(json!({"type": "message_delta", "delta": delta, "usage": {"output_tokens": 0}}));
+        }
     }
 }
