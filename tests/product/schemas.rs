@@ -256,6 +256,8 @@ fn a_refusal_names_the_tool_and_the_keyword() {
     assert_names(&refusal(force(&runtime, countless)), &["`send`", "anyOf"]);
     let wide = object((0..2001).map(|key| (key.to_string(), json!({}))).collect());
     assert_names(&refusal(force(&runtime, wide)), &["`send`", "properties", "2000"]);
+    let letters = json!({"type": "string", "pattern": r"\p{L}".repeat(600)});
+    assert_names(&refusal(force(&runtime, object(json!({"a": letters})))), &["`send`", "pattern"]);
     let part = object((0..1000).map(|key| (key.to_string(), json!({}))).collect());
     assert_names(&refusal(answer_in(&runtime, json!({"prefixItems": vec![part; 6]}))), &["too large"]);
 }

@@ -59,7 +59,7 @@ impl Tally {
     pub fn spend(&mut self, bytes: usize) -> Result<(), Problem> {
         self.bytes += bytes;
         if self.bytes > MAX_BYTES {
-            return Err("it is too large; give it fewer `properties` and subschemas".into());
+            return Err("it is too large; give it fewer `properties`, `pattern`s and subschemas".into());
         }
         Ok(())
     }
@@ -68,6 +68,12 @@ impl Tally {
     pub fn spend_on_object(&mut self, properties: usize) -> Result<(), Problem> {
         check_width(properties)?;
         self.spend(properties * properties * 3 / 4)
+    }
+
+    /// A pattern takes far longer to compile than its length says, and a Unicode class most of all.
+    pub fn spend_on_pattern(&mut self, pattern: &str) -> Result<(), Problem> {
+        let classes = pattern.matches("\\p").count() + pattern.matches("\\P").count();
+        self.spend(16 * pattern.len() + 8192 * classes)
     }
 
     pub fn pass_over(&mut self, keyword: &str) {
@@ -134,6 +140,10 @@ impl<'a, 'b> Bundle<'a, 'b> {
             if schema[low].as_f64().zip(schema[high].as_f64()).is_some_and(|(low, high)| low > high) {
                 self.tally.contradiction.get_or_insert_with(|| format!("a `{low}` is above its `{high}`"));
             }
+        }
+        let key_patterns = schema["patternProperties"].as_object().into_iter().flat_map(Map::keys);
+        for pattern in key_patterns.map(String::as_str).chain(schema["pattern"].as_str()) {
+            self.tally.spend_on_pattern(pattern)?;
         }
         let mut copy = Map::new();
         for (keyword, value) in keywords.iter().filter(|(keyword, _)| !left_out.contains(&keyword.as_str())) {

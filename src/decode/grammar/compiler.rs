@@ -174,6 +174,10 @@ impl Compiler {
         let cause =
             cause.strip_prefix("at ").and_then(|rest| rest.split_once(": ")).map_or(cause, |(_, rest)| rest);
         let cause = match contradiction {
+            // llguidance catches its own assertions, such as that on the count of symbols.
+            _ if cause.starts_with("panic") => {
+                "it is too large or complex to compile; simplify it".to_owned()
+            }
             Some(contradiction) => format!("{cause:.300} ({contradiction})"),
             None => format!("{cause:.300}"),
         };

@@ -295,7 +295,7 @@ impl Writer<'_> {
                 let spell = |value: &Value| value.as_str().map_or_else(|| quoted(&value.to_string()), quoted);
                 literals.extend(values.into_iter().map(spell));
             } else if types.has(Types::STRING) {
-                let limits = self.string_limits(branch);
+                let limits = self.string_limits(branch)?;
                 if limits.is_empty() {
                     return Ok(vec![self.any_text()?]);
                 }
@@ -318,7 +318,7 @@ impl Writer<'_> {
     }
 
     /// Regular expressions that a raw string must all match.
-    fn string_limits(&mut self, branch: &Branch) -> Vec<String> {
+    fn string_limits(&mut self, branch: &Branch) -> Result<Vec<String>, Problem> {
         self.pass_over_all(branch, &["format", "not"]);
         let mut limits = Vec::new();
         for part in &branch.parts {
@@ -326,13 +326,14 @@ impl Writer<'_> {
             limits.extend(length("minLength").map(|least| format!("/(?s:.{{{least},}})/")));
             limits.extend(length("maxLength").map(|most| format!("/(?s:.{{0,{most}}})/")));
             if let Some(pattern) = part["pattern"].as_str() {
+                self.tally.spend_on_pattern(pattern)?;
                 match whole_match(pattern) {
                     Some(regex) => limits.push(format!("/{regex}/")),
                     None => self.tally.pass_over("pattern"),
                 }
             }
         }
-        limits
+        Ok(limits)
     }
 
     fn any_text(&mut self) -> Result<String, Problem> {
