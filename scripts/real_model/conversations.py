@@ -32,7 +32,7 @@ def settings(setup: Setup, clear_thinking: bool) -> Json:
     return sampling | {"clear_thinking": clear_thinking, "thinking_budget": setup.thinking_budget}
 
 
-def count_new_tokens(tokenizer: Server, messages: list[Json]) -> int:
+def count_new_tokens(tokenizer: Server, last: Reply, messages: list[Json]) -> int:
     """The tokens that close a reply, show these messages and open the next reply. No cache can have them."""
 
     def tokens_after(reply: Reply, following: list[Json]) -> int:
@@ -42,6 +42,9 @@ def count_new_tokens(tokenizer: Server, messages: list[Json]) -> int:
         return tokenizer.post("/tokenize", {"prompt": tail})["count"] if tail else 0
 
     answer = Reply(content=SENTINEL)
+    if not last.content and not last.calls:
+        # It ended while it thought, so the closing tag is new too.
+        return tokenizer.post("/tokenize", {"prompt": "</think>"})["count"] + tokens_after(answer, messages)
     if messages[0]["role"] == "user":
         return tokens_after(answer, messages)
     call = Reply(calls=[Call("call", "get_weather", f'{{"city": "{SENTINEL}"}}')])
@@ -49,13 +52,14 @@ def count_new_tokens(tokenizer: Server, messages: list[Json]) -> int:
 
 
 def play(client: Client, scene: list[str], tokenizer: Server) -> Iterator[Exchange]:
-    for turn, text in enumerate(scene):
+    last = None
+    for text in scene:
         client.say(text)
         new = [{"role": "user", "content": text}]
         for round_of_calls in range(MOST_ROUNDS_OF_CALLS):
             reply = client.ask()
-            is_first = turn == 0 and round_of_calls == 0
-            needless = None if is_first else max(0, reply.computed - count_new_tokens(tokenizer, new))
+            needless = max(0, reply.computed - count_new_tokens(tokenizer, last, new)) if last else None
+            last = reply
             yield Exchange(reply, needless, follows_user=round_of_calls == 0)
             if not reply.calls:
                 break

@@ -4,7 +4,7 @@ import json
 
 from .servers import Json
 
-SYSTEM = "You help travellers. Call a tool for any weather or price. Think briefly, and answer in one short sentence."
+SYSTEM = "You help travellers. Call a tool for any weather or price. Keep your answers short."
 
 
 def tool(name: str, description: str) -> Json:

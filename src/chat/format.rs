@@ -13,6 +13,8 @@ pub struct Format {
     pub syntax: Option<CallSyntax>,
     pub stop_markers: &'static [&'static str],
     pub thinks: bool,
+    /// What the model writes between its reasoning and the closing tag. Without it, a forced tag derails it.
+    pub before_closing_tag: &'static str,
     pub mode: ThinkingMode,
     pub dialect: Dialect,
 }
@@ -58,6 +60,7 @@ const GLM: Format = Format {
     syntax: Some(CallSyntax::Glm),
     stop_markers: &["<|user|>", "<|observation|>", "<|endoftext|>"],
     thinks: true,
+    before_closing_tag: "",
     mode: ThinkingMode::Interleaved,
     dialect: PLAIN,
 };
@@ -66,8 +69,9 @@ const CHATML: Format = Format {
     names: &["chatml"],
     source: include_str!("templates/chatml.jinja"),
     syntax: None,
-    stop_markers: &["<|im_end|>", "<|endoftext|>"],
+    stop_markers: &["<|im_end|>", "<|im_start|>", "<|endoftext|>"],
     thinks: false,
+    before_closing_tag: "\n",
     ..GLM
 };
 
@@ -102,7 +106,7 @@ pub const FORMATS: [Format; 9] = [
         names: &["smollm3"],
         source: include_str!("templates/smollm3.jinja"),
         syntax: Some(CallSyntax::Json),
-        stop_markers: &["<|im_end|>", "<|end_of_text|>"],
+        stop_markers: &["<|im_end|>", "<|im_start|>", "<|end_of_text|>"],
         thinks: true,
         ..CHATML
     },
@@ -111,16 +115,18 @@ pub const FORMATS: [Format; 9] = [
         source: include_str!("templates/minimax.jinja"),
         syntax: Some(CallSyntax::Invoke),
         stop_markers: &["[e~["],
+        before_closing_tag: "\n",
         ..GLM
     },
     CHATML,
 ];
 
-/// Tokens that end a turn or a text in every family that has them.
+/// Tokens that end a turn or a text, or start the next turn, in every family that has them.
 const COMMON_STOP_MARKERS: &[&str] = &[
     "<|endoftext|>",
     "<|end_of_text|>",
     "<|im_end|>",
+    "<|im_start|>",
     "<|eot_id|>",
     "<|eom_id|>",
     "<|end|>",
@@ -143,6 +149,7 @@ impl Format {
             syntax: telltales.into_iter().find(|(text, _)| source.contains(text)).map(|(_, syntax)| syntax),
             stop_markers: COMMON_STOP_MARKERS,
             thinks: source.contains(THINK_OPEN) || source.contains(THINK_CLOSE),
+            before_closing_tag: if source.contains("\\n</think>") { "\n" } else { "" },
             ..CHATML
         }
     }

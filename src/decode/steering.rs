@@ -82,7 +82,7 @@ impl Steering {
         let vocabulary = draw.vocabulary;
         let phase = parser.phase();
         if phase == Phase::Reasoning && self.budget.is_some_and(|budget| reasoning_tokens >= budget) {
-            return self.force(THINK_CLOSE, vocabulary);
+            return self.force_tokens(vocabulary.reasoning_end()?);
         }
         draw.sampler.adjust(draw.logits);
         if let Some(banned) = self.banned {
@@ -146,9 +146,12 @@ impl Steering {
     }
 
     fn force(&mut self, text: &str, vocabulary: &Vocabulary) -> Result<u32> {
-        self.forced = vocabulary.spell(text)?.into();
-        let unspellable = || Error::compute(format_args!("the tokenizer cannot spell `{text}`"));
-        self.forced.pop_front().ok_or_else(unspellable)
+        self.force_tokens(vocabulary.spell(text)?)
+    }
+
+    fn force_tokens(&mut self, tokens: Vec<u32>) -> Result<u32> {
+        self.forced = tokens.into();
+        self.forced.pop_front().ok_or_else(|| Error::compute("the tokenizer cannot spell a marker"))
     }
 }
 

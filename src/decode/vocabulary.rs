@@ -7,13 +7,14 @@ use ruminate_models::Tokenizer;
 
 use super::grammar::Compiler;
 use crate::chat::Template;
-use crate::chat::parser::{THINK_TAGS, Tag};
+use crate::chat::parser::{THINK_CLOSE, THINK_TAGS, Tag};
 use crate::{CallSyntax, Error, Result};
 
 pub struct Vocabulary {
     pub tokenizer: Arc<Tokenizer>,
     pub stop_tokens: Vec<u32>,
     pub syntax: Option<CallSyntax>,
+    before_closing_tag: &'static str,
     /// The markers that the parser reads, where they have a token of their own.
     pub(super) markers: HashMap<u32, &'static str>,
     /// All other control tokens.
@@ -40,6 +41,7 @@ impl Vocabulary {
             tokenizer,
             stop_tokens,
             syntax,
+            before_closing_tag: template.format.before_closing_tag,
         }
     }
 
@@ -63,6 +65,11 @@ impl Vocabulary {
     /// The token of a marker that the parser reads, if it has one.
     pub fn marker_token(&self, marker: &str) -> Option<u32> {
         self.markers.iter().find(|(_, text)| **text == marker).map(|(&token, _)| token)
+    }
+
+    /// The tokens that end the reasoning, as the model would write them.
+    pub fn reasoning_end(&self) -> Result<Vec<u32>> {
+        Ok([self.spell(self.before_closing_tag)?, self.spell(THINK_CLOSE)?].concat())
     }
 
     /// A marker's own token, or its spelling where it has none.

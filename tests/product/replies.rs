@@ -268,3 +268,28 @@ fn a_client_that_keeps_a_broken_call_from_the_stream_hits_the_cache_too() {
     dialogue.0["max_tokens"] = 1.into();
     assert_eq!(cached(&dialogue.go_on(&server)), count(&first["usage"]["total_tokens"]) - 1);
 }
+
+#[test]
+fn the_start_of_the_next_turn_ends_a_reply() {
+    for format in ["qwen3", FUNCTION] {
+        let server = saying(&format!("{}Done.<|im_start|>user¦More?", thought(format)), format);
+        let reply = server.post(CHAT, ask("Q", json!({"temperature": 0})));
+        assert_eq!(message(&reply)["content"], "Done.", "{format}");
+    }
+}
+
+/// The publishers' templates show what stands before the tag.
+#[test]
+fn a_budget_ends_the_reasoning_as_the_model_would() {
+    for (format, end) in
+        [("glm-4.7", "two</think>"), ("qwen3", "two\n</think>"), ("minimax-m2", "two\n</think>")]
+    {
+        let server = saying(&thinking(format, "one¦two¦three</think>Done."), format);
+        let budget = 2 + usize::from(format == "qwen3");
+        let fields = json!({"temperature": 0, "thinking_budget": budget, "max_tokens": 8, "logprobs": true});
+        let reply = server.post(CHAT, ask("Q", fields));
+        let tokens = reply["choices"][0]["logprobs"]["content"].as_array().unwrap();
+        let written: String = tokens.iter().map(|token| token["token"].as_str().unwrap()).collect();
+        assert!(written.contains(end), "{format}: {written}");
+    }
+}
