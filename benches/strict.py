@@ -6,11 +6,11 @@ Each round has one greedy call written twice, with the grammar and without, in a
 """
 
 import json
-import statistics
 import sys
 import urllib.request
+from statistics import median
 
-QUESTION = "Save a poem of eight lines about the sea to poem.txt."
+QUESTION = "Save a poem of four lines about the sea to poem.txt."
 PARAMETERS = {
     "type": "object",
     "properties": {"path": {"type": "string"}, "content": {"type": "string"}},
@@ -18,7 +18,7 @@ PARAMETERS = {
 }
 
 
-def write_call(url, strict):
+def write_call(url: str, strict: bool) -> tuple[float, int]:
     function = {"name": "write_file", "description": "Write a file", "parameters": PARAMETERS, "strict": strict}
     body = {
         "messages": [{"role": "user", "content": QUESTION}],
@@ -36,7 +36,7 @@ def write_call(url, strict):
     return reply["timings"]["predicted_per_second"], reply["usage"]["completion_tokens"]
 
 
-def main(url, rounds=7):
+def main(url: str, rounds: str = "7") -> None:
     # Compiles the grammar, and caches both prompts.
     for strict in (False, True):
         write_call(url, strict)
@@ -50,7 +50,7 @@ def main(url, rounds=7):
         ratios.append(bound / free)
         extra.append(1e6 / bound - 1e6 / free)
         print(f"free {free:.2f} tok/s ({free_tokens} tokens), strict {bound:.2f} tok/s ({bound_tokens} tokens)")
-    print(f"median: strict has {statistics.median(ratios):.3f} of the speed, {statistics.median(extra):+.0f} µs a token")
+    print(f"median: strict has {median(ratios):.3f} of the speed, {median(extra):+.0f} µs a token")
 
 
 if __name__ == "__main__":
