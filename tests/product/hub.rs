@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use serde_json::json;
+use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
 use crate::files::{Copy, FLASH, Gguf, checkpoint};
@@ -20,6 +21,8 @@ struct State {
     /// The files that were asked for whole.
     downloads: Mutex<Vec<String>>,
     cuts_weights: AtomicBool,
+    damages_weights: AtomicBool,
+    stalls_in_weights: AtomicBool,
     is_down: AtomicBool,
 }
 
@@ -74,9 +77,11 @@ fn answer(request: tiny_http::Request, files: &Files, state: &State) {
     let end = range.and_then(|range| range.value.as_str().rsplit('-').next()?.parse::<usize>().ok());
     let listing: Vec<_> = files
         .iter()
-        .map(|(path, bytes)| json!({"type": "file", "oid": "0", "size": bytes.len(), "path": path}))
+        .map(
+            |(path, bytes)| json!({"type": "file", "oid": "0", "size": bytes.len(), "path": path, "lfs": {}}),
+        )
         .collect();
-    let (status, body) = match files.get(&name) {
+    let (status, mut body) = match files.get(&name) {
         _ if state.is_down.load(SeqCst) => (404, Vec::new()),
         _ if request.url().contains("/tree/") => (200, json!(listing).to_string().into_bytes()),
         Some(bytes) => match end {
@@ -89,10 +94,15 @@ fn answer(request: tiny_http::Request, files: &Files, state: &State) {
     if is_get && status == 200 {
         state.downloads.lock().unwrap().push(name.clone());
     }
-    let is_cut = is_get && status == 200 && name.starts_with("model") && state.cuts_weights.load(SeqCst);
+    let is_weights = is_get && status == 200 && name.starts_with("model");
+    if is_weights && state.damages_weights.load(SeqCst) {
+        *body.last_mut().unwrap() ^= 1;
+    }
+    let is_cut = is_weights && state.cuts_weights.load(SeqCst);
     let sent = if is_cut { &body[..body.len() / 2] } else { &body[..] };
     let length = sent.len();
-    let etag = blake3::hash(name.as_bytes());
+    let digest = Sha256::digest(files.get(&name).map_or(&[][..], Vec::as_slice));
+    let etag: String = digest.iter().map(|byte| format!("{byte:02x}")).collect();
     let commit = "7".repeat(40);
     let head = format!(
         "HTTP/1.1 {status} -\r\nContent-Length: {length}\r\nETag: \"{etag}\"\r\nX-Repo-Commit: {commit}\r\n\
@@ -100,6 +110,11 @@ fn answer(request: tiny_http::Request, files: &Files, state: &State) {
     );
     let response = [head.as_bytes(), if is_get { sent } else { &[] }].concat();
     let mut writer = request.into_writer();
+    if is_weights && state.stalls_in_weights.load(SeqCst) {
+        writer.write_all(&response[..response.len() / 2]).and_then(|()| writer.flush()).unwrap();
+        // The connection stays open, and silent.
+        return std::mem::forget(writer);
+    }
     // The client may have hung up.
     let _ = writer.write_all(&response).and_then(|()| writer.flush());
 }
@@ -168,4 +183,19 @@ fn what_cannot_be_run_is_refused_before_its_weights_are_downloaded() {
         assert_names(&failure(&mut hub.run("chat", "acme/new")), &[word]);
         assert!(!hub.downloads().iter().any(|name| name.starts_with("model")), "{:?}", hub.downloads());
     }
+}
+
+#[test]
+fn a_download_that_is_damaged_or_stalls_is_reported_and_not_kept() {
+    let hub = Hub::with(folder(&Copy::of(&checkpoint(FLASH))));
+    for (fault, words) in
+        [(&hub.state.damages_weights, "SHA-256"), (&hub.state.stalls_in_weights, "download failed")]
+    {
+        fault.store(true, SeqCst);
+        let error = failure(hub.run("chat", "acme/tiny").env("HF_HUB_DOWNLOAD_TIMEOUT", "3"));
+        assert_names(&error, &["model.safetensors", words, "run the command again"]);
+        fault.store(false, SeqCst);
+    }
+    hub.serve("acme/tiny");
+    assert_eq!(hub.downloads().iter().filter(|name| *name == "model.safetensors").count(), 3);
 }

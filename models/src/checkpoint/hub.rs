@@ -3,7 +3,7 @@
 //! A model that is wholly in the cache is used without asking the network. Weights are fetched last,
 //! after the config has been accepted, so their presence means that the rest is there too.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -15,7 +15,7 @@ use serde_json::Value;
 
 use super::gguf_header::{self, HeaderError};
 use super::names::Supported;
-use super::{folder, gguf};
+use super::{folder, gguf, transfer};
 use crate::error::{Error, Result};
 
 /// The default among several GGUF files, best first.
@@ -58,7 +58,12 @@ impl<'a> Repository<'a> {
     }
 
     fn fetch_on_this_thread(&self, supported: Supported) -> Result<PathBuf> {
-        let client = HFClient::builder().retry_max_attempts(2).build().map_err(|error| self.error(error))?;
+        let http = transfer::http_client().map_err(|cause| self.error(cause))?;
+        let client = HFClient::builder()
+            .client(http)
+            .retry_max_attempts(2)
+            .build()
+            .map_err(|error| self.error(error))?;
         if let Some(path) = self.cached(client.cache_dir()) {
             return Ok(path);
         }
@@ -76,12 +81,16 @@ impl<'a> Repository<'a> {
             ))
         })?;
         let mut listing = Listing::new();
+        let mut large_files = BTreeSet::new();
         for entry in entries {
-            if let RepoTreeEntry::File { path, size, .. } = entry {
+            if let RepoTreeEntry::File { path, size, lfs, .. } = entry {
+                if lfs.is_some() {
+                    large_files.insert(path.clone());
+                }
                 listing.insert(path, size);
             }
         }
-        let download = Download { repository: self, remote, listing: &listing, supported };
+        let download = Download { repository: self, remote, listing: &listing, large_files, supported };
         match self.choose(&listing)? {
             Some(first) => download.gguf(first),
             None => download.folder(),
@@ -163,6 +172,8 @@ struct Download<'a> {
     repository: &'a Repository<'a>,
     remote: HFRepositorySync<RepoTypeModel>,
     listing: &'a Listing,
+    /// Those in Git LFS, whose SHA-256 the hub gives.
+    large_files: BTreeSet<String>,
     supported: Supported<'a>,
 }
 
@@ -194,11 +205,19 @@ impl Download<'_> {
         // A response without a length can end early and look complete.
         let received = fs::metadata(&path).map_or(0, |metadata| metadata.len());
         if received != size {
-            let _ = fs::canonicalize(&path).and_then(fs::remove_file).and_then(|()| fs::remove_file(&path));
+            transfer::discard(&path);
             return Err(self.error(
                 file,
                 format!("the download ended after {received} of {size} bytes; run the command again"),
             ));
+        }
+        if self.large_files.contains(file)
+            && transfer::is_damaged(&path).map_err(|error| self.error(file, error))?
+        {
+            transfer::discard(&path);
+            return Err(
+                self.error(file, "the download is damaged, as its SHA-256 is wrong; run the command again")
+            );
         }
         Ok(path)
     }

@@ -8,6 +8,7 @@ mod gguf_tokenizer;
 mod hub;
 mod names;
 mod tensors;
+mod transfer;
 
 use std::path::Path;
 
