@@ -35,6 +35,7 @@ def main() -> None:
     add("--text", type=Path, help="the text to score (default: a chapter of Python's own reference)")
     add("--tokens", type=int, default=512, help="how much of it to score (default: 512)")
     add("--thinking-budget", type=int, default=1024, help="tokens of reasoning in a reply (default: 1024)")
+    add("--answer-tokens", type=int, default=256, help="tokens after them (default: 256)")
     arguments = vars(parser.parse_args())
     parts = arguments.pop("only") or ["logprobs", "conversations"]
     setup = Setup(**arguments)

@@ -12,7 +12,6 @@ from .servers import Json, Server, Setup
 
 PROTOCOLS: list[type[Client]] = [ChatCompletions, Responses, Messages]
 MODES = {"interleaved": True, "preserved": False}
-ANSWER_TOKENS = 256
 MOST_ROUNDS_OF_CALLS = 3
 MARKUP = re.compile(r"</?(think|tool_call|minimax:tool_call|arg_key|arg_value|invoke|function|parameter)\b|<\|\w+\|>")
 CALL = re.compile(r"<tool_call>|<invoke ")
@@ -28,7 +27,8 @@ class Exchange:
 
 
 def settings(setup: Setup, clear_thinking: bool) -> Json:
-    sampling = {"temperature": 0.6, "top_p": 0.95, "seed": 1, "max_tokens": setup.thinking_budget + ANSWER_TOKENS}
+    max_tokens = setup.thinking_budget + setup.answer_tokens
+    sampling = {"temperature": 0.6, "top_p": 0.95, "seed": 1, "max_tokens": max_tokens}
     return sampling | {"clear_thinking": clear_thinking, "thinking_budget": setup.thinking_budget}
 
 

@@ -91,6 +91,7 @@ class Setup:
     text: Path | None
     tokens: int
     thinking_budget: int
+    answer_tokens: int
 
     def is_gguf(self) -> bool:
         return self.model.lower().endswith(".gguf")
