@@ -65,6 +65,9 @@ def request(rng: random.Random, name: str) -> Json:
         for _ in range(rng.randrange(3)):
             messages += reply(rng, rng.randrange(4))
     options: dict[str, list[Any]] = {"enable_thinking": [True, False], "reasoning_effort": ["low", "high", "max"]}
+    # GLM-5.2's template takes the level that it lacks for its highest, and ours takes the nearest.
+    if name == "glm-5.2":
+        options["reasoning_effort"].remove("low")
     # The others cannot preserve reasoning.
     options["clear_thinking"] = [True] if name in ("glm-4.5", "qwen3", "minimax-m2") else [True, False]
     return {

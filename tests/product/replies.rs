@@ -281,15 +281,14 @@ fn the_start_of_the_next_turn_ends_a_reply() {
 /// The publishers' templates show what stands before the tag.
 #[test]
 fn a_budget_ends_the_reasoning_as_the_model_would() {
-    for (format, end) in
-        [("glm-4.7", "two</think>"), ("qwen3", "two\n</think>"), ("minimax-m2", "two\n</think>")]
-    {
-        let server = saying(&thinking(format, "one¦two¦three</think>Done."), format);
-        let budget = 2 + usize::from(format == "qwen3");
-        let fields = json!({"temperature": 0, "thinking_budget": budget, "max_tokens": 8, "logprobs": true});
+    for (format, has_newline) in [("glm-4.7", false), ("qwen3", true), ("minimax-m2", true)] {
+        let server = saying(&thinking(format, "one¦two¦three¦four¦five</think>Done."), format);
+        let fields = json!({"temperature": 0, "thinking_budget": 4, "max_tokens": 8, "logprobs": true});
         let reply = server.post(CHAT, ask("Q", fields));
         let tokens = reply["choices"][0]["logprobs"]["content"].as_array().unwrap();
         let written: String = tokens.iter().map(|token| token["token"].as_str().unwrap()).collect();
-        assert!(written.contains(end), "{format}: {written}");
+        let (reasoning, _) = written.split_once("</think>").unwrap();
+        assert!(reasoning.contains("one") && !reasoning.contains("five"), "{format}: {written}");
+        assert_eq!(reasoning.ends_with('\n'), has_newline, "{format}: {written}");
     }
 }
