@@ -33,7 +33,8 @@ def write_call(url: str, strict: bool) -> tuple[float, int]:
     message = reply["choices"][0]["message"]
     if not message.get("tool_calls"):
         sys.exit(f"The model made no call, so there is nothing to measure: {message}")
-    return reply["timings"]["predicted_per_second"], reply["usage"]["completion_tokens"]
+    timings = reply["timings"]
+    return 1000 * timings["predicted_n"] / timings["predicted_ms"], timings["predicted_n"]
 
 
 def main(url: str, rounds: str = "7") -> None:

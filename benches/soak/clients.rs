@@ -46,7 +46,7 @@ pub fn converse(server: &Server, rng: &mut Rng) {
             let reply = server.post(CHAT, ask(&say, fields));
             assert_eq!(reply["choices"][1]["message"]["content"], json!(word).to_string());
         }
-        6 => outgrow(server, rng),
+        6 => outgrow(server, rng, 1),
         _ => {
             fields["ignore_eos"] = true.into();
             fields["max_tokens"] = 400.into();
@@ -70,11 +70,11 @@ fn add(server: &Server, rng: &mut Rng, mut fields: Value) {
     assert_eq!(message(&dialogue.go_on(server))["content"], format!("The sum is {}.", a + b));
 }
 
-/// A reply that grows by several pages, so that others are pre-empted. Asked again, it must have the same bits.
-fn outgrow(server: &Server, rng: &mut Rng) {
-    let prompt: Vec<u32> = (0..60).map(|_| rng.u32(..600)).collect();
+/// Replies that grow by several pages, so that some are pre-empted. Asked again, they must have the same bits.
+pub fn outgrow(server: &Server, rng: &mut Rng, replies: usize) {
+    let prompts: Vec<Vec<u32>> = (0..replies).map(|_| (0..60).map(|_| rng.u32(..600)).collect()).collect();
     let body =
-        json!({"prompt": prompt, "max_tokens": 140, "temperature": 0, "ignore_eos": true, "logprobs": 0});
+        json!({"prompt": prompts, "max_tokens": 140, "temperature": 0, "ignore_eos": true, "logprobs": 0});
     let first = server.post("/v1/completions", &body);
     assert_eq!(first["choices"], server.post("/v1/completions", &body)["choices"]);
 }

@@ -56,6 +56,8 @@ fn round(server: &Server) {
         for _ in 0..2 {
             scope.spawn(|| repeat(32, &|rng| clients::fill_ledger(server, rng, letters)));
         }
+        // More than the cache holds.
+        scope.spawn(|| repeat(1, &|rng| clients::outgrow(server, rng, 16)));
         scope.spawn(|| repeat(45, &|rng| clients::fill_texts(server, rng)));
     });
 }
