@@ -1,5 +1,7 @@
 //! What a runtime says about itself.
 
+use crate::ThinkingMode;
+
 /// The model and the sizes that a runtime was loaded with.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -10,6 +12,10 @@ pub struct Info {
     pub device: String,
     /// The longest prompt plus reply, in tokens.
     pub context_length: usize,
+    /// The mode of requests that name none.
+    pub mode: ThinkingMode,
+    /// The most that the disk cache may take, if there is one.
+    pub cache_disk_bytes: Option<u64>,
     /// The pages that the KV cache may hold in memory.
     pub cache_pages: usize,
     /// The tokens in one page.

@@ -59,6 +59,7 @@ mod engine;
 mod error;
 mod info;
 mod options;
+mod progress;
 mod reply;
 mod runtime;
 // For the fuzzer.
@@ -76,6 +77,7 @@ pub use completion::{Choices, CompletionRequest};
 pub use error::{Error, Result};
 pub use info::{Info, Stats};
 pub use options::Options;
+pub use progress::{Progress, ProgressWatch};
 pub use reply::ReplyStream;
 pub use ruminate_kernels::{DeviceChoice, KvDtype};
 pub use ruminate_models::Quantize;

@@ -5,7 +5,7 @@ use std::task::{Context, Poll};
 
 use futures_core::Stream;
 
-use crate::{Error, Event, Reply, Result};
+use crate::{Error, Event, ProgressWatch, Reply, Result};
 
 /// A reply's events, ending in [`Event::Done`] or an error. Dropping it cancels the reply.
 ///
@@ -14,11 +14,17 @@ use crate::{Error, Event, Reply, Result};
 pub struct ReplyStream {
     /// `None` after the last event.
     events: Option<flume::Receiver<Result<Event>>>,
+    progress: ProgressWatch,
 }
 
 impl ReplyStream {
-    pub(crate) fn new(events: flume::Receiver<Result<Event>>) -> Self {
-        Self { events: Some(events) }
+    pub(crate) fn new(events: flume::Receiver<Result<Event>>, progress: ProgressWatch) -> Self {
+        Self { events: Some(events), progress }
+    }
+
+    /// Shows how far the reply has got, also during its prefill, when there are no events.
+    pub fn watch(&self) -> ProgressWatch {
+        self.progress.clone()
     }
 
     /// The next event, without blocking the thread.

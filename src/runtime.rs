@@ -56,10 +56,13 @@ impl Runtime {
         let page_bytes = weights.page_bytes();
         let memory = Memory { available, page_bytes, is_dedicated: backend.device().is_cuda() };
         let (context_length, cache_pages) = sizing::choose(options, checkpoint.max_positions(), &memory)?;
+        let mode = options.mode.unwrap_or(template.format.mode);
         let info = Info {
             model: model.to_owned(),
             device: backend.to_string(),
             context_length,
+            mode,
+            cache_disk_bytes: disk.is_some().then_some(options.cache_disk_bytes),
             cache_pages,
             page_tokens: PAGE_TOKENS,
             token_bytes: page_bytes / PAGE_TOKENS,
@@ -67,7 +70,6 @@ impl Runtime {
             eos_token: checkpoint.eos_token.clone().or_else(|| first_stop_text(&checkpoint)),
             chat_template: checkpoint.chat_template.clone().filter(|_| options.chat_template.is_none()),
         };
-        let mode = options.mode.unwrap_or(template.format.mode);
         tracing::info!(
             "{model}: {} on {backend}; chat format: {}, {mode:?} by default",
             checkpoint.model_type(),

@@ -1,34 +1,65 @@
 //! The log, on standard error.
 
+use std::fs::File;
 use std::io::{IsTerminal, stderr};
+use std::sync::OnceLock;
 
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::fmt::MakeWriter;
+use tracing_subscriber::fmt::writer::EitherWriter;
 
 const DEFAULT_LEVELS: &str = "warn,requests=info,ruminate=info";
 const QUEUED_LINES: usize = 1024;
 
+static DIVERSION: OnceLock<File> = OnceLock::new();
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
 /// For a command whose log is read in order with its output. `overrides` beat the user's levels.
 pub fn start(overrides: &str) {
-    install(overrides, stderr);
+    install(overrides, Format::Text, stderr().is_terminal(), stderr);
 }
 
 /// For a server: while nobody reads the log, lines are dropped, and no reply waits. Dropping the guard flushes it.
-pub fn start_lossy(overrides: &str) -> WorkerGuard {
+pub fn start_lossy(overrides: &str, format: Format) -> WorkerGuard {
     let queue = NonBlockingBuilder::default().lossy(true).buffered_lines_limit(QUEUED_LINES);
     let (writer, guard) = queue.finish(stderr());
-    install(overrides, writer);
+    install(overrides, format, stderr().is_terminal(), writer);
     guard
 }
 
-fn install(overrides: &str, writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static) {
+/// For a command that will hand the terminal to another program, and [`divert`] its log.
+pub fn start_divertible(overrides: &str) {
+    install(overrides, Format::Text, false, || match DIVERSION.get() {
+        Some(file) => EitherWriter::A(file),
+        None => EitherWriter::B(stderr()),
+    });
+}
+
+pub fn divert(file: File) {
+    DIVERSION.get_or_init(|| file);
+}
+
+fn install(
+    overrides: &str,
+    format: Format,
+    has_colours: bool,
+    writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static,
+) {
     let levels = std::env::var("RUMINATE_LOG").unwrap_or(DEFAULT_LEVELS.into());
-    tracing_subscriber::fmt()
+    let log = tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::new(format!("{},{overrides}", levels.trim())))
         .with_target(false)
         .with_writer(writer)
-        .with_ansi(stderr().is_terminal())
-        .log_internal_errors(false)
-        .init();
+        .with_ansi(has_colours)
+        .log_internal_errors(false);
+    match format {
+        Format::Text => log.init(),
+        Format::Json => log.json().flatten_event(true).init(),
+    }
 }

@@ -2,95 +2,111 @@
 
 mod bench;
 mod chat;
+mod client;
 mod doctor;
+mod launch;
 mod log;
 mod model_args;
 mod paths;
 mod serve;
+mod settings;
+mod signals;
 mod terminal;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::builder::{BoolishValueParser, OsStringValueParser, TypedValueParser, ValueParser};
-use clap::{Arg, ArgAction, CommandFactory, FromArgMatches};
+use clap::{CommandFactory, FromArgMatches};
 
+use settings::Parsed;
 use terminal::{printable, table};
 
-/// A local inference runtime for GLM reasoning models, built around their thinking modes and a prefix cache
+const EXAMPLES: &str = "\
+Examples:
+  # A built-in toy model, with a chat page at http://127.0.0.1:8080
+  ruminate serve
+  # A real model that fits a laptop, downloaded on first use
+  ruminate serve HuggingFaceTB/SmolLM3-3B --quantize q4_k
+  # One answer from that server
+  ruminate chat --url 127.0.0.1:8080 \"Why is the sky blue?\"
+  # A coding agent on it
+  ruminate launch opencode --url 127.0.0.1:8080
+
+`ruminate COMMAND --help` lists a command's flags. Each can also be set as RUMINATE_<FLAG>, such as \
+RUMINATE_CACHE_DIR, or in the file that --config names.";
+
+/// Runs reasoning models such as GLM on your own machine, where a request waits only for its new tokens
 #[derive(clap::Parser)]
-#[command(
-    name = "ruminate",
-    version,
-    max_term_width = 110,
-    after_help = "Every flag also reads RUMINATE_<FLAG>, such as RUMINATE_CACHE_DIR."
-)]
+#[command(name = "ruminate", version, max_term_width = 110, after_help = EXAMPLES)]
 enum Command {
-    /// Serve the OpenAI and Anthropic APIs
+    /// Serve a chat page, and the OpenAI and Anthropic APIs
+    #[command(after_help = serve::EXAMPLES)]
     Serve(Box<serve::Args>),
-    /// Chat in the terminal
-    Chat(chat::Args),
+    /// Chat in the terminal, or ask one question
+    #[command(after_help = chat::EXAMPLES)]
+    Chat(Box<chat::Args>),
+    /// Run a coding agent on a local model
+    #[command(after_help = launch::EXAMPLES)]
+    Launch(Box<launch::Args>),
     /// Measure what each thinking mode costs over an agent session
-    Bench(bench::Args),
-    /// Check this machine's devices and kernels against the portable code
+    #[command(after_help = bench::EXAMPLES)]
+    Bench(Box<bench::Args>),
+    /// Check that this machine's processors compute right answers
     Doctor(doctor::Args),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
 
 fn command() -> clap::Command {
-    Command::command().mut_subcommands(|subcommand| subcommand.mut_args(with_variable))
-}
-
-/// Lets a flag be set from the environment, and read what may stand there.
-fn with_variable(arg: Arg) -> Arg {
-    let Some(flag) = arg.get_long() else { return arg };
-    let variable = format!("RUMINATE_{}", flag.replace('-', "_").to_uppercase());
-    let arg = arg.env(variable).hide_env(true);
-    if matches!(arg.get_action(), ArgAction::SetTrue) {
-        arg.value_parser(BoolishValueParser::new())
-    } else if arg.get_value_parser().type_id() == ValueParser::path_buf().type_id() {
-        arg.value_parser(OsStringValueParser::new().try_map(paths::path))
-    } else {
-        arg
-    }
+    settings::with_sources(Command::command())
 }
 
 /// Runs the command line of this process.
 pub fn main() -> ExitCode {
-    let parsed = Command::from_arg_matches(&command().get_matches()).unwrap_or_else(|error| error.exit());
-    let Err(error) = run(parsed) else { return ExitCode::SUCCESS };
-    // As after `| head`.
-    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
-        return ExitCode::SUCCESS;
-    }
-    eprintln!("error: {}", printable(&format!("{error:#}")).replace('\n', " "));
-    ExitCode::FAILURE
+    run().unwrap_or_else(|error| {
+        // As after `| head`.
+        if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+            return ExitCode::SUCCESS;
+        }
+        eprintln!("error: {}", printable(&format!("{error:#}")).replace('\n', " "));
+        ExitCode::FAILURE
+    })
 }
 
-fn run(parsed: Command) -> anyhow::Result<()> {
+fn run() -> anyhow::Result<ExitCode> {
     const QUIET: &str = "prompts=off,requests=off";
-    match parsed {
-        Command::Serve(args) => {
-            let _log = log::start_lossy(if args.log_prompts { "prompts=trace" } else { "prompts=off" });
-            serve::run(*args)
+    let Parsed { matches, has_model_flag } = settings::parse(command())?;
+    match Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
+        Command::Serve(mut args) => {
+            args.model.settle(has_model_flag, false)?;
+            let prompts = if args.log_prompts { "prompts=trace" } else { "prompts=off" };
+            let _log = log::start_lossy(prompts, args.log_format);
+            serve::run(*args)?;
         }
-        Command::Chat(args) => {
+        Command::Chat(mut args) => {
+            args.settle(has_model_flag)?;
             log::start(QUIET);
-            chat::run(args)
+            chat::run(*args)?;
         }
-        Command::Bench(args) => {
+        Command::Launch(mut args) => {
+            args.settle(has_model_flag)?;
+            log::start_divertible("prompts=off");
+            return launch::run(*args);
+        }
+        Command::Bench(mut args) => {
+            args.settle(has_model_flag)?;
             log::start(QUIET);
-            bench::run(args)
+            bench::run(*args)?;
         }
         Command::Doctor(args) => {
             log::start(&format!("{QUIET},ruminate::runtime=warn"));
-            doctor::run(args)
+            doctor::run(args)?;
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut command(), "ruminate", &mut script);
-            Ok(io::stdout().write_all(&script)?)
+            io::stdout().write_all(&script)?;
         }
     }
+    Ok(ExitCode::SUCCESS)
 }

@@ -3,12 +3,13 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
+use anyhow::ensure;
 use bytesize::ByteSize;
 use clap::builder::BoolishValueParser;
 use ruminate_kernels::Isa;
 
 use super::paths;
-use crate::server::units;
+use crate::server::{defaults, units};
 use crate::{DeviceChoice, KvDtype, Options, Quantize, Runtime, ThinkingMode};
 
 #[derive(clap::Args)]
@@ -51,10 +52,13 @@ enum CacheDtype {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelArgs {
-    /// A checkpoint folder, a .gguf file, owner/repo[:QUANT] on the Hugging Face hub, or demo
+    /// A .gguf file, a folder of safetensors, owner/repo[:QUANT] on the Hugging Face hub, or demo
+    #[arg(index = 1, value_name = "MODEL", help_heading = None)]
+    pub named: Option<String>,
+    /// The same as MODEL
     #[arg(long, short, default_value = "demo", value_parser = paths::text)]
     pub model: String,
-    /// Round a 16-bit or FP8 checkpoint while it loads: q8_0 or q4_k
+    /// Shrink a 16-bit or FP8 model while it loads: q8_0 to 8 bits a weight, or q4_k to about 4
     #[arg(long, value_name = "FORMAT")]
     quantize: Option<Quantize>,
     /// f32 keeps activations and the cache at full precision, for comparing with a reference
@@ -69,11 +73,15 @@ pub struct ModelArgs {
     /// A built-in format's name, such as glm-4.7, or a Jinja file [default: detected]
     #[arg(long, value_name = "NAME|FILE", value_parser = paths::text)]
     chat_template: Option<String>,
-    /// The mode of requests that name none: true is interleaved, false is preserved [default: the model's own]
+    /// preserved shows the model its earlier reasoning, and interleaved hides it; a request may choose otherwise
+    /// [default: the model's own]
+    #[arg(long, value_name = "MODE", value_parser = defaults::mode)]
+    thinking_mode: Option<ThinkingMode>,
+    /// The same in GLM's own words: true is interleaved, and false is preserved
     #[arg(long, value_name = "true|false", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     clear_thinking: Option<bool>,
 
-    /// KV tokens held in memory, taken as they are used [default: from free memory]
+    /// How many tokens of past conversations to remember in memory, taken as they are used [default: from free memory]
     #[arg(long, value_name = "N", help_heading = "Cache")]
     cache_tokens: Option<usize>,
     /// q8 halves the cache, on the CPU
@@ -88,7 +96,7 @@ pub struct ModelArgs {
     /// Render returned replies by the template, not as the tokens that were sampled
     #[arg(long, help_heading = "Cache")]
     no_replay: bool,
-    /// Do not prefill a finished turn's cleared form while idle
+    /// In interleaved mode, do not prepare for the next message while idle
     #[arg(long, help_heading = "Cache")]
     no_prewarm: bool,
     /// Put back reasoning that a client dropped, where exactly one reply fits
@@ -102,6 +110,20 @@ pub struct ModelArgs {
 }
 
 impl ModelArgs {
+    /// Joins the two spellings of the model, and checks those of the mode.
+    pub fn settle(&mut self, has_model_flag: bool, has_url: bool) -> anyhow::Result<()> {
+        if let Some(named) = self.named.take() {
+            ensure!(!has_model_flag, "the model is named twice; leave out {named:?} or `--model`");
+            ensure!(!has_url, "the server at `--url` has its own model; leave out {named:?} or `--url`");
+            self.model = paths::text(&named).map_err(|problem| anyhow::anyhow!("MODEL: {problem}"))?;
+        }
+        if let (Some(mode), Some(clears)) = (self.thinking_mode, self.clear_thinking) {
+            let agree = mode == ThinkingMode::from_clear_thinking(clears);
+            ensure!(agree, "`--thinking-mode` and `--clear-thinking` disagree; give one of them");
+        }
+        Ok(())
+    }
+
     pub fn options(&self) -> Options {
         Options {
             full_precision: self.dtype == Dtype::F32,
@@ -112,7 +134,7 @@ impl ModelArgs {
             cache_tokens: self.cache_tokens,
             cache_dir: self.cache_dir.clone(),
             cache_disk_bytes: self.cache_disk.map_or(Options::default().cache_disk_bytes, |size| size.0),
-            mode: self.clear_thinking.map(ThinkingMode::from_clear_thinking),
+            mode: self.thinking_mode.or(self.clear_thinking.map(ThinkingMode::from_clear_thinking)),
             replay: !self.no_replay,
             prewarm: !self.no_prewarm,
             restore_reasoning: self.restore_reasoning,
@@ -134,8 +156,8 @@ impl ModelArgs {
                  try \"Pick a secret number.\", then \"What was the secret?\""
             );
             tracing::warn!(
-                "for the real GLM-4.7-Flash (18 GB), run: \
-                 ruminate {command} --model ggml-org/GLM-4.7-Flash-GGUF:Q4_K"
+                "for a real model, run `ruminate {command} HuggingFaceTB/SmolLM3-3B --quantize q4_k` (6 GB), \
+                 or `ruminate {command} ggml-org/GLM-4.7-Flash-GGUF:Q4_K` (18 GB)"
             );
         }
         Ok(runtime)

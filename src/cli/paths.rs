@@ -1,7 +1,11 @@
-//! Paths as a shell would have passed them. An environment file or a service manager expands nothing.
+//! Paths as a shell would have passed them, and the place of our own small files.
+//!
+//! An environment file or a service manager expands nothing.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+
+use anyhow::Context;
 
 /// A path, or a name that may be one.
 pub fn text(given: &str) -> Result<String, String> {
@@ -24,4 +28,13 @@ pub fn path(given: OsString) -> Result<PathBuf, String> {
         Some(given) => text(given).map(PathBuf::from),
         None => Ok(given.into()),
     }
+}
+
+/// Makes the folder, and not the file.
+pub fn state_file(name: &str) -> anyhow::Result<PathBuf> {
+    let base =
+        dirs::state_dir().or_else(dirs::data_local_dir).context("there is no home folder; set HOME")?;
+    let folder = base.join("ruminate");
+    std::fs::create_dir_all(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
+    Ok(folder.join(name))
 }

@@ -11,12 +11,25 @@ use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
+use super::log;
 use super::model_args::ModelArgs;
+use super::signals::Endings;
 use crate::Options;
 use crate::server::{self, App, Settings};
 
 /// How long streams get to take in their last event, once the engine has stopped.
 const LAST_WORDS: Duration = Duration::from_secs(2);
+
+pub const EXAMPLES: &str = "\
+Examples:
+  # A built-in toy model, with no download
+  ruminate serve
+  # A real model that fits a laptop
+  ruminate serve HuggingFaceTB/SmolLM3-3B --quantize q4_k
+  # Remember conversations across restarts
+  ruminate serve model.gguf --cache-dir ~/.cache/ruminate
+  # For other machines too
+  ruminate serve model.gguf --host 0.0.0.0 --api-key SECRET";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,11 +42,14 @@ pub struct Args {
     /// Write each prompt to the log
     #[arg(long)]
     pub log_prompts: bool,
+    /// json writes each line of the log as an object
+    #[arg(long, default_value = "text", value_name = "FORMAT", ignore_case = true)]
+    pub log_format: log::Format,
     /// How long open replies may go on after SIGTERM
     #[arg(long, default_value_t = 5, value_name = "SECONDS")]
     shutdown_grace: u32,
     #[command(flatten)]
-    model: ModelArgs,
+    pub model: ModelArgs,
     #[command(flatten)]
     settings: Settings,
     /// Replies that are written at once
@@ -44,13 +60,17 @@ pub struct Args {
     max_queue: usize,
 }
 
-pub fn run(args: Args) -> Result<()> {
-    // Few threads, as the cores belong to the engine. The server bounds its own blocking ones.
-    let executor = tokio::runtime::Builder::new_multi_thread()
+/// Few threads, as the cores belong to the engine. The server bounds its own blocking ones.
+pub fn executor() -> std::io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)
         .thread_stack_size(16 << 20)
         .enable_all()
-        .build()?;
+        .build()
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let executor = executor()?;
     let result = executor.block_on(serve(args));
     executor.shutdown_background();
     result
@@ -71,7 +91,7 @@ async fn serve(args: Args) -> Result<()> {
         );
     }
 
-    let mut terminations = Terminations::listen()?;
+    let mut endings = Endings::listen()?;
     let app = Arc::new(App::new(settings));
     let (stop, stopped) = oneshot::channel::<()>();
     let server = tokio::spawn(server::serve(listener, app.clone(), async { stopped.await.unwrap_or(()) }));
@@ -82,58 +102,23 @@ async fn serve(args: Args) -> Result<()> {
     let loading = spawn_blocking(move || args.model.load(&options, "serve"));
     tokio::select! {
         runtime = loading => app.open(runtime??),
-        () = terminations.next() => return Ok(()),
+        _ = endings.next() => return Ok(()),
     }
     tracing::info!("listening on http://{address}");
+    tracing::info!("open that address in a browser to chat; the API is under /v1");
 
-    terminations.next().await;
+    endings.next().await;
     let grace = Duration::from_secs(args.shutdown_grace.into());
     tracing::info!("shutting down; open replies have {grace:?} to finish");
     drop(stop);
     let mut server = pin!(server);
     let has_drained = tokio::select! {
         _ = &mut server => true,
-        _ = timeout(grace, terminations.next()) => false,
+        _ = timeout(grace, endings.next()) => false,
     };
     spawn_blocking(move || app.close()).await?;
     if !has_drained {
         timeout(LAST_WORDS, server).await.ok();
     }
     Ok(())
-}
-
-/// SIGTERM and Ctrl-C. One that comes while nobody waits is kept.
-#[cfg(unix)]
-struct Terminations {
-    terminate: tokio::signal::unix::Signal,
-    interrupt: tokio::signal::unix::Signal,
-}
-
-#[cfg(unix)]
-impl Terminations {
-    fn listen() -> std::io::Result<Self> {
-        use tokio::signal::unix::{SignalKind, signal};
-        Ok(Self { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
-    }
-
-    async fn next(&mut self) {
-        tokio::select! {
-            _ = self.terminate.recv() => {}
-            _ = self.interrupt.recv() => {}
-        }
-    }
-}
-
-#[cfg(not(unix))]
-struct Terminations;
-
-#[cfg(not(unix))]
-impl Terminations {
-    fn listen() -> std::io::Result<Self> {
-        Ok(Self)
-    }
-
-    async fn next(&mut self) {
-        tokio::signal::ctrl_c().await.ok();
-    }
 }

@@ -12,8 +12,8 @@ use super::{Sampler, Steering, Vocabulary};
 use crate::chat::{MessageBuilder, Turn};
 use crate::engine::{Client, Cost, Prewarm};
 use crate::{
-    Event, Finish, Parser, Phase, Reply, ReplyStream, Result, Sampling, Thinking, ThinkingMode, TokenLogprob,
-    Usage,
+    Event, Finish, Parser, Phase, Progress, ProgressWatch, Reply, ReplyStream, Result, Sampling, Thinking,
+    ThinkingMode, TokenLogprob, Usage,
 };
 
 /// What a reply follows.
@@ -33,6 +33,7 @@ pub struct Responder {
     ignore_eos: bool,
     logprobs: Option<usize>,
     events: flume::Sender<Result<Event>>,
+    progress: ProgressWatch,
 
     transcript: Transcript,
     stops: StopStrings,
@@ -62,6 +63,7 @@ impl Responder {
             None => Parser::new(Phase::Answer).continuing(true),
         };
         let (events, stream) = flume::unbounded();
+        let progress = ProgressWatch::new(prompt_tokens);
         let responder = Self {
             transcript: Transcript::new(parser, &vocabulary),
             vocabulary,
@@ -73,6 +75,7 @@ impl Responder {
             ignore_eos: sampling.ignore_eos,
             logprobs: sampling.logprobs,
             events,
+            progress: progress.clone(),
             stops: StopStrings::new(&sampling.stop),
             tokens: Vec::new(),
             sent: MessageBuilder::new(),
@@ -80,7 +83,7 @@ impl Responder {
             usage: Usage { prompt_tokens, ..Usage::default() },
             finish: None,
         };
-        (responder, ReplyStream::new(stream))
+        (responder, ReplyStream::new(stream, progress))
     }
 
     fn accept(&mut self, token: u32) {
@@ -209,6 +212,16 @@ impl Client for Responder {
         self.events.is_disconnected()
     }
 
+    fn report(&mut self, cached_tokens: usize, computed_tokens: usize) {
+        self.progress.set(Progress {
+            has_started: true,
+            prompt_tokens: self.usage.prompt_tokens,
+            cached_tokens,
+            computed_tokens,
+            generated_tokens: self.usage.completion_tokens,
+        });
+    }
+
     fn score(&mut self, logits: &[f32], token: u32) {
         let (logprob, best) = logprobs(logits, token, self.logprobs.unwrap_or(0));
         let entry = |token, logprob, alternatives| TokenLogprob {
@@ -271,19 +284,13 @@ impl Client for Responder {
         };
         let is_heard = self.events.send(Ok(Event::Done(Box::new(reply)))).is_ok();
         if has_begun {
-            log(&usage, broken_calls, &self.steering.passed_over());
+            log(broken_calls, &self.steering.passed_over());
         }
         turn.filter(|_| is_heard)?.prewarm(self.sent.message, self.context_length)
     }
 }
 
-fn log(usage: &Usage, broken_calls: usize, passed_over: &[String]) {
-    let Usage { prompt_tokens, cached_tokens, completion_tokens, prefill_time, generation_time, .. } = usage;
-    tracing::info!(
-        target: "requests",
-        "{prompt_tokens} prompt tokens ({cached_tokens} cached) in {prefill_time:.1?}, \
-         {completion_tokens} generated in {generation_time:.1?}"
-    );
+fn log(broken_calls: usize, passed_over: &[String]) {
     if broken_calls > 0 {
         tracing::warn!(target: "requests", "tool calls that were cut off or broken, and came back as text: {broken_calls}");
     }

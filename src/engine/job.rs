@@ -15,6 +15,9 @@ pub type Prewarm = Box<dyn FnOnce() -> Option<Vec<u32>> + Send>;
 pub trait Client: Send {
     fn has_hung_up(&self) -> bool;
 
+    /// Learns how much of the prompt has its KV, before and after each step that it runs in.
+    fn report(&mut self, _cached: usize, _computed: usize) {}
+
     /// Sees the logits before each prompt token but the first, if the job asked for that.
     fn score(&mut self, logits: &[f32], token: u32);
 

@@ -137,6 +137,7 @@ impl Scheduler {
             let reusable = &sequence.tokens[..sequence.wanted_from];
             let restored = self.pages.catch_up(&mut sequence.path, reusable, most.min(budget));
             sequence.is_restoring = restored.has_more;
+            sequence.report();
             budget = budget.saturating_sub(restored.bytes);
             if !sequence.is_prewarm() {
                 count(&self.metrics.disk_tokens, restored.tokens);
@@ -185,6 +186,7 @@ impl Scheduler {
         count(&self.metrics.request_prefill_tokens, prefilled);
         count(&self.metrics.generated_tokens, generated);
         sequence.cost.prefilled += prefilled;
+        sequence.report();
         if prefilled == 0 && work.tokens.len() == 1 {
             sequence.cost.decode_steps += 1;
             sequence.cost.decode_time += started.elapsed();

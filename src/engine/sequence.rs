@@ -115,6 +115,15 @@ impl Sequence {
         self.cost.queue_time = admitted - self.arrived;
     }
 
+    pub fn report(&mut self) {
+        let reached = self.path.len().min(self.prompt_len);
+        // After a pre-emption, part of the prompt may have been computed twice.
+        let computed = self.cost.prefilled.min(reached);
+        if let Some(client) = &mut self.client {
+            client.report(reached - computed, computed);
+        }
+    }
+
     /// Hands the client its rows of logits, if it has any in this step. It touches no page.
     pub fn sample(&mut self, logits: &mut [f32], vocab_size: usize) -> Sample {
         // No early exit, so that the check is vectorised.

@@ -12,13 +12,13 @@ use super::error::{ApiError, Result};
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Access")]
 pub struct Access {
-    /// Require this key on every route but /health
+    /// Require this key on every route but /health and the page's files
     #[arg(long, value_name = "KEY", hide_env_values = true, value_parser = parse_key)]
     pub api_key: Option<String>,
     /// Let web pages from these origins use the server, such as http://localhost:3000, or * for all
     #[arg(long, value_name = "ORIGIN", value_delimiter = ',', value_parser = parse_origin)]
     pub cors_origin: Vec<String>,
-    /// On loopback without a key, also answer to these host names, as a proxy may pass on, or * for all
+    /// Without a key, also answer to these host names, as a proxy or a browser may send, or * for all
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = parse_host)]
     pub allowed_host: Vec<String>,
     #[arg(skip)]
@@ -64,13 +64,19 @@ impl Access {
         if let Some(key) = &self.api_key {
             return check_key(key, headers);
         }
-        // A browser names the page's origin on every POST, and we serve no page of our own.
-        if let Some(origin) = headers.get(header::ORIGIN).filter(|origin| !self.allows_origin(origin)) {
+        let host = headers.get(header::HOST);
+        // A browser names the page's origin on every POST.
+        let foreign_origin = headers.get(header::ORIGIN).filter(|origin| !self.allows_origin(origin));
+        let is_from_our_page =
+            foreign_origin.zip(host).is_some_and(|(origin, host)| is_origin_of(origin, host));
+        if let Some(origin) = foreign_origin.filter(|_| !is_from_our_page) {
             let message =
                 format!("pages from {origin:?} may not use this server; allow them with `--cors-origin`");
             return Err(ApiError::new(StatusCode::FORBIDDEN, "origin_not_allowed", message));
         }
-        if let Some(host) = headers.get(header::HOST).filter(|host| !self.allows_host(host)) {
+        // Under a name that is not ours, a page that seems to be our own may be anyone's.
+        let checks_host = self.is_loopback || is_from_our_page;
+        if let Some(host) = host.filter(|host| checks_host && !self.allows_host(host)) {
             let message =
                 format!("this server does not answer to {host:?}; add the name with `--allowed-host`");
             return Err(ApiError::new(StatusCode::FORBIDDEN, "host_not_allowed", message));
@@ -84,16 +90,18 @@ impl Access {
         self.cors_origin.iter().any(matches)
     }
 
-    /// A web page can point a public name of its own at loopback. It cannot own an address or a reserved name.
+    /// A web page can point a public name of its own at this server. It cannot own an address or a reserved name.
     fn allows_host(&self, host: &HeaderValue) -> bool {
-        if !self.is_loopback {
-            return true;
-        }
         let Some(name) = host_name(host.as_bytes()) else { return false };
         let is_reserved = matches!(name.rsplit('.').next(), Some("localhost" | "internal"));
         let is_listed = self.allowed_host.iter().any(|allowed| allowed == "*" || *allowed == name);
         is_reserved || is_listed || name.parse::<IpAddr>().is_ok()
     }
+}
+
+fn is_origin_of(origin: &HeaderValue, host: &HeaderValue) -> bool {
+    let authority = origin.to_str().ok().and_then(|origin| origin.split_once("://"));
+    authority.is_some_and(|(_, authority)| authority.as_bytes().eq_ignore_ascii_case(host.as_bytes()))
 }
 
 fn check_key(key: &str, headers: &HeaderMap) -> Result<()> {

@@ -7,8 +7,10 @@ use axum::http::StatusCode;
 use bytesize::ByteSize;
 
 use super::access::Access;
+use super::defaults::Defaults;
 use super::error::{ApiError, Result};
 use super::field::Field;
+use super::journal::Journal;
 use super::lanes::Lanes;
 use super::limits::Limits;
 use super::metrics::Metrics;
@@ -21,28 +23,42 @@ const MAX_MODEL_NAME_BYTES: usize = 256;
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Replies")]
 pub struct Settings {
+    /// What the API calls the model; requests may still name any [default: the model as it was given]
+    #[arg(long, value_name = "NAME", value_parser = parse_name)]
+    pub model_name: Option<String>,
     /// Hold every call to its tool's schema, as if each tool had `strict: true`
     #[arg(long)]
     pub strict_tools: bool,
     /// Stream a call only once it is whole, for clients that would complete and run a broken one
     #[arg(long)]
     pub hold_calls: bool,
-    /// How long a stream may be silent before it gets a keep-alive
+    /// How long a stream may be silent before it gets a keep-alive, and the log a line of progress
     #[arg(long, default_value = "5", value_name = "SECONDS", value_parser = units::seconds)]
     pub keep_alive: Duration,
     /// The memory for responses that later requests refer to; 0B stores none
     #[arg(long, default_value = "128MB", value_name = "SIZE", value_parser = units::size)]
     pub response_store: ByteSize,
+    #[command(flatten, next_help_heading = "For requests that name none")]
+    pub defaults: Defaults,
     #[command(flatten)]
     pub access: Access,
     #[command(flatten)]
     pub limits: Limits,
 }
 
+fn parse_name(text: &str) -> std::result::Result<String, String> {
+    let name = text.trim();
+    if name.is_empty() || name.len() > MAX_MODEL_NAME_BYTES {
+        return Err(format!("write a name of 1 to {MAX_MODEL_NAME_BYTES} bytes, such as glm"));
+    }
+    Ok(name.to_owned())
+}
+
 pub struct App {
     pub settings: Settings,
     /// Empty while the model loads.
     runtime: OnceLock<Runtime>,
+    pub(super) journal: Journal,
     pub(super) lanes: Lanes,
     pub(super) metrics: Metrics,
     pub(super) store: Arc<Store>,
@@ -54,6 +70,7 @@ impl App {
         Self {
             settings,
             runtime: OnceLock::new(),
+            journal: Journal::default(),
             lanes: Lanes::default(),
             metrics: Metrics::default(),
             store,
@@ -77,9 +94,13 @@ impl App {
         self.runtime.get().ok_or_else(|| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "loading", message))
     }
 
+    pub(super) fn own_model_name(&self) -> Result<&str> {
+        Ok(self.settings.model_name.as_ref().unwrap_or(&self.runtime()?.info().model))
+    }
+
     /// Any name is served by the one model, and is given back as it came.
     pub(super) fn model_name(&self, body: &Field) -> Result<String> {
         let asked = body.value["model"].as_str().filter(|name| name.len() <= MAX_MODEL_NAME_BYTES);
-        Ok(asked.unwrap_or(&self.runtime()?.info().model).to_owned())
+        Ok(asked.unwrap_or(self.own_model_name()?).to_owned())
     }
 }

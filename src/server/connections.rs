@@ -4,8 +4,8 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Router;
 use axum::http::{StatusCode, Uri, header};
+use axum::{Router, middleware};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -16,6 +16,7 @@ use tokio_io_timeout::TimeoutStream;
 
 use super::app::App;
 use super::error::ApiError;
+use super::journal;
 use super::routes::router;
 
 /// Connections past the limit that are being told so. Any more wait in the kernel's backlog.
@@ -44,6 +45,7 @@ async fn accept(listener: TcpListener, app: Arc<App>, stopping: &watch::Sender<(
         let error = ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "too_many_connections", message);
         ([(header::CONNECTION, "close")], error.respond(uri.path()))
     });
+    let refusal = refusal.layer(middleware::from_fn(journal::record));
     let places = Arc::new(Semaphore::new(limits.max_connections));
     let refusals = Arc::new(Semaphore::new(MAX_REFUSALS));
     loop {

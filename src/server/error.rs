@@ -2,10 +2,11 @@
 
 use std::fmt::Display;
 
-use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use serde_json::{Value, json};
+use tracing::Level;
 
 use crate::Error;
 
@@ -20,6 +21,13 @@ pub struct ApiError {
     pub message: String,
     pub param: Option<String>,
     pub code: &'static str,
+}
+
+/// What the log may say of an error.
+#[derive(Clone)]
+pub struct Fault {
+    pub code: &'static str,
+    pub detail: String,
 }
 
 impl From<Error> for ApiError {
@@ -51,6 +59,14 @@ impl ApiError {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "server_error", cause)
     }
 
+    /// What is wrong with a field may quote the prompt, so only the field is named, unless prompts are logged.
+    pub fn fault(&self) -> Fault {
+        let is_private =
+            self.code != "context_length_exceeded" && !tracing::enabled!(target: "prompts", Level::TRACE);
+        let detail = self.param.as_ref().filter(|_| is_private).unwrap_or(&self.message);
+        Fault { code: self.code, detail: format!("{detail:.300}") }
+    }
+
     /// The names that both protocols use, or understand.
     fn kind(&self) -> &'static str {
         match self.status.as_u16() {
@@ -78,7 +94,7 @@ impl ApiError {
     /// In the shape that a client of `path` expects.
     pub fn respond(&self, path: &str) -> Response {
         let body = if path.starts_with("/v1/messages") { self.anthropic() } else { self.openai() };
-        let mut response = (self.status, Json(body)).into_response();
+        let mut response = (self.status, Extension(self.fault()), Json(body)).into_response();
         if matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
         }

@@ -10,6 +10,7 @@ use std::fmt::Display;
 use serde_json::Value;
 
 use super::error::{ApiError, Result};
+use crate::ThinkingMode;
 
 const MAX_WARNINGS: usize = 32;
 /// Objects whose keys are settings too.
@@ -51,14 +52,19 @@ impl Warning {
     }
 }
 
-/// What was learnt while one body was read.
+/// What came with one body, and what was learnt while it was read.
 #[derive(Default)]
 pub struct Notes {
+    header_mode: Option<ThinkingMode>,
     read: RefCell<HashSet<String>>,
     warnings: RefCell<Vec<Warning>>,
 }
 
 impl Notes {
+    pub fn new(header_mode: Option<ThinkingMode>) -> Self {
+        Self { header_mode, ..Self::default() }
+    }
+
     pub fn body<'a>(&'a self, value: &'a Value) -> Field<'a> {
         Field { value, path: String::new(), notes: Some(self) }
     }
@@ -108,6 +114,11 @@ pub struct Field<'a> {
 impl<'a> Field<'a> {
     pub fn new(value: &'a Value, path: impl Into<String>) -> Self {
         Self { value, path: path.into(), notes: None }
+    }
+
+    /// The mode that the request's header asked for.
+    pub fn header_mode(&self) -> Option<ThinkingMode> {
+        self.notes?.header_mode
     }
 
     /// Another value, read as if it stood in this place.

@@ -47,8 +47,8 @@ impl Reading {
         if let Some(constraint) = constraint {
             constraint.apply(&mut request, limits)?;
         }
-        thinking::read(body, &mut request)?;
-        request.sampling = sampling::read(body, limits)?;
+        thinking::read(body, &app.settings.defaults, &mut request)?;
+        request.sampling = sampling::read(body, &app.settings)?;
         request.template_variables = variables.value.as_object().cloned().unwrap_or_default();
         request.continue_final_message = body.get("continue_final_message").is_set()?;
         request.cache_salt = body.get("cache_salt").text()?.map(str::to_owned);

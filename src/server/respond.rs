@@ -14,6 +14,7 @@ use tokio::time::{Instant, timeout_at};
 use super::app::App;
 use super::error::Result;
 use super::field::Warning;
+use super::journal::Entry;
 use super::json::Raw;
 use super::plan::Delivery;
 use super::protocol::{Frames, Protocol};
@@ -29,6 +30,7 @@ pub fn json_response(body: Raw) -> Response {
 
 pub async fn deliver(
     app: Arc<App>,
+    entry: Arc<Entry>,
     choices: Choices,
     delivery: Delivery,
     warnings: Vec<Warning>,
@@ -36,8 +38,10 @@ pub async fn deliver(
     let Delivery { mut protocol, is_streamed } = delivery;
     let mut frames = Frames::new(is_streamed);
     protocol.open(choices.prompt_tokens, &mut frames);
+    app.journal.follow(&entry, &choices.streams, app.settings.keep_alive);
     let writer = Writer {
         app,
+        entry,
         events: Some(interleaved(choices.streams)),
         protocol,
         frames,
@@ -56,6 +60,7 @@ fn interleaved(streams: Vec<ReplyStream>) -> Events {
 
 struct Writer {
     app: Arc<App>,
+    entry: Arc<Entry>,
     /// `None` after the end. Dropping them cancels the replies.
     events: Option<Events>,
     protocol: Box<dyn Protocol>,
@@ -95,6 +100,7 @@ impl Writer {
                 Ok(Some((choice, Ok(event)))) => self.take_in(choice, event),
                 Ok(Some((_, Err(error)))) => {
                     self.events = None;
+                    self.entry.fail(error.fault());
                     self.protocol.fail(&error, &mut self.frames);
                 }
                 Ok(None) => {
@@ -108,6 +114,7 @@ impl Writer {
     fn take_in(&mut self, choice: usize, event: Event) {
         if let Event::Done(reply) = &event {
             self.app.metrics.observe(reply);
+            self.entry.finish(reply);
             if choice == 0 {
                 self.warnings.extend(reply.passed_over.iter().map(|keyword| Warning::unenforced(keyword)));
                 self.report = report(reply, &self.warnings);

@@ -3,20 +3,22 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use axum::Router;
-use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::http::{StatusCode, Uri};
 use axum::middleware::{self, Next};
 use axum::response::Response;
 use axum::routing::{MethodRouter, get, post};
+use axum::{Extension, Router};
 
 use super::app::App;
+use super::defaults::header_mode;
 use super::error::{ApiError, Result};
 use super::field::{Field, Notes, Warning, log_warnings};
+use super::journal::{self, Entry};
 use super::plan::Plan;
 use super::respond::{self, json_response};
-use super::{anthropic, chat, completions, responses, status, tokens, upload};
+use super::{anthropic, chat, completions, page, responses, status, tokens, upload};
+use crate::ThinkingMode;
 
 /// Reads a request. It may block, so it runs off the async threads.
 type Adapter = fn(&App, &Field) -> Result<Plan>;
@@ -30,6 +32,8 @@ pub fn router(app: Arc<App>) -> Router {
     Router::new()
         .route("/health", get(status::health))
         .route("/metrics", get(status::metrics))
+        .route("/status", get(status::live))
+        .route("/page/markdown", adapt(page::render))
         .route("/v1/models", get(status::models))
         .route("/v1/models/{*name}", get(status::model))
         .route("/v1/chat/completions", adapt(chat::create))
@@ -54,7 +58,9 @@ pub fn router(app: Arc<App>) -> Router {
             "does not take this method; see the Allow header",
         ))
         .layer(middleware::from_fn_with_state(app.clone(), guard))
+        .merge(page::files())
         .layer(app.settings.access.cors())
+        .layer(middleware::from_fn(journal::record))
         .with_state(app)
 }
 
@@ -66,18 +72,24 @@ async fn guard(State(app): State<Arc<App>>, request: Request, next: Next) -> Res
 }
 
 fn adapt(adapter: Adapter) -> MethodRouter<Arc<App>> {
-    post(move |State(app): State<Arc<App>>, uri: Uri, body: Body| async move {
-        handle(app, adapter, body).await.unwrap_or_else(|error| error.respond(uri.path()))
-    })
+    post(
+        move |State(app): State<Arc<App>>, Extension(entry): Extension<Arc<Entry>>, request: Request| async move {
+            let uri = request.uri().clone();
+            handle(app, entry, adapter, request).await.unwrap_or_else(|error| error.respond(uri.path()))
+        },
+    )
 }
 
 /// When the client hangs up, this future is dropped wherever it stands.
-async fn handle(app: Arc<App>, adapter: Adapter, body: Body) -> Result<Response> {
+async fn handle(app: Arc<App>, entry: Arc<Entry>, adapter: Adapter, request: Request) -> Result<Response> {
+    let (head, body) = request.into_parts();
     let body = upload::receive(body, &app.settings.limits).await?;
+    let mode = header_mode(&head.headers)?;
     let size = body.len();
 
     let shared = app.clone();
-    let (plan, warnings) = app.lanes.choose(size, false).run(move || read(&shared, adapter, &body)).await??;
+    let (plan, warnings) =
+        app.lanes.choose(size, false).run(move || read(&shared, adapter, &body, mode)).await??;
     let (work, delivery) = match plan {
         Plan::Json(answer) => return Ok(json_response(answer)),
         Plan::Replies(work, delivery) => (work, delivery),
@@ -87,13 +99,18 @@ async fn handle(app: Arc<App>, adapter: Adapter, body: Body) -> Result<Response>
     let _cancel = work.cancel_flag().map(SetOnDrop);
     let shared = app.clone();
     let choices = app.lanes.choose(size, work.needs_grammar()).run(move || work.start(&shared)).await??;
-    respond::deliver(app, choices, delivery, warnings).await
+    respond::deliver(app, entry, choices, delivery, warnings).await
 }
 
-fn read(app: &App, adapter: Adapter, body: &[u8]) -> Result<(Plan, Vec<Warning>)> {
+fn read(
+    app: &App,
+    adapter: Adapter,
+    body: &[u8],
+    header_mode: Option<ThinkingMode>,
+) -> Result<(Plan, Vec<Warning>)> {
     app.runtime()?;
     let body = app.settings.limits.parse(body)?;
-    let notes = Notes::default();
+    let notes = Notes::new(header_mode);
     let plan = adapter(app, &notes.body(&body))?;
     Ok((plan, notes.into_warnings(&body)))
 }

@@ -1,16 +1,18 @@
 //! The sampling settings, which every protocol spells alike.
 
+use super::app::Settings;
 use super::error::Result;
 use super::field::Field;
-use super::limits::Limits;
 use crate::Sampling;
 
 pub const MAX_TOKENS: [&str; 3] = ["max_completion_tokens", "max_output_tokens", "max_tokens"];
 
-pub fn read(body: &Field, limits: &Limits) -> Result<Sampling> {
+pub fn read(body: &Field, settings: &Settings) -> Result<Sampling> {
     let mut sampling = Sampling::default();
-    sampling.max_tokens = body.first_of(&MAX_TOKENS).limit()?;
-    sampling.temperature = body.get("temperature").number()?;
+    let max_tokens = body.first_of(&MAX_TOKENS);
+    sampling.max_tokens =
+        if max_tokens.is_present() { max_tokens.limit()? } else { settings.defaults.max_tokens };
+    sampling.temperature = body.get("temperature").number()?.or(settings.defaults.temperature);
     if body.get("do_sample").flag()? == Some(false) {
         sampling.temperature = Some(0.0);
     }
@@ -25,7 +27,7 @@ pub fn read(body: &Field, limits: &Limits) -> Result<Sampling> {
     sampling.seed = seed.value.as_u64().or(seed.integer()?.map(i64::cast_unsigned));
     sampling.stop = body.first_of(&["stop", "stop_sequences"]).texts()?;
     sampling.ignore_eos = body.get("ignore_eos").is_set()?;
-    limits.check_stops(&sampling.stop)?;
+    settings.limits.check_stops(&sampling.stop)?;
     Ok(sampling)
 }
 

@@ -1,4 +1,4 @@
-//! What the server says about itself: health, models and metrics.
+//! What the server says about itself: health, models, metrics, and what it is doing.
 
 use std::sync::Arc;
 
@@ -11,7 +11,6 @@ use serde_json::{Value, json};
 use super::app::App;
 use super::error::{ApiError, Result};
 use super::metrics::CONTENT_TYPE;
-use crate::Info;
 
 pub async fn health(State(app): State<Arc<App>>) -> Result<Json<Value>> {
     if !app.runtime()?.is_healthy() {
@@ -27,33 +26,56 @@ pub async fn metrics(State(app): State<Arc<App>>) -> Result<impl IntoResponse> {
     Ok(([(header::CONTENT_TYPE, CONTENT_TYPE)], page))
 }
 
+/// Counts only, as every client may read it.
+pub async fn live(State(app): State<Arc<App>>) -> Result<Json<Value>> {
+    let runtime = app.runtime()?;
+    let info = runtime.info();
+    let stats = runtime.stats();
+    let tokens = |pages: u64| pages * info.page_tokens as u64;
+    Ok(Json(json!({
+        "model": app.own_model_name()?,
+        "device": info.device,
+        "context_length": info.context_length,
+        "mode": info.mode,
+        "requests": app.journal.open_requests(),
+        "pending_prewarms": stats.pending_prewarms,
+        "memory": {
+            "held_tokens": tokens(stats.held_pages),
+            "cached_tokens": tokens(stats.cached_pages),
+            "free_tokens": tokens(stats.free_pages),
+            "token_bytes": info.token_bytes,
+        },
+        "disk": info.cache_disk_bytes.map(|most| json!({"bytes": stats.disk_bytes, "most_bytes": most})),
+    })))
+}
+
 /// OpenAI and Anthropic share the route, so the answer has the fields of both.
 pub async fn models(State(app): State<Arc<App>>) -> Result<Json<Value>> {
-    let info = app.runtime()?.info();
-    let name = &info.model;
-    let list = [model_json(name, info)];
+    let name = app.own_model_name()?;
+    let list = [model_json(&app, name)?];
     Ok(Json(json!({"object": "list", "data": list, "has_more": false, "first_id": name, "last_id": name})))
 }
 
 /// The one model answers to any name.
 pub async fn model(State(app): State<Arc<App>>, Path(name): Path<String>) -> Result<Json<Value>> {
-    Ok(Json(model_json(&name, app.runtime()?.info())))
+    Ok(Json(model_json(&app, &name)?))
 }
 
-fn model_json(name: &str, info: &Info) -> Value {
-    json!({
+fn model_json(app: &App, name: &str) -> Result<Value> {
+    let info = app.runtime()?.info();
+    Ok(json!({
         "id": name,
         "object": "model",
         "created": 0,
         "owned_by": "ruminate",
         "max_model_len": info.context_length,
         "type": "model",
-        "display_name": info.model,
+        "display_name": app.own_model_name()?,
         "created_at": "1970-01-01T00:00:00Z",
         "lifecycle": "active",
         "max_input_tokens": info.context_length,
         "max_tokens": info.context_length,
-    })
+    }))
 }
 
 pub async fn tokenizer(State(app): State<Arc<App>>) -> Result<Json<Value>> {

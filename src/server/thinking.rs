@@ -1,5 +1,6 @@
 //! The thinking settings, in every spelling. All mean the same on every protocol, and must agree.
 
+use super::defaults::Defaults;
 use super::error::Result;
 use super::field::Field;
 use crate::{ChatRequest, Effort, ThinkingMode};
@@ -26,12 +27,13 @@ impl Switch {
     }
 }
 
-pub fn read(body: &Field, request: &mut ChatRequest) -> Result<()> {
+pub fn read(body: &Field, defaults: &Defaults, request: &mut ChatRequest) -> Result<()> {
     let variables = body.get("chat_template_kwargs").object()?;
     let mut enable = enable_thinking(body, &variables)?;
     request.effort = effort(body, &variables, &mut enable)?;
     request.enable_thinking = enable.value();
-    request.mode = clear_thinking(body, &variables)?.map(ThinkingMode::from_clear_thinking);
+    request.mode =
+        clear_thinking(body, &variables)?.map(ThinkingMode::from_clear_thinking).or(body.header_mode());
     let budgets = [
         body.first_of(&["thinking_budget", "thinking_token_budget", "thinking_budget_tokens"]),
         variables.get("thinking_budget"),
@@ -42,7 +44,7 @@ pub fn read(body: &Field, request: &mut ChatRequest) -> Result<()> {
     if display.value == "omitted" {
         display.warn("has no effect: the reasoning is always sent, as the client must send it back");
     }
-    request.thinking_budget = first_present(&budgets).map_or(Ok(None), Field::limit)?;
+    request.thinking_budget = first_present(&budgets).map_or(Ok(defaults.thinking_budget), Field::limit)?;
     Ok(())
 }
 

@@ -71,7 +71,7 @@ fn prompts_are_logged_only_if_asked_for_and_then_on_one_line() {
     for (flags, expected) in [(&[][..], false), (&["--log-prompts"], true)] {
         let server = Server::start(flags);
         server.post(CHAT, ask("my\nsecret\x1b", json!({"max_tokens": 1, "a\nforged line": 1})));
-        wait_for("the request's log line", || server.log().contains("1 generated"));
+        wait_for("the request's log line", || server.log().contains("generated=1"));
         assert_eq!(server.log().contains(r"my\nsecret"), expected);
         assert!(!server.log().contains("\nsecret"));
         assert_names(&server.log(), &[r"a\nforged line"]);

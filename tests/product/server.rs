@@ -58,7 +58,7 @@ impl Server {
         let mut text = String::new();
         let url = lines.find_map(|line| {
             text += &format!("{line}\n");
-            line.split_once("listening on ").map(|(_, url)| url.to_owned())
+            line.split_once("listening on ").and_then(|(_, rest)| rest.split('"').next()).map(str::to_owned)
         });
         let url = url.unwrap_or_else(|| panic!("the server did not start: {text}"));
         let log = Arc::new(Mutex::new(text));

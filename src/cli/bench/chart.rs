@@ -8,11 +8,35 @@ use super::results::{Results, Totals};
 use crate::cli::printable;
 
 const FONT: &str = "sans-serif";
-type Measure = fn(&Totals) -> f64;
-const PANELS: [(&str, Measure); 3] = [
-    ("Tokens prefilled while you wait", |turn| turn.computed_tokens as f64),
-    ("Seconds to first token, summed", |turn| turn.first_token_seconds.median),
-    ("Decode speed, tokens a second", |turn| turn.decode_tokens_per_second.median),
+
+struct Panel {
+    title: &'static str,
+    measure: fn(&Totals) -> f64,
+    /// Without a cache the costs are so much higher that, on one scale, they would flatten the others.
+    has_no_cache: bool,
+}
+
+const PANELS: [Panel; 4] = [
+    Panel {
+        title: "Tokens prefilled while you wait",
+        measure: |turn| turn.computed_tokens as f64,
+        has_no_cache: false,
+    },
+    Panel {
+        title: "The same, beside no cache",
+        measure: |turn| turn.computed_tokens as f64,
+        has_no_cache: true,
+    },
+    Panel {
+        title: "Seconds to first token, summed",
+        measure: |turn| turn.first_token_seconds.median,
+        has_no_cache: false,
+    },
+    Panel {
+        title: "Decode speed, tokens a second",
+        measure: |turn| turn.decode_tokens_per_second.median,
+        has_no_cache: true,
+    },
 ];
 
 /// Colours that stay apart for colour-blind readers, and widths that show one line under another.
@@ -27,7 +51,7 @@ fn pen(policy: Policy) -> ShapeStyle {
 
 pub fn draw(results: &Results) -> Result<String> {
     let mut svg = String::new();
-    let canvas = SVGBackend::with_string(&mut svg, (1020, 400)).into_drawing_area();
+    let canvas = SVGBackend::with_string(&mut svg, (880, 640)).into_drawing_area();
     canvas.fill(&WHITE)?;
     let (head, body) = canvas.split_vertically(70);
     head.draw(&Text::new(
@@ -39,10 +63,11 @@ pub fn draw(results: &Results) -> Result<String> {
         head.draw(&PathElement::new([(left, 52), (left + 26, 52)], pen(policy)))?;
         head.draw(&Text::new(policy.label(), (left + 34, 46), (FONT, 17)))?;
     }
-    let turns = || results.policies.values().map(|outcome| &outcome.turns);
-    let last_turn = turns().map(Vec::len).max().unwrap_or(0).max(2);
-    for (area, (title, measure)) in body.split_evenly((1, PANELS.len())).iter().zip(PANELS) {
-        let top = turns().flatten().map(measure).fold(1e-6, f64::max) * 1.08;
+    let last_turn = results.policies.values().map(|outcome| outcome.turns.len()).max().unwrap_or(0).max(2);
+    for (area, Panel { title, measure, has_no_cache }) in body.split_evenly((2, 2)).iter().zip(PANELS) {
+        let shown =
+            || results.policies.iter().filter(|&(&policy, _)| has_no_cache || policy != Policy::NoCache);
+        let top = shown().flat_map(|(_, outcome)| &outcome.turns).map(measure).fold(1e-6, f64::max) * 1.08;
         let mut chart = ChartBuilder::on(area)
             .caption(title, (FONT, 18))
             .margin(12)
@@ -54,7 +79,7 @@ pub fn draw(results: &Results) -> Result<String> {
         let mut mesh = chart.configure_mesh();
         mesh.x_desc("turn").y_labels(6).y_label_formatter(&tick).label_style((FONT, 15));
         mesh.light_line_style(TRANSPARENT).disable_x_mesh().bold_line_style(BLACK.mix(0.1)).draw()?;
-        for (&policy, outcome) in &results.policies {
+        for (&policy, outcome) in shown() {
             chart.draw_series(
                 LineSeries::new((1..).zip(outcome.turns.iter().map(measure)), pen(policy).filled())
                     .point_size(pen(policy).stroke_width / 2 + 2),

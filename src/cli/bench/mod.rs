@@ -9,6 +9,7 @@ mod results;
 mod script;
 mod session;
 mod trace;
+mod verdict;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -22,6 +23,15 @@ use crate::Role;
 use player::{Player, Policy};
 use results::{Results, Run};
 use session::{Session, Shape};
+
+pub const EXAMPLES: &str = "\
+Examples:
+  # On a made-up session
+  ruminate bench model.gguf --repeat 3 --svg chart.svg
+  # On your own
+  ruminate bench model.gguf --trace session.json
+  # On another server
+  ruminate bench --url 127.0.0.1:8081";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -37,7 +47,7 @@ pub struct Args {
     /// How long that server may rest before each user message
     #[arg(long, default_value_t = 0, value_name = "SECONDS")]
     pause: u32,
-    /// Play the session this many times, for medians and spread
+    /// Play the session this many times, for medians and spread; it takes 3 to name a cheaper mode
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     repeat: u16,
     /// Tokens of each reply that are decoded one by one, to time decoding; the rest are appended at once
@@ -53,6 +63,13 @@ pub struct Args {
     shape: Shape,
     #[command(flatten)]
     model: ModelArgs,
+}
+
+impl Args {
+    pub fn settle(&mut self, has_model_flag: bool) -> Result<()> {
+        // Another server may have several models.
+        self.model.settle(has_model_flag, false)
+    }
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -84,10 +101,14 @@ pub fn run(args: Args) -> Result<()> {
     let progress = ProgressBar::new((requests * player.policies().len() * usize::from(args.repeat)) as u64);
     progress.set_style(ProgressStyle::with_template("{msg:26} {wide_bar} {pos}/{len} requests, {elapsed}")?);
     let mut runs = Vec::new();
-    // Policies take turns, so that a slow spell of the machine falls on all alike.
-    for &policy in player.policies().repeat(args.repeat.into()).iter() {
-        progress.set_message(policy.label());
-        runs.push((policy, play(&mut *player, &session, policy, &progress)?));
+    let mut order = player.policies().to_vec();
+    for _ in 0..args.repeat {
+        for &policy in &order {
+            progress.set_message(policy.label());
+            runs.push((policy, play(&mut *player, &session, policy, &progress)?));
+        }
+        // So that neither a slow spell of the machine nor a place in the order favours a policy.
+        order.reverse();
     }
     progress.finish_and_clear();
     let results = Results::new(player.subject(), &session, &runs)?;

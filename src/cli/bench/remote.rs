@@ -3,7 +3,6 @@
 //! Such a server cannot be made to write a recorded reply. So after each timed request, an untimed one shows it
 //! that reply, which leaves its cache as if it had.
 
-use std::io::{BufRead, BufReader};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -11,6 +10,7 @@ use serde_json::{Value, json};
 
 use super::player::{Cost, Player, Policy};
 use super::session::Session;
+use crate::cli::client::{self, Client};
 use crate::server::messages;
 use crate::{Message, Role, random_id};
 
@@ -18,9 +18,7 @@ use crate::{Message, Role, random_id};
 const COMMON_START_TOKENS: usize = 8;
 
 pub struct Remote {
-    agent: ureq::Agent,
-    base: String,
-    authorization: String,
+    client: Client,
     model: String,
     decode_tokens: u32,
     pause: Duration,
@@ -39,29 +37,10 @@ pub struct Settings<'a> {
 
 impl Remote {
     pub fn connect(url: &str, settings: &Settings) -> Result<Self> {
-        let root =
-            url.trim().trim_end_matches('/').trim_end_matches("/chat/completions").trim_end_matches("/v1");
-        let scheme = if root.contains("://") { "" } else { "http://" };
-        let base = format!("{scheme}{root}/v1");
-        let agent = ureq::Agent::config_builder()
-            .http_status_as_error(false)
-            .timeout_connect(Some(Duration::from_secs(10)))
-            .build()
-            .new_agent();
-        let authorization = format!("Bearer {}", settings.api_key.unwrap_or("none"));
-        let mut listing = agent
-            .get(format!("{base}/models"))
-            .header("authorization", &authorization)
-            .config()
-            .timeout_global(Some(Duration::from_secs(30)))
-            .build()
-            .call()
-            .with_context(|| format!("no server answers at {base}"))?;
-        let models: Value = listing.body_mut().read_json().unwrap_or_default();
+        let client = Client::new(url, settings.api_key)?;
+        let models: Value = client.list_models()?.body_mut().read_json().unwrap_or_default();
         Ok(Self {
-            agent,
-            base,
-            authorization,
+            client,
             model: settings.model.or(models["data"][0]["id"].as_str()).unwrap_or("default").to_owned(),
             decode_tokens: settings.decode_tokens,
             pause: settings.pause,
@@ -95,11 +74,7 @@ impl Remote {
             body["tools"] = session.tools.iter().map(|tool| tool.definition().clone()).collect();
         }
         let started = Instant::now();
-        let mut response = self
-            .agent
-            .post(format!("{}/chat/completions", self.base))
-            .header("authorization", &self.authorization)
-            .send_json(body)?;
+        let mut response = self.client.chat(&body)?;
         if !response.status().is_success() {
             let problem = response.body_mut().read_to_string().unwrap_or_default();
             if response.status() == 400
@@ -109,21 +84,16 @@ impl Remote {
             }
             bail!("the server answered {}: {problem:.300}", response.status());
         }
-        read_cost(BufReader::new(response.body_mut().as_reader()), started).map(Some)
+        read_cost(client::chunks(response), started).map(Some)
     }
 }
 
 /// Reads a streamed reply to its end.
-fn read_cost(stream: impl BufRead, started: Instant) -> Result<Cost> {
+fn read_cost(chunks: impl Iterator<Item = Result<Value>>, started: Instant) -> Result<Cost> {
     let mut first_token = None;
     let mut last = Value::Null;
-    for line in stream.lines() {
-        let line = line?;
-        let Some(data) = line.strip_prefix("data:") else { continue };
-        let Ok(chunk) = serde_json::from_str::<Value>(data) else { continue };
-        if let Some(error) = chunk.get("error") {
-            bail!("the server failed: {error}");
-        }
+    for chunk in chunks {
+        let chunk = chunk?;
         let mut delta = chunk["choices"][0]["delta"].as_object().into_iter().flatten();
         if delta.any(|(key, value)| key != "role" && !value.is_null() && value != "") {
             first_token.get_or_insert(started.elapsed());
@@ -151,7 +121,7 @@ fn read_cost(stream: impl BufRead, started: Instant) -> Result<Cost> {
 
 impl Player for Remote {
     fn subject(&self) -> String {
-        format!("{} at {}", self.model, self.base)
+        format!("{} at {}/v1", self.model, self.client.root)
     }
 
     fn policies(&self) -> &'static [Policy] {

@@ -7,10 +7,9 @@ use serde::Serialize;
 
 use super::player::{Cost, Policy};
 use super::session::Session;
+use super::verdict::verdict;
 
 const FORMAT_VERSION: u32 = 1;
-/// Closer than this, two times are not told apart.
-const NOISE: f64 = 0.03;
 
 /// The requests of each turn that fitted in the context.
 pub type Run = Vec<Vec<Cost>>;
@@ -58,16 +57,6 @@ impl Totals {
         let count = |of: fn(&Cost) -> usize| {
             Spread::of(runs.iter().map(|run| run.iter().map(of).sum::<usize>() as f64)).median as usize
         };
-        let waiting = |run: &Vec<Cost>| run.iter().map(|cost| cost.first_token.as_secs_f64()).sum::<f64>();
-        let timed = |run: &Vec<Cost>| {
-            run.iter()
-                .filter_map(|cost| Some((cost.generated_tokens as f64, cost.decode_speed?)))
-                .collect::<Vec<_>>()
-        };
-        let decoding = |run: &Vec<Cost>| timed(run).iter().map(|(tokens, speed)| tokens / speed).sum::<f64>();
-        let speed = |run: &Vec<Cost>| {
-            timed(run).iter().map(|(tokens, _)| tokens).sum::<f64>() / decoding(run).max(f64::MIN_POSITIVE)
-        };
         let last = runs[0].last().copied().unwrap_or_default();
         Self {
             requests: runs[0].len(),
@@ -77,11 +66,32 @@ impl Totals {
             prewarm_tokens: count(|cost| cost.prewarm_tokens),
             generated_tokens: count(|cost| cost.generated_tokens),
             kv_bytes: last.kv_bytes,
-            first_token_seconds: Spread::of(runs.iter().map(waiting)),
-            decode_tokens_per_second: Spread::of(runs.iter().map(speed)),
-            total_seconds: Spread::of(runs.iter().map(|run| waiting(run) + decoding(run))),
+            first_token_seconds: Spread::of(runs.iter().map(|run| waiting(run))),
+            decode_tokens_per_second: Spread::of(runs.iter().map(|run| decode_speed(run))),
+            total_seconds: Spread::of(runs.iter().map(|run| total_seconds(run))),
         }
     }
+}
+
+fn waiting(run: &[Cost]) -> f64 {
+    run.iter().map(|cost| cost.first_token.as_secs_f64()).sum()
+}
+
+/// The tokens and the speed of each reply whose decoding was timed.
+fn timed(run: &[Cost]) -> impl Iterator<Item = (f64, f64)> {
+    run.iter().filter_map(|cost| Some((cost.generated_tokens as f64, cost.decode_speed?)))
+}
+
+fn decoding(run: &[Cost]) -> f64 {
+    timed(run).map(|(tokens, speed)| tokens / speed).sum()
+}
+
+fn decode_speed(run: &[Cost]) -> f64 {
+    timed(run).map(|(tokens, _)| tokens).sum::<f64>() / decoding(run).max(f64::MIN_POSITIVE)
+}
+
+fn total_seconds(run: &[Cost]) -> f64 {
+    waiting(run) + decoding(run)
 }
 
 #[derive(Serialize)]
@@ -153,7 +163,10 @@ impl Results {
              so they cannot be compared."
                 .into()
         } else {
-            compare([&preserved.turns[..both], &interleaved.turns[..both]])
+            let seconds = [Policy::Preserved, Policy::Interleaved].map(|policy| {
+                repeats[&policy].iter().map(|run| total_seconds(&run[..both].concat())).collect()
+            });
+            compare([&preserved.turns[..both], &interleaved.turns[..both]], seconds)
         };
         Ok(Self {
             version: FORMAT_VERSION,
@@ -166,19 +179,12 @@ impl Results {
     }
 }
 
-/// The same turns in preserved and in interleaved mode.
-fn compare(modes: [&[Totals]; 2]) -> String {
-    let [preserved, interleaved] =
-        modes.map(|turns| turns.iter().map(|turn| turn.total_seconds.median).sum::<f64>());
+/// The same turns in preserved and in interleaved mode, and the seconds that they took in each repeat.
+fn compare(modes: [&[Totals]; 2], seconds: [Vec<f64>; 2]) -> String {
+    let verdict = verdict(&seconds[0], &seconds[1]);
+    let [preserved, interleaved] = seconds.map(|runs| Spread::of(runs.into_iter()).median);
     let [kept, cleared] =
         modes.map(|turns| turns.iter().map(|turn| turn.computed_tokens + turn.prewarm_tokens).sum::<usize>());
-    let saving = 1.0 - preserved.min(interleaved) / preserved.max(interleaved);
-    let winner = if preserved < interleaved { "Preserved" } else { "Interleaved" };
-    let verdict = if saving < NOISE {
-        format!("The modes were within {:.0}% of each other in time here", 100.0 * NOISE)
-    } else {
-        format!("{winner} was cheaper here, by {:.0}% of the time", 100.0 * saving)
-    };
     format!(
         "{verdict}: preserved took {preserved:.2} s and prefilled {kept} tokens, \
          interleaved {interleaved:.2} s and {cleared}, counting any pre-warmed."

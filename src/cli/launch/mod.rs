@@ -1,0 +1,189 @@
+//! `ruminate launch`: runs a coding agent against a server, which it starts if none is named.
+
+mod agents;
+
+use std::fs::File;
+use std::io::Write;
+use std::process::{Command, ExitCode};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::net::TcpListener;
+
+use super::client::Client;
+use super::model_args::ModelArgs;
+use super::signals::{Ending, Endings};
+use super::{log, paths, serve};
+use crate::ThinkingMode;
+use crate::server::{self, App, Settings};
+use agents::{Agent, KEY_VARIABLE, Recipe, Target};
+
+/// An agent's instructions and tools alone take up to 20,000.
+const LEAST_USEFUL_CONTEXT: u64 = 36_000;
+const EXIT_POLL: Duration = Duration::from_millis(100);
+const MODE_HELP: &str =
+    "preserved or interleaved; Claude Code always asks for preserved [default: preserved]";
+const DEFAULT_SERVER: &str = "http://127.0.0.1:8080";
+
+pub const EXAMPLES: &str = "\
+Examples:
+  # Start a server for the agent
+  ruminate launch opencode model.gguf --cache-dir ~/.cache/ruminate
+  # Use one that is running
+  ruminate launch claude --url 127.0.0.1:8080
+  # Pass arguments on
+  ruminate launch codex --url 127.0.0.1:8080 -- exec \"Fix the tests.\"";
+
+#[derive(clap::Args)]
+#[command(mut_arg("named", |arg| arg.index(2)))]
+#[command(mut_arg("thinking_mode", |arg| arg.help(MODE_HELP)))]
+pub struct Args {
+    /// The agent, which must be installed
+    #[arg(index = 1, ignore_case = true)]
+    agent: Agent,
+    /// Arguments for the agent
+    #[arg(index = 3, last = true, value_name = "ARGUMENTS")]
+    passed_on: Vec<String>,
+    /// Use this running server, in place of starting one
+    #[arg(long)]
+    url: Option<String>,
+    /// Print the agent's command and settings, and do not run it
+    #[arg(long)]
+    print: bool,
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+impl Args {
+    pub fn settle(&mut self, has_model_flag: bool) -> Result<()> {
+        self.model.settle(has_model_flag, self.url.is_some())
+    }
+
+    fn target(&self, root: String, model: &str, context_tokens: u64) -> Target {
+        if context_tokens < LEAST_USEFUL_CONTEXT {
+            tracing::warn!(
+                "the context is {context_tokens} tokens, and an agent needs about {LEAST_USEFUL_CONTEXT}; \
+                 raise the server's `--ctx` if the model allows it"
+            );
+        }
+        let model = self.settings.model_name.as_deref().unwrap_or(model).to_owned();
+        let mode = self.model.options().mode.unwrap_or(ThinkingMode::Preserved);
+        Target { root, model, context_tokens, mode }
+    }
+}
+
+pub fn run(mut args: Args) -> Result<ExitCode> {
+    // Before a model is loaded, which can take minutes.
+    let program = (!args.print).then(|| find(args.agent)).transpose()?;
+    let executor = serve::executor()?;
+    let mut own_server = None;
+    let target = match &args.url {
+        Some(url) => running_server(&args, url)?,
+        None => {
+            let runtime =
+                args.model.load(&args.model.options(), &format!("launch {}", args.agent.program()))?;
+            let context_tokens = runtime.context_length() as u64;
+            let mut root = DEFAULT_SERVER.to_owned();
+            if !args.print {
+                args.settings.access.is_loopback = true;
+                let app = own_server.insert(Arc::new(App::new(args.settings.clone())));
+                app.open(runtime);
+                root = executor.block_on(listen(app.clone()))?;
+            }
+            args.target(root, &args.model.model, context_tokens)
+        }
+    };
+    let mut recipe = args.agent.recipe(&target);
+    recipe.flags.append(&mut args.passed_on);
+    let Some(mut command) = program else {
+        std::io::stdout().write_all(as_shell(args.agent, &recipe)?.as_bytes())?;
+        return Ok(ExitCode::SUCCESS);
+    };
+
+    let key = args.settings.access.api_key.as_deref().unwrap_or("none");
+    command.args(recipe.flags).envs(recipe.variables).env(args.agent.key_variable(), key);
+    if own_server.is_some() {
+        bypass_proxies(&mut command);
+    }
+    let code = executor.block_on(supervise(command));
+    if let Some(app) = own_server {
+        app.close();
+    }
+    executor.shutdown_background();
+    code
+}
+
+fn find(agent: Agent) -> Result<Command> {
+    let program = agent.program();
+    let advice = || {
+        format!("`{program}` is not on the path; install it with `npm install -g {}`", agent.npm_package())
+    };
+    Ok(Command::new(which::which(program).ok().with_context(advice)?))
+}
+
+fn running_server(args: &Args, url: &str) -> Result<Target> {
+    let client = Client::new(url, args.settings.access.api_key.as_deref())?;
+    let model = client.model()?;
+    let context_tokens =
+        model["max_model_len"].as_u64().or(args.model.options().context_length.map(|n| n as u64));
+    let context_tokens =
+        context_tokens.context("the server does not say how long its context is; give `--ctx`")?;
+    Ok(args.target(client.root, model["id"].as_str().unwrap_or_default(), context_tokens))
+}
+
+/// Serves on a free port, and returns the address. The log goes to a file, as the terminal will be the agent's.
+async fn listen(app: Arc<App>) -> Result<String> {
+    let listener = TcpListener::bind("127.0.0.1:0").await.context("cannot listen on loopback")?;
+    let root = format!("http://{}", listener.local_addr()?);
+    tokio::spawn(server::serve(listener, app, std::future::pending()));
+    let path = paths::state_file("launch.log")?;
+    let file = File::options().create(true).append(true).open(&path);
+    let file = file.with_context(|| format!("cannot write {}", path.display()))?;
+    tracing::info!("the server and its page are at {root}; its log goes on in {}", path.display());
+    log::divert(file);
+    Ok(root)
+}
+
+/// Or an agent would send its requests for loopback to the user's HTTP proxy.
+fn bypass_proxies(command: &mut Command) {
+    let names = ["NO_PROXY", "no_proxy"];
+    let exempt = names.iter().find_map(|name| std::env::var(name).ok()).unwrap_or_default();
+    if exempt != "*" {
+        command
+            .envs(names.map(|name| (name, format!("127.0.0.1,{exempt}").trim_end_matches(',').to_owned())));
+    }
+}
+
+/// Returns the agent's exit code. Ctrl-C reaches the agent from the terminal, and is its own to act on.
+async fn supervise(mut command: Command) -> Result<ExitCode> {
+    let mut endings = Endings::listen()?;
+    let mut agent =
+        command.spawn().with_context(|| format!("cannot start {}", command.get_program().display()))?;
+    loop {
+        if let Some(status) = agent.try_wait()? {
+            return Ok(status
+                .code()
+                .and_then(|code| u8::try_from(code).ok())
+                .map_or(ExitCode::FAILURE, Into::into));
+        }
+        if tokio::time::timeout(EXIT_POLL, endings.next()).await == Ok(Ending::Terminate) {
+            agent.kill()?;
+        }
+    }
+}
+
+/// A command for a POSIX shell. It refers to the key, and does not hold it.
+fn as_shell(agent: Agent, recipe: &Recipe) -> Result<String> {
+    let mut lines = vec![format!("{}=\"${{{KEY_VARIABLE}:-none}}\"", agent.key_variable())];
+    for (name, value) in &recipe.variables {
+        lines.push(format!("{name}={}", shlex::try_quote(value)?));
+    }
+    lines.push(agent.program().into());
+    for words in recipe.flags.chunk_by(|_, next| !next.starts_with('-')) {
+        lines.push(format!("  {}", shlex::try_join(words.iter().map(String::as_str))?));
+    }
+    Ok(lines.join(" \\\n") + "\n")
+}

@@ -1,0 +1,99 @@
+// The server's routes. Paths are relative, so that the page works under a proxy's prefix.
+
+import { setting } from "./store.js";
+
+/**
+ * @typedef {object} OpenRequest
+ * @property {string} id
+ * @property {string} route
+ * @property {"waiting" | "prefilling" | "generating"} state
+ * @property {number} seconds
+ * @property {number} prompt_tokens
+ * @property {number} cached_tokens
+ * @property {number} computed_tokens
+ * @property {number} generated_tokens
+ *
+ * @typedef {object} Status
+ * @property {string} model
+ * @property {string} device
+ * @property {number} context_length
+ * @property {import("./store.js").Mode} mode
+ * @property {OpenRequest[]} requests
+ * @property {number} pending_prewarms
+ * @property {{held_tokens: number, cached_tokens: number, free_tokens: number, token_bytes: number}} memory
+ * @property {{bytes: number, most_bytes: number} | null} disk
+ */
+
+const UNREACHABLE = "The server cannot be reached. Is ruminate still running?";
+const STATUS_PATIENCE_MS = 10_000;
+
+/** A failure whose message is meant for the user. */
+export class Problem extends Error {}
+
+/**
+ * @param {unknown} error
+ */
+export function explain(error) {
+  return error instanceof Problem ? error.message : UNREACHABLE;
+}
+
+/**
+ * @param {string} path
+ * @param {RequestInit} options
+ */
+async function call(path, options) {
+  const key = setting("key").trim();
+  // A header takes bytes, and the server reads them as UTF-8.
+  const keyBytes = String.fromCharCode(...new TextEncoder().encode(key));
+  const response = await fetch(path, { ...options, headers: key ? { authorization: `Bearer ${keyBytes}` } : {} });
+  if (response.ok) return response;
+  if (response.status === 401) {
+    throw new Problem(`${key ? "The API key is wrong." : "This server needs an API key."} Enter it under Server.`);
+  }
+  const body = await response.json().catch(() => undefined);
+  if (body?.error?.code === "loading") throw new Problem("The model is still loading.");
+  throw new Problem(body?.error?.message ?? `The server answered ${response.status}.`);
+}
+
+/** @returns {Promise<Status>} */
+export async function status() {
+  return (await call("status", { signal: AbortSignal.timeout(STATUS_PATIENCE_MS) })).json();
+}
+
+/**
+ * Sanitised HTML, or null for a text that is too long or too deeply nested.
+ * @param {string} text
+ * @returns {Promise<string | null>}
+ */
+export async function markdown(text) {
+  const response = await call("page/markdown", { method: "POST", body: JSON.stringify({ text }) });
+  return (await response.json()).html;
+}
+
+/**
+ * Starts a reply. Returns the request's id, and its chunks as they arrive.
+ * @param {object} request
+ * @param {AbortSignal} signal
+ */
+export async function chat(request, signal) {
+  const body = JSON.stringify({ ...request, stream: true });
+  const response = await call("v1/chat/completions", { method: "POST", body, signal });
+  return { id: response.headers.get("x-request-id"), chunks: chunks(response) };
+}
+
+/** @param {Response} response */
+async function* chunks(response) {
+  const reader = response.body?.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (let piece = await reader?.read(); piece && !piece.done; piece = await reader?.read()) {
+    const lines = (unfinished + piece.value).split("\n");
+    unfinished = lines.pop() ?? "";
+    for (const line of lines.filter((line) => line.startsWith("data: "))) {
+      if (line === "data: [DONE]") return;
+      const chunk = JSON.parse(line.slice("data: ".length));
+      if (chunk.error) throw new Problem(chunk.error.message);
+      yield chunk;
+    }
+  }
+  throw new Problem(UNREACHABLE);
+}

@@ -1,0 +1,96 @@
+// Builds elements. Text goes in as text, never as markup.
+
+/**
+ * @template {keyof HTMLElementTagNameMap} Tag
+ * @param {Tag} tag
+ * @param {Partial<HTMLElementTagNameMap[Tag]>} properties
+ * @param {(Node | string)[]} children
+ * @returns {HTMLElementTagNameMap[Tag]}
+ */
+export function element(tag, properties = {}, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+/**
+ * @template {HTMLElement} Kind
+ * @param {string} id
+ * @param {new () => Kind} kind
+ */
+export function find(id, kind) {
+  const found = document.getElementById(id);
+  if (!(found instanceof kind)) throw new Error(`the page has no #${id}`);
+  return found;
+}
+
+/**
+ * @param {string} label
+ * @param {() => void} onclick
+ */
+export function smallButton(label, onclick) {
+  return element("button", { className: "small", type: "button", onclick }, label);
+}
+
+/** @param {() => string} text */
+export function copyButton(text) {
+  const button = smallButton("Copy", async () => {
+    await navigator.clipboard.writeText(text());
+    button.textContent = "Copied";
+    setTimeout(() => (button.textContent = "Copy"), 1500);
+  });
+  // Browsers have no clipboard for a page that came over plain HTTP from another machine.
+  button.hidden = !isSecureContext;
+  return button;
+}
+
+/**
+ * Shows a notice, or hides it if the text is empty.
+ * @param {HTMLElement} place
+ * @param {string} text
+ */
+export function notify(place, text) {
+  if (place.textContent !== text) place.textContent = text;
+  place.hidden = !text;
+}
+
+/**
+ * Enter sends and Shift+Enter starts a line. A touch keyboard has no Shift+Enter, so there Enter starts one.
+ * @param {HTMLTextAreaElement} field
+ */
+export function submitOnEnter(field) {
+  field.addEventListener("keydown", (event) => {
+    const startsLine = event.shiftKey || event.isComposing || matchMedia("(pointer: coarse)").matches;
+    if (event.key !== "Enter" || startsLine) return;
+    event.preventDefault();
+    field.form?.requestSubmit();
+  });
+}
+
+/** @typedef {{colour: "cached" | "computed" | "generated" | "rest", amount: number, label: string}} Share */
+
+/**
+ * @param {Share["colour"]} colour
+ * @param {number} amount
+ * @param {string} words
+ * @returns {Share}
+ */
+export function tokens(colour, amount, words = colour) {
+  return { colour, amount, label: `${amount.toLocaleString("en")} ${words}` };
+}
+
+/**
+ * A bar of shares, with a legend that says the same in words.
+ * @param {Share[]} shares
+ * @param {string[]} facts
+ */
+export function bar(shares, ...facts) {
+  const drawn = element("div", { className: "bar", ariaHidden: "true" });
+  for (const { colour, amount } of shares.filter((share) => share.amount > 0)) {
+    const part = drawn.appendChild(element("span", { className: colour }));
+    part.style.flexGrow = String(amount);
+  }
+  const keys = shares.map(({ colour, label }) => element("span", { className: colour }, label));
+  const notes = facts.map((fact) => element("span", {}, fact));
+  return element("div", {}, drawn, element("div", { className: "legend quiet" }, ...keys, ...notes));
+}

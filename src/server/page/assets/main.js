@@ -1,0 +1,196 @@
+// Joins the page's controls to the open chat, the stored ones and the server.
+
+import * as api from "./api.js";
+import { Chat } from "./chat.js";
+import { element, find, notify, smallButton, submitOnEnter } from "./dom.js";
+import { clearStatus, showStatus } from "./monitor.js";
+import * as store from "./store.js";
+
+const POLL_MS = 1000;
+/** Within this many pixels of the end, the page follows a growing reply. */
+const FOLLOW_PIXELS = 60;
+const MODE_HINTS = {
+  interleaved: "Earlier reasoning is hidden from the model.",
+  preserved: "The model sees all its earlier reasoning.",
+};
+
+const composer = find("composer", HTMLFormElement);
+const modes = /** @type {RadioNodeList} */ (composer.elements.namedItem("thinking-mode"));
+const message = find("message", HTMLTextAreaElement);
+const think = find("think", HTMLInputElement);
+const turns = find("turns", HTMLElement);
+const scroller = find("scroller", HTMLElement);
+
+/**
+ * The user's last choice, or else the server's.
+ * @type {store.Mode | undefined}
+ */
+let usualMode;
+let isFollowing = true;
+let chat = chatInAddress();
+
+function chatInAddress() {
+  const conversation = store.load(location.hash.slice(1)) ?? store.create(usualMode ?? "interleaved");
+  return new Chat(conversation, turns, chatChanged);
+}
+
+function openChat() {
+  chat.stop();
+  chat = chatInAddress();
+  isFollowing = true;
+  showControls();
+}
+
+/** @param {string} id */
+function goTo(id) {
+  history.pushState(null, "", `#${id}`);
+  openChat();
+  showDrawer(undefined);
+  message.focus();
+}
+
+/** @param {Chat} changed It may have been left since its reply began. */
+function chatChanged(changed) {
+  save(changed);
+  if (changed === chat) history.replaceState(null, "", `#${chat.conversation.id}`);
+  if (changed.isBusy) isFollowing = true;
+  showControls();
+  if (document.activeElement === document.body && matchMedia("(pointer: fine)").matches) message.focus();
+}
+
+/** @param {Chat} saved */
+function save({ conversation }) {
+  const isSafe = conversation.turns.length === 0 || store.save(conversation);
+  notify(find("storage", HTMLElement), isSafe ? "" : "This chat is not saved: the browser's storage is full or off. Delete older chats.");
+}
+
+function showControls() {
+  const { conversation } = chat;
+  modes.value = conversation.mode;
+  think.checked = conversation.thinks;
+  find("mode-hint", HTMLElement).textContent = MODE_HINTS[conversation.mode];
+  find("welcome", HTMLElement).hidden = conversation.turns.length > 0;
+  find("send", HTMLElement).hidden = chat.isBusy;
+  find("stop", HTMLElement).hidden = !chat.isBusy;
+  find("chat-list", HTMLElement).replaceChildren(...store.list().map(listItem));
+}
+
+/** @param {store.Conversation} conversation */
+function listItem({ id, turns }) {
+  const title = turns[0].question.slice(0, 80);
+  const isOpen = id === chat.conversation.id;
+  const open = element("button", { className: "title", title, ariaCurrent: isOpen ? "true" : null }, title);
+  open.onclick = () => (isOpen ? showDrawer(undefined) : goTo(id));
+  const remove = smallButton("✕", () => {
+    if (!confirm(`Delete “${title}”?`)) return;
+    store.remove(id);
+    if (!isOpen) return showControls();
+    // Or the end of a reply in progress would save it again.
+    chat.conversation.turns = [];
+    goTo("");
+  });
+  remove.ariaLabel = `Delete ${title}`;
+  return element("li", {}, open, remove);
+}
+
+/** @param {string | undefined} name */
+function showDrawer(name) {
+  if (name) document.body.dataset.drawer = name;
+  else delete document.body.dataset.drawer;
+  for (const drawer of ["chats", "server"]) find(`show-${drawer}`, HTMLElement).ariaExpanded = String(drawer === name);
+}
+
+async function poll() {
+  const connection = find("connection", HTMLElement);
+  try {
+    const status = await api.status();
+    showStatus(status);
+    chat.showProgress(status);
+    if (!usualMode && chat.conversation.turns.length === 0) {
+      chat.conversation.mode = status.mode;
+      showControls();
+    }
+    usualMode ??= status.mode;
+    // Answers that were shown as plain text can now be rendered.
+    if (!connection.hidden) chat.update();
+    notify(connection, "");
+  } catch (error) {
+    clearStatus();
+    notify(connection, api.explain(error));
+  }
+}
+
+function connectComposer() {
+  composer.onsubmit = (event) => {
+    event.preventDefault();
+    if (chat.isBusy || !message.value.trim()) return;
+    chat.ask(message.value);
+    message.value = "";
+  };
+  submitOnEnter(message);
+  find("stop", HTMLElement).onclick = () => chat.stop();
+  think.onchange = find("mode", HTMLElement).onchange = () => {
+    usualMode = chat.conversation.mode = /** @type {store.Mode} */ (modes.value);
+    chat.conversation.thinks = think.checked;
+    chat.update();
+    save(chat);
+    showControls();
+  };
+  for (const example of document.querySelectorAll("button.example")) {
+    example.addEventListener("click", () => chat.ask(example.textContent ?? ""));
+  }
+}
+
+function connectSettings() {
+  const key = find("key", HTMLInputElement);
+  key.value = store.setting("key");
+  key.oninput = () => store.setSetting("key", key.value);
+  key.onchange = poll;
+
+  const theme = find("theme", HTMLSelectElement);
+  document.documentElement.dataset.theme = theme.value = store.setting("theme") || "system";
+  theme.onchange = () => {
+    document.documentElement.dataset.theme = theme.value;
+    store.setSetting("theme", theme.value);
+  };
+}
+
+function connectWindow() {
+  find("new-chat", HTMLElement).onclick = () => goTo("");
+  for (const drawer of ["chats", "server"]) {
+    find(`show-${drawer}`, HTMLElement).onclick = () => showDrawer(document.body.dataset.drawer === drawer ? undefined : drawer);
+  }
+  addEventListener("keydown", (event) => {
+    if (event.key !== "Escape") return;
+    if (document.body.dataset.drawer) showDrawer(undefined);
+    else chat.stop();
+  });
+  addEventListener("hashchange", openChat);
+  // Or leaving the page would count as a lost connection.
+  addEventListener("beforeunload", () => chat.stop());
+  addEventListener("pagehide", () => chat.isBusy && save(chat));
+  // Another tab has written. If that was to this chat, going on from the old turns would overwrite its new ones.
+  addEventListener("storage", (event) => {
+    if (event.key?.endsWith(chat.conversation.id) && !chat.isBusy) openChat();
+    else showControls();
+  });
+
+  let lastTop = 0;
+  scroller.onscroll = () => {
+    const isNearEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < FOLLOW_PIXELS;
+    if (isNearEnd || scroller.scrollTop < lastTop) isFollowing = isNearEnd;
+    lastTop = scroller.scrollTop;
+  };
+  new ResizeObserver(() => isFollowing && scroller.scrollTo(0, scroller.scrollHeight)).observe(turns);
+}
+
+connectComposer();
+connectSettings();
+connectWindow();
+showControls();
+(async () => {
+  for (;;) {
+    if (!document.hidden) await poll();
+    await new Promise((resume) => setTimeout(resume, POLL_MS));
+  }
+})();

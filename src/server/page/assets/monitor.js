@@ -1,0 +1,66 @@
+// The live view of the server: its requests and its cache.
+
+import { bar, element, find, tokens } from "./dom.js";
+
+/** The rest are counted. */
+const LISTED_REQUESTS = 12;
+
+/** @param {import("./api.js").OpenRequest} request */
+export function progressBar(request) {
+  const shares = [tokens("cached", request.cached_tokens), tokens("computed", request.computed_tokens)];
+  const left = request.prompt_tokens - request.cached_tokens - request.computed_tokens;
+  shares.push(left > 0 ? tokens("rest", left, "to go") : tokens("generated", request.generated_tokens));
+  return bar(shares, `${request.state}, ${Math.round(request.seconds)} s`);
+}
+
+/** @param {import("./api.js").Status} status */
+export function showStatus(status) {
+  find("live", HTMLElement).hidden = false;
+  find("model", HTMLElement).textContent = status.model;
+  const context = status.context_length.toLocaleString("en");
+  find("device", HTMLElement).textContent = `${status.device}; a context of ${context} tokens`;
+  find("requests", HTMLElement).replaceChildren(...requests(status));
+  find("memory", HTMLElement).replaceChildren(memory(status));
+  find("disk", HTMLElement).replaceChildren(disk(status));
+}
+
+/** What was last seen of a server that does not answer is no longer true. */
+export function clearStatus() {
+  find("live", HTMLElement).hidden = true;
+  find("device", HTMLElement).textContent = "Not connected.";
+}
+
+/** @param {import("./api.js").Status} status */
+function requests({ requests, pending_prewarms }) {
+  const note = (/** @type {string} */ text) => element("li", { className: "quiet" }, text);
+  const listed = requests.slice(0, LISTED_REQUESTS);
+  const items = listed.map((request) => element("li", { className: "quiet" }, request.route, progressBar(request)));
+  if (requests.length > listed.length) items.push(note(`And ${requests.length - listed.length} more.`));
+  if (pending_prewarms > 0) items.push(note("Preparing a finished turn for its next message."));
+  return items.length > 0 ? items : [note("None.")];
+}
+
+/** @param {import("./api.js").Status} status */
+function memory({ memory }) {
+  const shares = [
+    tokens("computed", memory.held_tokens, "in use"),
+    tokens("cached", memory.cached_tokens, "kept"),
+    tokens("rest", memory.free_tokens, "tokens free"),
+  ];
+  return bar(shares, `${size((memory.held_tokens + memory.cached_tokens) * memory.token_bytes)} taken`);
+}
+
+/** @param {import("./api.js").Status} status */
+function disk({ disk }) {
+  if (!disk) return element("p", { className: "quiet" }, "Off. With --cache-dir, the cache outlasts a restart.");
+  const free = Math.max(disk.most_bytes - disk.bytes, 0);
+  return bar([
+    { colour: "cached", amount: disk.bytes, label: `${size(disk.bytes)} kept` },
+    { colour: "rest", amount: free, label: `${size(free)} free` },
+  ]);
+}
+
+/** @param {number} bytes */
+function size(bytes) {
+  return bytes < 1e9 ? `${(bytes / 1e6).toFixed(1)} MB` : `${(bytes / 1e9).toFixed(1)} GB`;
+}
