@@ -5,6 +5,13 @@ tools=${RUMINATE_CI_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/ruminate-ci}
 mkdir -p "$tools"
 export CARGO_PROFILE_DEV_DEBUG=0
 
+apt_install() {
+  local as_root
+  as_root=$([ "$(id -u)" = 0 ] || echo sudo)
+  $as_root apt-get update -q
+  $as_root apt-get install -qy "$@"
+}
+
 # Puts a CUDA toolkit on the path; no GPU or driver is needed to build with it.
 use_cuda_toolkit() {
   if [ ! -x "$tools/cuda/bin/nvcc" ]; then

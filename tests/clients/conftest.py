@@ -16,8 +16,8 @@ def start():
     """Starts a server with some flags. The process has its address as `url`."""
     processes = []
 
-    def start(*flags):
-        process = subprocess.Popen([BINARY, "serve", "--port", "0", *flags], stderr=subprocess.PIPE, text=True)
+    def start(*flags, port="0"):
+        process = subprocess.Popen([BINARY, "serve", "--port", port, *flags], stderr=subprocess.PIPE, text=True)
         processes.append(process)
         process.url = next(line.split()[-1] for line in process.stderr if "listening on" in line)
         assert process.url.startswith("http://127.0.0.1:")
