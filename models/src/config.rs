@@ -76,6 +76,13 @@ impl Config {
     /// The error names a setting that is malformed, or that would be ignored if we went on.
     pub fn parse(mut json: Map<String, Value>) -> Result<Self, String> {
         json.retain(|_, value| !value.is_null());
+        // Some tools write every number with a decimal point.
+        for value in json.values_mut().filter(|value| value.is_f64()) {
+            let whole = value.as_f64().filter(|number| number.fract() == 0.0 && number.abs() < 1e15);
+            if let Some(whole) = whole {
+                *value = (whole as i64).into();
+            }
+        }
         gather_rope_parameters(&mut json);
         for alias in ["num_experts", "num_local_experts"] {
             if let Some(count) = json.remove(alias) {
@@ -163,6 +170,9 @@ fn gather_rope_parameters(json: &mut Map<String, Value>) {
 }
 
 fn refuse_unsupported(json: &Value) -> Result<(), String> {
+    if json["quantization"]["bits"].is_number() {
+        return Err("these weights are quantised for MLX; use a GGUF of this model, or its original".into());
+    }
     let supported = serde_json::json!({
         "hidden_act": ["silu", "swish"],
         "n_group": [0, 1],

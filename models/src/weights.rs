@@ -3,6 +3,7 @@
 //! Layers ask by the safetensors name and state the shape that they expect.
 
 use std::fmt::Display;
+use std::ops::Range;
 
 use candle_core::Tensor;
 use ruminate_kernels::ops::{Experts, GatedMlp, Linear, RmsNorm};
@@ -129,10 +130,38 @@ impl<'a> Weights<'a> {
 
     /// With its bias, if the checkpoint has one.
     pub fn linear(&self, module: &str, rows: usize, cols: usize) -> Result<Linear> {
-        let linear = Linear::new(self.backend(), self.quantized(self.stored(module, rows, cols)?, false)?)?;
+        self.linear_part(module, rows, cols, 0..rows)
+    }
+
+    /// Some rows of a module that joins several.
+    fn linear_part(&self, module: &str, rows: usize, cols: usize, part: Range<usize>) -> Result<Linear> {
+        let weight = self.quantized(self.stored(module, rows, cols)?.slice(part.clone()), false)?;
         let bias = format!("{module}.bias");
         let bias = self.has(&bias).then(|| self.vector(&bias, rows)).transpose()?;
-        Ok(linear.with_bias(bias.map(|bias| Tensor::new(bias, self.backend().device())).transpose()?))
+        let bias = bias.map(|bias| Tensor::new(&bias[part], self.backend().device())).transpose()?;
+        Ok(Linear::new(self.backend(), weight)?.with_bias(bias))
+    }
+
+    /// The projections of queries, keys and values. They may be one tensor, in that order.
+    pub fn qkv(&self, query_rows: usize, kv_rows: usize) -> Result<[Linear; 3]> {
+        let width = self.config().hidden_size;
+        let is_fused = self.has("self_attn.qkv_proj.weight");
+        let part = |name: &str, start: usize, rows: usize| {
+            if is_fused {
+                return self.linear_part(
+                    "self_attn.qkv_proj",
+                    query_rows + 2 * kv_rows,
+                    width,
+                    start..start + rows,
+                );
+            }
+            self.linear(&format!("self_attn.{name}_proj"), rows, width)
+        };
+        Ok([
+            part("q", 0, query_rows)?,
+            part("k", query_rows, kv_rows)?,
+            part("v", query_rows + kv_rows, kv_rows)?,
+        ])
     }
 
     pub fn head(&self, module: &str) -> Result<Linear> {
@@ -160,22 +189,29 @@ impl<'a> Weights<'a> {
         Ok(GatedMlp::new(self.backend(), [gate, up, part("down_proj", width, hidden)?])?)
     }
 
-    /// Safetensors has a tensor for each expert. GGUF stacks them, gate and up perhaps together.
+    /// A checkpoint has a tensor for each expert, or stacks them, gate and up perhaps together.
     pub fn experts(&self, names: &MixtureNames, hidden: usize) -> Result<Experts> {
         let count = self.config().n_routed_experts;
         let width = self.config().hidden_size;
+        let stack_name = |part: &str| match self.is_gguf() {
+            true => format!("experts.{part}.weight"),
+            false => format!("{}.{part}_proj", names.experts),
+        };
+        let stack = |part: &str, rows, cols| {
+            self.all_quantized(self.tensor(&stack_name(part), &[count, rows, cols])?.chunks(rows).collect())
+        };
         let part = |index: usize, rows, cols| {
-            if self.is_gguf() {
-                let module = ["experts.gate", "experts.up", "experts.down"][index];
-                return self.all_quantized(self.stack(module, count, rows, cols)?);
+            let part = ["gate", "up", "down"][index];
+            if self.is_gguf() || self.has(&stack_name(part)) {
+                return stack(part, rows, cols);
             }
             let module = |expert| format!("{}.{expert}.{}", names.experts, names.parts[index]);
             (0..count)
                 .map(|expert| self.quantized(self.stored(&module(expert), rows, cols)?, false))
                 .collect()
         };
-        let (gate, up) = if self.has("experts.gate_up.weight") {
-            let both = self.all_quantized(self.stack("experts.gate_up", count, 2 * hidden, width)?)?;
+        let (gate, up) = if self.has(&stack_name("gate_up")) {
+            let both = stack("gate_up", 2 * hidden, width)?;
             both.iter().map(|both| (both.slice(0..hidden), both.slice(hidden..2 * hidden))).unzip()
         } else {
             (part(0, hidden, width)?, part(1, hidden, width)?)

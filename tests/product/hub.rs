@@ -24,6 +24,8 @@ struct State {
     damages_weights: AtomicBool,
     stalls_in_weights: AtomicBool,
     is_down: AtomicBool,
+    is_gated: AtomicBool,
+    has_new_commit: AtomicBool,
 }
 
 struct Hub {
@@ -84,6 +86,7 @@ fn answer(request: tiny_http::Request, files: &Files, state: &State) {
     let (status, mut body) = match files.get(&name) {
         _ if state.is_down.load(SeqCst) => (404, Vec::new()),
         _ if request.url().contains("/tree/") => (200, json!(listing).to_string().into_bytes()),
+        _ if state.is_gated.load(SeqCst) => (401, Vec::new()),
         Some(bytes) => match end {
             Some(end) => (206, bytes[..bytes.len().min(end + 1)].to_vec()),
             None => (200, bytes.clone()),
@@ -103,7 +106,7 @@ fn answer(request: tiny_http::Request, files: &Files, state: &State) {
     let length = sent.len();
     let digest = Sha256::digest(files.get(&name).map_or(&[][..], Vec::as_slice));
     let etag: String = digest.iter().map(|byte| format!("{byte:02x}")).collect();
-    let commit = "7".repeat(40);
+    let commit = if state.has_new_commit.load(SeqCst) { "8" } else { "7" }.repeat(40);
     let head = format!(
         "HTTP/1.1 {status} -\r\nContent-Length: {length}\r\nETag: \"{etag}\"\r\nX-Repo-Commit: {commit}\r\n\
          Connection: close\r\n\r\n"
@@ -176,9 +179,13 @@ fn what_cannot_be_run_is_refused_before_its_weights_are_downloaded() {
     gguf.set("deepseek2.expert_group_count", 8);
     let unknown = Copy::of(&checkpoint(FLASH))
         .edit_json("config.json", |config| config["model_type"] = "glm5_next".into());
-    for (files, word) in
-        [(folder(&unknown), "glm5_next"), (Files::from([("model-F32.gguf".into(), gguf.bytes())]), "group")]
-    {
+    let mlx = Copy::of(&checkpoint(FLASH))
+        .edit_json("config.json", |config| config["quantization"] = json!({"group_size": 64, "bits": 4}));
+    for (files, word) in [
+        (folder(&unknown), "glm5_next"),
+        (folder(&mlx), "MLX"),
+        (Files::from([("model-F32.gguf".into(), gguf.bytes())]), "group"),
+    ] {
         let hub = Hub::with(files);
         assert_names(&failure(&mut hub.run("chat", "acme/new")), &[word]);
         assert!(!hub.downloads().iter().any(|name| name.starts_with("model")), "{:?}", hub.downloads());
@@ -198,4 +205,25 @@ fn a_download_that_is_damaged_or_stalls_is_reported_and_not_kept() {
     }
     hub.serve("acme/tiny");
     assert_eq!(hub.downloads().iter().filter(|name| *name == "model.safetensors").count(), 3);
+}
+
+#[test]
+fn a_quant_is_found_inside_a_name_and_after_a_commit_and_is_never_a_draft_head() {
+    let hub = Hub::with(Files::from([
+        ("MTP/mtp-m-Q8_0.gguf".into(), b"no model".to_vec()),
+        ("Q8_0/some-model-Q8_0.gguf".into(), Gguf::of("GLM-4.7").bytes()),
+        ("m-Q4_K_M-imat.gguf".into(), Gguf::of(FLASH).bytes()),
+    ]));
+    assert_serves(&hub.serve("acme/many:Q4_K_M"), FLASH);
+    hub.state.has_new_commit.store(true, SeqCst);
+    assert_serves(&hub.serve("acme/many:Q8_0"), "GLM-4.7");
+    hub.state.is_down.store(true, SeqCst);
+    assert_serves(&hub.serve("acme/many:Q4_K_M"), FLASH);
+}
+
+#[test]
+fn a_gated_model_names_the_token() {
+    let hub = Hub::with(folder(&Copy::of(&checkpoint(FLASH))));
+    hub.state.is_gated.store(true, SeqCst);
+    assert_names(&failure(&mut hub.run("chat", "acme/flash")), &["gated", "HF_TOKEN"]);
 }

@@ -13,6 +13,7 @@ mod files;
 mod histories;
 mod hub;
 mod launch;
+mod layouts;
 mod limits;
 mod logs;
 mod misses;

@@ -22,6 +22,7 @@ const TENSORS: &[(&str, &str)] = &[
     ("self_attn.q_proj", "attn_q"),
     ("self_attn.k_proj", "attn_k"),
     ("self_attn.v_proj", "attn_v"),
+    ("self_attn.qkv_proj", "attn_qkv"),
     ("self_attn.o_proj", "attn_output"),
     ("self_attn.q_norm", "attn_q_norm"),
     ("self_attn.k_norm", "attn_k_norm"),
@@ -108,7 +109,10 @@ pub fn split_of(name: &str) -> Option<(&str, usize, usize)> {
 /// Whether this is the first or only file of a language model.
 pub fn begins_model(name: &str) -> bool {
     let file = name.rsplit('/').next().unwrap_or(name).to_lowercase();
-    let accessory = file.contains("mmproj") || file.starts_with("imatrix") || file.ends_with("imatrix.gguf");
+    let is_importance_matrix = file.starts_with("imatrix") || file.ends_with("imatrix.gguf");
+    // Later in a name, MTP means a whole model that has its draft layer too.
+    let is_draft_head = file.starts_with("mtp-");
+    let accessory = file.contains("mmproj") || is_importance_matrix || is_draft_head;
     file.ends_with(".gguf") && !accessory && split_of(name).is_none_or(|(_, part, _)| part == 1)
 }
 
@@ -131,6 +135,12 @@ pub fn check_tensors(header: &Header) -> Result<(), String> {
                 tensor.name
             ));
         }
+        if changes_a_product(&tensor.name) {
+            return Err(format!(
+                "tensor {:?} is a scale or a bias that ruminate does not apply; use a file without it",
+                tensor.name
+            ));
+        }
         if let Err(kind) = &tensor.format {
             let known: Vec<_> =
                 Format::ALL.iter().filter(|&&format| format != Format::Fp8).map(Format::to_string).collect();
@@ -142,6 +152,12 @@ pub fn check_tensors(header: &Header) -> Result<(), String> {
         }
     }
     Ok(())
+}
+
+/// llama.cpp applies these where a file has them. No layer here asks for one, so its absence would go unnoticed.
+fn changes_a_product(tensor: &str) -> bool {
+    let is_unread_bias = tensor == "output.bias" || (tensor.contains(".ffn_") && tensor.ends_with(".bias"));
+    tensor.ends_with(".scale") || is_unread_bias
 }
 
 /// Says whether the metadata can be honoured.
@@ -195,6 +211,8 @@ pub fn open(path: &Path, supported: Supported) -> Result<Checkpoint> {
     let place = path.display().to_string();
     let mut tensors = Tensors::new(place.clone(), Vec::new());
     let mut metadata = None;
+    // It waits for the config's, as an unknown architecture explains an unknown tensor.
+    let mut verdict = Ok(());
     let files = parts(&place);
     for file in &files {
         if !Path::new(file).exists() {
@@ -205,7 +223,7 @@ pub fn open(path: &Path, supported: Supported) -> Result<Checkpoint> {
         }
         let bytes = map_file(Path::new(file))?;
         let header = gguf_header::parse(&bytes).map_err(|error| Error::at(file, error))?;
-        check_tensors(&header).map_err(|cause| Error::at(file, cause))?;
+        verdict = verdict.and(check_tensors(&header).map_err(|cause| Error::at(file, cause)));
         bytes.release();
         tensors.begin_file(file.clone(), bytes);
         for tensor in header.tensors {
@@ -224,6 +242,7 @@ pub fn open(path: &Path, supported: Supported) -> Result<Checkpoint> {
     }
 
     let (names, mut config) = parse_config(&metadata, supported).map_err(blame)?;
+    verdict?;
     if let Some(&[rows, _]) = tensors.dims("token_embd.weight") {
         config.vocab_size = config.vocab_size.max(rows.min(1 << 20));
     }

@@ -187,6 +187,7 @@ fn format(id: u32) -> Result<Format, String> {
         35 => "TQ2_0",
         40 => "NVFP4",
         41 => "Q1_0",
+        133..=399 => return Err(format!("number {id}, probably one of ik_llama.cpp's own")),
         _ => return Err(format!("number {id}")),
     };
     Err(unsupported.into())

@@ -3,13 +3,14 @@
 //! A model that is wholly in the cache is used without asking the network. Weights are fetched last,
 //! after the config has been accepted, so their presence means that the rest is there too.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use hf_hub::progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler};
 use hf_hub::repository::RepoTreeEntry;
-use hf_hub::{HFClient, HFClientSync, HFRepositorySync, RepoTypeModel};
+use hf_hub::{HFClient, HFClientSync, HFError, HFRepositorySync, RepoTypeModel};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::Value;
 
@@ -99,7 +100,18 @@ impl<'a> Repository<'a> {
 
     fn cached(&self, cache: &Path) -> Option<PathBuf> {
         let root = cache.join(format!("models--{}--{}", self.owner, self.name));
-        let snapshot = root.join("snapshots").join(fs::read_to_string(root.join("refs/main")).ok()?.trim());
+        let commit = fs::read_to_string(root.join("refs/main")).ok()?;
+        let newest = root.join("snapshots").join(commit.trim());
+        // Each download moves `main` to the hub's commit, and leaves earlier files in the snapshot that they came with.
+        let mut older: Vec<PathBuf> =
+            root.join("snapshots").read_dir().ok()?.flatten().map(|entry| entry.path()).collect();
+        older.sort_by_key(|snapshot| {
+            Reverse(snapshot.metadata().and_then(|metadata| metadata.modified()).ok())
+        });
+        [newest].into_iter().chain(older).find_map(|snapshot| self.in_snapshot(snapshot))
+    }
+
+    fn in_snapshot(&self, snapshot: PathBuf) -> Option<PathBuf> {
         let mut listing = Listing::new();
         list_folder(&snapshot, "", &mut listing);
         let whole = |first: &String| gguf::parts(first).iter().all(|part| listing.contains_key(part));
@@ -127,12 +139,14 @@ impl<'a> Repository<'a> {
         let models: Vec<&str> =
             listing.keys().map(String::as_str).filter(|name| gguf::begins_model(name)).collect();
         let named = |quant: &str| {
+            let quant = quant.to_uppercase();
             let matches = |name: &&str| {
                 let label = quant_label(name);
-                let quant = quant.to_uppercase();
-                label == quant || label.strip_prefix("UD-") == Some(&quant)
+                let is_last_word = stem(name).ends_with(&format!("-{quant}"));
+                label == quant || label.strip_prefix("UD-") == Some(&quant) || is_last_word
             };
-            models.iter().copied().filter(matches).min_by_key(|name| quant_label(name).len())
+            // The plainest of those that match.
+            models.iter().copied().filter(matches).min_by_key(|name| (quant_label(name).len(), name.len()))
         };
         let labels = models.iter().map(|name| quant_label(name)).collect::<Vec<_>>().join(", ");
         let chosen = match self.quant {
@@ -149,12 +163,23 @@ impl<'a> Repository<'a> {
     }
 }
 
+/// In capitals, without the extension and any part's number.
+fn stem(path: &str) -> String {
+    gguf::split_of(path).map_or(&path[..path.len() - ".gguf".len()], |(stem, ..)| stem).to_uppercase()
+}
+
 /// `UD-Q4_K_XL` for `UD-Q4_K_XL/GLM-4.5-Air-UD-Q4_K_XL-00001-of-00002.gguf`.
 fn quant_label(path: &str) -> String {
-    let stem =
-        gguf::split_of(path).map_or(&path[..path.len() - ".gguf".len()], |(stem, ..)| stem).to_uppercase();
-    let label = stem.rsplit(['-', '.', '/']).next().unwrap_or_default();
-    if stem[..stem.len() - label.len()].ends_with("UD-") { format!("UD-{label}") } else { label.to_owned() }
+    let stem = stem(path);
+    let words: Vec<&str> = stem.split(['-', '.', '/']).collect();
+    let place = words.iter().rposition(|word| is_type_name(word)).unwrap_or(words.len() - 1);
+    if words[..place].ends_with(&["UD"]) { format!("UD-{}", words[place]) } else { words[place].to_owned() }
+}
+
+fn is_type_name(word: &str) -> bool {
+    let mut bits =
+        ["Q", "IQ", "TQ", "F", "BF", "MXFP"].into_iter().filter_map(|prefix| word.strip_prefix(prefix));
+    bits.any(|bits| bits.starts_with(|letter: char| letter.is_ascii_digit()))
 }
 
 fn list_folder(folder: &Path, prefix: &str, listing: &mut Listing) {
@@ -200,7 +225,13 @@ impl Download<'_> {
             self.remote.download_file().filename(file).progress(Progress::new(Bar(bar.clone()))).send();
         bar.finish_and_clear();
         let path = path.map_err(|error| {
-            self.error(file, format!("the download failed ({error}); run the command again"))
+            let fix = match error {
+                HFError::AuthRequired { .. } | HFError::Forbidden { .. } => {
+                    "if the model is gated or private, ask for access on its page, and set HF_TOKEN"
+                }
+                _ => "run the command again",
+            };
+            self.error(file, format!("the download failed ({error}); {fix}"))
         })?;
         // A response without a length can end early and look complete.
         let received = fs::metadata(&path).map_or(0, |metadata| metadata.len());

@@ -41,18 +41,18 @@ impl GroupedAttention {
         let head_dim = c.head_dim;
         let heads = c.num_attention_heads;
         let kv_heads = c.num_key_value_heads;
-        let projection = |name: &str, heads: usize| -> error::Result<_> {
+        let projection = |name: &str, linear: Linear, heads: usize| -> error::Result<_> {
             let span = if qk_norm == QkNorm::PerHead { head_dim } else { heads * head_dim };
             let norm = (qk_norm != QkNorm::None)
                 .then(|| w.norm(&format!("self_attn.{name}_norm"), span))
                 .transpose()?;
-            let linear = w.linear(&format!("self_attn.{name}_proj"), heads * head_dim, width)?;
             Ok(Projection { linear, norm: norm.map(|norm| (norm, span)) })
         };
+        let [q_proj, k_proj, v_proj] = w.qkv(heads * head_dim, kv_heads * head_dim)?;
         Ok(Self {
-            q_proj: projection("q", heads)?,
-            k_proj: projection("k", kv_heads)?,
-            v_proj: w.linear("self_attn.v_proj", kv_heads * head_dim, width)?,
+            q_proj: projection("q", q_proj, heads)?,
+            k_proj: projection("k", k_proj, kv_heads)?,
+            v_proj,
             o_proj: w.linear("self_attn.o_proj", width, heads * head_dim)?,
             head_dim,
             rotates: true,
