@@ -29,10 +29,11 @@ const TEXT_BYTES: usize = 32 << 20;
 /// How much resident memory may grow after that, as a share of what it was.
 const MOST_GROWTH: f64 = 0.05;
 
-/// The cache is too small for its clients, and the disk for the run.
+/// The cache is too small for its clients, and the disk and the store of responses for the run.
 fn start(folder: &Path) -> Server {
     let folder = folder.to_str().unwrap();
-    Server::start(&["--cache-tokens", "2048", "--cache-dir", folder, "--cache-disk", "256MB"])
+    let sizes = ["--cache-tokens", "2048", "--cache-disk", "256MB", "--response-store", "256KB"];
+    Server::start(&[&sizes[..], &["--cache-dir", folder]].concat())
 }
 
 fn new_rng() -> Rng {
