@@ -5,13 +5,13 @@ use serde_json::{Value, json};
 
 use super::app::App;
 use super::blocks::{Block, Blocks, Call, Kind, Step};
-use super::envelope::{Envelope, finish_reason};
+use super::envelope::Envelope;
 use super::error::{ApiError, Result};
 use super::field::Field;
 use super::json::{Raw, extended, merged, raw};
 use super::messages::{self, History};
 use super::plan::{Plan, Work};
-use super::protocol::{Frames, Protocol, logprob_json};
+use super::protocol::{Frames, Protocol, finish_reason, logprob_json};
 use super::request::Reading;
 use super::sampling;
 use super::tools::{Form, custom_input};

@@ -3,13 +3,13 @@
 use serde_json::{Map, Value, json};
 
 use super::app::App;
-use super::envelope::{Envelope, finish_reason};
+use super::envelope::Envelope;
 use super::error::{ApiError, Result};
 use super::field::Field;
 use super::format::Constraint;
 use super::json::{Raw, extended, raw};
 use super::plan::{Plan, Work};
-use super::protocol::{Frames, Protocol};
+use super::protocol::{Frames, Protocol, finish_reason};
 use super::{sampling, tokens};
 use crate::{CompletionRequest, Event, Runtime, TokenLogprob};
 

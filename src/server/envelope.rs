@@ -8,7 +8,7 @@ use super::error::{ApiError, Result};
 use super::field::Field;
 use super::json::{Raw, extended, merged, raw};
 use super::protocol::{Frames, new_id, now};
-use crate::{Finish, Usage};
+use crate::Usage;
 
 const END: &str = "[DONE]";
 
@@ -21,14 +21,6 @@ pub struct Envelope {
     usage: Usage,
     /// The end of the last choice, which waits for the summary.
     last: Option<Raw>,
-}
-
-pub fn finish_reason(finish: &Finish) -> &'static str {
-    match finish {
-        Finish::ToolCalls => "tool_calls",
-        Finish::Length => "length",
-        _ => "stop",
-    }
 }
 
 impl Envelope {

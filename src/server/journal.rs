@@ -15,8 +15,8 @@ use serde_json::{Value, json};
 use tokio::task::AbortHandle;
 
 use super::defaults::mode_name;
-use super::envelope::finish_reason;
 use super::error::Fault;
+use super::protocol::finish_reason;
 use crate::{Progress, ProgressWatch, Reply, ReplyStream, ThinkingMode, Usage};
 
 /// nginx's status for a client that left before it was answered.

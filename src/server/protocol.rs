@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::error::ApiError;
 use super::json::{Raw, merged, raw};
-use crate::{Event, TokenLogprob};
+use crate::{Event, Finish, TokenLogprob};
 
 /// A whole reply sees the same events as a stream, but its frames go nowhere.
 pub trait Protocol: Send {
@@ -69,6 +69,15 @@ impl Frames {
         if self.is_streamed {
             self.ready.push(frame());
         }
+    }
+}
+
+/// In OpenAI's words.
+pub fn finish_reason(finish: &Finish) -> &'static str {
+    match finish {
+        Finish::ToolCalls => "tool_calls",
+        Finish::Length => "length",
+        _ => "stop",
     }
 }
 
