@@ -181,8 +181,9 @@ def test_errors_reach_the_clients_as_their_own_types(start):
     assert refused.value.code == "context_length_exceeded"
 
 
-def test_the_readmes_example_prints_what_it_says(url):
-    example = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "README.md").read_text(), re.S)[1]
+def test_the_manuals_example_prints_what_it_says(url):
+    manual = (Path(__file__).parents[2] / "docs/clients.md").read_text()
+    example = re.search(r"```python\n(.*?)```", manual, re.S)[1]
     assert "http://127.0.0.1:8080" in example
     printed = subprocess.check_output([sys.executable, "-c", example.replace("http://127.0.0.1:8080", url)], text=True)
     assert printed.splitlines() == re.findall(r"^# (.*)", example, re.M)
