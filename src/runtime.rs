@@ -38,7 +38,7 @@ impl Runtime {
     ///
     /// It blocks, for a download too; in async code, call it on a blocking thread.
     pub fn load(model: &str, options: &Options) -> Result<Self> {
-        let backend = check::before_loading(options.backend()?).map_err(Error::load)?;
+        let backend = options.backend()?;
         let disk = options
             .cache_dir
             .as_ref()
@@ -50,11 +50,12 @@ impl Runtime {
         let mut load = LoadOptions::default();
         load.quantize = options.quantize;
         load.cpu_moe = options.cpu_moe;
+        let backend = check::before_loading(backend, &load.formats(&checkpoint)).map_err(Error::load)?;
         let weights = Model::load(&checkpoint, &backend, load).map_err(Error::load)?;
 
         let available = backend.available_memory().map_err(Error::load)?;
         let page_bytes = weights.page_bytes();
-        let memory = Memory { available, page_bytes, is_dedicated: backend.device().is_cuda() };
+        let memory = Memory { available, page_bytes, is_dedicated: backend.has_dedicated_memory() };
         let (context_length, cache_pages) = sizing::choose(options, checkpoint.max_positions(), &memory)?;
         let mode = options.mode.unwrap_or(template.format.mode);
         let info = Info {

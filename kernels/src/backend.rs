@@ -1,14 +1,14 @@
 //! Where ops run, and at what precision.
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use candle_core::{Device, Result};
+use candle_core::Result;
 
 use crate::cpu::simd::Isa;
 use crate::cpu::{Cpu, Packing, Panels};
-use crate::device;
 use crate::format::Format;
+use crate::gpu::{self, Gpu};
 use crate::matrix::Matrix;
 use crate::options::{DeviceChoice, KvDtype};
 
@@ -23,21 +23,40 @@ pub enum Op {
     Rope,
     Attention,
     Indexer,
+    Logits,
+    /// Moves rows and pages within a device. It has no other body.
+    Copy,
 }
 
 impl Op {
-    pub const ALL: [Self; 7] =
-        [Self::Linear, Self::Experts, Self::Router, Self::Norm, Self::Rope, Self::Attention, Self::Indexer];
+    pub const ALL: [Self; 9] = [
+        Self::Linear,
+        Self::Experts,
+        Self::Router,
+        Self::Norm,
+        Self::Rope,
+        Self::Attention,
+        Self::Indexer,
+        Self::Logits,
+        Self::Copy,
+    ];
+
+    /// Whether the two hand each other more than tensors, and so must have bodies of one kind: the cache in
+    /// the form that a body reads, or a routing.
+    fn goes_with(self, other: Self) -> bool {
+        let pairs = [[Self::Attention, Self::Indexer], [Self::Router, Self::Experts]];
+        self == other || pairs.iter().any(|pair| pair.contains(&self) && pair.contains(&other))
+    }
 }
 
 /// The code that runs an op.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Body {
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Body<'a> {
     /// Our own SIMD kernels.
     Cpu,
-    /// candle's fused or quantised kernels.
-    Gpu,
-    /// Stock candle ops, which run on every device and which the other bodies are tested against.
+    /// Our own CUDA or Metal kernels.
+    Gpu(&'a Gpu),
+    /// Stock candle ops on the CPU, which the other bodies are tested against.
     Portable,
 }
 
@@ -56,59 +75,42 @@ pub struct BackendOptions {
 
 #[derive(Clone)]
 pub struct Backend {
-    pub(crate) device: Device,
+    pub(crate) gpu: Option<Gpu>,
     pub(crate) cpu: Arc<Cpu>,
     pub(crate) exact: bool,
     pub(crate) kv_dtype: KvDtype,
     /// Whether host weights are repacked at load, or read from their mapping at each use.
     repack: bool,
-    /// Whether the GPU wrappers are in use. The tests turn them on for the CPU.
-    pub(crate) gpu_ops: bool,
     portable: Vec<Op>,
-    conversions: Arc<Mutex<Vec<(Format, Format)>>>,
-    /// Calls of [`Self::synchronize`], which has no effect that a test without a GPU could see.
-    #[cfg(test)]
-    pub(crate) waits: Arc<std::sync::atomic::AtomicUsize>,
+    /// The ops that run on the CPU though there is a GPU.
+    on_cpu: Vec<Op>,
 }
 
 impl Backend {
     pub fn new(options: &BackendOptions) -> Result<Self> {
-        let device = device::open(options.device)?;
         let cores = || num_cpus::get_physical().min(num_cpus::get());
         let threads = options.threads.unwrap_or_else(cores).max(1);
-        if options.kv_dtype == KvDtype::Q8 && (options.exact || !device.is_cpu()) {
-            candle_core::bail!(
-                "`--kv-dtype q8` needs `--device cpu` and `--dtype auto`; drop one of the flags"
-            );
+        if options.kv_dtype == KvDtype::Q8 && options.exact {
+            candle_core::bail!("`--kv-dtype q8` needs `--dtype auto`; drop one of the flags");
         }
         Ok(Self {
-            gpu_ops: !device.is_cpu(),
-            device,
+            gpu: gpu::open(options.device)?,
             cpu: Arc::new(Cpu::new(options.isa.unwrap_or_else(Isa::best), threads)?),
             exact: options.exact,
             kv_dtype: if options.exact { KvDtype::F32 } else { options.kv_dtype },
             repack: true,
             portable: Vec::new(),
-            conversions: Arc::default(),
-            #[cfg(test)]
-            waits: Arc::default(),
+            on_cpu: Vec::new(),
         })
     }
 
     /// Which body an op has here. Every op asks this, and nothing else, to choose its code.
-    pub fn body(&self, op: Op) -> Body {
-        let is_replaced = |op| self.portable.contains(&op);
-        match op {
-            _ if is_replaced(op) => Body::Portable,
-            // Both read the KV cache, and a CPU body needs it in another form than a portable one.
-            Op::Attention | Op::Indexer if is_replaced(Op::Attention) || is_replaced(Op::Indexer) => {
-                Body::Portable
-            }
-            _ if !self.gpu_ops => Body::Cpu,
-            // The GPU's expert kernels take quantised weights only.
-            Op::Experts if self.exact => Body::Portable,
-            Op::Linear | Op::Experts | Op::Norm | Op::Rope => Body::Gpu,
-            Op::Router | Op::Attention | Op::Indexer => Body::Portable,
+    pub(crate) fn body(&self, op: Op) -> Body<'_> {
+        let is_among = |ops: &[Op]| ops.iter().any(|other| other.goes_with(op));
+        match &self.gpu {
+            _ if is_among(&self.portable) => Body::Portable,
+            Some(gpu) if !is_among(&self.on_cpu) => Body::Gpu(gpu),
+            _ => Body::Cpu,
         }
     }
 
@@ -117,9 +119,9 @@ impl Backend {
         Self { portable: [&self.portable, ops].concat(), ..self.clone() }
     }
 
-    /// The same, running the code that a GPU runs, on whatever device this is.
-    pub fn with_gpu_ops(&self) -> Self {
-        Self { gpu_ops: true, ..self.clone() }
+    /// The same, with these ops on the CPU. Tensors then travel to and from the GPU around them.
+    pub fn with_cpu_for(&self, ops: &[Op]) -> Self {
+        Self { on_cpu: [&self.on_cpu, ops].concat(), ..self.clone() }
     }
 
     /// The same, leaving weights in their mapped files: slower, but they need not fit in memory.
@@ -129,15 +131,21 @@ impl Backend {
 
     /// The CPU beside this device.
     pub fn host(&self) -> Self {
-        Self { device: Device::Cpu, gpu_ops: false, ..self.clone() }
-    }
-
-    pub fn device(&self) -> &Device {
-        &self.device
+        Self { gpu: None, ..self.clone() }
     }
 
     pub fn is_gpu(&self) -> bool {
-        !self.device.is_cpu()
+        self.gpu.is_some()
+    }
+
+    /// Whether the device's memory is a card's own, which nothing else needs.
+    pub fn has_dedicated_memory(&self) -> bool {
+        self.gpu.as_ref().is_some_and(Gpu::is_dedicated)
+    }
+
+    /// As its maker calls it.
+    pub fn gpu_name(&self) -> Option<&str> {
+        self.gpu.as_ref().map(|gpu| gpu.card().name.as_str())
     }
 
     pub fn is_exact(&self) -> bool {
@@ -146,17 +154,12 @@ impl Backend {
 
     /// The bytes that weights and the KV cache can still take on this device.
     pub fn available_memory(&self) -> Result<usize> {
-        Ok(device::available_memory(&self.device)?.unwrap_or_else(available_host_memory))
+        self.gpu.as_ref().map_or_else(|| Ok(available_host_memory()), Gpu::available_memory)
     }
 
-    /// Waits for the work that this thread has queued on the device.
-    ///
-    /// CUDA has a stream for each thread, and nothing orders two streams. So whatever one thread makes for
-    /// another must be waited for before it is handed over.
+    /// Waits for the work that is queued on the device.
     pub fn synchronize(&self) -> Result<()> {
-        #[cfg(test)]
-        self.waits.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
-        self.device.synchronize()
+        self.gpu.as_ref().map_or(Ok(()), Gpu::synchronize)
     }
 
     /// Names everything here that decides the bytes of a KV page. Pages on disk are filed under these
@@ -167,7 +170,7 @@ impl Backend {
             KvDtype::Q8 => "Q8",
             KvDtype::F32 => "F32",
         };
-        format!("{dtype} tensors={}", self.kv_in_tensors())
+        format!("{dtype} tensors={}", self.body(Op::Attention) != Body::Cpu)
     }
 
     /// Rounds a matrix to another format, a few rows at a time on every thread.
@@ -183,32 +186,17 @@ impl Backend {
         Matrix::new(format, matrix.rows(), matrix.cols(), bytes.into())
     }
 
-    pub(crate) fn log_conversion(&self, from: Format, to: Format) {
-        let mut logged = self.conversions.lock().expect("nothing panics under this lock");
-        if !logged.contains(&(from, to)) {
-            logged.push((from, to));
-            tracing::info!("this device has no kernel for some {from} weights; converting them to {to}");
-        }
-    }
-
     /// Weights as the CPU kernels read them.
     pub(crate) fn panels(&self, stack: Vec<Matrix>) -> Result<Panels> {
         Panels::new(&self.cpu, stack, Packing { exact: self.exact, repack: self.repack })
-    }
-
-    pub(crate) fn kv_in_tensors(&self) -> bool {
-        self.body(Op::Attention) != Body::Cpu
     }
 }
 
 impl fmt::Display for Backend {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.device.location() {
-            candle_core::DeviceLocation::Cpu => {
-                write!(f, "cpu ({}, {} threads)", self.cpu.isa, self.cpu.pool.threads())
-            }
-            candle_core::DeviceLocation::Cuda { gpu_id } => write!(f, "cuda:{gpu_id}"),
-            candle_core::DeviceLocation::Metal { .. } => write!(f, "metal"),
+        match &self.gpu {
+            Some(gpu) => f.write_str(&gpu.card().id),
+            None => write!(f, "cpu ({}, {} threads)", self.cpu.isa, self.cpu.pool.threads()),
         }
     }
 }

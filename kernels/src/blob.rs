@@ -35,6 +35,16 @@ impl Blob {
         Some(Self { owner: self.owner.clone(), range: self.range.start + start..self.range.start + end })
     }
 
+    /// The parts as one, if they are neighbours in one mapped file.
+    pub fn joined<'a>(parts: impl IntoIterator<Item = &'a Self>) -> Option<Self> {
+        let mut parts = parts.into_iter();
+        let first = parts.next().filter(|first| matches!(*first.owner, Owner::Mapped(_)))?;
+        parts.try_fold(first.clone(), |whole, part| {
+            let follows = Arc::ptr_eq(&whole.owner, &part.owner) && whole.range.end == part.range.start;
+            follows.then(|| Self { range: whole.range.start..part.range.end, ..whole })
+        })
+    }
+
     /// Takes mapped bytes out of this process's resident memory. They can still be read.
     pub fn release(&self) {
         #[cfg(unix)]

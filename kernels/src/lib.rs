@@ -1,7 +1,7 @@
 //! The coarse ops that ruminate's models are written in, and all of its `unsafe` and device code.
 //!
-//! Invariant: each op has a portable body of stock candle ops that runs on every device. A tuned body
-//! must agree with it; [`check`] compares them, in the tests and on the user's own machine.
+//! Invariant: each op has a portable body of stock candle ops on the CPU. A tuned body, for the CPU or a
+//! GPU, must agree with it; [`check`] compares them, in the tests and on the user's own machine.
 //!
 //! This crate is internal to ruminate and makes no promise of a stable API, apart from [`DeviceChoice`]
 //! and [`KvDtype`].
@@ -12,7 +12,6 @@ mod backend;
 mod blob;
 pub mod check;
 mod cpu;
-mod device;
 mod format;
 mod gpu;
 mod kv;
@@ -21,11 +20,13 @@ pub mod ops;
 mod options;
 pub mod peak;
 mod prepared;
+mod reduced;
 mod routing;
 mod selection;
 mod step;
+mod tensor;
 
-pub use backend::{Backend, BackendOptions, Body, Op, available_host_memory};
+pub use backend::{Backend, BackendOptions, Op, available_host_memory};
 pub use blob::Blob;
 pub use cpu::simd::Isa;
 pub use format::Format;
@@ -33,4 +34,6 @@ pub use kv::KvRows;
 pub use matrix::Matrix;
 pub use options::{DeviceChoice, KvDtype};
 pub use prepared::PreparedStep;
+pub use reduced::{BEST_LOGITS, Reduced};
 pub use step::{PAGE_TOKENS, RowShape, Span, Step};
+pub use tensor::Tensor;

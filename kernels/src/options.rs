@@ -45,7 +45,7 @@ pub enum KvDtype {
     /// Sixteen bits: scaled integers on the CPU, f16 on a GPU.
     #[default]
     Auto,
-    /// Eight bits, on the CPU only.
+    /// Eight bits.
     Q8,
     /// Full precision.
     F32,

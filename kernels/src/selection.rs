@@ -1,9 +1,9 @@
 //! What an indexer hands to sparse attention.
 
 /// The positions that each token of a step attends to, in rising order.
-pub struct Selection(pub(crate) Vec<Option<Vec<u32>>>);
+pub struct HostSelection(pub(crate) Vec<Option<Vec<u32>>>);
 
-impl Selection {
+impl HostSelection {
     /// `None` where the token sees all earlier ones.
     pub(crate) fn of(&self, token: usize) -> Option<&[u32]> {
         self.0[token].as_deref()

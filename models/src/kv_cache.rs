@@ -43,18 +43,11 @@ impl KvCache {
 
     /// The stored form of a page's first `tokens` tokens.
     pub fn export(&self, page: u32, tokens: usize) -> Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        for rows in &self.0 {
-            rows.export(page, tokens, &mut bytes)?;
-        }
-        Ok(bytes)
+        Ok(KvRows::export(&self.0, page, tokens)?)
     }
 
-    pub fn import(&mut self, page: u32, tokens: usize, mut bytes: &[u8]) -> Result<()> {
-        for rows in &mut self.0 {
-            rows.import(page, tokens, &mut bytes)?;
-        }
-        Ok(())
+    pub fn import(&mut self, page: u32, tokens: usize, bytes: &[u8]) -> Result<()> {
+        Ok(KvRows::import(&mut self.0, page, tokens, bytes)?)
     }
 }
 

@@ -53,6 +53,14 @@ impl LoadOptions {
         format!("{} {quantize}", backend.kv_identity())
     }
 
+    /// The formats that a checkpoint's weights have once loaded.
+    pub fn formats(&self, checkpoint: &Checkpoint) -> Vec<Format> {
+        let loaded = |(role, stored, _, cols)| self.format(stored, cols, role == Role::Head);
+        // Routers and transposed projections are converted to these.
+        let used: Vec<_> = checkpoint.matrices().map(loaded).chain([Format::F32, Format::F16]).collect();
+        Format::ALL.into_iter().filter(|format| used.contains(format)).collect()
+    }
+
     pub(crate) fn format(&self, stored: Format, cols: usize, is_head: bool) -> Format {
         let candidates: &[Format] = match self.quantize {
             Some(_) if stored.is_quantized() => &[],
@@ -72,7 +80,7 @@ impl LoadOptions {
         if backend.is_gpu() {
             self.check_fit(checkpoint, backend, backend.available_memory()?)?;
         }
-        let footprint = self.footprint(checkpoint, backend);
+        let footprint = self.footprint(checkpoint);
         let needed = footprint.host + if backend.is_gpu() { 0 } else { footprint.device };
         let available = available_host_memory();
         if needed <= available - available / 10 {
@@ -93,7 +101,7 @@ impl LoadOptions {
 
     /// Refuses a model that a GPU with `available` bytes cannot hold.
     fn check_fit(&self, checkpoint: &Checkpoint, backend: &Backend, available: usize) -> Result<()> {
-        let needed = |cpu_moe| Self { cpu_moe, ..*self }.footprint(checkpoint, backend).device + HEADROOM;
+        let needed = |cpu_moe| Self { cpu_moe, ..*self }.footprint(checkpoint).device + HEADROOM;
         if needed(self.cpu_moe) <= available {
             return Ok(());
         }
@@ -109,15 +117,14 @@ impl LoadOptions {
         )))
     }
 
-    fn footprint(&self, checkpoint: &Checkpoint, backend: &Backend) -> Footprint {
+    fn footprint(&self, checkpoint: &Checkpoint) -> Footprint {
         let mut total = Footprint::default();
         for (role, stored, rows, cols) in checkpoint.matrices() {
             let format = self.format(stored, cols, role == Role::Head);
             if matches!(role, Role::Expert { layer } if layer < self.cpu_moe) {
                 total.host += rows * format.row_bytes(cols);
             } else {
-                let loaded = backend.loaded_format(format, cols, matches!(role, Role::Expert { .. }));
-                total.device += rows * loaded.row_bytes(cols);
+                total.device += rows * format.row_bytes(cols);
             }
             total.copied |= format != stored || stored == Format::Fp8;
         }
@@ -139,7 +146,7 @@ fn gigabytes(bytes: usize) -> String {
 
 #[cfg(test)]
 mod tests {
-    use ruminate_kernels::{BackendOptions, DeviceChoice, KvDtype};
+    use ruminate_kernels::{BackendOptions, DeviceChoice, KvDtype, Op};
 
     use super::*;
 
@@ -158,7 +165,7 @@ mod tests {
             let fit = LoadOptions { quantize: None, cpu_moe }.check_fit(&demo, &backend, available);
             fit.err().map(|error| error.to_string())
         };
-        let whole = LoadOptions::default().footprint(&demo, &backend).device;
+        let whole = LoadOptions::default().footprint(&demo).device;
         // The demo's file holds 1.58 MB. Its 0.18 MB of embeddings stay on the host.
         assert!((1_350_000..1_400_000).contains(&whole), "{whole}");
         assert_eq!(refusal(0, HEADROOM + whole), None);
@@ -172,7 +179,7 @@ mod tests {
     fn the_identity_of_stored_pages_is_as_released() {
         let identity = |quantize, backend| LoadOptions { quantize, cpu_moe: 3 }.kv_identity(&backend);
         assert_eq!(identity(None, cpu(KvDtype::Auto)), "Auto tensors=false None");
-        assert_eq!(identity(None, cpu(KvDtype::Auto).with_gpu_ops()), "Auto tensors=true None");
+        assert_eq!(identity(None, cpu(KvDtype::Auto).with_portable(&Op::ALL)), "Auto tensors=true None");
         assert_eq!(identity(Some(Quantize::Q8_0), cpu(KvDtype::Q8)), "Q8 tensors=false Some(Q8_0)");
         assert_eq!(identity(Some(Quantize::Q4K), cpu(KvDtype::F32)), "F32 tensors=false Some(Q4K)");
     }

@@ -1,6 +1,5 @@
 //! The decoder that every architecture shares: an embedding, a stack of blocks, and a head.
 
-use candle_core::Tensor;
 use ruminate_kernels::ops::{Embedding, Linear, RmsNorm, Rope};
 use ruminate_kernels::{Backend, PreparedStep, Step};
 
@@ -66,7 +65,7 @@ impl Model {
     /// Writes the step's tokens into `cache`, and gives the logits of its outputs, row after row.
     pub fn forward(&self, step: &Step, cache: &mut KvCache) -> Result<Vec<f32>> {
         let prepared = PreparedStep::new(&self.backend, step)?;
-        let mut pass = Pass { step: &prepared, angles: self.rope.angles(&prepared)?, cache, selection: None };
+        let mut pass = Pass { step: &prepared, angles: self.rope.angles(&prepared), cache, selection: None };
         let mut residual = Residual::new(self.embed_tokens.forward(step.tokens())?);
         for layer in &self.layers {
             layer.forward(&mut residual, &mut pass)?;
@@ -76,8 +75,7 @@ impl Model {
             self.backend.synchronize()?;
             return Ok(Vec::new());
         }
-        let outputs = Tensor::new(step.outputs(), self.backend.device())?;
-        let x = residual.select(&outputs)?.normed(&self.norm)?;
-        Ok(self.lm_head.forward(&x)?.flatten_all()?.to_vec1()?)
+        let x = residual.select(step.outputs())?.normed(&self.norm)?;
+        Ok(self.lm_head.forward(&x)?.to_vec()?)
     }
 }

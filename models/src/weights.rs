@@ -5,7 +5,6 @@
 use std::fmt::Display;
 use std::ops::Range;
 
-use candle_core::Tensor;
 use ruminate_kernels::ops::{Experts, GatedMlp, Linear, RmsNorm};
 use ruminate_kernels::{Backend, Matrix};
 
@@ -138,8 +137,7 @@ impl<'a> Weights<'a> {
         let weight = self.quantized(self.stored(module, rows, cols)?.slice(part.clone()), false)?;
         let bias = format!("{module}.bias");
         let bias = self.has(&bias).then(|| self.vector(&bias, rows)).transpose()?;
-        let bias = bias.map(|bias| Tensor::new(&bias[part], self.backend().device())).transpose()?;
-        Ok(Linear::new(self.backend(), weight)?.with_bias(bias))
+        Ok(Linear::with_bias(self.backend(), vec![weight], bias.as_ref().map(|bias| &bias[part]))?)
     }
 
     /// The projections of queries, keys and values. They may be one tensor, in that order.
@@ -216,8 +214,7 @@ impl<'a> Weights<'a> {
         } else {
             (part(0, hidden, width)?, part(1, hidden, width)?)
         };
-        let backend =
-            if self.index() < self.loader.options.cpu_moe { &self.backend().host() } else { self.backend() };
-        Ok(Experts::new(backend, [gate, up, part(2, width, hidden)?])?)
+        let load = if self.index() < self.loader.options.cpu_moe { Experts::offloaded } else { Experts::new };
+        Ok(load(self.backend(), [gate, up, part(2, width, hidden)?])?)
     }
 }

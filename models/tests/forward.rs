@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use fastrand::Rng;
-use ruminate_kernels::{Backend, BackendOptions, DeviceChoice, PAGE_TOKENS, Step};
+use ruminate_kernels::{Backend, BackendOptions, DeviceChoice, Op, PAGE_TOKENS, Step};
 use ruminate_models::{Checkpoint, KvCache, LoadOptions, Model, Quantize};
 
 fn checkpoints() -> PathBuf {
@@ -201,14 +201,14 @@ fn errors(folder: &Path, backend: &Backend, options: LoadOptions) -> Vec<f32> {
 }
 
 #[test]
-fn every_reference_checkpoint_runs_through_the_gpu_bodies() {
+fn every_reference_checkpoint_runs_through_the_portable_bodies() {
     let folders: Vec<PathBuf> =
         checkpoints().read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
     assert!(folders.len() > 10);
     let mut host_experts = LoadOptions::default();
     host_experts.cpu_moe = 2;
-    let exact = cpu(2, true).with_gpu_ops();
-    let usual = cpu(2, false).with_gpu_ops();
+    let exact = cpu(2, true).with_portable(&Op::ALL);
+    let usual = cpu(2, false).with_portable(&Op::ALL);
     for folder in folders.iter().filter(|folder| folder.is_dir()) {
         let name = folder.display();
         for options in [LoadOptions::default(), host_experts] {

@@ -3,13 +3,13 @@
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{Result, bail};
 use fastrand::Rng;
 
 use crate::backend::{Backend, Op};
 use crate::options::KvDtype;
 
-type Run = dyn Fn(&Backend, &mut Rng) -> Result<Tensor>;
+type Run = dyn Fn(&Backend, &mut Rng) -> Result<Vec<f32>>;
 
 /// One op on one kind of input. The seed decides the sizes, odd ones too, and the values.
 pub struct Case {
@@ -51,13 +51,13 @@ impl Case {
     pub(super) fn new(
         op: Op,
         variant: &str,
-        run: impl Fn(&Backend, &mut Rng) -> Result<Tensor> + 'static,
+        run: impl Fn(&Backend, &mut Rng) -> Result<Vec<f32>> + 'static,
     ) -> Self {
         Self { op, variant: variant.to_owned(), run: Box::new(run) }
     }
 
-    pub(super) fn run(&self, backend: &Backend, seed: u64) -> Result<Tensor> {
-        (self.run)(backend, &mut Rng::with_seed(seed))?.to_device(&Device::Cpu)
+    pub(super) fn run(&self, backend: &Backend, seed: u64) -> Result<Vec<f32>> {
+        (self.run)(backend, &mut Rng::with_seed(seed))
     }
 
     pub fn check(&self, backend: &Backend, seed: u64) -> Verdict {
@@ -67,8 +67,11 @@ impl Case {
         let compare = || -> Result<f32> {
             let expected = self.run(&oracle, seed)?;
             let actual = self.run(backend, seed)?;
-            let length = |x: &Tensor| x.sqr()?.sum_all()?.sqrt()?.to_scalar::<f32>();
-            Ok(length(&(actual - &expected)?)? / length(&expected)?)
+            if actual.len() != expected.len() {
+                bail!("{} values came for {}", actual.len(), expected.len());
+            }
+            let differences = actual.iter().zip(&expected).map(|(actual, expected)| actual - expected);
+            Ok(length(differences) / length(expected.iter().copied()))
         };
         let error = match catch_unwind(AssertUnwindSafe(compare)) {
             Ok(result) => result.map_err(|error| error.to_string()),
@@ -84,4 +87,8 @@ impl Case {
         };
         Verdict { error, tolerance }
     }
+}
+
+fn length(values: impl Iterator<Item = f32>) -> f32 {
+    values.map(|value| f64::from(value).powi(2)).sum::<f64>().sqrt() as f32
 }

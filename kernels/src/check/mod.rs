@@ -1,8 +1,11 @@
 //! Runs each op on seeded random inputs, and compares it with its portable body on the CPU.
 
+mod attention;
 mod case;
 mod cases;
+mod products;
 mod random;
+mod rows;
 mod start;
 #[cfg(test)]
 mod tests;

@@ -1,11 +1,12 @@
 //! Seeded inputs for the checks and the benchmarks.
 
-use candle_core::{Result, Tensor};
+use candle_core::Result;
 use fastrand::Rng;
 
 use crate::backend::Backend;
 use crate::format::Format;
 use crate::matrix::Matrix;
+use crate::tensor::Tensor;
 
 pub fn noise(len: usize, rng: &mut Rng) -> Vec<f32> {
     (0..len).map(|_| 2.0 * rng.f32() - 1.0).collect()
@@ -13,7 +14,7 @@ pub fn noise(len: usize, rng: &mut Rng) -> Vec<f32> {
 
 /// Uniform between -1 and 1.
 pub fn random_tensor(backend: &Backend, dims: &[usize], rng: &mut Rng) -> Result<Tensor> {
-    Tensor::from_vec(noise(dims.iter().product(), rng), dims, backend.device())
+    Tensor::new(backend, noise(dims.iter().product(), rng), dims)
 }
 
 /// Weights of about the size that keeps a product as large as its input.

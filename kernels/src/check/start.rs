@@ -2,45 +2,65 @@
 //!
 //! Invariant: a backend comes out of here only if it has passed every case as it now is.
 
+use std::collections::BTreeSet;
+use std::sync::{Mutex, PoisonError};
+
 use candle_core::{Result, bail};
 
 use super::case::Case;
 use super::cases::cases;
-use crate::backend::{Backend, Body, Op};
+use crate::backend::{Backend, Op};
 use crate::format::Format;
 
-/// The backend to load on: on a GPU, one that agrees with the CPU. The CPU kernels are taken as tested.
-pub fn before_loading(backend: Backend) -> Result<Backend> {
+/// The cases that have passed in this process, with their devices and settings.
+static PASSED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+
+/// The backend to load weights of these formats on: on a GPU, one that agrees with the CPU. The CPU kernels are
+/// taken as tested.
+pub fn before_loading(backend: Backend, formats: &[Format]) -> Result<Backend> {
     if !backend.is_gpu() {
         return Ok(backend);
     }
-    verified(backend, &cases(&[Format::BF16, Format::Q8_0, Format::Q4_K, Format::Q6_K]))
-}
-
-/// Puts every op that fails a case on its portable body, and refuses a backend that is wrong even so.
-pub(super) fn verified(backend: Backend, cases: &[Case]) -> Result<Backend> {
-    let verdicts = cases.iter().map(|case| (case, case.check(&backend, 0)));
-    let failures: Vec<_> = verdicts.filter(|(_, verdict)| !verdict.passed()).collect();
-    if failures.is_empty() {
-        return Ok(backend);
-    }
-    let wrong: Vec<Op> = failures.iter().map(|(case, _)| case.op).collect();
-    let mended = backend.with_portable(&wrong);
-    for case in cases {
-        let verdict = case.check(&mended, 0);
-        if !verdict.passed() {
-            bail!(
-                "the {case} op is wrong on {backend} ({verdict}), and has no other body that is right; use \
-                 `--device cpu`, and please report the output of `ruminate doctor`"
-            );
+    let name = |case: &Case| format!("{backend} {} {:?} {case}", backend.exact, backend.kv_dtype);
+    let mut passed = PASSED.lock().unwrap_or_else(PoisonError::into_inner);
+    let all = cases(&backend, formats);
+    let mut failures = Vec::new();
+    for case in &all {
+        if passed.contains(&name(case)) {
+            continue;
+        }
+        let verdict = case.check(&backend, 0);
+        if verdict.passed() {
+            passed.insert(name(case));
+        } else {
+            tracing::error!("the {case} kernel is wrong on {backend} ({verdict}); {PLEASE_REPORT}");
+            failures.push(case.op);
         }
     }
-    // An op that was portable already has been mended by one that it uses.
-    for (case, verdict) in failures.iter().filter(|(case, _)| backend.body(case.op) != Body::Portable) {
-        tracing::error!(
-            "the tuned {case} op is wrong on {backend} ({verdict}); using the far slower portable op. \
-             Please report the output of `ruminate doctor`"
-        );
+    failures.sort_by_key(|&op| op as usize);
+    failures.dedup();
+    if failures.is_empty() { Ok(backend.clone()) } else { mended(&backend, &failures, &all) }
+}
+
+const PLEASE_REPORT: &str = "please report the output of `ruminate doctor`";
+
+/// Moves the wrong ops to the CPU. If the rest is wrong even so, a GPU that shares the host's memory is given up,
+/// and a card is refused, as the model may fit nowhere else.
+pub(super) fn mended(backend: &Backend, wrong: &[Op], cases: &[Case]) -> Result<Backend> {
+    let mended = backend.with_cpu_for(wrong);
+    let mut verdicts = cases.iter().map(|case| (case, case.check(&mended, 0)));
+    match verdicts.find(|(_, verdict)| !verdict.passed()) {
+        None => {
+            tracing::warn!("these ops will run on the CPU, which is slower: {wrong:?}");
+            Ok(mended)
+        }
+        Some(_) if backend.is_gpu() && !backend.has_dedicated_memory() => {
+            tracing::warn!("using the CPU, as {backend} cannot be relied on");
+            Ok(backend.host())
+        }
+        Some((case, verdict)) => bail!(
+            "the {case} op is wrong on {backend} ({verdict}), and has no other body that is right; use \
+             `--device cpu`, and {PLEASE_REPORT}"
+        ),
     }
-    Ok(mended)
 }

@@ -1,13 +1,15 @@
 use std::ops::Range;
 
-use candle_core::{Result, Tensor};
+use candle_core::Result;
 use fastrand::Rng;
 
 use super::case::Case;
-use super::cases::{cases, mixture, norm, random_mixture};
-use super::random::{random_matrix, random_tensor};
-use super::start::verified;
-use crate::backend::{Backend, BackendOptions, Body, Op};
+use super::cases::cases;
+use super::products::random_mixture;
+use super::random::{noise, random_matrix, random_tensor};
+use super::rows::norm;
+use super::start::mended;
+use crate::backend::{Backend, BackendOptions, Op};
 use crate::cpu::simd::Isa;
 use crate::format::Format;
 use crate::kv::KvRows;
@@ -16,6 +18,7 @@ use crate::ops::{Attention, Linear, index_scores};
 use crate::options::{DeviceChoice, KvDtype};
 use crate::prepared::PreparedStep;
 use crate::step::{PAGE_TOKENS, RowShape, Step};
+use crate::tensor::Tensor;
 
 /// `KvDtype::F32` stands for full precision throughout.
 fn on_threads(threads: usize, isa: Isa, kv_dtype: KvDtype) -> Backend {
@@ -39,7 +42,7 @@ fn seeds() -> Range<u64> {
 }
 
 fn assert_agrees(backend: &Backend, ops: &[Op]) {
-    for case in cases(&Format::ALL).iter().filter(|case| ops.contains(&case.op)) {
+    for case in cases(backend, &Format::ALL).iter().filter(|case| ops.contains(&case.op)) {
         for seed in seeds() {
             let verdict = case.check(backend, seed);
             assert!(verdict.passed(), "{case} on {backend}, seed {seed}: {verdict}");
@@ -47,8 +50,8 @@ fn assert_agrees(backend: &Backend, ops: &[Op]) {
     }
 }
 
-fn bits(x: &Tensor) -> Vec<u32> {
-    x.flatten_all().unwrap().to_vec1::<f32>().unwrap().into_iter().map(f32::to_bits).collect()
+fn bits(values: Vec<f32>) -> Vec<u32> {
+    values.into_iter().map(f32::to_bits).collect()
 }
 
 #[test]
@@ -74,32 +77,19 @@ fn weights_left_in_their_files_agree() {
     assert_agrees(&usual().without_repacking(), &[Op::Linear]);
 }
 
-#[test]
-fn gpu_wrappers_agree() {
-    assert_agrees(&usual().with_gpu_ops(), &Op::ALL);
-    assert_agrees(&cpu(Isa::best(), KvDtype::F32).with_gpu_ops(), &Op::ALL);
-}
-
-#[test]
-fn gpu_wrappers_split_a_batch_too_large_for_one_launch() {
-    let case =
-        Case::new(Op::Experts, "long", |backend, rng| mixture(backend, Format::Q8_0, 2100, false, rng));
-    assert!(case.check(&usual().with_gpu_ops(), 0).passed());
-}
-
 /// Integer activations with a 127 in each group round to themselves, so only the weights are under
 /// test, tightly. Constant rows of extreme codes would overflow a 16-bit sum that is widened late.
-fn product_without_rounding(backend: &Backend, format: Format, rng: &mut Rng) -> Result<Tensor> {
+fn product_without_rounding(backend: &Backend, format: Format, rng: &mut Rng) -> Result<Vec<f32>> {
     let mut x: Vec<f32> =
         (0..13 * 512).map(|i| if i % 32 == 0 { 127.0 } else { rng.i8(-127..).into() }).collect();
     x[..512].fill(127.0);
-    let x = Tensor::from_vec(x, (13, 512), backend.device())?;
+    let x = Tensor::from_rows(backend, x, 512)?;
     let extreme: Vec<f32> = (0..40 * 512).map(|i| if i % 32 == 0 { -1.0 } else { 0.99 }).collect();
     let extreme =
         Matrix::from_values(format, 512, &extreme).or_else(|_| random_matrix(format, 40, 512, rng))?;
     let random = random_matrix(format, 40, 512, rng)?;
-    let product = |weight| Linear::new(backend, weight)?.forward(&x);
-    Tensor::cat(&[(product(extreme)? / 512.0)?, product(random)?], 1)
+    let product = |weight| Linear::new(backend, weight)?.forward(&x)?.to_vec();
+    Ok(product(extreme)?.into_iter().map(|y| y / 512.0).chain(product(random)?).collect())
 }
 
 #[test]
@@ -117,8 +107,8 @@ fn quantised_products_are_exact_on_inputs_that_need_no_rounding() {
 fn one_thread_and_sixty_four_give_the_same_bits() {
     let one = on_threads(1, Isa::best(), KvDtype::Auto);
     let many = on_threads(64, Isa::best(), KvDtype::Auto);
-    for case in cases(&[Format::BF16, Format::Q4_K]) {
-        assert!(bits(&case.run(&one, 0).unwrap()) == bits(&case.run(&many, 0).unwrap()), "{case}");
+    for case in cases(&one, &[Format::BF16, Format::Q4_K]) {
+        assert!(bits(case.run(&one, 0).unwrap()) == bits(case.run(&many, 0).unwrap()), "{case}");
     }
 }
 
@@ -134,12 +124,15 @@ fn on_every_instruction_set_a_token_has_the_same_products_in_any_company() -> Re
         for format in Format::ALL {
             let linear = Linear::new(&backend, random_matrix(format, 40, WIDTH, rng)?)?;
             let mixture = random_mixture(&backend, format, WIDTH, true, rng)?;
-            let both = |x: &Tensor| Tensor::cat(&[linear.forward(x)?, mixture.forward(x)?], 1);
+            let both = |x: &Tensor| linear.forward(x)?.join_columns(&mixture.forward(x)?);
             let together = both(&x)?;
             for count in [1, 2, 3, 5, 7, 8] {
                 let first = rng.usize(..TOKENS - count);
                 let apart = both(&x.narrow(0, first, count)?)?;
-                assert!(bits(&apart) == bits(&together.narrow(0, first, count)?), "{format} on {isa}");
+                assert!(
+                    bits(apart.to_vec()?) == bits(together.narrow(0, first, count)?.to_vec()?),
+                    "{format} on {isa}"
+                );
             }
         }
     }
@@ -163,9 +156,11 @@ fn on_every_instruction_set_a_token_attends_the_same_in_any_chunk() -> Result<()
             let rng = &mut Rng::with_seed(0);
             let mut rows = KvRows::new(&backend, RowShape { heads: 1, width: 40 }, pages.len())?;
             // A value of exactly zero shows any trace of a later token.
-            let zeros = Tensor::zeros((CHUNK.start + 10, 1, 1), candle_core::DType::F32, backend.device())?;
-            let column = Tensor::cat(&[zeros, random_tensor(&backend, &[CHUNK.len() - 10, 1, 1], rng)?], 0)?;
-            let values = Tensor::cat(&[column, random_tensor(&backend, &[LEN, 1, 39], rng)?], 2)?;
+            let mut values = noise(LEN * 40, rng);
+            for row in values.chunks_mut(40).take(CHUNK.start + 10) {
+                row[0] = 0.0;
+            }
+            let values = Tensor::new(&backend, values, (LEN, 1, 40))?;
             rows.write(&values, &PreparedStep::new(&backend, &step_of(&(0..LEN)))?)?;
             let queries = random_tensor(&backend, &[LEN, heads, 40], rng)?;
             let weights = random_tensor(&backend, &[LEN, heads], rng)?;
@@ -177,7 +172,8 @@ fn on_every_instruction_set_a_token_attends_the_same_in_any_chunk() -> Result<()
                 let queries = queries.narrow(0, positions.start, positions.len())?;
                 let weights = weights.narrow(0, positions.start, positions.len())?;
                 let mixed = Attention::latent(&rows, 32, 0.7, None).forward(&queries, None, &step)?;
-                let mut results: Vec<_> = bits(&mixed).chunks(heads * 32).map(<[u32]>::to_vec).collect();
+                let mut results: Vec<_> =
+                    bits(mixed.to_vec()?).chunks(heads * 32).map(<[u32]>::to_vec).collect();
                 index_scores(&queries, &weights, &rows, &step, 0, |token, scores| {
                     results[token].extend(scores.iter().map(|score| score.to_bits()));
                 })?;
@@ -193,29 +189,17 @@ fn on_every_instruction_set_a_token_attends_the_same_in_any_chunk() -> Result<()
     Ok(())
 }
 
-/// A case that is one percent off wherever `is_wrong`.
-fn broken(op: Op, is_wrong: fn(&Backend) -> bool) -> Case {
-    Case::new(op, "broken", move |backend, rng| {
-        norm(backend, rng)? * if is_wrong(backend) { 1.01 } else { 1.0 }
-    })
-}
-
+/// Moving an op to the CPU needs a GPU to move it from; `scripts/check-gpu` tests that.
 #[test]
-fn a_wrong_op_is_caught_and_replaced() {
-    let mut all = cases(&[Format::Q8_0]);
-    all.push(broken(Op::Norm, |backend| backend.body(Op::Norm) != Body::Portable));
-    let mended = verified(usual(), &all).unwrap();
-    let replaced: Vec<Op> = Op::ALL.into_iter().filter(|&op| mended.body(op) == Body::Portable).collect();
-    assert_eq!(replaced, [Op::Norm]);
-}
-
-#[test]
-fn a_device_that_is_wrong_on_the_portable_body_too_is_refused() {
+fn a_device_that_is_wrong_on_every_body_is_refused() {
     for op in Op::ALL {
-        let case = broken(op, |backend| backend.gpu_ops);
+        let case = Case::new(op, "broken", |backend, rng| {
+            let is_oracle = backend.body(Op::Norm) == crate::backend::Body::Portable;
+            Ok(norm(backend, rng)?.iter().map(|y| if is_oracle { *y } else { y * 1.01 }).collect())
+        });
         // At full precision no op is allowed to be one percent off.
-        let backend = cpu(Isa::best(), KvDtype::F32).with_gpu_ops();
-        let refusal = verified(backend, &[case]).err().expect("a refusal").to_string();
+        let refusal =
+            mended(&cpu(Isa::best(), KvDtype::F32), &[op], &[case]).err().expect("a refusal").to_string();
         assert!(refusal.contains(&format!("{op:?} (broken)")), "{refusal}");
         assert!(refusal.contains("`--device cpu`"), "{refusal}");
     }

@@ -18,6 +18,7 @@ mod rows;
 pub mod simd;
 mod tiles;
 mod tokenwise;
+mod unpack;
 mod view;
 
 pub use attention::{Attention, index_scores};

@@ -138,22 +138,6 @@ impl HostRows {
             }
         }
     }
-
-    pub fn read(&self, slots: impl Iterator<Item = usize>) -> Vec<f32> {
-        let mut out = Vec::new();
-        let mut values = vec![0.0f32; padded(self.shape.width)];
-        for slot in slots {
-            for head in 0..self.shape.heads {
-                let (scale, row) = self.row(slot, head);
-                match self.dtype {
-                    KvDtype::F32 => values.copy_from_slice(cast_slice(row)),
-                    _ => self.expand(row, &mut values),
-                }
-                out.extend(values[..self.shape.width].iter().map(|value| value * scale));
-            }
-        }
-        out
-    }
 }
 
 fn shorten(shorts: &[i16], out: &mut [u8]) {

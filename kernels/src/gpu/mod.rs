@@ -1,15 +1,43 @@
-//! Wrappers around candle's CUDA and Metal kernels.
+//! Our own kernels for CUDA and Metal, and the code that launches them.
 //!
-//! Invariant: whatever a kernel needs of its arguments is established in the wrappers' common code,
-//! which also runs on the CPU, where the tests check it. `cuda.rs` and `metal.rs` only launch.
+//! The kernels are in `source/`, in C++ that both compilers take. Grids, arguments and memory are worked out
+//! here, once for both; `cuda.rs` and `metal.rs` only forward to their drivers.
+//!
+//! Invariant: a decode step's launches depend on its number of tokens only. Lengths, positions and page
+//! tables are read from device memory, so the step can be replayed as a graph.
 
+// With neither back end no GPU can be opened, and what only a driver reads goes unused.
+#![cfg_attr(not(any(feature = "cuda", feature = "metal")), allow(dead_code))]
+
+mod args;
+mod attention;
+mod codebooks;
 #[cfg(feature = "cuda")]
 mod cuda;
-mod linear;
+mod driver;
+mod experts;
+mod indexer;
+mod kv;
 #[cfg(feature = "metal")]
 mod metal;
-mod stack;
-mod weights;
+mod open;
+mod product;
+mod queue;
+mod recording;
+mod rows;
+mod select;
+mod step;
+mod tensor;
+mod tuning;
 
-pub use linear::DeviceLinear;
-pub use stack::DeviceStack;
+pub use attention::DeviceAttention;
+pub use experts::{DeviceExperts, DeviceMlp, DeviceRouter, DeviceRouting};
+pub use indexer::DeviceIndexer;
+pub use kv::DeviceRows;
+pub use open::open;
+pub use product::DeviceLinear;
+pub use queue::Gpu;
+pub use rows::{DeviceNorm, DeviceRope};
+pub use select::{DeviceSelection, best_logits};
+pub use step::DeviceStep;
+pub use tensor::DeviceTensor;

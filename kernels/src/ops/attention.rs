@@ -1,14 +1,14 @@
 //! Causal attention over paged rows.
 
-use std::ops::Range;
+use candle_core::Result;
 
-use candle_core::{Result, Tensor};
-
+use super::indexer::Selection;
+use super::portable_attention::PortableAttention;
 use crate::cpu::{self, View, on_host, with_view, with_views};
+use crate::gpu::DeviceAttention;
 use crate::kv::{KvRows, Store};
-use crate::prepared::{Context, KeyTile, PreparedStep, QueryTile, mask};
-use crate::selection::Selection;
-use crate::step::Span;
+use crate::prepared::PreparedStep;
+use crate::tensor::Tensor;
 
 pub struct Attention<'a> {
     keys: &'a KvRows,
@@ -16,13 +16,6 @@ pub struct Attention<'a> {
     value_width: usize,
     scale: f32,
     selection: Option<&'a Selection>,
-}
-
-/// The online softmax over the keys so far.
-struct Running {
-    peak: Tensor,
-    total: Tensor,
-    mixed: Tensor,
 }
 
 impl<'a> Attention<'a> {
@@ -38,100 +31,30 @@ impl<'a> Attention<'a> {
 
     /// A query is `front` and then `back`, each `[tokens, heads, _]`. Gives `[tokens, heads, value width]`.
     pub fn forward(&self, front: &Tensor, back: Option<&Tensor>, step: &PreparedStep) -> Result<Tensor> {
+        let Self { keys, values, value_width, scale, .. } = *self;
         // The cache was given the form that this op's body reads.
-        let (Store::Host(keys), Store::Host(values)) = (&self.keys.store, &self.values.store) else {
-            return self.portable(front, back, step);
+        if let (Store::Device(keys), Store::Device(values)) = (&keys.store, &values.store) {
+            let selection = self.selection.map(Selection::on_device).transpose()?;
+            let front = front.on_gpu(keys.gpu())?;
+            let back = back.map(|back| back.on_gpu(keys.gpu())).transpose()?;
+            let attention = DeviceAttention { keys, values, value_width, scale, selection };
+            return Ok(attention.forward(&front, back.as_ref(), step.on_device()?)?.into());
+        }
+        let selection = self.selection.map(Selection::on_host).transpose()?;
+        let front = front.on_host()?;
+        let back = back.map(Tensor::on_host).transpose()?;
+        let (Store::Host(keys), Store::Host(values)) = (&keys.store, &values.store) else {
+            let attention = PortableAttention { keys, values, value_width, scale, selection };
+            return Ok(attention.forward(&front, back.as_ref(), step)?.into());
         };
         let (tokens, heads, _) = front.dims3()?;
-        let Self { value_width, scale, selection, .. } = *self;
         let run = |queries: &[View]| {
             cpu::Attention { queries, heads, keys, values, value_width, scale }.run(step.step, selection)
         };
-        let mixed = match back {
-            Some(back) => with_views(front, back, |front, back| run(&[front, back]))?,
-            None => with_view(front, |front| run(&[front]))?,
+        let mixed = match &back {
+            Some(back) => with_views(&front, back, |front, back| run(&[front, back]))?,
+            None => with_view(&front, |front| run(&[front]))?,
         };
-        on_host(mixed, (tokens, heads, value_width))
-    }
-
-    fn portable(&self, front: &Tensor, back: Option<&Tensor>, step: &PreparedStep) -> Result<Tensor> {
-        let queries = match back {
-            Some(back) => Tensor::cat(&[front, back], 2)?,
-            None => front.clone(),
-        };
-        let queries = (queries * f64::from(self.scale))?;
-        let mut mixed = Vec::new();
-        for context in &step.contexts {
-            for tile in &context.tiles {
-                mixed.push(self.portable_tile(&queries, context, tile)?);
-            }
-        }
-        Tensor::cat(&mixed, 0)
-    }
-
-    /// Tiled matrix products joined by an online softmax.
-    fn portable_tile(&self, queries: &Tensor, context: &Context, tile: &QueryTile) -> Result<Tensor> {
-        let count = tile.rows.len();
-        let kv_heads = self.keys.shape.heads;
-        let group = queries.dim(1)? / kv_heads;
-        let queries = queries.narrow(0, tile.rows.start, count)?.reshape((count, kv_heads, group, ()))?;
-        let queries = queries.transpose(0, 1)?.reshape((kv_heads, count * group, ()))?;
-        let mut running = None;
-        for key_tile in &tile.keys {
-            let slots = context.slots.narrow(0, key_tile.positions.start, key_tile.positions.len())?;
-            let read = |rows: &KvRows| rows.read(&slots)?.transpose(0, 1)?.contiguous();
-            let keys = read(self.keys)?;
-            let values = if std::ptr::eq(self.keys, self.values) {
-                keys.narrow(2, 0, self.value_width)?.contiguous()?
-            } else {
-                read(self.values)?
-            };
-            let mut scores = queries.matmul(&keys.t()?)?;
-            if let Some(mask) = self.mask(context.span, &tile.rows, key_tile, &scores)? {
-                let by_token = scores.reshape((kv_heads, count, group, ()))?;
-                scores = by_token.broadcast_add(&mask.unsqueeze(1)?)?.reshape(scores.shape())?;
-            }
-            running = Some(Running::advance(running, &scores, &values)?);
-        }
-        let Running { total, mixed, .. } = running.expect("a token sees at least itself");
-        let mixed = mixed.broadcast_div(&total)?.reshape((kv_heads, count, group, ()))?;
-        mixed.transpose(0, 1)?.reshape((count, kv_heads * group, ()))
-    }
-
-    /// The step's causal mask, unless an indexer chose for some of these tokens.
-    fn mask(
-        &self,
-        span: &Span,
-        rows: &Range<usize>,
-        keys: &KeyTile,
-        like: &Tensor,
-    ) -> Result<Option<Tensor>> {
-        let chosen = |row: usize| self.selection.and_then(|selection| selection.of(row));
-        if rows.clone().all(|row| chosen(row).is_none()) {
-            return Ok(keys.causal_mask.clone());
-        }
-        let is_hidden = |row: usize, key: usize| match chosen(row) {
-            Some(chosen) => chosen.binary_search(&(key as u32)).is_err(),
-            None => key > span.position(row),
-        };
-        mask(rows, &keys.positions, like.device(), is_hidden).map(Some)
-    }
-}
-
-impl Running {
-    fn advance(earlier: Option<Self>, scores: &Tensor, values: &Tensor) -> Result<Self> {
-        let mut peak = scores.max_keepdim(2)?;
-        if let Some(earlier) = &earlier {
-            peak = peak.maximum(&earlier.peak)?;
-        }
-        let shares = scores.broadcast_sub(&peak)?.exp()?;
-        let mut total = shares.sum_keepdim(2)?;
-        let mut mixed = shares.matmul(values)?;
-        if let Some(earlier) = earlier {
-            let keep = (earlier.peak - &peak)?.exp()?;
-            total = (total + (earlier.total * &keep)?)?;
-            mixed = (mixed + earlier.mixed.broadcast_mul(&keep)?)?;
-        }
-        Ok(Self { peak, total, mixed })
+        Ok(on_host(mixed, (tokens, heads, value_width))?.into())
     }
 }

@@ -1,19 +1,20 @@
 //! Token embeddings.
 
-use candle_core::{Device, Result, Tensor, bail};
+use candle_core::{Result, bail};
 
 use crate::backend::Backend;
 use crate::matrix::Matrix;
+use crate::tensor::Tensor;
 
 /// A table that stays in its file: a step reads a few rows of it, so it is not worth device memory.
 pub struct Embedding {
     table: Matrix,
-    device: Device,
+    backend: Backend,
 }
 
 impl Embedding {
     pub fn new(backend: &Backend, table: Matrix) -> Self {
-        Self { table, device: backend.device.clone() }
+        Self { table, backend: backend.clone() }
     }
 
     /// `[tokens, width]`
@@ -25,6 +26,6 @@ impl Embedding {
             }
             values.extend(self.table.slice(token..token + 1).values()?);
         }
-        Tensor::from_vec(values, (tokens.len(), self.table.cols()), &self.device)
+        Tensor::from_rows(&self.backend, values, self.table.cols())
     }
 }

@@ -2,80 +2,137 @@
 
 use std::sync::Arc;
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{Device, Result, bail};
 
-use super::linear::{Linear, product};
+use super::linear::product;
 use super::router::Routing;
 use crate::backend::{Backend, Body, Op};
 use crate::cpu::{Cpu, Panels, on_host, with_view};
-use crate::gpu::DeviceStack;
+use crate::gpu::{DeviceExperts, DeviceMlp};
 use crate::matrix::Matrix;
+use crate::tensor::Tensor;
+
+/// With this many tokens for each expert, a step sends host experts to the card and computes there. At 12 GB/s
+/// a weight of 4.5 bits travels for as long as a desktop CPU takes to multiply it by about so many values.
+const STREAMING_TOKENS: usize = 32;
 
 /// Gate, up and down, in that order.
 #[allow(clippy::large_enum_variant, reason = "there is one for each layer")]
-enum Stacks {
+enum OnHost {
     Cpu(Arc<Cpu>, [Panels; 3]),
-    Gpu([DeviceStack; 3]),
     Portable([Vec<Matrix>; 3]),
 }
 
-/// For each token, the weighted sum of its experts' `down(silu(gate x) * up x)`.
-pub struct Experts(Stacks);
-
-impl Experts {
-    /// With a CPU backend the experts run there, wherever their input is.
-    pub fn new(backend: &Backend, stacks: [Vec<Matrix>; 3]) -> Result<Self> {
-        let has_kernel = stacks.iter().all(|stack| DeviceStack::accepts(&stack[0]));
-        Ok(Self(match backend.body(Op::Experts) {
-            Body::Cpu => Stacks::Cpu(backend.cpu.clone(), each(stacks, |stack| backend.panels(stack))?),
-            Body::Gpu if has_kernel => Stacks::Gpu(each(stacks, |stack| DeviceStack::new(backend, &stack))?),
-            Body::Gpu | Body::Portable => Stacks::Portable(stacks),
-        }))
+impl OnHost {
+    fn new(backend: &Backend, [gate, up, down]: [Vec<Matrix>; 3]) -> Result<Self> {
+        if backend.body(Op::Experts) == Body::Portable {
+            return Ok(Self::Portable([gate, up, down]));
+        }
+        Ok(Self::Cpu(
+            backend.cpu.clone(),
+            [backend.panels(gate)?, backend.panels(up)?, backend.panels(down)?],
+        ))
     }
 
-    /// Maps `[tokens, width]` to the same.
-    pub fn forward(&self, x: &Tensor, routing: &Routing) -> Result<Tensor> {
-        match &self.0 {
-            Stacks::Cpu(cpu, panels) => {
-                let (experts, weights) = routing.to_host()?;
-                let y = with_view(&x.to_device(&Device::Cpu)?, |x| {
-                    cpu.experts(panels.each_ref(), x, &experts, &weights)
-                })?;
-                on_host(y, x.shape())?.to_device(x.device())
+    fn forward(&self, x: &Tensor, experts: &[u32], weights: &[f32]) -> Result<candle_core::Tensor> {
+        let x = x.on_host()?;
+        match self {
+            Self::Cpu(cpu, panels) => {
+                on_host(with_view(&x, |x| cpu.experts(panels.each_ref(), x, experts, weights))?, x.shape())
             }
-            Stacks::Gpu([gate, up, down]) => {
-                let x = x.unsqueeze(1)?;
-                let experts = &routing.experts;
-                let hidden = (gate.forward(&x, experts)?.silu()? * up.forward(&x, experts)?)?;
-                down.forward(&hidden, experts)?.broadcast_mul(&routing.weights.unsqueeze(2)?)?.sum(1)
-            }
-            Stacks::Portable(stacks) => portable(stacks, x, routing),
+            Self::Portable(stacks) => portable(stacks, &x, experts, weights),
         }
     }
 }
 
-fn portable([gate, up, down]: &[Vec<Matrix>; 3], x: &Tensor, routing: &Routing) -> Result<Tensor> {
-    let (experts, weights) = routing.to_host()?;
-    let per_token = routing.experts.dim(1)?;
+fn portable(
+    [gate, up, down]: &[Vec<Matrix>; 3],
+    x: &candle_core::Tensor,
+    experts: &[u32],
+    weights: &[f32],
+) -> Result<candle_core::Tensor> {
+    use candle_core::Tensor;
+    let per_token = experts.len() / x.dim(0)?;
     let mut y = x.zeros_like()?;
     for expert in 0..gate.len() {
         let pairs: Vec<_> = (0..experts.len()).filter(|&pair| experts[pair] as usize == expert).collect();
         if pairs.is_empty() {
             continue;
         }
-        let tokens = Tensor::from_iter(pairs.iter().map(|pair| (pair / per_token) as u32), x.device())?;
-        let weights = Tensor::from_iter(pairs.iter().map(|&pair| weights[pair]), x.device())?.unsqueeze(1)?;
-        let x = x.index_select(&tokens, 0)?;
+        let tokens = Tensor::from_iter(pairs.iter().map(|pair| (pair / per_token) as u32), &Device::Cpu)?;
+        let weights =
+            Tensor::from_iter(pairs.iter().map(|&pair| weights[pair]), &Device::Cpu)?.unsqueeze(1)?;
+        let x = x.contiguous()?.index_select(&tokens, 0)?;
         let hidden = (product(&x, &gate[expert])?.silu()? * product(&x, &up[expert])?)?;
         y = y.index_add(&tokens, &product(&hidden, &down[expert])?.broadcast_mul(&weights)?, 0)?;
     }
     Ok(y)
 }
 
+enum Routed {
+    Host(OnHost),
+    /// In host memory beside a GPU, which takes over the long steps.
+    Offloaded {
+        host: OnHost,
+        is_exact: bool,
+    },
+    Gpu(DeviceExperts),
+}
+
+/// For each token, the weighted sum of its experts' `down(silu(gate x) * up x)`.
+pub struct Experts(Routed);
+
+impl Experts {
+    pub fn new(backend: &Backend, stacks: [Vec<Matrix>; 3]) -> Result<Self> {
+        Ok(Self(match backend.body(Op::Experts) {
+            Body::Gpu(gpu) => Routed::Gpu(DeviceExperts::new(gpu, &stacks, backend.exact)?),
+            Body::Cpu | Body::Portable => Routed::Host(OnHost::new(backend, stacks)?),
+        }))
+    }
+
+    /// Keeps the weights in host memory, whatever the backend.
+    pub fn offloaded(backend: &Backend, stacks: [Vec<Matrix>; 3]) -> Result<Self> {
+        let host = OnHost::new(backend, stacks)?;
+        Ok(Self(match backend.body(Op::Experts) {
+            Body::Gpu(_) => Routed::Offloaded { host, is_exact: backend.exact },
+            Body::Cpu | Body::Portable => Routed::Host(host),
+        }))
+    }
+
+    /// Maps `[tokens, width]` to the same, and adds the shared expert's result.
+    pub(super) fn forward(&self, x: &Tensor, routing: Routing, shared: Option<&GatedMlp>) -> Result<Tensor> {
+        let shared_on_device = shared.and_then(GatedMlp::on_device);
+        let is_all_on_device = shared.is_some() == shared_on_device.is_some();
+        match (&self.0, routing) {
+            (Routed::Gpu(experts), Routing::Device(routing)) if is_all_on_device => {
+                Ok(experts.forward(&x.on_gpu(experts.gpu())?, &routing, shared_on_device)?.into())
+            }
+            (Routed::Gpu(_), _) => {
+                bail!("experts on a GPU need their router and their shared expert there too")
+            }
+            (Routed::Offloaded { host: OnHost::Cpu(cpu, panels), is_exact }, Routing::Device(routing))
+                if is_all_on_device && routing.pairs() >= STREAMING_TOKENS * panels[0].count =>
+            {
+                let x = x.on_gpu(routing.gpu())?;
+                Ok(DeviceExperts::stream(cpu, panels, &x, &routing, shared_on_device, *is_exact)?.into())
+            }
+            (Routed::Host(host) | Routed::Offloaded { host, .. }, routing) => {
+                let shared = shared.map(|shared| shared.forward(x)).transpose()?;
+                let (experts, weights) = routing.into_host()?;
+                let routed = host.forward(x, &experts, &weights)?;
+                match shared {
+                    Some(shared) => Ok((routed + shared.on_host()?)?.into()),
+                    None => Ok(routed.into()),
+                }
+            }
+        }
+    }
+}
+
 enum Dense {
-    /// On the CPU it is one expert that every token goes to.
-    Fused(Arc<Cpu>, [Panels; 3]),
-    Separate([Linear; 3]),
+    /// One expert that every token goes to.
+    Host(OnHost),
+    Gpu(DeviceMlp),
 }
 
 /// `down(silu(gate x) * up x)`
@@ -84,28 +141,25 @@ pub struct GatedMlp(Dense);
 impl GatedMlp {
     pub fn new(backend: &Backend, weights: [Matrix; 3]) -> Result<Self> {
         Ok(Self(match backend.body(Op::Experts) {
-            Body::Cpu => {
-                Dense::Fused(backend.cpu.clone(), each(weights, |weight| backend.panels(vec![weight]))?)
-            }
-            Body::Gpu | Body::Portable => {
-                Dense::Separate(each(weights, |weight| Linear::new(backend, weight))?)
+            Body::Gpu(gpu) => Dense::Gpu(DeviceMlp::new(gpu, &weights, backend.exact)?),
+            Body::Cpu | Body::Portable => {
+                Dense::Host(OnHost::new(backend, weights.map(|weight| vec![weight]))?)
             }
         }))
     }
 
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        let tokens = x.dim(0)?;
+        Ok(match &self.0 {
+            Dense::Host(host) => host.forward(x, &vec![0; tokens], &vec![1.0; tokens])?.into(),
+            Dense::Gpu(mlp) => mlp.start(&x.on_gpu(mlp.gpu())?)?.finish()?.into(),
+        })
+    }
+
+    fn on_device(&self) -> Option<&DeviceMlp> {
         match &self.0 {
-            Dense::Fused(cpu, panels) => {
-                let y = with_view(x, |x| {
-                    cpu.experts(panels.each_ref(), x, &vec![0; x.rows], &vec![1.0; x.rows])
-                })?;
-                on_host(y, x.shape())
-            }
-            Dense::Separate([gate, up, down]) => down.forward(&(gate.forward(x)?.silu()? * up.forward(x)?)?),
+            Dense::Gpu(mlp) => Some(mlp),
+            Dense::Host(_) => None,
         }
     }
-}
-
-fn each<A, B>([gate, up, down]: [A; 3], load: impl Fn(A) -> Result<B>) -> Result<[B; 3]> {
-    Ok([load(gate)?, load(up)?, load(down)?])
 }

@@ -2,27 +2,79 @@
 
 use std::ops::Range;
 
-use candle_core::{Result, Tensor};
+use candle_core::{Result, bail};
 
 use crate::cpu::{self, with_views};
+use crate::gpu::{DeviceIndexer, DeviceRows, DeviceSelection};
 use crate::kv::{KvRows, Store};
 use crate::prepared::PreparedStep;
-use crate::selection::Selection;
+use crate::selection::HostSelection;
+use crate::tensor::Tensor;
 
 /// The most products of a head and a key that are held at once.
 const PRODUCTS: usize = 8 << 20;
 
+/// The positions that each token of a step attends to. It is where the cache is.
+pub struct Selection(Place);
+
+enum Place {
+    Host(HostSelection),
+    Device(DeviceSelection),
+}
+
+impl Selection {
+    /// For attention over `rows`. `None` stands for every position up to the token's own.
+    pub(crate) fn new(chosen: Vec<Option<Vec<u32>>>, rows: &KvRows, step: &PreparedStep) -> Result<Self> {
+        let Store::Device(rows) = &rows.store else { return Ok(Self(Place::Host(HostSelection(chosen)))) };
+        let all = |position: usize| (0..=position as u32).collect();
+        let lists = chosen.into_iter().zip(step.step.positions());
+        let lists: Vec<_> = lists.map(|(chosen, position)| chosen.unwrap_or_else(|| all(position))).collect();
+        Ok(Self(Place::Device(DeviceSelection::upload(rows.gpu(), &lists)?)))
+    }
+
+    /// The positions of the tokens that were given a choice.
+    pub(crate) fn choices(&self, step: &PreparedStep) -> Result<Vec<Vec<u32>>> {
+        Ok(match &self.0 {
+            Place::Host(selection) => selection.0.iter().flatten().cloned().collect(),
+            Place::Device(selection) => {
+                let lists = selection.download()?.into_iter().zip(step.step.positions());
+                lists.filter(|(list, position)| list.len() <= *position).map(|(list, _)| list).collect()
+            }
+        })
+    }
+
+    pub(super) fn on_host(&self) -> Result<&HostSelection> {
+        let Place::Host(selection) = &self.0 else {
+            bail!("a GPU's selection came to attention on the host")
+        };
+        Ok(selection)
+    }
+
+    pub(super) fn on_device(&self) -> Result<&DeviceSelection> {
+        let Place::Device(selection) = &self.0 else {
+            bail!("the host's selection came to attention on a GPU")
+        };
+        Ok(selection)
+    }
+}
+
 /// Keeps, for each token, the `top_k` up to itself with the highest `Σ weight · relu(query · key)`.
 ///
-/// `queries` is `[tokens, heads, width]` and `weights` is `[tokens, heads]`. The ranking is done on the
-/// host, as no device sorts rows as long as a context.
+/// `queries` is `[tokens, heads, width]` and `weights` is `[tokens, heads]`. Gives `None` while every token
+/// sees all earlier ones.
 pub fn select_tokens(
     queries: &Tensor,
     weights: &Tensor,
     keys: &KvRows,
     step: &PreparedStep,
     top_k: usize,
-) -> Result<Selection> {
+) -> Result<Option<Selection>> {
+    if step.step.positions().all(|position| position < top_k) {
+        return Ok(None);
+    }
+    if let Store::Device(keys) = &keys.store {
+        return Ok(Some(Selection(Place::Device(on_device(queries, weights, keys, step)?.select(top_k)?))));
+    }
     let mut chosen = vec![None; step.step.tokens().len()];
     index_scores(queries, weights, keys, step, top_k, |token, scores| {
         let mut positions: Vec<u32> = (0..scores.len() as u32).collect();
@@ -31,7 +83,18 @@ pub fn select_tokens(
         best.sort_unstable();
         chosen[token] = Some(best);
     })?;
-    Ok(Selection(chosen))
+    Selection::new(chosen, keys, step).map(Some)
+}
+
+fn on_device<'a>(
+    queries: &Tensor,
+    weights: &Tensor,
+    keys: &'a DeviceRows,
+    step: &'a PreparedStep,
+) -> Result<DeviceIndexer<'a>> {
+    let queries = queries.on_gpu(keys.gpu())?;
+    let weights = weights.on_gpu(keys.gpu())?;
+    Ok(DeviceIndexer { queries, weights, keys, step: step.on_device()? })
 }
 
 /// Gives `visit` each token at position `from` or later, with the scores of the keys up to its own.
@@ -43,6 +106,15 @@ pub(crate) fn index_scores(
     from: usize,
     mut visit: impl FnMut(usize, &[f32]),
 ) -> Result<()> {
+    if let Store::Device(keys) = &keys.store {
+        let scores = on_device(queries, weights, keys, step)?.scores(0..queries.dim(0)?)?;
+        for (token, position) in step.step.positions().enumerate().filter(|&(_, position)| position >= from) {
+            visit(token, &scores.narrow(0, token, 1)?.narrow(1, 0, position + 1)?.download()?);
+        }
+        return Ok(());
+    }
+    let queries = &queries.on_host()?;
+    let weights = &weights.on_host()?;
     let heads = queries.dim(1)?;
     for (index, span) in step.step.spans().iter().enumerate().filter(|(_, span)| span.end() > from) {
         // The cache was given the form that this op's body reads.
@@ -52,7 +124,7 @@ pub(crate) fn index_scores(
                     cpu::index_scores(queries, weights, keys, span, tokens)
                 })
             },
-            Store::Tensor(_) => {
+            _ => {
                 let keys = keys.read(&step.contexts[index].slots)?.squeeze(1)?;
                 &move |tokens| portable(queries, weights, &keys, tokens)
             }
@@ -70,9 +142,9 @@ pub(crate) fn index_scores(
 }
 
 fn portable(
-    queries: &Tensor,
-    weights: &Tensor,
-    keys: &Tensor,
+    queries: &candle_core::Tensor,
+    weights: &candle_core::Tensor,
+    keys: &candle_core::Tensor,
     tokens: Range<usize>,
 ) -> Result<Vec<Vec<f32>>> {
     let count = tokens.len();

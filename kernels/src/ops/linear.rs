@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
-use candle_core::{Result, Tensor};
+use candle_core::{Device, Result};
 
+use super::norm::RmsNorm;
 use crate::backend::{Backend, Body, Op};
 use crate::cpu::{Cpu, Panels, on_host, with_view};
 use crate::gpu::DeviceLinear;
 use crate::matrix::Matrix;
+use crate::tensor::Tensor;
 
 enum Weights {
     Cpu(Arc<Cpu>, Panels),
@@ -20,53 +22,75 @@ pub struct Linear {
     weights: Weights,
     heads: usize,
     rows: usize,
-    bias: Option<Tensor>,
+    bias: Option<candle_core::Tensor>,
 }
 
 impl Linear {
     /// Maps `[.., cols]` to `[.., rows]`.
     pub fn new(backend: &Backend, weight: Matrix) -> Result<Self> {
-        Self::per_head(backend, vec![weight])
+        Self::with_bias(backend, vec![weight], None)
     }
 
     /// Maps `[tokens, heads, cols]` to `[tokens, heads, rows]`.
     pub fn per_head(backend: &Backend, stack: Vec<Matrix>) -> Result<Self> {
+        Self::with_bias(backend, stack, None)
+    }
+
+    /// All heads share the bias.
+    pub fn with_bias(backend: &Backend, stack: Vec<Matrix>, bias: Option<&[f32]>) -> Result<Self> {
         let heads = stack.len();
         let rows = stack[0].rows();
         let weights = match backend.body(Op::Linear) {
             Body::Cpu => Weights::Cpu(backend.cpu.clone(), backend.panels(stack)?),
-            Body::Gpu => Weights::Gpu(DeviceLinear::new(backend, &stack)?),
+            Body::Gpu(gpu) => Weights::Gpu(DeviceLinear::new(gpu, &stack, bias, backend.exact)?),
             Body::Portable => Weights::Portable(stack),
         };
-        Ok(Self { weights, heads, rows, bias: None })
-    }
-
-    pub fn with_bias(self, bias: Option<Tensor>) -> Self {
-        Self { bias, ..self }
+        let bias = bias.map(|bias| candle_core::Tensor::new(bias, &Device::Cpu)).transpose()?;
+        Ok(Self { weights, heads, rows, bias })
     }
 
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let (leading, cols) = x.dims().split_at(x.rank() - 1);
-        let dims = [leading, &[self.rows]].concat();
-        let by_head = || x.reshape(((), self.heads, cols[0]));
+        let dims = self.output_dims(x);
         let y = match &self.weights {
-            Weights::Cpu(cpu, panels) => on_host(with_view(x, |x| cpu.linear(panels, x))?, dims)?,
-            Weights::Gpu(weight) => weight.forward(&by_head()?)?.reshape(dims)?,
+            Weights::Cpu(cpu, panels) => on_host(with_view(&x.on_host()?, |x| cpu.linear(panels, x))?, dims)?,
+            Weights::Gpu(linear) => {
+                let y = linear.forward(&self.by_head(x)?.on_gpu(linear.gpu())?, None)?;
+                return Tensor::from(y).reshape(dims);
+            }
             Weights::Portable(stack) => {
-                let x = by_head()?;
+                let x = self.by_head(x)?.on_host()?;
                 let head = |(head, weight)| product(&x.narrow(1, head, 1)?.squeeze(1)?, weight);
                 let heads = stack.iter().enumerate().map(head).collect::<Result<Vec<_>>>()?;
-                Tensor::stack(&heads, 1)?.reshape(dims)?
+                candle_core::Tensor::stack(&heads, 1)?.reshape(dims)?
             }
         };
         match &self.bias {
-            Some(bias) => y.broadcast_add(bias),
-            None => Ok(y),
+            Some(bias) => Ok(y.broadcast_add(bias)?.into()),
+            None => Ok(y.into()),
         }
+    }
+
+    /// The product with `norm(x)`, which on a GPU is one kernel.
+    pub fn forward_normed(&self, norm: &RmsNorm, x: &Tensor) -> Result<Tensor> {
+        match (&self.weights, norm.on_device()) {
+            (Weights::Gpu(linear), Some(norm)) if linear.gpu() == norm.gpu() => {
+                let y = linear.forward(&self.by_head(x)?.on_gpu(linear.gpu())?, Some(norm))?;
+                Tensor::from(y).reshape(self.output_dims(x))
+            }
+            _ => self.forward(&norm.forward(x)?),
+        }
+    }
+
+    fn by_head(&self, x: &Tensor) -> Result<Tensor> {
+        x.reshape(((), self.heads, x.dim(candle_core::D::Minus1)?))
+    }
+
+    fn output_dims(&self, x: &Tensor) -> Vec<usize> {
+        [&x.dims()[..x.dims().len() - 1], &[self.rows]].concat()
     }
 }
 
 /// The portable product: the weight is expanded to f32 for this one use.
-pub(super) fn product(x: &Tensor, weight: &Matrix) -> Result<Tensor> {
+pub(super) fn product(x: &candle_core::Tensor, weight: &Matrix) -> Result<candle_core::Tensor> {
     x.contiguous()?.matmul(&weight.tensor(x.device())?.t()?)
 }

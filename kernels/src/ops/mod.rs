@@ -5,8 +5,10 @@ mod embedding;
 mod experts;
 mod indexer;
 mod linear;
+mod logits;
 mod mixture;
 mod norm;
+mod portable_attention;
 mod rope;
 mod router;
 
@@ -14,12 +16,12 @@ pub use attention::Attention;
 pub use embedding::Embedding;
 pub use experts::{Experts, GatedMlp};
 pub(crate) use indexer::index_scores;
-pub use indexer::select_tokens;
+pub use indexer::{Selection, select_tokens};
 pub use linear::Linear;
+pub use logits::Logits;
 pub use mixture::Mixture;
-pub use norm::RmsNorm;
+pub use norm::{LayerNorm, RmsNorm};
 pub use rope::{Angles, Rope};
-pub use router::{Router, Routing};
+pub use router::Router;
 
 pub use crate::routing::{Gating, RouterConfig};
-pub use crate::selection::Selection;

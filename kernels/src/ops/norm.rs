@@ -1,46 +1,106 @@
-//! Root-mean-square normalisation of the last dimension.
+//! Normalisation of the last dimension.
 
-use candle_core::{Result, Tensor, bail};
+use std::sync::Arc;
+
+use candle_core::{D, Device, Result, bail};
 
 use crate::backend::{Backend, Body, Op};
-use crate::cpu::{on_host, with_view, with_views};
+use crate::cpu::{Cpu, on_host, with_view, with_views};
+use crate::gpu::DeviceNorm;
+use crate::tensor::Tensor;
 
+enum Kernel {
+    Cpu(Arc<Cpu>),
+    Gpu(DeviceNorm),
+    Portable,
+}
+
+/// `weight * x / rms(x)`
 pub struct RmsNorm {
-    weight: Tensor,
+    weight: candle_core::Tensor,
     eps: f32,
-    backend: Backend,
+    kernel: Kernel,
 }
 
 impl RmsNorm {
     pub fn new(backend: &Backend, weight: Vec<f32>, eps: f32) -> Result<Self> {
-        Ok(Self { weight: Tensor::new(weight, &backend.device)?, eps, backend: backend.clone() })
+        Self::with_bias_on_gpu(backend, weight, None, eps)
+    }
+
+    fn with_bias_on_gpu(backend: &Backend, weight: Vec<f32>, bias: Option<&[f32]>, eps: f32) -> Result<Self> {
+        let kernel = match backend.body(Op::Norm) {
+            Body::Cpu => Kernel::Cpu(backend.cpu.clone()),
+            Body::Gpu(gpu) => Kernel::Gpu(DeviceNorm::new(gpu, &weight, bias, eps)?),
+            Body::Portable => Kernel::Portable,
+        };
+        Ok(Self { weight: candle_core::Tensor::new(weight, &Device::Cpu)?, eps, kernel })
     }
 
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        match self.backend.body(Op::Norm) {
-            Body::Cpu => {
-                let cpu = &self.backend.cpu;
-                let y = with_views(x, &self.weight, |x, weight| cpu.rms_norm(x, weight.row(0), self.eps))?;
-                on_host(y, x.shape())
+        Ok(match &self.kernel {
+            Kernel::Cpu(cpu) => {
+                let y = with_views(&x.on_host()?, &self.weight, |x, weight| {
+                    cpu.rms_norm(x, weight.row(0), self.eps)
+                })?;
+                on_host(y, x.shape())?.into()
             }
-            Body::Gpu => candle_nn::ops::rms_norm(&x.contiguous()?, &self.weight, self.eps),
-            Body::Portable => candle_nn::ops::rms_norm_slow(x, &self.weight, self.eps),
-        }
+            Kernel::Gpu(norm) => norm.forward(&x.on_gpu(norm.gpu())?)?.into(),
+            Kernel::Portable => candle_nn::ops::rms_norm_slow(&x.on_host()?, &self.weight, self.eps)?.into(),
+        })
     }
 
     /// Adds `update` to the residual stream `x`. Gives that sum, and its norm.
     pub fn add_norm(&self, x: &Tensor, update: &Tensor) -> Result<(Tensor, Tensor)> {
         if x.dims() != update.dims() {
-            bail!("{update:?} cannot be added to {x:?}");
+            bail!("{:?} cannot be added to {:?}", update.shape(), x.shape());
         }
-        if self.backend.body(Op::Norm) != Body::Cpu {
-            let sum = (x + update)?;
-            let normed = self.forward(&sum)?;
-            return Ok((sum, normed));
+        match &self.kernel {
+            Kernel::Cpu(cpu) => {
+                let x = x.on_host()?;
+                let update = update.on_host()?;
+                let (sum, normed) = with_view(&self.weight, |weight| {
+                    with_views(&x, &update, |x, update| cpu.add_norm(x, update, weight.row(0), self.eps))
+                })??;
+                Ok((on_host(sum, x.shape())?.into(), on_host(normed, x.shape())?.into()))
+            }
+            Kernel::Gpu(norm) => {
+                let (sum, normed) = norm.add_norm(&x.on_gpu(norm.gpu())?, &update.on_gpu(norm.gpu())?)?;
+                Ok((sum.into(), normed.into()))
+            }
+            Kernel::Portable => {
+                let sum = Tensor::from((x.on_host()? + update.on_host()?)?);
+                let normed = self.forward(&sum)?;
+                Ok((sum, normed))
+            }
         }
-        let (sum, normed) = with_view(&self.weight, |weight| {
-            with_views(x, update, |x, update| self.backend.cpu.add_norm(x, update, weight.row(0), self.eps))
-        })??;
-        Ok((on_host(sum, x.shape())?, on_host(normed, x.shape())?))
+    }
+
+    pub(super) fn on_device(&self) -> Option<&DeviceNorm> {
+        match &self.kernel {
+            Kernel::Gpu(norm) => Some(norm),
+            Kernel::Cpu(_) | Kernel::Portable => None,
+        }
+    }
+}
+
+/// An RMS norm of the centred values, plus a bias.
+pub struct LayerNorm {
+    norm: RmsNorm,
+    bias: candle_core::Tensor,
+}
+
+impl LayerNorm {
+    pub fn new(backend: &Backend, weight: Vec<f32>, bias: Vec<f32>, eps: f32) -> Result<Self> {
+        let norm = RmsNorm::with_bias_on_gpu(backend, weight, Some(&bias), eps)?;
+        Ok(Self { norm, bias: candle_core::Tensor::new(bias, &Device::Cpu)? })
+    }
+
+    pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        if self.norm.on_device().is_some() {
+            return self.norm.forward(x);
+        }
+        let x = x.on_host()?;
+        let centred = x.broadcast_sub(&x.mean_keepdim(D::Minus1)?)?;
+        Ok(self.norm.forward(&centred.into())?.on_host()?.broadcast_add(&self.bias)?.into())
     }
 }

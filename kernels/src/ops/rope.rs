@@ -1,12 +1,16 @@
 //! Rotary position embedding.
 
-use candle_core::{Result, Tensor};
-use candle_nn::rotary_emb::{rope_i, rope_i_slow, rope_slow, rope_thd};
+use std::cell::OnceCell;
+
+use candle_core::Result;
+use candle_nn::rotary_emb::{rope_i_slow, rope_slow};
 
 use crate::backend::{Backend, Body, Op};
-use crate::cpu::{Rotation, View, on_host, with_view, with_views};
+use crate::cpu::{Rotation, View, on_host, with_view};
+use crate::gpu::DeviceRope;
 use crate::kv::{KvRows, Store};
 use crate::prepared::PreparedStep;
+use crate::tensor::Tensor;
 
 /// Rotates the first `2 * frequencies.len()` values of each head.
 pub struct Rope {
@@ -15,101 +19,121 @@ pub struct Rope {
     /// Whether a pair is two neighbours, or one value from each half.
     interleaved: bool,
     backend: Backend,
+    on_device: Option<DeviceRope>,
 }
 
-/// A step's rotations, computed once for all layers.
+/// A step's rotations. The host computes them once for all layers; a GPU computes them where it uses them.
 pub struct Angles<'a> {
     rope: &'a Rope,
     step: &'a PreparedStep<'a>,
-    cos: Tensor,
-    sin: Tensor,
+    cos_and_sin: OnceCell<[Vec<f32>; 2]>,
 }
 
 impl Rope {
-    pub fn new(backend: &Backend, frequencies: Vec<f32>, magnitude: f32, interleaved: bool) -> Self {
-        Self { frequencies, magnitude, interleaved, backend: backend.clone() }
+    pub fn new(backend: &Backend, frequencies: Vec<f32>, magnitude: f32, interleaved: bool) -> Result<Self> {
+        let on_device = match backend.body(Op::Rope) {
+            Body::Gpu(gpu) => Some(DeviceRope::new(gpu, &frequencies, magnitude, interleaved)?),
+            Body::Cpu | Body::Portable => None,
+        };
+        Ok(Self { frequencies, magnitude, interleaved, backend: backend.clone(), on_device })
     }
 
-    pub fn angles<'a>(&'a self, step: &'a PreparedStep<'a>) -> Result<Angles<'a>> {
-        let mut cos = Vec::new();
-        let mut sin = Vec::new();
-        for position in step.step.positions() {
-            for frequency in &self.frequencies {
-                let (sine, cosine) = (position as f32 * frequency).sin_cos();
-                cos.push(cosine * self.magnitude);
-                sin.push(sine * self.magnitude);
-            }
-        }
-        let dims = (step.step.tokens().len(), self.frequencies.len());
-        let table = |values| Tensor::from_vec(values, dims, &self.backend.device);
-        Ok(Angles { rope: self, step, cos: table(cos)?, sin: table(sin)? })
+    pub fn angles<'a>(&'a self, step: &'a PreparedStep<'a>) -> Angles<'a> {
+        Angles { rope: self, step, cos_and_sin: OnceCell::new() }
     }
 }
 
 impl Angles<'_> {
     /// Maps `[tokens, heads, width]` to the same.
     pub fn rotate(&self, x: &Tensor) -> Result<Tensor> {
-        let backend = &self.rope.backend;
-        let body = backend.body(Op::Rope);
-        if body == Body::Cpu {
-            let y = self.with_rotation(x, |rotation, x| backend.cpu.rope(x, rotation))?;
-            return on_host(y, x.shape());
+        if let Some(rope) = &self.rope.on_device {
+            let step = self.step.on_device()?;
+            return Ok(rope.rotate(&x.on_gpu(step.gpu())?, step)?.into());
         }
-        let rotated = 2 * self.cos.dim(1)?;
-        let width = x.dim(2)?;
-        let front = x.narrow(2, 0, rotated)?.unsqueeze(0)?;
-        let by_head = |rotate: fn(&Tensor, &Tensor, &Tensor) -> Result<Tensor>| {
-            rotate(&front.transpose(1, 2)?.contiguous()?, &self.cos, &self.sin)?.transpose(1, 2)
-        };
-        let front = match body {
-            Body::Gpu if self.rope.interleaved => by_head(rope_i)?,
-            Body::Gpu => rope_thd(&front.contiguous()?, &self.cos, &self.sin)?,
-            _ if self.rope.interleaved => by_head(rope_i_slow)?,
-            _ => by_head(rope_slow)?,
-        };
-        let front = front.squeeze(0)?;
-        if rotated == width {
-            return Ok(front);
+        let x = x.on_host()?;
+        if self.rope.backend.body(Op::Rope) == Body::Portable {
+            return Ok(self.portable(&x)?.into());
         }
-        Tensor::cat(&[front, x.narrow(2, rotated, width - rotated)?], 2)
+        let y = with_view(&x, |x| self.rope.backend.cpu.rope(x, self.rotation()))?;
+        Ok(on_host(y, x.shape())?.into())
     }
 
     /// Stores a row for each head in the step's slots: `plain` as it is, and then `x` rotated. Both are
     /// `[tokens, heads, _]`.
     pub fn rotate_and_store(&self, plain: Option<&Tensor>, x: &Tensor, rows: &mut KvRows) -> Result<()> {
-        let (tokens, heads, width) = x.dims3()?;
+        let (tokens, heads, width) = x.shape().dims3()?;
         let plain_width = plain.map_or(Ok(0), |plain| plain.dim(2))?;
         rows.check_shape((tokens, heads, plain_width + width), self.step)?;
-        if let Store::Host(host) = &mut rows.store
-            && self.rope.backend.body(Op::Rope) == Body::Cpu
-        {
-            let mut store = |plain: Option<View>| {
-                self.with_rotation(x, |rotation, x| {
-                    host.write(self.step.slots(), |token, head, out| {
-                        let row = token * heads + head;
-                        if let Some(plain) = plain {
-                            out[..plain_width].copy_from_slice(plain.row(row));
-                        }
-                        rotation.apply(token, x.row(row), &mut out[plain_width..]);
-                    });
-                })
-            };
-            return match plain {
-                Some(plain) => with_view(plain, |plain| store(Some(plain)))?,
-                None => store(None),
-            };
-        }
-        let rotated = self.rotate(x)?;
-        match plain {
-            Some(plain) => rows.write(&Tensor::cat(&[plain, &rotated], 2)?, self.step),
-            None => rows.write(&rotated, self.step),
+        match (&mut rows.store, self.rope.backend.body(Op::Rope)) {
+            (Store::Device(device), Body::Gpu(gpu)) => {
+                let plain = plain.map(|plain| plain.on_gpu(gpu)).transpose()?;
+                device.store(
+                    self.rope.on_device.as_ref(),
+                    plain.as_ref(),
+                    &x.on_gpu(gpu)?,
+                    self.step.on_device()?,
+                )
+            }
+            (Store::Host(host), Body::Cpu) => {
+                let rotation = self.rotation();
+                let x = x.on_host()?;
+                let mut store = |plain: Option<View>| {
+                    with_view(&x, |x| {
+                        host.write(self.step.slots(), |token, head, out| {
+                            let row = token * heads + head;
+                            if let Some(plain) = plain {
+                                out[..plain_width].copy_from_slice(plain.row(row));
+                            }
+                            rotation.apply(token, x.row(row), &mut out[plain_width..]);
+                        });
+                    })
+                };
+                match plain {
+                    Some(plain) => with_view(&plain.on_host()?, |plain| store(Some(plain)))?,
+                    None => store(None),
+                }
+            }
+            _ => {
+                let mut whole = self.rotate(x)?.on_host()?;
+                if let Some(plain) = plain {
+                    whole = candle_core::Tensor::cat(&[plain.on_host()?, whole], 2)?;
+                }
+                rows.write(&whole.into(), self.step)
+            }
         }
     }
 
-    fn with_rotation<R>(&self, x: &Tensor, run: impl FnOnce(Rotation, View) -> R) -> Result<R> {
-        let interleaved = self.rope.interleaved;
-        with_views(&self.cos, &self.sin, |cos, sin| {
-            with_view(x, |x| run(Rotation { cos, sin, interleaved }, x))
-        })?
+    fn portable(&self, x: &candle_core::Tensor) -> Result<candle_core::Tensor> {
+        let pairs = self.rope.frequencies.len();
+        let (tokens, _, width) = x.dims3()?;
+        let [cos, sin] = self.cos_and_sin().clone().map(|values| on_host(values, (tokens, pairs)));
+        let rotate = if self.rope.interleaved { rope_i_slow } else { rope_slow };
+        let front = x.narrow(2, 0, 2 * pairs)?.transpose(0, 1)?.unsqueeze(0)?.contiguous()?;
+        let front = rotate(&front, &cos?, &sin?)?.squeeze(0)?.transpose(0, 1)?;
+        if 2 * pairs == width {
+            return Ok(front);
+        }
+        candle_core::Tensor::cat(&[front, x.narrow(2, 2 * pairs, width - 2 * pairs)?], 2)
+    }
+
+    fn rotation(&self) -> Rotation<'_> {
+        let [cos, sin] =
+            self.cos_and_sin().each_ref().map(|values| View::new(values, self.rope.frequencies.len()));
+        Rotation { cos, sin, interleaved: self.rope.interleaved }
+    }
+
+    fn cos_and_sin(&self) -> &[Vec<f32>; 2] {
+        self.cos_and_sin.get_or_init(|| {
+            let mut cos = Vec::new();
+            let mut sin = Vec::new();
+            for position in self.step.step.positions() {
+                for frequency in &self.rope.frequencies {
+                    let (sine, cosine) = (position as f32 * frequency).sin_cos();
+                    cos.push(cosine * self.rope.magnitude);
+                    sin.push(sine * self.rope.magnitude);
+                }
+            }
+            [cos, sin]
+        })
     }
 }

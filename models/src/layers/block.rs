@@ -1,6 +1,7 @@
 //! A pre-norm transformer block.
 
-use candle_core::{Result, Tensor};
+use candle_core::Result;
+use ruminate_kernels::Tensor;
 use ruminate_kernels::ops::RmsNorm;
 
 use super::feed_forward::FeedForward;

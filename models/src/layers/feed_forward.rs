@@ -1,6 +1,7 @@
 //! The second half of a block: one gated MLP, or a mixture of them.
 
-use candle_core::{Result, Tensor};
+use candle_core::Result;
+use ruminate_kernels::Tensor;
 use ruminate_kernels::ops::{GatedMlp, Gating, Mixture, Router, RouterConfig};
 
 use crate::error;

@@ -1,6 +1,7 @@
 //! Grouped-query attention.
 
-use candle_core::{D, Result, Tensor};
+use candle_core::Result;
+use ruminate_kernels::Tensor;
 use ruminate_kernels::ops::{Attention, Linear, RmsNorm};
 
 use super::pass::{Pass, SelfAttention};
@@ -68,10 +69,9 @@ impl GroupedAttention {
 }
 
 impl Projection {
-    fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let y = self.linear.forward(x)?;
+    fn normed(&self, y: Tensor) -> Result<Tensor> {
         match &self.norm {
-            Some((norm, span)) => norm.forward(&y.reshape(((), *span))?),
+            Some((norm, span)) => norm.forward(&y.split_heads(*span)?)?.join_heads(),
             None => Ok(y),
         }
     }
@@ -79,19 +79,21 @@ impl Projection {
 
 impl SelfAttention for GroupedAttention {
     fn forward(&self, x: &Tensor, pass: &mut Pass) -> Result<Tensor> {
-        let heads = |y: Tensor| y.reshape((x.dim(0)?, (), self.head_dim));
-        let mut q = heads(self.q_proj.forward(x)?)?;
-        let k = heads(self.k_proj.forward(x)?)?;
+        let q = self.q_proj.linear.forward(x)?;
+        let k = self.k_proj.linear.forward(x)?;
+        let v = self.v_proj.forward(x)?.split_heads(self.head_dim)?;
+        let mut q = self.q_proj.normed(q)?.split_heads(self.head_dim)?;
+        let k = self.k_proj.normed(k)?.split_heads(self.head_dim)?;
         if self.rotates {
             q = pass.angles.rotate(&q)?;
             pass.angles.rotate_and_store(None, &k, &mut pass.cache[self.keys])?;
         } else {
             pass.cache[self.keys].write(&k, pass.step)?;
         }
-        pass.cache[self.values].write(&heads(self.v_proj.forward(x)?)?, pass.step)?;
+        pass.cache[self.values].write(&v, pass.step)?;
 
         let scale = (self.head_dim as f32).powf(-0.5);
         let attention = Attention::grouped(&pass.cache[self.keys], &pass.cache[self.values], scale);
-        self.o_proj.forward(&attention.forward(&q, None, pass.step)?.flatten_from(D::Minus2)?)
+        self.o_proj.forward(&attention.forward(&q, None, pass.step)?.join_heads()?)
     }
 }

@@ -1,9 +1,9 @@
 //! Multi-head latent attention (DeepSeek-V2, section 2.1), with the up-projections absorbed: the
 //! cache holds one short row per token, which all heads share.
 
-use candle_core::{Result, Tensor};
-use ruminate_kernels::Format;
+use candle_core::Result;
 use ruminate_kernels::ops::{Attention, Linear, RmsNorm};
+use ruminate_kernels::{Format, Tensor};
 
 use super::indexer::Indexer;
 use super::pass::{Pass, SelfAttention};
@@ -81,23 +81,26 @@ fn up_projections(w: &Weights) -> error::Result<(Linear, Linear)> {
 
 impl SelfAttention for LatentAttention {
     fn forward(&self, x: &Tensor, pass: &mut Pass) -> Result<Tensor> {
-        let q_latent = self.q_a_layernorm.forward(&self.q_a_proj.forward(x)?)?;
-        let q = self.q_b_proj.forward(&q_latent)?.reshape((x.dim(0)?, (), self.nope + self.rope))?;
-        let q_pe = pass.angles.rotate(&q.narrow(2, self.nope, self.rope)?)?;
+        let q_latent = self.q_a_proj.forward(x)?;
+        let compressed = self.kv_a_proj_with_mqa.forward(x)?.split_heads(self.rank + self.rope)?;
+        let latent = self.kv_a_layernorm.forward(&compressed.narrow(2, 0, self.rank)?)?; // [tokens, 1, rank]
+        let q = self
+            .q_b_proj
+            .forward_normed(&self.q_a_layernorm, &q_latent)?
+            .split_heads(self.nope + self.rope)?;
+        if let Some(indexer) = &self.indexer {
+            pass.selection = indexer.forward(x, &self.q_a_layernorm.forward(&q_latent)?, pass)?;
+        }
 
-        let compressed = self.kv_a_proj_with_mqa.forward(x)?.unsqueeze(1)?; // [tokens, 1, rank + rope]
-        let latent = self.kv_a_layernorm.forward(&compressed.narrow(2, 0, self.rank)?)?;
+        let q_pe = pass.angles.rotate(&q.narrow(2, self.nope, self.rope)?)?;
         let k_pe = compressed.narrow(2, self.rank, self.rope)?;
         pass.angles.rotate_and_store(Some(&latent), &k_pe, &mut pass.cache[self.rows])?;
-        if let Some(indexer) = &self.indexer {
-            pass.selection = Some(indexer.forward(x, &q_latent, pass)?);
-        }
 
         // q · (W_UK c) = (W_UKᵀ q) · c, so keys are never expanded.
         let q = self.k_up_transposed.forward(&q.narrow(2, 0, self.nope)?)?;
         let attention =
             Attention::latent(&pass.cache[self.rows], self.rank, self.scale, pass.selection.as_ref());
         let mixed = attention.forward(&q, Some(&q_pe), pass.step)?; // [tokens, heads, rank]
-        self.o_proj.forward(&self.v_up.forward(&mixed)?.flatten_from(1)?)
+        self.o_proj.forward(&self.v_up.forward(&mixed)?.join_heads()?)
     }
 }

@@ -1,8 +1,8 @@
 //! What the layers of one forward pass share.
 
-use candle_core::{Result, Tensor};
-use ruminate_kernels::PreparedStep;
+use candle_core::Result;
 use ruminate_kernels::ops::{Angles, Selection};
+use ruminate_kernels::{PreparedStep, Tensor};
 
 use crate::kv_cache::KvCache;
 

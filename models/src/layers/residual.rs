@@ -2,7 +2,8 @@
 //!
 //! A norm follows every addition to it, so an addition waits for that norm and the two are one op.
 
-use candle_core::{Result, Tensor};
+use candle_core::Result;
+use ruminate_kernels::Tensor;
 use ruminate_kernels::ops::RmsNorm;
 
 /// `[tokens, width]`
@@ -31,8 +32,8 @@ impl Residual {
     }
 
     /// The stream of just these tokens.
-    pub fn select(&self, tokens: &Tensor) -> Result<Self> {
-        let select = |x: &Tensor| x.contiguous()?.index_select(tokens, 0);
+    pub fn select(&self, tokens: &[u32]) -> Result<Self> {
+        let select = |x: &Tensor| x.select_rows(tokens);
         Ok(Self { sum: select(&self.sum)?, pending: self.pending.as_ref().map(select).transpose()? })
     }
 }

@@ -56,12 +56,8 @@ impl Rotary {
                 _ => yarn_gain(config, 1.0),
             });
         }
-        Ok(Rope::new(
-            backend,
-            frequencies.iter().map(|&f| f as f32).collect(),
-            magnitude as f32,
-            self.interleaved,
-        ))
+        let frequencies = frequencies.iter().map(|&frequency| frequency as f32).collect();
+        Rope::new(backend, frequencies, magnitude as f32, self.interleaved).map_err(|error| error.to_string())
     }
 }
 

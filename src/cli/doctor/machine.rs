@@ -31,10 +31,8 @@ pub fn describe(chosen: &Backend) -> comfy_table::Table {
 fn probe(device: DeviceChoice) -> Result<String, String> {
     let options = Options { device, threads: Some(1), ..Options::default() };
     let backend = options.backend().map_err(|error| error.to_string())?;
-    Ok(match backend.available_memory() {
-        Ok(bytes) => format!("{backend}, {}", free(bytes)),
-        Err(error) => format!("{backend}, {error}"),
-    })
+    let memory = backend.available_memory().map_or_else(|error| error.to_string(), free);
+    Ok(format!("{backend}, {}, {memory}", backend.gpu_name().unwrap_or_default()))
 }
 
 fn free(bytes: usize) -> String {

@@ -56,7 +56,7 @@ pub fn run(args: Args) -> Result<()> {
 
 /// For each op its worst case, and every case that fails.
 fn ops(backend: &Backend) -> Vec<Row> {
-    let cases = check::cases(&Format::ALL);
+    let cases = check::cases(backend, &Format::ALL);
     let error = |row: &Row| row.verdict.error.clone().unwrap_or_default();
     let mut rows = Vec::new();
     for op in Op::ALL {

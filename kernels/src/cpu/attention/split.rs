@@ -11,7 +11,7 @@ use super::pass::attend;
 use super::queries::Queries;
 use crate::cpu::pool::Disjoint;
 use crate::cpu::simd::with_simd;
-use crate::selection::Selection;
+use crate::selection::HostSelection;
 use crate::step::{Span, Step};
 
 /// Queries in a block: enough to pay for loading a tile, few enough to stay in the second-level cache.
@@ -27,7 +27,7 @@ enum Task<'a> {
 
 impl Attention<'_> {
     /// `[tokens, heads, value_width]`
-    pub fn run(&self, step: &Step, selection: Option<&Selection>) -> Vec<f32> {
+    pub fn run(&self, step: &Step, selection: Option<&HostSelection>) -> Vec<f32> {
         let pool = &self.keys.cpu.pool;
         let blocks: Vec<Block> = step.spans().iter().flat_map(|span| self.blocks(span, selection)).collect();
         let work = |block: &Block| block.tokens.len() * block.key_count();
@@ -82,7 +82,7 @@ impl Attention<'_> {
     }
 
     /// A token with keys of its own choosing is a block by itself.
-    fn blocks<'a>(&self, span: &'a Span, selection: Option<&'a Selection>) -> Vec<Block<'a>> {
+    fn blocks<'a>(&self, span: &'a Span, selection: Option<&'a HostSelection>) -> Vec<Block<'a>> {
         let chosen = |token: usize| selection.and_then(|selection| selection.of(token));
         let most_tokens = (BLOCK_QUERIES / self.group()).max(1);
         let mut blocks = Vec::new();

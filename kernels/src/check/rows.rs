@@ -1,0 +1,71 @@
+//! Inputs for the ops that treat each row alone.
+
+use candle_core::Result;
+use fastrand::Rng;
+
+use super::random::{noise, random_tensor};
+use crate::backend::Backend;
+use crate::ops::{LayerNorm, Logits, RmsNorm, Rope};
+use crate::prepared::PreparedStep;
+use crate::reduced::{BEST_LOGITS, Reduced};
+use crate::step::{PAGE_TOKENS, Step};
+use crate::tensor::Tensor;
+
+pub fn norm(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
+    let dims = [rng.usize(1..90), 2, rng.usize(2..300)];
+    RmsNorm::new(backend, noise(dims[2], rng), 1e-3)?.forward(&random_tensor(backend, &dims, rng)?)?.to_vec()
+}
+
+pub fn add_norm(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
+    let dims = [rng.usize(1..40), rng.usize(513..1500)];
+    let x = random_tensor(backend, &dims, rng)?;
+    let update = random_tensor(backend, &dims, rng)?;
+    let (sum, normed) = RmsNorm::new(backend, noise(dims[1], rng), 1e-3)?.add_norm(&x, &update)?;
+    sum.join_columns(&normed)?.to_vec()
+}
+
+pub fn layer_norm(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
+    let dims = [rng.usize(1..20), rng.usize(8..200)];
+    let norm = LayerNorm::new(backend, noise(dims[1], rng), noise(dims[1], rng), 1e-3)?;
+    norm.forward(&random_tensor(backend, &dims, rng)?)?.to_vec()
+}
+
+/// At positions as far as a context's, where an angle is many turns.
+pub fn rope(backend: &Backend, interleaved: bool, rng: &mut Rng) -> Result<Vec<f32>> {
+    let tokens = rng.usize(1..40);
+    let pairs = rng.usize(1..33);
+    let start = rng.usize(0..200_000);
+    let mut step = Step::default();
+    step.push(&vec![0; tokens], start, &vec![0; (start + tokens).div_ceil(PAGE_TOKENS)], 0);
+    let x = random_tensor(backend, &[tokens, 3, 2 * pairs + 8 * rng.usize(0..2)], rng)?;
+    let rope = Rope::new(backend, noise(pairs, rng), 1.1, interleaved)?;
+    rope.angles(&PreparedStep::new(backend, &step)?).rotate(&x)?.to_vec()
+}
+
+/// In steps of an eighth, so that the last places are tied.
+pub fn best_logits(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
+    const TEMPERATURES: [f32; 3] = [0.6, 1.0, 2.5];
+    let vocabulary = rng.usize(300..3000);
+    let values =
+        noise(TEMPERATURES.len() * vocabulary, rng).iter().map(|x| (32.0 * x).round() / 8.0).collect();
+    let mut step = Step::default();
+    step.push(&[0; TEMPERATURES.len()], 0, &[0], TEMPERATURES.len());
+    let step = PreparedStep::with_temperatures(backend, &step, &TEMPERATURES)?;
+    let logits = Logits::new(Tensor::from_rows(backend, values, vocabulary)?, &step)?;
+    let mut all = Vec::new();
+    for (row, temperature) in TEMPERATURES.into_iter().enumerate() {
+        let reduced = match logits.reduced(row) {
+            Some(reduced) => reduced.clone(),
+            None => Reduced::of(&logits.whole(row)?, BEST_LOGITS, temperature),
+        };
+        all.extend(reduced.best.iter().flat_map(|&(token, logit)| [(token % 10) as f32, logit]));
+        all.extend([reduced.rest, reduced.tempered_rest]);
+    }
+    Ok(all)
+}
+
+pub fn copies(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
+    let width = rng.usize(600..1500);
+    let x = random_tensor(backend, &[5, 2, width + 3], rng)?.narrow(2, 1, width)?.join_heads()?;
+    x.select_rows(&[4, 0, 3])?.join_columns(&x.narrow(0, 1, 3)?.narrow(1, 2, 9)?)?.to_vec()
+}

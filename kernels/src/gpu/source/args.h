@@ -1,0 +1,111 @@
+// The kernels' arguments, as `gpu/args.rs` has them. An address of zero stands for none.
+
+// f32 `[tokens, heads, _]`, with strides in values.
+struct Rows { Address start; uint token_stride; uint head_stride; };
+
+// Matrices one after another, in a `Format`.
+struct Weights { Address start; uint format; uint row_bytes; };
+
+// `[slots, heads, width]`; `gpu/kv.rs` has the formats.
+enum RowFormat { ROWS_F32, ROWS_F16, ROWS_Q8 };
+struct Cache { Address start; uint format; uint row_bytes; uint heads; uint width; };
+
+// A step starts with a `Token` for each token. `pages` is where its page table is, in words from that start.
+enum { PAGE_TOKENS = 64 };
+struct Token { uint position; uint slot; uint pages; };
+struct Span { uint first_token; uint tokens; };
+
+struct Route {
+  Address logits;   // [tokens, count]
+  Address bias;     // [count]
+  Address experts;  // [tokens, top_k], the choice. An index into it is a *pair*.
+  Address weights;  // [tokens, top_k]
+  uint tokens, count, top_k, is_softmax, normalizes;
+  float scale;
+};
+
+// The groups are the pairs in the order of their experts, and then an `ExpertTile` for each tile of them.
+struct ExpertTile { uint expert; uint first; uint count; };
+struct Grouping { Address experts; Address groups; uint pairs, count, tile, most_tiles; };
+
+// DENSE:       x is [tokens, heads, cols], and out [tokens, heads, rows], with a matrix for each head.
+// ROUTED_UP:   x is [tokens, cols], and out [pairs, rows].
+// ROUTED_DOWN: x is [pairs, cols]. Tiles give [pairs, rows], and the mat-vec their weighted sums, [tokens, rows].
+enum Mode { DENSE, ROUTED_UP, ROUTED_DOWN };
+// Whether x is rounded to eight bits, may be rounded to ten, or is kept whole.
+enum Precision { INTEGER, FLOAT, EXACT };
+enum { GATE, MAIN };
+
+struct Product {
+  Weights weights[2];  // With a GATE, the result is silu(GATE x) * (MAIN x).
+  Rows x;
+  Route route;
+  Address norm;    // [cols]: the weight of an RMS norm of x, for the mat-vec.
+  Address bias;    // [rows]
+  Address addend;  // Like out, for the mat-vec.
+  Address out;
+  Address groups;  // For routed tiles.
+  Address codebooks;
+  uint mode, precision, tokens, heads, rows, cols;
+  uint lanes, passes, window;  // See `matvec.h`.
+  uint first_expert, experts;  // Those that the weights hold. Tiles of the others are left alone.
+  float eps;
+};
+
+struct Norm {
+  Rows x, update;
+  Address weight, bias;
+  Address sum, out;  // [rows, width]: x plus update, and its norm.
+  uint rows, heads, width, threads_per_row, is_centred;
+  float eps;
+};
+
+// A row of `out` is one of `plain`, and then one of `x` with its first `pairs` pairs rotated.
+struct Rotate {
+  Rows plain, x;
+  Cache out;
+  Address frequencies, step;
+  uint rows, plain_width, pairs, is_interleaved, is_paged;
+  float magnitude;
+};
+
+// From [tokens, top_k, width] to [tokens, width].
+struct WeightedSum { Address x, weights, addend, out; uint top_k, width; };
+
+// Strides and lengths are in bytes, and even.
+struct Gather { Address from, indexes, to; uint from_stride, to_stride, rows, row_bytes; };
+
+enum JobKind { PRODUCT, NORM, ROTATE, ROUTE, WEIGHTED_SUM, GATHER };
+struct Job {
+  uint kind, blocks;
+  union { Product product; Norm norm; Rotate rotation; Route route; WeightedSum weighted_sum; Gather gather; };
+};
+struct Jobs { Job jobs[4]; };
+
+struct Attend {
+  Rows front, back;  // The two parts of the queries.
+  Cache keys, values;
+  Address step;
+  Address spans;      // With none, each token is a span.
+  Address selection;  // [tokens, selection_stride]: a count, and the positions that the token sees.
+  Address partial;    // [blocks, block_rows, splits, value_width + 2]
+  Address out;        // [tokens, heads, value_width]
+  uint heads, front_width, selection_stride, splits, value_width, block_rows;
+  float scale;
+  uint unused;
+};
+
+struct Index {
+  Rows queries, weights;
+  Cache keys;
+  Address step;
+  Address scores;  // [tokens from first_token on, stride]
+  uint first_token, heads, splits, stride;
+};
+
+// With a step, a row ends at its token's position. With temperatures it is a row of logits.
+struct Select {
+  Address values, step, temperatures;
+  Address out;  // For each row a count and the indexes; for logits, then their values and the two rests.
+  uint first_token, stride, top_k, out_stride;
+};

@@ -1,0 +1,41 @@
+// The indexer's score of each key for a token: the sum over its heads of `weight * relu(query . key)`.
+
+// A block does one split of one token's keys, `ROWS` heads at a time.
+template <class T, uint ROWS, uint KEYS> INLINE void score_keys(CONSTANT Index& args, Place place) {
+  const uint token = args.first_token + place.block / args.splits;
+  const KeyList list = keys_up_to(args.step, token);
+  const uint first_key = place.block % args.splits * split_length(list.count, args.splits);
+  const uint end_key = least(list.count, first_key + split_length(list.count, args.splits));
+  if (first_key >= end_key) return;
+
+  Workspace<T, ROWS, KEYS> space;
+  lay_out(space, args.keys.width, place);
+  DEVICE const float* weights = at<float>(row_address(args.weights, token, 0));
+  DEVICE float* scores = at<float>(args.scores) + place.block / args.splits * args.stride;
+  // A team of threads sums the heads of one key.
+  const uint team = THREADS / KEYS;
+  const uint key = place.index / team;
+  for (uint first_head = 0; first_head < args.heads; first_head += ROWS) {
+    const uint heads = least(ROWS, args.heads - first_head);
+    for (uint head = place.warp; head < round_up(heads, MATRIX_ROWS); head += WARPS) {
+      DEVICE const float* query = at<float>(row_address(args.queries, token, first_head + head));
+      for (uint col = place.lane; col < space.width; col += LANES) {
+        store_one(space.queries + head * space.stride + col, head < heads && col < args.keys.width ? query[col] : 0);
+      }
+    }
+    KEEP_ROLLED for (uint first = first_key; first < end_key; first += KEYS) {
+      load_cached<KEYS>(args.keys, 0, list, first, args.keys.width, space.keys, place);
+      finish_copies();
+      barrier();
+      multiply_keys(space, heads, place);
+      barrier();
+      float sum = 0;
+      for (uint head = place.index % team; head < heads; head += team) {
+        sum += weights[first_head + head] * larger(score_at(space, head, key), 0);
+      }
+      sum = lanes_sum(sum, team);
+      if (place.index % team != 0 || first + key >= end_key) continue;
+      scores[first + key] = first_head == 0 ? sum : scores[first + key] + sum;
+    }
+  }
+}

@@ -1,0 +1,53 @@
+// Every kernel, in the C++ that CUDA and Metal share. `gpu/driver.rs` names the entry points.
+//
+// Safety: a kernel reads and writes only what its arguments describe, and the code that launches it checks
+// those against the buffers. The emulator checks bounds, races and unwritten memory in every test.
+
+#include "args.h"
+#include "common.h"
+#include "formats.h"
+#include "inputs.h"
+#include "routing.h"
+#include "matvec.h"
+#include "tiles.h"
+#include "rows.h"
+#include "attention.h"
+#include "indexer.h"
+#include "select.h"
+
+// The job that this block works on. Its `block` is then counted from that job's first.
+INLINE uint find_job(CONSTANT Jobs& launch, THREAD Place& place) {
+  uint job = 0;
+  while (place.block >= launch.jobs[job].blocks) place.block -= launch.jobs[job++].blocks;
+  return job;
+}
+
+template <uint TOKENS> INLINE void run_job(CONSTANT Jobs& launch, Place place) {
+  CONSTANT Job& job = launch.jobs[find_job(launch, place)];
+  switch (job.kind) {
+    case PRODUCT: return matvec<TOKENS>(job.product, place);
+    case NORM: return normalize_rows(job.norm, place);
+    case ROTATE: return rotate_rows(job.rotation, place);
+    case ROUTE: return route_tokens(job.route, place);
+    case WEIGHTED_SUM: return weighted_sum(job.weighted_sum, place);
+    case GATHER: return gather_rows(job.gather, place);
+  }
+}
+
+template <uint TOKENS> INLINE void run_tile(CONSTANT Jobs& launch, Place place) {
+  CONSTANT Job& job = launch.jobs[find_job(launch, place)];
+  multiply_tile<TOKENS>(job.product, place);
+}
+
+KERNEL(jobs_of_one_token, Jobs, run_job<1>, 3)
+KERNEL(jobs_of_few_tokens, Jobs, run_job<FEW_TOKENS>, 2)
+KERNEL(small_tiles, Jobs, run_tile<32>, 2)
+KERNEL(large_tiles, Jobs, run_tile<64>, 2)
+KERNEL(group_by_expert, Grouping, group_pairs, 1)
+KERNEL(attend_narrow, Attend, (attend<half, NARROW_ROWS, NARROW_KEYS, 128>), 1)
+KERNEL(attend_wide, Attend, (attend<half, WIDE_ROWS, WIDE_KEYS, 512>), 1)
+KERNEL(attend_exact, Attend, (attend<float, EXACT_ROWS, EXACT_KEYS, 512>), 1)
+KERNEL(merge_splits, Attend, merge_row, 1)
+KERNEL(index_scores, Index, (score_keys<half, WIDE_ROWS, WIDE_KEYS>), 2)
+KERNEL(index_scores_exact, Index, (score_keys<float, EXACT_ROWS, EXACT_KEYS>), 2)
+KERNEL(select_best, Select, select_highest, 1)

@@ -1,0 +1,113 @@
+//! A step's positions, slots, spans and page tables, in one upload.
+//!
+//! The words are a `Token` for each token, a `Span` for each span, a temperature for each output, and
+//! the page tables (`source/args.h`). Only the tables' length depends on the depth of the contexts.
+
+use std::ops::Range;
+
+use candle_core::{Result, bail};
+
+use super::driver::Address;
+use super::queue::{Buffer, Gpu};
+use crate::step::{PAGE_TOKENS, Span, Step};
+
+const TOKEN_WORDS: usize = 3;
+const SPAN_WORDS: usize = 2;
+/// Page tables have room for this many pages at least, so that a growing context keeps its buffer and graph.
+const LEAST_PAGES: usize = 1 << 14;
+/// A span of at most this many tokens is a decode, perhaps with drafts.
+const SHORT_SPAN: usize = 8;
+
+pub struct DeviceStep {
+    words: Buffer,
+    tokens: usize,
+    /// The tokens of each span: the short spans first, and then the long ones.
+    span_lengths: Vec<usize>,
+    temperatures: usize,
+    /// One more than the highest page that the step uses.
+    pages: usize,
+    longest_context: usize,
+}
+
+impl DeviceStep {
+    pub fn new(gpu: &Gpu, step: &Step, temperatures: &[f32]) -> Result<Self> {
+        let tokens = step.tokens().len();
+        let tables_start = tokens * TOKEN_WORDS + step.spans().len() * SPAN_WORDS + temperatures.len();
+        let mut words = Vec::new();
+        let mut tables = Vec::new();
+        for span in step.spans() {
+            for position in span.start..span.end() {
+                words.extend([position, span.slot(position), tables_start + tables.len()]);
+            }
+            tables.extend(
+                (0..span.end()).step_by(PAGE_TOKENS).map(|position| span.slot(position) / PAGE_TOKENS),
+            );
+        }
+        let mut spans: Vec<&Span> = step.spans().iter().collect();
+        spans.sort_by_key(|span| span.rows.len() > SHORT_SPAN);
+        words.extend(spans.iter().flat_map(|span| [span.rows.start, span.rows.len()]));
+        words.extend(temperatures.iter().map(|temperature| temperature.to_bits() as usize));
+        words.extend(&tables);
+
+        let buffer = gpu.scratch::<u32>(tables_start + tables.len().max(LEAST_PAGES))?;
+        buffer.write(0, &words.into_iter().map(|word| word as u32).collect::<Vec<_>>())?;
+        Ok(Self {
+            words: buffer,
+            tokens,
+            span_lengths: spans.iter().map(|span| span.rows.len()).collect(),
+            temperatures: temperatures.len(),
+            pages: tables.iter().max().map_or(0, |page| page + 1),
+            longest_context: spans.iter().map(|span| span.end()).max().unwrap_or(0),
+        })
+    }
+
+    pub fn gpu(&self) -> &Gpu {
+        self.words.gpu()
+    }
+
+    pub fn has_temperatures(&self) -> bool {
+        self.temperatures > 0
+    }
+
+    /// Their address, if there is one for each of `outputs`.
+    pub(super) fn temperatures(&self, outputs: usize) -> Result<Address> {
+        if outputs != self.temperatures {
+            bail!("a step has {} temperatures for {outputs} outputs", self.temperatures);
+        }
+        Ok(self.span_address(self.span_lengths.len()))
+    }
+
+    pub(super) fn buffer(&self) -> &Buffer {
+        &self.words
+    }
+
+    pub(super) fn longest_context(&self) -> usize {
+        self.longest_context
+    }
+
+    pub(super) fn address(&self) -> Address {
+        self.words.address()
+    }
+
+    pub(super) fn tokens(&self) -> usize {
+        self.tokens
+    }
+
+    pub(super) fn pages(&self) -> usize {
+        self.pages
+    }
+
+    /// The short spans and the long ones, each as its address and its spans' lengths. Attention splits the two
+    /// apart, or a decode deep in its context would hold up the prefill beside it.
+    pub(super) fn span_groups(&self) -> impl Iterator<Item = (Address, &[usize])> {
+        let short = self.span_lengths.partition_point(|&len| len <= SHORT_SPAN);
+        let groups: [Range<usize>; 2] = [0..short, short..self.span_lengths.len()];
+        let groups = groups.into_iter().filter(|spans| !spans.is_empty());
+        groups.map(|spans| (self.span_address(spans.start), &self.span_lengths[spans]))
+    }
+
+    fn span_address(&self, span: usize) -> Address {
+        let word = self.tokens * TOKEN_WORDS + span * SPAN_WORDS;
+        self.address() + (word * size_of::<u32>()) as u64
+    }
+}
