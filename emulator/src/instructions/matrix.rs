@@ -1,0 +1,212 @@
+//! The tensor-core instructions: `mma`, and the loads that feed it.
+//!
+//! A register of a matrix is a tile of 8 rows by 4 words, with lane `l` holding word `l % 4` of row `l / 4`.
+//! The tiles of A go down and then across; those of B, whose rows are the product's columns, go across.
+
+use super::Statement;
+use super::convert::TF32_BITS;
+use super::statement::parse_space;
+use crate::fault::{Fault, Result};
+use crate::machine::Flow;
+use crate::machine::action::{Action, action};
+use crate::machine::lanes::{ALL, Lanes, per_lane};
+use crate::machine::registers::{Register, Registers};
+use crate::memory::{Read, Space};
+use crate::number::{Type, from_bf16, from_f16, to_f16};
+use crate::ptx::Operand;
+
+pub fn decode(s: &Statement) -> Option<Flow> {
+    let action = match s.opcode {
+        ["ldmatrix", ..] => load(s),
+        ["movmatrix", "sync", "aligned", "m8n8", "trans", "b16"] => {
+            let target = s.target(0)?;
+            let [source] = s.inputs()?;
+            Some(action!(|warp, _, mask| {
+                require_whole_warp(mask)?;
+                warp.registers.set(target, ALL, transpose(warp.registers.get(source)));
+                Ok(())
+            }))
+        }
+        ["mma", "sync", "aligned", shape, "row", "col", types @ ..] => multiply(s, shape, types),
+        _ => None,
+    };
+    Some(Flow::Collective { members: s.slots.source(&Operand::Literal(ALL.into()))?, action: action? })
+}
+
+#[inline(always)]
+fn require_whole_warp(mask: u32) -> Result {
+    if mask == ALL {
+        Ok(())
+    } else {
+        Err(Fault::new("divergent warp: a matrix instruction needs all 32 lanes"))
+    }
+}
+
+/// Lanes `8 * i..8 * i + 8` name the rows of tile `i`.
+fn load(s: &Statement) -> Option<Action> {
+    let is_known = |word: &str| matches!(word, "sync" | "aligned" | "m8n8" | "x1" | "x2" | "x4" | "trans");
+    s.allow(|word| is_known(word) || parse_space(word) == Some(Space::Shared))?;
+    let targets = s.targets(0).filter(|targets| matches!(targets.len(), 1 | 2 | 4))?;
+    let address = s.address(1, Space::Shared)?;
+    let transposed = s.has("trans");
+    let row_lanes = ALL >> (32 - 8 * targets.len());
+    let site = s.site;
+    Some(action!(|warp, memory, mask| {
+        require_whole_warp(mask)?;
+        let actor = memory.clock.actor(warp.index, site);
+        let rows = memory.load::<16>(&address.resolve(&warp.registers), row_lanes, &actor, Read::Plain)?;
+        let (words, _) = rows.as_flattened().as_chunks::<4>();
+        let (tiles, _) = words.as_chunks::<32>();
+        for (target, tile) in targets.iter().zip(tiles) {
+            let tile = per_lane!(|lane| u32::from_le_bytes(tile[lane]));
+            warp.registers.set(*target, ALL, if transposed { transpose(&tile) } else { tile });
+        }
+        Ok(())
+    }))
+}
+
+/// Transposes a tile of 8 by 8 halves.
+#[inline(always)]
+fn transpose(tile: &Lanes) -> Lanes {
+    // A lane's two halves come from the same word of two neighbouring rows.
+    let upper = per_lane!(|lane| tile[lane % 4 * 8 + lane / 8]);
+    let lower = per_lane!(|lane| tile[lane % 4 * 8 + lane / 8 + 4]);
+    let shifts = per_lane!(|lane| lane as u32 / 4 % 2 * 16);
+    per_lane!(|lane| upper[lane] >> shifts[lane] & 0xffff | lower[lane] >> shifts[lane] << 16)
+}
+
+fn multiply(s: &Statement, shape: &str, types: &[&str]) -> Option<Action> {
+    let factors = Factors { a: s.sources(1)?, b: s.sources(2)? };
+    let targets = s.targets(0)?;
+    let addends = s.sources(3)?;
+    let depth: usize = shape.strip_prefix("m16n8k")?.parse().ok()?;
+    let (packed, accumulators) = match types {
+        ["f32", "tf32", "tf32", "f32"] => (1, 4),
+        ["f32", "f16", "f16", "f32"] | ["f32", "bf16", "bf16", "f32"] => (2, 4),
+        ["f16", "f16", "f16", "f16"] => (2, 2),
+        ["s32", "s8" | "u8", "s8" | "u8", "s32"] => (4, 4),
+        _ => return None,
+    };
+    let tiles = depth / (4 * packed);
+    let counts = [targets.len(), factors.a.len(), factors.b.len(), addends.len()];
+    if !matches!(tiles, 1 | 2) || counts != [accumulators, 2 * tiles, tiles, accumulators] {
+        return None;
+    }
+
+    // `$a` and `$b` give an item of a word, and `$add` gives a result from an addend and two neighbouring sums.
+    macro_rules! product {
+        ($packed:literal, |$word:ident, $item:ident| $a:expr, $b:expr, |$c:ident, $sums:ident, $i:ident, $lane:ident| $add:expr) => {
+            action!(|warp, _, mask| {
+                require_whole_warp(mask)?;
+                let $sums = factors.product::<$packed>(
+                    &warp.registers,
+                    #[inline(always)]
+                    |$word: u32, $item: usize| $a,
+                    #[inline(always)]
+                    |$word: u32, $item: usize| $b,
+                );
+                let mut results = [[0; 32]; 4];
+                for ($i, (result, addend)) in results.iter_mut().zip(&addends).enumerate() {
+                    let addend = warp.registers.get(*addend);
+                    *result = per_lane!(|$lane| {
+                        let $c = addend[$lane];
+                        $add
+                    });
+                }
+                for (target, result) in targets.iter().zip(results) {
+                    warp.registers.set(*target, ALL, result);
+                }
+                Ok(())
+            })
+        };
+    }
+    macro_rules! float_product {
+        ($packed:literal, |$word:ident, $item:ident| $value:expr) => {
+            product!($packed, |$word, $item| $value, $value, |c, sums, i, lane| {
+                (f32::from_bits(c) + sums[i][lane]).to_bits()
+            })
+        };
+    }
+    Some(match types {
+        ["f32", "tf32", ..] => float_product!(1, |word, _item| f32::from_bits(word & TF32_BITS)),
+        ["f32", "f16", ..] => float_product!(2, |word, item| from_f16(word >> (16 * item))),
+        ["f32", ..] => float_product!(2, |word, item| from_bf16(word >> (16 * item))),
+        ["f16", ..] => product!(
+            2,
+            |word, item| from_f16(word >> (16 * item)),
+            from_f16(word >> (16 * item)),
+            |c, sums, i, lane| {
+                to_f16(from_f16(c) + sums[2 * i % 4][lane])
+                    | to_f16(from_f16(c >> 16) + sums[(2 * i + 1) % 4][lane]) << 16
+            }
+        ),
+        _ => {
+            let a_byte = Type::parse(types[1])?.width();
+            let b_byte = Type::parse(types[2])?.width();
+            product!(
+                4,
+                |word, item| a_byte.extend(word >> (8 * item)) as i32 as f32,
+                b_byte.extend(word >> (8 * item)) as i32 as f32,
+                |c, sums, i, lane| c.wrapping_add(whole_number(sums[i][lane]))
+            )
+        }
+    })
+}
+
+/// The integer that a float holds exactly, if it is under 2^22 in size. A sum of 32 products of bytes is.
+#[inline(always)]
+fn whole_number(x: f32) -> u32 {
+    const BIAS: f32 = (3 << 22) as f32;
+    (x + BIAS).to_bits().wrapping_sub(BIAS.to_bits())
+}
+
+struct Factors {
+    a: Vec<Register>,
+    b: Vec<Register>,
+}
+
+impl Factors {
+    /// A times B, laid out as the four accumulators are. A word holds `PACKED` items.
+    #[inline(always)]
+    fn product<const PACKED: usize>(
+        &self,
+        registers: &Registers,
+        a_item: impl Fn(u32, usize) -> f32,
+        b_item: impl Fn(u32, usize) -> f32,
+    ) -> [Lanes<f32>; 4] {
+        let mut columns = [[0.0f32; 16]; 8];
+        for (a, b) in self.a.as_chunks::<2>().0.iter().zip(&self.b) {
+            let top = registers.get(a[0]);
+            let bottom = registers.get(a[1]);
+            let b = registers.get(*b);
+            // With A's columns in vectors, each step of the sum is one multiply-add for a column of the product.
+            let mut a_words = [[0; 16]; 4];
+            for row in 0..8 {
+                for word in 0..4 {
+                    a_words[word][row] = top[4 * row + word];
+                    a_words[word][8 + row] = bottom[4 * row + word];
+                }
+            }
+            for item in 0..PACKED {
+                let mut a_columns = [[0.0; 16]; 4];
+                for (value, word) in a_columns.as_flattened_mut().iter_mut().zip(a_words.as_flattened()) {
+                    *value = a_item(*word, item);
+                }
+                let b_values = per_lane!(|lane| b_item(b[lane], item));
+                for (word, a_column) in a_columns.iter().enumerate() {
+                    for (index, column) in columns.iter_mut().enumerate() {
+                        for (sum, a) in column.iter_mut().zip(a_column) {
+                            *sum = a.mul_add(b_values[4 * index + word], *sum);
+                        }
+                    }
+                }
+            }
+        }
+        [
+            per_lane!(|lane| columns[lane % 4 * 2][lane / 4]),
+            per_lane!(|lane| columns[lane % 4 * 2 + 1][lane / 4]),
+            per_lane!(|lane| columns[lane % 4 * 2][lane / 4 + 8]),
+            per_lane!(|lane| columns[lane % 4 * 2 + 1][lane / 4 + 8]),
+        ]
+    }
+}

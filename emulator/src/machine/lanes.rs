@@ -1,0 +1,67 @@
+//! Values for the 32 lanes of a warp, and sets of lanes as bit masks.
+//!
+//! These are plain loops that are always inlined, so the compiler vectorises them for whichever instruction
+//! set their caller is built for.
+
+use std::iter;
+
+pub type Lanes<T = u32> = [T; 32];
+
+pub const ALL: u32 = u32::MAX;
+
+/// A value for each lane: `per_lane!(|lane| a[lane] + b[lane])`.
+macro_rules! per_lane {
+    (|$lane:ident| $value:expr) => {{
+        let mut values = [Default::default(); 32];
+        #[allow(clippy::needless_range_loop)]
+        for $lane in 0..32 {
+            values[$lane] = $value;
+        }
+        values
+    }};
+}
+pub(crate) use per_lane;
+
+/// The set of lanes for which a condition holds: `ballot!(|lane| a[lane] < b[lane])`.
+macro_rules! ballot {
+    (|$lane:ident| $holds:expr) => {{
+        let mut mask = 0u32;
+        #[allow(clippy::needless_range_loop)]
+        for $lane in 0..32 {
+            mask |= if $holds { $crate::machine::lanes::BITS[$lane] } else { 0 };
+        }
+        mask
+    }};
+}
+pub(crate) use ballot;
+
+/// Each lane's bit in a mask.
+pub const BITS: Lanes = {
+    let mut bits = [0; 32];
+    let mut lane = 0;
+    while lane < 32 {
+        bits[lane] = 1 << lane;
+        lane += 1;
+    }
+    bits
+};
+
+#[inline(always)]
+pub fn holds(mask: u32, lane: usize) -> bool {
+    mask & BITS[lane] != 0
+}
+
+/// The lowest lane of a mask that is not empty.
+#[inline(always)]
+pub fn first(mask: u32) -> usize {
+    mask.trailing_zeros() as usize % 32
+}
+
+#[inline(always)]
+pub fn each(mut mask: u32) -> impl Iterator<Item = usize> {
+    iter::from_fn(move || {
+        let lane = (mask != 0).then(|| first(mask));
+        mask &= mask.wrapping_sub(1);
+        lane
+    })
+}

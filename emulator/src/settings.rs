@@ -1,0 +1,64 @@
+//! The emulator's settings, which the README lists.
+
+use std::env;
+use std::path::PathBuf;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// The file that gets a JSON line for each event.
+    pub report: Option<PathBuf>,
+    /// The file that gets a line for each barrier that ran.
+    pub barriers: Option<PathBuf>,
+    /// The `file:line` of the barriers to treat as absent.
+    pub skip_barrier: Option<String>,
+    /// Each card's memory, in bytes.
+    pub memory: usize,
+    pub devices: usize,
+    pub multiprocessors: usize,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            report: None,
+            barriers: None,
+            skip_barrier: None,
+            memory: 24 << 30,
+            devices: 1,
+            multiprocessors: 4,
+        }
+    }
+}
+
+impl Settings {
+    pub fn from_environment() -> Result<Self, String> {
+        let defaults = Self::default();
+        Ok(Self {
+            report: text("EMULATOR_REPORT").map(PathBuf::from),
+            barriers: text("EMULATOR_BARRIERS").map(PathBuf::from),
+            skip_barrier: place("EMULATOR_SKIP_BARRIER")?,
+            memory: number("EMULATOR_MEMORY", defaults.memory)?,
+            devices: number("EMULATOR_DEVICES", defaults.devices)?,
+            multiprocessors: number("EMULATOR_MULTIPROCESSORS", defaults.multiprocessors)?,
+        })
+    }
+}
+
+fn text(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn number(name: &str, default: usize) -> Result<usize, String> {
+    match text(name) {
+        Some(value) => value.parse().map_err(|_| format!("{name} is `{value}`; set it to a whole number")),
+        None => Ok(default),
+    }
+}
+
+fn place(name: &str) -> Result<Option<String>, String> {
+    let Some(value) = text(name) else { return Ok(None) };
+    match value.rsplit_once(':') {
+        Some((_, line)) if line.parse::<u32>().is_ok() => Ok(Some(value)),
+        _ => Err(format!("{name} is `{value}`; set it to a place such as `attention.cu:120`")),
+    }
+}
