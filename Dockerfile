@@ -1,13 +1,12 @@
-# ruminate for CUDA. docs/devices.md has the commands.
+# ruminate for CUDA. The kernels are PTX, so one image serves every card since Ampere. docs/devices.md has the commands.
 FROM nvidia/cuda:13.0.0-devel-ubuntu24.04 AS build
 RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates rustup && rustup default stable
-# No GPU is visible during a build, so the card's compute capability is named here.
-ARG CUDA_COMPUTE_CAP=90
 WORKDIR /src
 COPY . .
 RUN cargo build --release --locked --features cuda
 
-FROM nvidia/cuda:13.0.0-runtime-ubuntu24.04
+# Of CUDA it needs only the driver, which the container runtime brings.
+FROM nvidia/cuda:13.0.0-base-ubuntu24.04
 RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates && rm -rf /var/lib/apt/lists/*
 COPY --from=build /src/target/release/ruminate /usr/local/bin/
 # A published port reaches the container from outside its loopback.

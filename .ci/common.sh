@@ -15,9 +15,13 @@ apt_install() {
 # Puts a CUDA toolkit on the path; no GPU or driver is needed to build with it.
 use_cuda_toolkit() {
   if [ ! -x "$tools/cuda/bin/nvcc" ]; then
-    micromamba create -q -y -p "$tools/cuda" -c conda-forge cuda-version=13.0 cuda-nvcc \
-      cuda-cudart-dev cuda-driver-dev cuda-nvrtc-dev libcublas-dev libcurand-dev
+    micromamba create -q -y -p "$tools/cuda" -c conda-forge cuda-version=13.0 cuda-nvcc cuda-cudart-dev >&2
   fi
-  export PATH=$PATH:$tools/cuda/bin CUDA_HOME=$tools/cuda/targets/x86_64-linux
-  export NVCC_CCBIN=/usr/bin/g++ CUDA_COMPUTE_CAP=${CUDA_COMPUTE_CAP:-90}
+  export PATH=$PATH:$tools/cuda/bin NVCC_CCBIN=/usr/bin/g++
+}
+
+# The clang that compiles Metal source to PTX.
+use_clang() {
+  [ -x "$tools/clang/bin/clang" ] || micromamba create -q -y -p "$tools/clang" -c conda-forge clang=20 >&2
+  export PATH=$tools/clang/bin:$PATH
 }

@@ -47,7 +47,7 @@ main() {
   tar -xzf "$work/$name.tar.gz" -C "$work"
   mkdir -p "$folder"
   install -m 755 "$work/$name/ruminate" "$folder/ruminate"
-  "$folder/ruminate" --version || fail "it does not start here; it needs glibc 2.35, and with --cuda the CUDA 13 libraries"
+  "$folder/ruminate" --version || fail "it does not start here; it needs glibc 2.35"
   case :$PATH: in
     *:"$folder":*) echo "Installed. Try: ruminate serve" ;;
     *) echo "Installed in $folder, which is not on your PATH. Add it, and try: ruminate serve" ;;

@@ -8,10 +8,8 @@ pub const BEST_LOGITS: usize = 256;
 pub struct Reduced {
     /// Tokens and their logits, in the order of the tokens. Of equal logits, the first are kept.
     pub best: Vec<(u32, f32)>,
-    /// The sum of `exp(logit - highest)` over the others. It is NaN if any of them is.
+    /// The sum of `exp((logit - highest) / temperature)` over the others. It is NaN if any of them is.
     pub rest: f32,
-    /// The same with the exponents divided by the row's temperature.
-    pub tempered_rest: f32,
 }
 
 impl Reduced {
@@ -21,9 +19,8 @@ impl Reduced {
         best.sort_by(|a, b| b.1.total_cmp(&a.1));
         let highest = best[0].1;
         let others = best.split_off(count.min(logits.len()));
-        let weigh =
-            |temperature: f32| others.iter().map(|(_, logit)| ((logit - highest) / temperature).exp()).sum();
+        let rest = others.iter().map(|(_, logit)| ((logit - highest) / temperature).exp()).sum();
         best.sort_by_key(|&(token, _)| token);
-        Self { best, rest: weigh(1.0), tempered_rest: weigh(temperature) }
+        Self { best, rest }
     }
 }

@@ -75,7 +75,7 @@ def running(command: list[str]) -> Iterator[Server]:
                 time.sleep(0.1)
             yield server
         finally:
-            process.kill()
+            process.terminate()
 
 
 @dataclass

@@ -51,15 +51,15 @@ pub fn best_logits(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
     let mut step = Step::default();
     step.push(&[0; TEMPERATURES.len()], 0, &[0], TEMPERATURES.len());
     let step = PreparedStep::with_temperatures(backend, &step, &TEMPERATURES)?;
-    let logits = Logits::new(Tensor::from_rows(backend, values, vocabulary)?, &step)?;
+    let rows = Logits::rows(&Tensor::from_rows(backend, values, vocabulary)?, &step)?;
     let mut all = Vec::new();
-    for (row, temperature) in TEMPERATURES.into_iter().enumerate() {
-        let reduced = match logits.reduced(row) {
+    for (mut row, temperature) in rows.into_iter().zip(TEMPERATURES) {
+        let reduced = match row.reduced() {
             Some(reduced) => reduced.clone(),
-            None => Reduced::of(&logits.whole(row)?, BEST_LOGITS, temperature),
+            None => Reduced::of(row.whole()?, BEST_LOGITS, temperature),
         };
         all.extend(reduced.best.iter().flat_map(|&(token, logit)| [(token % 10) as f32, logit]));
-        all.extend([reduced.rest, reduced.tempered_rest]);
+        all.push(reduced.rest);
     }
     Ok(all)
 }

@@ -10,7 +10,7 @@ use super::tensor::DeviceTensor;
 use crate::reduced::Reduced;
 
 /// Its `Tallies`.
-const SHARED_BYTES: usize = (THREADS + 6 * WARPS + 4) * size_of::<u32>();
+const SHARED_BYTES: usize = (THREADS + 5 * WARPS + 4) * size_of::<u32>();
 
 /// For each token, a count and then that many positions, in rising order.
 pub struct DeviceSelection {
@@ -84,7 +84,7 @@ pub fn best_logits(logits: &DeviceTensor, count: usize, step: &DeviceStep) -> Re
     let logits = logits.contiguous()?;
     let (rows, vocabulary) = logits.shape().dims2()?;
     let count = count.min(vocabulary);
-    let out_stride = 1 + 2 * count + 2;
+    let out_stride = 1 + 2 * count + 1;
     let out = logits.gpu().scratch::<u32>(rows * out_stride)?;
     let args = args::Select {
         values: logits.rows().address,
@@ -104,7 +104,6 @@ pub fn best_logits(logits: &DeviceTensor, count: usize, step: &DeviceStep) -> Re
         Reduced {
             best: tokens.iter().copied().zip(floats.iter().copied()).collect(),
             rest: floats[count],
-            tempered_rest: floats[count + 1],
         }
     });
     Ok(reduced.collect())

@@ -1,4 +1,4 @@
-//! A step's logits, of which a GPU sends the host only the best unless more are asked for.
+//! A row of logits, of which a GPU sends the host only the best unless more are asked for.
 
 use candle_core::Result;
 
@@ -7,29 +7,58 @@ use crate::prepared::PreparedStep;
 use crate::reduced::{BEST_LOGITS, Reduced};
 use crate::tensor::Tensor;
 
-/// `[outputs, vocabulary]`
 pub struct Logits {
-    all: Tensor,
-    reduced: Vec<Reduced>,
+    /// Empty while the row is on the device.
+    values: Vec<f32>,
+    on_device: Option<(Reduced, Tensor)>,
+}
+
+impl From<Vec<f32>> for Logits {
+    fn from(values: Vec<f32>) -> Self {
+        Self { values, on_device: None }
+    }
 }
 
 impl Logits {
-    /// Waits for the device. The rows are reduced if the step has their temperatures and they are on its GPU.
-    pub fn new(all: Tensor, step: &PreparedStep) -> Result<Self> {
+    /// The rows of `[outputs, vocabulary]`. They are reduced if they are on the step's GPU and it has their
+    /// temperatures.
+    pub fn rows(all: &Tensor, step: &PreparedStep) -> Result<Vec<Self>> {
+        let rows = 0..all.dim(0)?;
         match (all.as_device(), &step.device) {
-            (Some(rows), Some(step)) if step.has_temperatures() && rows.gpu() == step.gpu() => {
-                Ok(Self { reduced: best_logits(rows, BEST_LOGITS, step)?, all })
+            (Some(on_gpu), Some(step)) if step.has_temperatures() && on_gpu.gpu() == step.gpu() => {
+                let keep = |(row, reduced)| Ok(Self::with_reduced(reduced, all.narrow(0, row, 1)?));
+                rows.zip(best_logits(on_gpu, BEST_LOGITS, step)?).map(keep).collect()
             }
-            _ => Ok(Self { all: all.on_host()?.into(), reduced: Vec::new() }),
+            _ => {
+                let all = Tensor::from(all.on_host()?);
+                rows.map(|row| Ok(all.narrow(0, row, 1)?.to_vec()?.into())).collect()
+            }
         }
     }
 
-    /// `None` where the whole row is on the host already.
-    pub fn reduced(&self, row: usize) -> Option<&Reduced> {
-        self.reduced.get(row)
+    /// `row` is read only if the whole is asked for.
+    pub fn with_reduced(reduced: Reduced, row: Tensor) -> Self {
+        Self { values: Vec::new(), on_device: Some((reduced, row)) }
     }
 
-    pub fn whole(&self, row: usize) -> Result<Vec<f32>> {
-        self.all.narrow(0, row, 1)?.to_vec()
+    /// `None` once the whole row is on the host.
+    pub fn reduced(&self) -> Option<&Reduced> {
+        self.on_device.as_ref().map(|(reduced, _)| reduced)
+    }
+
+    pub fn whole(&mut self) -> Result<&mut [f32]> {
+        if let Some((_, row)) = &self.on_device {
+            self.values = row.to_vec()?;
+            self.on_device = None;
+        }
+        Ok(&mut self.values)
+    }
+
+    pub fn is_finite(&self) -> bool {
+        match self.reduced() {
+            Some(Reduced { best, rest }) => rest.is_finite() && best.iter().all(|(_, logit)| logit.is_finite()),
+            // No early exit, so that the check is vectorised.
+            None => self.values.iter().fold(true, |finite, logit| finite & logit.is_finite()),
+        }
     }
 }

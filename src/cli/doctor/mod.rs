@@ -26,6 +26,9 @@ pub struct Args {
     /// The context depths to time
     #[arg(long, value_name = "N,N", value_delimiter = ',', default_value = "0,8192")]
     depths: Vec<u32>,
+    /// Only check the ops whose names have this text, such as `attention` or `q4_k`
+    #[arg(long, value_name = "TEXT")]
+    only: Option<String>,
     #[command(flatten)]
     device: DeviceArgs,
 }
@@ -35,8 +38,11 @@ pub fn run(args: Args) -> Result<()> {
     let backend = options.backend()?;
     writeln!(stdout(), "{}\n", machine::describe(&backend))?;
 
-    let mut rows = ops(&backend);
-    rows.push(models::demo(&options));
+    let mut rows = ops(&backend, &args.only.clone().unwrap_or_default().to_lowercase());
+    ensure!(!rows.is_empty(), "no op's name has the text of `--only`; leave it out to see their names");
+    if args.only.is_none() {
+        rows.push(models::demo(&options));
+    }
     if let Some(folder) = &args.checkpoints {
         rows.extend(models::references(folder, &options)?);
     }
@@ -55,8 +61,9 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 /// For each op its worst case, and every case that fails.
-fn ops(backend: &Backend) -> Vec<Row> {
-    let cases = check::cases(backend, &Format::ALL);
+fn ops(backend: &Backend, only: &str) -> Vec<Row> {
+    let mut cases = check::cases(backend, &Format::ALL);
+    cases.retain(|case| case.to_string().to_lowercase().contains(only));
     let error = |row: &Row| row.verdict.error.clone().unwrap_or_default();
     let mut rows = Vec::new();
     for op in Op::ALL {

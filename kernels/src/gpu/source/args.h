@@ -106,6 +106,6 @@ struct Index {
 // With a step, a row ends at its token's position. With temperatures it is a row of logits.
 struct Select {
   Address values, step, temperatures;
-  Address out;  // For each row a count and the indexes; for logits, then their values and the two rests.
+  Address out;  // For each row a count and the indexes; for logits, then their values and what the rest weigh.
   uint first_token, stride, top_k, out_stride;
 };

@@ -28,7 +28,8 @@ typedef uint Counter;
 // Rows and keys in attention's tiles. `gpu/attention.rs` has the same.
 enum { NARROW_ROWS = 64, NARROW_KEYS = 64, WIDE_ROWS = 32, WIDE_KEYS = 32, EXACT_ROWS = 16, EXACT_KEYS = 16 };
 
-template <class T> INLINE T* at(Address address) { return static_cast<T*>(__cvta_global_to_generic(address)); }
+// A plain cast: with `__cvta_global_to_generic` here, nvcc 13.0 never finishes.
+template <class T> INLINE T* at(Address address) { return reinterpret_cast<T*>(address); }
 
 INLINE void barrier() { __syncthreads(); }
 INLINE void warp_barrier() { __syncwarp(); }

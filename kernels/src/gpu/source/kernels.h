@@ -39,7 +39,7 @@ template <uint TOKENS> INLINE void run_tile(CONSTANT Jobs& launch, Place place) 
   multiply_tile<TOKENS>(job.product, place);
 }
 
-KERNEL(jobs_of_one_token, Jobs, run_job<1>, 3)
+KERNEL(jobs_of_one_token, Jobs, run_job<1>, 2)
 KERNEL(jobs_of_few_tokens, Jobs, run_job<FEW_TOKENS>, 2)
 KERNEL(small_tiles, Jobs, run_tile<32>, 2)
 KERNEL(large_tiles, Jobs, run_tile<64>, 2)

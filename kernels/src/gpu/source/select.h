@@ -6,7 +6,7 @@ struct Tallies {
   uint above[WARPS];
   uint tied[WARPS];
   float highest[WARPS];
-  float rests[2][WARPS];
+  float rests[WARPS];
   uint threshold;
   uint ties;
 };
@@ -81,7 +81,6 @@ INLINE void select_highest(CONSTANT Select& args, Place place) {
   const float coldness = args.temperatures ? inverse(at<float>(args.temperatures)[place.block]) : 1;
   const uint earlier_lanes = (1u << place.lane) - 1;
   float rest = 0;
-  float tempered_rest = 0;
   for (uint i = first; i < end; i += LANES) {
     const float value = i < length ? values[i] : 0;
     const bool is_above = i < length && ordered(value) > threshold.key;
@@ -94,8 +93,7 @@ INLINE void select_highest(CONSTANT Select& args, Place place) {
       out[1 + rank] = i;
       if (args.temperatures) out[1 + wanted + rank] = bits_of(value);
     } else if (i < length && args.temperatures) {
-      rest += exponential(value - highest);
-      tempered_rest += exponential((value - highest) * coldness);
+      rest += exponential((value - highest) * coldness);
     }
     above += ones(lanes_above);
     tied += ones(lanes_tied);
@@ -105,9 +103,6 @@ INLINE void select_highest(CONSTANT Select& args, Place place) {
     for (uint i = 1 + wanted + place.index; i < args.out_stride; i += THREADS) out[i] = 0;
     return;
   }
-  rest = block_sum(rest, tallies->rests[0], place);
-  tempered_rest = block_sum(tempered_rest, tallies->rests[1], place);
-  if (place.index != 0) return;
-  out[1 + 2 * wanted] = bits_of(rest);
-  out[2 + 2 * wanted] = bits_of(tempered_rest);
+  rest = block_sum(rest, tallies->rests, place);
+  if (place.index == 0) out[1 + 2 * wanted] = bits_of(rest);
 }

@@ -1,0 +1,69 @@
+"""Runs the product on the device. These checks are the same on a real GPU and under the emulator."""
+
+import tempfile
+from dataclasses import replace
+
+from real_model.servers import Json, Server
+
+from .setup import CHECKPOINTS, Setup, require
+
+TURNS = ["Say tiger.", "Pick a secret number.", "Say apple.", "What was the secret?"]
+SMALL_CACHE = ("--cache-tokens", "2048")
+
+
+def ops_and_references(setup: Setup) -> str:
+    return setup.output("doctor", "--checkpoints", str(CHECKPOINTS))
+
+
+def other_precisions(setup: Setup) -> str:
+    exact = setup.output("doctor", "--dtype", "f32", "--only", "q6_k")
+    return exact + setup.output("doctor", "--kv-dtype", "q8", "--only", "attention")
+
+
+def reply(server: Server, messages: list[Json], turn: str) -> Json:
+    """Adds the turn and its answer to `messages`."""
+    messages.append({"role": "user", "content": turn})
+    body = {"messages": messages, "temperature": 0, "max_tokens": 40, "clear_thinking": False}
+    answer = server.post("/v1/chat/completions", body)
+    messages.append(answer["choices"][0]["message"])
+    server.rest()
+    return answer["usage"]
+
+
+def cached(usage: Json) -> int:
+    return usage["prompt_tokens_details"]["cached_tokens"]
+
+
+def chat(setup: Setup) -> str:
+    """A cache hit, and a restart that restores from disk. The answers must be the CPU's."""
+    messages: list[Json] = []
+    with tempfile.TemporaryDirectory() as folder:
+        with setup.serve("--cache-dir", folder, *SMALL_CACHE) as server:
+            usages = [reply(server, messages, turn) for turn in TURNS[:-1]]
+        with setup.serve("--cache-dir", folder, *SMALL_CACHE) as server:
+            usages.append(reply(server, messages, TURNS[-1]))
+    for earlier, later in zip(usages, usages[1:], strict=False):
+        require(cached(later) >= earlier["total_tokens"] - 1, f"a turn was computed again: {earlier}, then {later}")
+
+    expected: list[Json] = []
+    with replace(setup, device="cpu").serve(*SMALL_CACHE) as server:
+        for turn in TURNS:
+            reply(server, expected, turn)
+    require(messages == expected, f"the chat went\n{messages}\nand on the CPU\n{expected}")
+    return f"cached tokens in each turn: {[cached(usage) for usage in usages]}; the last came from disk"
+
+
+def host_experts(setup: Setup) -> str:
+    """The prompt is long enough to bring the experts to the device, and the reply is decoded with them on the host."""
+    body = {"prompt": list(range(100, 300)), "max_tokens": 4, "temperature": 0, "logprobs": 0, "echo": True}
+    flags = ("--model", str(CHECKPOINTS / "GLM-4.5-Air"), "--dtype", "f32", "--cpu-moe", *SMALL_CACHE)
+    logprobs = []
+    for device in (setup.device, "cpu"):
+        with replace(setup, device=device).serve(*flags) as server:
+            logprobs.append(server.post("/v1/completions", body)["choices"][0]["logprobs"]["token_logprobs"][1:])
+    worst = max(abs(ours - theirs) for ours, theirs in zip(*logprobs, strict=True))
+    require(worst < 2e-3, f"with --cpu-moe, a log-probability is {worst} from the CPU's")
+    return f"{len(logprobs[0])} log-probabilities, within {worst:.1e} of the CPU's"
+
+
+CHECKS = [ops_and_references, other_precisions, chat, host_experts]
