@@ -35,15 +35,16 @@ trait Described<T> {
 
 impl<T> Described<T> for std::result::Result<T, DriverError> {
     fn described(self) -> Result<T> {
-        self.map_err(|error| match error.0 {
+        let cause = |error: DriverError| match error.0 {
             sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
-                Error::msg("the card is out of memory; lower `--cache-tokens` or `--prefill-chunk`, or raise `--cpu-moe`")
+                "the card is out of memory; lower `--cache-tokens` or `--prefill-chunk`, or raise `--cpu-moe`".into()
             }
             sys::CUresult::CUDA_ERROR_UNSUPPORTED_PTX_VERSION => {
-                Error::msg("the driver is older than the CUDA toolkit of this build; update it, or build with its toolkit")
+                "the driver is older than this build's CUDA toolkit; update it, or build with an older one".into()
             }
-            code => Error::msg(format!("{code:?}")),
-        })
+            code => format!("{code:?}"),
+        };
+        self.map_err(|error| Error::Msg(cause(error)))
     }
 }
 

@@ -12,7 +12,8 @@ struct FloatInputs {
 struct IntegerInputs {
   uint4 codes[2];
   float scale;
-  float sums[3];
+  float sums[2];
+  float total;
 };
 
 // Four values from `col` on. Those past `cols` are zero.
@@ -41,9 +42,11 @@ INLINE void stage_quad(SHARED IntegerInputs* group, float4 x, uint quad, bool wa
   const float4 codes = make_float4(nearest(x.x * factor), nearest(x.y * factor), nearest(x.z * factor), nearest(x.w * factor));
   // A NaN has no code, but reaches the result through the sum.
   const float sum = scale * lanes_sum(sum_of(codes), QUADS / 2);
+  const float total = sum + exchange(sum, QUADS / 2);
   if (!wanted) return;
   reinterpret_cast<SHARED uint*>(group)[quad] =
       (int(codes.x) & 255) | (int(codes.y) & 255) << 8 | (int(codes.z) & 255) << 16 | uint(int(codes.w)) << 24;
   if (quad % 4 == 0) group->sums[quad / 4] = sum;
   if (quad == 0) group->scale = scale;
+  if (quad == 0) group->total = total;
 }

@@ -36,7 +36,7 @@ INLINE void add_group(const StagedRow<StagedGroup>* weights, const StagedRow<Int
           sum = fused(x.scale, w.x * first.values[i] + w.y * second.values[i], sum);
           sum = fused(w.z, x.sums[0], fused(w.w, x.sums[1], sum));
         } else {
-          sum = fused(x.scale, w.x * first.values[i], fused(w.z, x.sums[0] + x.sums[1], sum));
+          sum = fused(x.scale, w.x * first.values[i], fused(w.z, x.total, sum));
         }
       }
     }
