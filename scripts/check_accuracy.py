@@ -10,6 +10,7 @@ ruminate with the same weights expanded to f32 by llama.cpp. `real` compares a r
 import json
 import math
 import statistics
+import struct
 import subprocess
 import sys
 import tempfile
@@ -17,7 +18,11 @@ import urllib.request
 from pathlib import Path
 from typing import Any
 
+import gguf
+
 TYPES = "Q2_K Q3_K_M Q4_0 Q4_1 Q4_K_M Q5_0 Q5_1 Q5_K_M Q6_K Q8_0 IQ4_NL IQ4_XS MXFP4_MOE F16".split()
+# llama.cpp's mixes of these names hold other types, so these are forced on every matrix that can take them.
+LOW_BIT_TYPES = "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S TQ1_0 TQ2_0".split()
 EXACT = ("--dtype", "f32")
 SETTINGS = {"default": (), "--kv-dtype q8": ("--kv-dtype", "q8"), "--dtype f32": EXACT}
 
@@ -44,14 +49,32 @@ def compare(ours: list[float], reference: list[float]) -> str:
     return f"median {statistics.median(errors):.1e}, worst {max(errors):.1e}"
 
 
+def write_even_importance(model: Path, out: Path) -> None:
+    """The low-bit types cannot be made without an importance matrix. This one rates all columns alike."""
+    matrices = [tensor for tensor in gguf.GGUFReader(model).tensors if len(tensor.shape) > 1]
+    with out.open("wb") as file:
+        file.write(struct.pack("<i", len(matrices)))
+        for tensor in matrices:
+            name = tensor.name.encode()
+            count = int(tensor.n_elements // tensor.shape[1])
+            file.write(struct.pack(f"<i{len(name)}sii{count}f", len(name), name, 1, count, *[1.0] * count))
+
+
 def types(binary: str, quantize: str, folder: str) -> None:
     expected = json.loads(Path(folder, "expected.json").read_text())
     tokens = expected["prompt"] + expected["greedy"]
     with tempfile.TemporaryDirectory() as scratch:
         rounded, expanded = Path(scratch, "rounded.gguf"), Path(scratch, "expanded.gguf")
-        for kind in TYPES:
-            for source, target, to in [(Path(folder, "model.gguf"), rounded, kind), (rounded, expanded, "F32")]:
-                subprocess.run([quantize, "--allow-requantize", source, target, to], check=True, capture_output=True)
+        source, importance = Path(folder, "model.gguf"), Path(scratch, "importance.dat")
+        write_even_importance(source, importance)
+        for kind in TYPES + LOW_BIT_TYPES:
+            rounding = [source, rounded, kind]
+            if kind in LOW_BIT_TYPES:
+                rounding = ["--imatrix", importance, "--tensor-type", f"blk={kind}", source, rounded, "Q4_K_M"]
+            for arguments in [rounding, ["--allow-requantize", rounded, expanded, "F32"]]:
+                subprocess.run([quantize, *map(str, arguments)], check=True, capture_output=True)
+            if kind in LOW_BIT_TYPES:
+                assert kind in {tensor.tensor_type.name for tensor in gguf.GGUFReader(rounded).tensors}
             reference = score(binary, expanded, EXACT, tokens)
             results = (
                 f"{name}: {compare(score(binary, rounded, f, tokens), reference)}" for name, f in SETTINGS.items()

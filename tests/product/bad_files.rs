@@ -81,9 +81,9 @@ fn an_unknown_gguf_architecture_or_tensor_type() {
     let mut bytes = flash_gguf();
     let name = b"token_embd.weight";
     let after_name = bytes.windows(name.len()).position(|window| window == name).unwrap() + name.len();
-    // The type follows the count of dimensions, and two of them. 16 is IQ2_XXS.
-    bytes[after_name + 4 + 2 * 8] = 16;
-    assert_gguf_refused(bytes, &["IQ2_XXS", "token_embd.weight"]);
+    // The type follows the count of dimensions, and two of them. 40 is NVFP4.
+    bytes[after_name + 4 + 2 * 8] = 40;
+    assert_gguf_refused(bytes, &["NVFP4", "token_embd.weight"]);
 }
 
 #[test]

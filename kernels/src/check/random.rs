@@ -24,16 +24,25 @@ pub fn random_matrix(format: Format, rows: usize, cols: usize, rng: &mut Rng) ->
         let values: Vec<f32> = noise(rows * cols, rng).iter().map(|x| x * size).collect();
         return Matrix::from_values(format, cols, &values);
     }
-    // Any bits are valid codes, so only the leading scale of each block needs care.
+    // Any bits are valid codes, so only the scale of each block needs care.
     let mut bytes = vec![0; rows * format.row_bytes(cols)];
     rng.fill(&mut bytes);
     for block in bytes.chunks_mut(format.block_bytes()) {
         let size = size * (0.5 + rng.f32());
+        let scale = |typical_code: f32| half::f16::from_f32(size / typical_code).to_le_bytes();
         match format {
             Format::Fp8 => block[..4].copy_from_slice(&(size / 200.0).to_le_bytes()),
             Format::MXFP4 => block[0] = (128.0 + (size / 8.0).log2()) as u8,
-            Format::IQ4_XS => block[..2].copy_from_slice(&half::f16::from_f32(size / 2000.0).to_le_bytes()),
-            _ => block[..2].copy_from_slice(&half::f16::from_f32(size / 100.0).to_le_bytes()),
+            Format::IQ4_XS => block[..2].copy_from_slice(&scale(2000.0)),
+            Format::IQ1_S => block[..2].copy_from_slice(&scale(10.0)),
+            Format::IQ1_M => {
+                let bits = u16::from_le_bytes(scale(10.0));
+                for (nibble, byte) in block[49..].iter_mut().step_by(2).enumerate() {
+                    *byte = *byte & 15 | ((bits >> (4 * nibble)) as u8) << 4;
+                }
+            }
+            Format::TQ1_0 | Format::TQ2_0 => block[format.block_bytes() - 2..].copy_from_slice(&scale(1.5)),
+            _ => block[..2].copy_from_slice(&scale(100.0)),
         }
     }
     Matrix::new(format, rows, cols, bytes.into())

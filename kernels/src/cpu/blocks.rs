@@ -14,10 +14,9 @@ use crate::format::{FP4_DOUBLED, Format, IQ4_VALUES};
 
 /// One format's blocks.
 pub trait Quant {
-    const FORMAT: Format;
     /// The bytes of one row's block, and the groups in it.
-    const BYTES: usize = Self::FORMAT.block_bytes();
-    const GROUPS: usize = Self::FORMAT.block_len() / GROUP;
+    const BYTES: usize;
+    const GROUPS: usize;
     /// Bits in a code. Eight-bit codes are signed.
     const BITS: u32;
     /// Zero or a power of two.
@@ -68,7 +67,6 @@ impl<B: Quant> Unpacked<B> {
 }
 
 impl<B: Quant> Quant for Unpacked<B> {
-    const FORMAT: Format = B::FORMAT;
     const BYTES: usize = GROUP + 8 * B::PARTS;
     const GROUPS: usize = 1;
     const IS_COLD: bool = false;
@@ -101,7 +99,8 @@ macro_rules! block {
         pub struct $name;
 
         impl Quant for $name {
-            const FORMAT: Format = Format::$format;
+            const BYTES: usize = Format::$format.block_bytes();
+            const GROUPS: usize = Format::$format.block_len() / GROUP;
             $(const $constant: $type = $value;)+
 
             #[inline(always)]

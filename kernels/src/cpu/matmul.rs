@@ -10,8 +10,8 @@ use super::context::Cpu;
 use super::panels::{BAND, Panels};
 use super::pool::Disjoint;
 use super::simd::{Simd, with_simd};
-use super::tiles;
 use super::view::View;
+use super::{low_bit, tiles};
 
 type Products = Vec<[f32; BAND]>;
 
@@ -132,7 +132,8 @@ impl Cpu {
     ) {
         assert_eq!(x.floats.cols, stack.cols, "the input is as wide as the weights");
         out.resize(out.len().max(rows.len()), [0.0; BAND]);
-        stack.with_band(matrix, band, |band| tiles::multiply(self.isa, stack.format, band, x, rows, out));
+        let multiply = if stack.format.is_low_bit() { low_bit::multiply } else { tiles::multiply };
+        stack.with_band(matrix, band, |band| multiply(self.isa, stack.format, band, x, rows, out));
     }
 }
 

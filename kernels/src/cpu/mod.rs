@@ -11,6 +11,7 @@ mod attention;
 mod blocks;
 mod context;
 mod floats;
+mod low_bit;
 mod matmul;
 mod panels;
 mod pool;

@@ -33,6 +33,7 @@ pub fn multiply(
         ($($format:ident => $tile:ty,)*) => {
             match format {
                 $(Format::$format => with_simd!(isa, s => tiled::<_, $tile>(s, band, x, tokens, out)),)*
+                _ => unreachable!("{format} is a low-bit format"),
             }
         };
     }
@@ -57,7 +58,7 @@ pub fn multiply(
     }
 }
 
-trait Tile {
+pub trait Tile {
     /// Whether each product waits for the last, so that a lone token needs two panels to keep busy.
     const HAS_ONE_CHAIN: bool = false;
 
@@ -83,7 +84,7 @@ trait Tile {
 }
 
 #[inline(always)]
-fn tiled<S: Simd, K: Tile>(s: S, band: &[u8], x: &Activations, all: &[u32], all_out: &mut [[f32; BAND]]) {
+pub fn tiled<S: Simd, K: Tile>(s: S, band: &[u8], x: &Activations, all: &[u32], all_out: &mut [[f32; BAND]]) {
     let mut done = 0;
     while done < all.len() {
         let tokens = &all[done..];
@@ -160,7 +161,7 @@ impl<F: Float> Tile for FloatTile<F> {
     }
 }
 
-struct IntegerTile<B>(PhantomData<B>);
+pub struct IntegerTile<B>(PhantomData<B>);
 
 impl<B: Quant> Tile for IntegerTile<B> {
     #[inline(always)]
@@ -171,6 +172,9 @@ impl<B: Quant> Tile for IntegerTile<B> {
         tokens: &[u32],
         out: &mut [[f32; BAND]],
     ) -> usize {
+        if !B::IS_COLD {
+            return 0; // It is unpacked already.
+        }
         thread_local!(static SCRATCH: RefCell<Vec<Vector>> = RefCell::default());
         let mut scratch = SCRATCH.take();
         let len = 2 * x.floats.cols / GROUP * Unpacked::<B>::BYTES / 4;
@@ -237,7 +241,7 @@ impl<B: Quant> Tile for IntegerTile<B> {
 
 /// Adds the columns of a group that share one weight scale.
 #[inline(always)]
-fn add_part<S: Simd, B: Quant, const P: usize, const T: usize, const PART: usize>(
+pub fn add_part<S: Simd, B: Quant, const P: usize, const T: usize, const PART: usize>(
     fields: [Fields<S>; P],
     group: usize,
     x: [&Group; T],

@@ -82,6 +82,28 @@ impl Simd for Avx512 {
         unsafe { [_mm512_shuffle_epi8(cast([table; 4]), bytes)] }
     }
 
+    /// A permute searches 64 entries, and the higher bits choose among the results. That beats a gather.
+    #[inline(always)]
+    fn look_up_shorts<const LEN: usize>(self, table: &[u16; LEN], [halves]: Self::Ints) -> Self::Ints {
+        let mut found = [halves; 32];
+        for (found, entries) in found.iter_mut().zip(table.as_chunks::<64>().0) {
+            let [low, high]: [__m512i; 2] = cast(*entries);
+            // SAFETY: `self` proves that the CPU has AVX-512BW.
+            *found = unsafe { _mm512_permutex2var_epi16(low, halves, high) };
+        }
+        macro_rules! unrolled {
+            ($($bit:literal)*) => {$(for pair in 0..LEN >> ($bit + 1) {
+                // SAFETY: as above.
+                found[pair] = unsafe {
+                    let is_set = _mm512_test_epi16_mask(halves, _mm512_set1_epi16(1 << $bit));
+                    _mm512_mask_blend_epi16(is_set, found[2 * pair], found[2 * pair + 1])
+                };
+            })*};
+        }
+        unrolled!(6 7 8 9 10);
+        [found[0]]
+    }
+
     #[inline(always)]
     fn prefetch(self, address: *const u8) {
         // SAFETY: a prefetch never faults.

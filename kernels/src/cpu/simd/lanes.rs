@@ -49,6 +49,16 @@ pub trait Simd: Copy + Send + Sync {
     fn shr(self, a: Self::Ints, bits: u32) -> Self::Ints;
     /// Replaces each byte, which must be below 16, by that entry of the table.
     fn look_up(self, table: [i8; 16], bytes: Self::Ints) -> Self::Ints;
+    /// Replaces each 16-bit half by that entry of the table, whose length is a power of two from 64 to 2,048.
+    /// Higher bits of an index are ignored.
+    #[inline(always)]
+    fn look_up_shorts<const LEN: usize>(self, table: &[u16; LEN], halves: Self::Ints) -> Self::Ints {
+        let mut halves: [u16; 2 * LANES] = cast(halves);
+        for half in &mut halves {
+            *half = table[usize::from(*half) % LEN];
+        }
+        cast(halves)
+    }
 
     /// Adds each lane's four codes, all below 128, times the four signed bytes of `x`.
     fn dot(self, sums: Self::Ints, codes: Self::Ints, x: u32) -> Self::Ints;

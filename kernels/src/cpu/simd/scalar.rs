@@ -51,6 +51,11 @@ impl Simd for Scalar {
     }
 
     #[inline(never)]
+    fn look_up_shorts<const LEN: usize>(self, table: &[u16; LEN], halves: Self::Ints) -> Self::Ints {
+        cast(cast::<_, [u16; 2 * LANES]>(halves).map(|half| table[usize::from(half) % LEN]))
+    }
+
+    #[inline(never)]
     fn dot(self, mut sums: Self::Ints, codes: Self::Ints, x: u32) -> Self::Ints {
         let codes: [[i8; 4]; LANES] = cast(codes);
         let x: [i8; 4] = cast(x);

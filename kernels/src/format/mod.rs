@@ -1,11 +1,20 @@
 //! The number formats that weights are stored in, and their plain, scalar meaning.
 
+mod codebook;
+pub mod codebooks;
+mod low_bit;
+#[cfg(test)]
+mod tests;
+
 use std::borrow::Cow;
 use std::fmt;
 
 use candle_core::quantized::GgmlDType;
 use candle_core::{CpuStorage, Result, bail};
 use half::{bf16, f16};
+
+pub(crate) use codebook::Codebook;
+pub(crate) use low_bit::tq1_0_place;
 
 /// The values that IQ4_NL's and IQ4_XS's four-bit codes stand for.
 pub(crate) const IQ4_VALUES: [i8; 16] =
@@ -36,14 +45,23 @@ pub enum Format {
     IQ4_NL,
     IQ4_XS,
     MXFP4,
+    IQ1_S,
+    IQ1_M,
+    IQ2_XXS,
+    IQ2_XS,
+    IQ2_S,
+    IQ3_XXS,
+    IQ3_S,
+    TQ1_0,
+    TQ2_0,
 }
 
 use Format::*;
 
 impl Format {
-    pub const ALL: [Self; 17] = [
+    pub const ALL: [Self; 26] = [
         F32, F16, BF16, Fp8, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS,
-        MXFP4,
+        MXFP4, IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, TQ1_0, TQ2_0,
     ];
 
     /// Values in one block.
@@ -53,6 +71,7 @@ impl Format {
             Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q8_0 | IQ4_NL | MXFP4 => 32,
             Fp8 => 128,
             Q2_K | Q3_K | Q4_K | Q5_K | Q6_K | IQ4_XS => 256,
+            IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S | TQ1_0 | TQ2_0 => 256,
         }
     }
 
@@ -75,6 +94,15 @@ impl Format {
             Q6_K => &[(4, 52), (2, 1)],
             IQ4_XS => &[(2, 2), (4, 33)],
             MXFP4 => &[(1, 1), (4, 4)],
+            IQ1_S => &[(2, 1), (4, 8), (2, 8)],
+            IQ1_M => &[(4, 8), (2, 12)],
+            IQ2_XXS => &[(2, 1), (4, 16)],
+            IQ2_XS => &[(2, 1), (4, 18)],
+            IQ2_S => &[(2, 1), (4, 20)],
+            IQ3_XXS => &[(2, 1), (4, 24)],
+            IQ3_S => &[(2, 1), (4, 27)],
+            TQ1_0 => &[(4, 13), (2, 1)],
+            TQ2_0 => &[(4, 16), (2, 1)],
         }
     }
 
@@ -103,6 +131,24 @@ impl Format {
         !matches!(self, F32 | F16 | BF16 | Fp8)
     }
 
+    /// Whether it is one of the codebook or ternary types, of one to three bits.
+    pub const fn is_low_bit(self) -> bool {
+        matches!(self, IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S | TQ1_0 | TQ2_0)
+    }
+
+    /// The table that its blocks index, with a byte for each weight: four in an entry for IQ3, else eight.
+    pub fn codebook(self) -> Option<Vec<i8>> {
+        Some(match self {
+            IQ1_S | IQ1_M => codebooks::IQ1_S.expanded(),
+            IQ2_XXS => codebooks::IQ2_XXS.expanded(),
+            IQ2_XS => codebooks::IQ2_XS.expanded(),
+            IQ2_S => codebooks::IQ2_S.expanded(),
+            IQ3_XXS => codebooks::IQ3_XXS.expanded(),
+            IQ3_S => codebooks::IQ3_S.expanded(),
+            _ => return None,
+        })
+    }
+
     pub(crate) fn candle(self) -> Option<GgmlDType> {
         Some(match self {
             F32 => GgmlDType::F32,
@@ -118,7 +164,7 @@ impl Format {
             Q4_K => GgmlDType::Q4K,
             Q5_K => GgmlDType::Q5K,
             Q6_K => GgmlDType::Q6K,
-            Fp8 | IQ4_NL | IQ4_XS | MXFP4 => return None,
+            _ => return None,
         })
     }
 
@@ -145,6 +191,15 @@ impl Format {
                     look_up(&b[8 + 16 * group..][..16], &IQ4_VALUES, scale)
                 })
                 .collect(),
+            IQ1_S => low_bit::expand(blocks, low_bit::iq1_s),
+            IQ1_M => low_bit::expand(blocks, low_bit::iq1_m),
+            IQ2_XXS => low_bit::expand(blocks, low_bit::iq2_xxs),
+            IQ2_XS => low_bit::expand(blocks, low_bit::iq2_xs),
+            IQ2_S => low_bit::expand(blocks, low_bit::iq2_s),
+            IQ3_XXS => low_bit::expand(blocks, low_bit::iq3_xxs),
+            IQ3_S => low_bit::expand(blocks, low_bit::iq3_s),
+            TQ1_0 => low_bit::expand(blocks, low_bit::tq1_0),
+            TQ2_0 => low_bit::expand(blocks, low_bit::tq2_0),
             _ => {
                 let dtype = self.candle().expect("the formats that candle lacks are handled above");
                 match dtype.from_data(Cow::Borrowed(bytes)).dequantize(blocks.len() * self.block_len())? {

@@ -1,0 +1,143 @@
+//! One band of low-bit weights times some tokens.
+
+use std::cell::RefCell;
+
+use bytemuck::{cast, cast_slice, cast_slice_mut};
+
+use super::readers::{self, LowBit};
+use super::runs::ZERO;
+use crate::cpu::activations::{Activations, GROUP};
+use crate::cpu::blocks::Quant;
+use crate::cpu::panels::{BAND, Fields};
+use crate::cpu::simd::{Isa, LANES, Simd, Vector, with_simd};
+use crate::cpu::tiles::{self, IntegerTile, PREFETCH};
+use crate::format::Format;
+
+/// Groups in a block.
+const GROUPS: usize = 8;
+const CACHE_LINE: usize = 64;
+
+/// A group once it is read: eight quads of codes, and then each part's scale.
+struct Expanded<const PARTS: usize>;
+
+impl<const PARTS: usize> Quant for Expanded<PARTS> {
+    const BYTES: usize = GROUP + 4 * PARTS;
+    const GROUPS: usize = 1;
+    const IS_COLD: bool = false;
+    const BITS: u32 = 7;
+    const ZERO: u32 = ZERO as u32;
+    const PARTS: usize = PARTS;
+
+    #[inline(always)]
+    fn codes<S: Simd>(block: Fields<S>, _group: usize, quad: usize) -> S::Ints {
+        block.word(4 * quad)
+    }
+
+    #[inline(always)]
+    fn scale<S: Simd>(block: Fields<S>, part: usize) -> S::Floats {
+        cast(block.word(GROUP + 4 * part))
+    }
+}
+
+/// Sets `out[i]` to the band's rows times row `tokens[i]` of `x`.
+pub fn multiply(
+    isa: Isa,
+    format: Format,
+    band: &[u8],
+    x: &Activations,
+    tokens: &[u32],
+    out: &mut [[f32; BAND]],
+) {
+    let product = match format {
+        Format::IQ1_S => product::<readers::Iq1S, 1>,
+        Format::IQ1_M => product::<readers::Iq1M, 2>,
+        Format::IQ2_XXS => product::<readers::Iq2Xxs, 1>,
+        Format::IQ2_XS => product::<readers::Iq2Xs, 2>,
+        Format::IQ2_S => product::<readers::Iq2S, 2>,
+        Format::IQ3_XXS => product::<readers::Iq3Xxs, 1>,
+        Format::IQ3_S => product::<readers::Iq3S, 1>,
+        Format::TQ1_0 => product::<readers::Tq1, 1>,
+        Format::TQ2_0 => product::<readers::Tq2, 1>,
+        _ => unreachable!("{format} is not a low-bit format"),
+    };
+    product(isa, band, x, tokens, out);
+}
+
+fn product<B: LowBit<PARTS>, const PARTS: usize>(
+    isa: Isa,
+    band: &[u8],
+    x: &Activations,
+    tokens: &[u32],
+    out: &mut [[f32; BAND]],
+) {
+    thread_local!(static SCRATCH: RefCell<Vec<Vector>> = RefCell::default());
+    if let &[token] = tokens {
+        return with_simd!(isa, s => for (half, panel) in band.chunks_exact(band.len() / 2).enumerate() {
+            out[0].as_chunks_mut::<LANES>().0[half] = cast(lone::<_, B, PARTS>(s, panel, x, token));
+        });
+    }
+    SCRATCH.with_borrow_mut(|scratch| {
+        let len = 2 * x.floats.cols / GROUP * Expanded::<PARTS>::BYTES / 4;
+        scratch.resize(scratch.len().max(len), Vector([0; LANES]));
+        with_simd!(isa, s => expand::<_, B, PARTS>(s, band, cast_slice_mut(&mut scratch[..len])));
+        several::<PARTS>(isa, cast_slice(&scratch[..len]), x, tokens, out);
+    });
+}
+
+#[inline(never)]
+fn several<const PARTS: usize>(
+    isa: Isa,
+    band: &[u8],
+    x: &Activations,
+    tokens: &[u32],
+    out: &mut [[f32; BAND]],
+) {
+    with_simd!(isa, s => tiles::tiled::<_, IntegerTile<Expanded<PARTS>>>(s, band, x, tokens, out))
+}
+
+/// Does the arithmetic of [`several`], so that a token has the same result in any company.
+#[inline(always)]
+fn lone<S: Simd, B: LowBit<PARTS>, const PARTS: usize>(
+    s: S,
+    panel: &[u8],
+    x: &Activations,
+    token: u32,
+) -> S::Floats {
+    let mut sums = [[s.splat(0.0)]];
+    let inputs = x.groups(token as usize).as_chunks::<GROUPS>().0;
+    for (block, inputs) in panel.chunks_exact(LANES * B::BYTES).zip(inputs) {
+        for group in 0..GROUPS {
+            let mut vectors = [s.splat_bits(0); 10];
+            read::<S, B, PARTS>(Fields(s, block), group, &mut vectors);
+            let fields = [Fields(s, cast_slice(&vectors))];
+            tiles::add_part::<S, Expanded<PARTS>, 1, 1, 0>(fields, 0, [&inputs[group]], &mut sums);
+            if PARTS == 2 {
+                tiles::add_part::<S, Expanded<PARTS>, 1, 1, 1>(fields, 0, [&inputs[group]], &mut sums);
+            }
+        }
+    }
+    sums[0][0]
+}
+
+#[inline(always)]
+fn expand<S: Simd, B: LowBit<PARTS>, const PARTS: usize>(s: S, band: &[u8], out: &mut [S::Ints]) {
+    let mut groups = out.chunks_exact_mut(8 + PARTS);
+    for block in band.chunks_exact(LANES * B::BYTES) {
+        for (group, out) in (0..GROUPS).zip(&mut groups) {
+            read::<S, B, PARTS>(Fields(s, block), group, out);
+        }
+    }
+}
+
+/// Writes a group in the form of [`Expanded`].
+#[inline(always)]
+fn read<S: Simd, B: LowBit<PARTS>, const PARTS: usize>(block: Fields<S>, group: usize, out: &mut [S::Ints]) {
+    let share = LANES * B::BYTES / GROUPS;
+    for line in 0..share.div_ceil(CACHE_LINE) {
+        block.0.prefetch(block.1.as_ptr().wrapping_add(PREFETCH + group * share + line * CACHE_LINE));
+    }
+    out[..8].copy_from_slice(&B::codes(block, group));
+    for part in 0..PARTS {
+        out[8 + part] = cast(B::scale(block, group * PARTS + part));
+    }
+}
