@@ -51,7 +51,8 @@ impl Metal {
             options.setLanguageVersion(MTLLanguageVersion::Version3_0);
             #[allow(deprecated, reason = "its successor needs macOS 15")]
             options.setFastMathEnabled(false);
-            let library = device.newLibraryWithSource_options_error(&NSString::from_str(SOURCE), Some(&options));
+            let library =
+                device.newLibraryWithSource_options_error(&NSString::from_str(SOURCE), Some(&options));
             let card = Card {
                 id: "metal".into(),
                 name: device.name().to_string(),
@@ -76,10 +77,16 @@ impl Metal {
             return Ok(());
         }
         let (_, name) = Kernel::ALL[kernel as usize];
-        let refused = |cause: &dyn std::fmt::Display| Error::msg(format!("Metal cannot compile {name}: {cause}"));
+        let refused =
+            |cause: &dyn std::fmt::Display| Error::msg(format!("Metal cannot compile {name}: {cause}"));
         let library = self.library.as_ref().map_err(|cause| refused(cause))?;
-        let function = library.newFunctionWithName(&NSString::from_str(name)).ok_or_else(|| refused(&"it is missing"))?;
-        let pipeline = self.device.newComputePipelineStateWithFunction_error(&function).map_err(|cause| refused(&cause))?;
+        let function = library
+            .newFunctionWithName(&NSString::from_str(name))
+            .ok_or_else(|| refused(&"it is missing"))?;
+        let pipeline = self
+            .device
+            .newComputePipelineStateWithFunction_error(&function)
+            .map_err(|cause| refused(&cause))?;
         if pipeline.threadExecutionWidth() != LANES || pipeline.maxTotalThreadsPerThreadgroup() < THREADS {
             return Err(refused(&"this GPU's threadgroups are of another size"));
         }
@@ -90,15 +97,21 @@ impl Metal {
     /// Where the host sees an address, once the GPU is done with it.
     fn on_host(&mut self, address: Address) -> Result<*mut u8> {
         self.wait()?;
-        let Some((_, (buffer, _))) = self.buffers.range(..=address).next_back() else { bail!("no buffer holds {address:#x}") };
+        let Some((_, (buffer, _))) = self.buffers.range(..=address).next_back() else {
+            bail!("no buffer holds {address:#x}")
+        };
         Ok(buffer.contents().as_ptr().cast::<u8>().wrapping_add((address - buffer.gpuAddress()) as usize))
     }
 }
 
 impl Driver for Metal {
     fn allocate(&mut self, bytes: usize) -> Result<Address> {
-        let Some(buffer) = self.device.newBufferWithLength_options(bytes, MTLResourceOptions::StorageModeShared) else {
-            bail!("Metal has no room for {bytes} bytes; lower `--cache-tokens`, or use a smaller quantisation")
+        let Some(buffer) =
+            self.device.newBufferWithLength_options(bytes, MTLResourceOptions::StorageModeShared)
+        else {
+            bail!(
+                "Metal has no room for {bytes} bytes; lower `--cache-tokens`, or use a smaller quantisation"
+            )
         };
         let address = buffer.gpuAddress();
         self.buffers.insert(address, (buffer, None));
@@ -111,7 +124,9 @@ impl Driver for Metal {
         let len = (before + bytes.len()).next_multiple_of(PAGE);
         let shared = MTLResourceOptions::StorageModeShared;
         // SAFETY: a file is mapped in whole pages, the clone below keeps it mapped, and no kernel writes weights.
-        let buffer = unsafe { self.device.newBufferWithBytesNoCopy_length_options_deallocator(pages, len, shared, None) }?;
+        let buffer = unsafe {
+            self.device.newBufferWithBytesNoCopy_length_options_deallocator(pages, len, shared, None)
+        }?;
         let address = buffer.gpuAddress() + before as u64;
         // The same bytes twice could get one address, and then the first to be freed would take both.
         (!self.buffers.contains_key(&address)).then(|| {
@@ -141,20 +156,28 @@ impl Driver for Metal {
     unsafe fn run(&mut self, launches: Vec<Launch>) -> Result<()> {
         autoreleasepool(|_| {
             launches.iter().try_for_each(|launch| self.compile(launch.kernel))?;
-            let commands = self.queue.commandBuffer().ok_or_else(|| Error::msg("Metal gave no command buffer"))?;
+            let commands =
+                self.queue.commandBuffer().ok_or_else(|| Error::msg("Metal gave no command buffer"))?;
             // A serial one: each dispatch sees all that the one before it wrote.
-            let encoder = commands.computeCommandEncoder().ok_or_else(|| Error::msg("Metal gave no encoder"))?;
+            let encoder =
+                commands.computeCommandEncoder().ok_or_else(|| Error::msg("Metal gave no encoder"))?;
             // Kernels reach buffers by address, so Metal must be told of them.
             for (buffer, mapped) in self.buffers.values() {
-                let writes = if mapped.is_some() { MTLResourceUsage::empty() } else { MTLResourceUsage::Write };
-                encoder.useResource_usage(ProtocolObject::from_ref(&**buffer), MTLResourceUsage::Read | writes);
+                let writes =
+                    if mapped.is_some() { MTLResourceUsage::empty() } else { MTLResourceUsage::Write };
+                encoder
+                    .useResource_usage(ProtocolObject::from_ref(&**buffer), MTLResourceUsage::Read | writes);
             }
             let along_x = |width| MTLSize { width, height: 1, depth: 1 };
             for launch in &launches {
                 encoder.setComputePipelineState(&self.pipelines[&launch.kernel]);
                 // SAFETY: the arguments are copied, and every kernel has these two slots. The caller vouches for the rest.
                 unsafe {
-                    encoder.setBytes_length_atIndex(NonNull::from(&launch.args[..]).cast(), launch.args.len(), 0);
+                    encoder.setBytes_length_atIndex(
+                        NonNull::from(&launch.args[..]).cast(),
+                        launch.args.len(),
+                        0,
+                    );
                     encoder.setThreadgroupMemoryLength_atIndex(launch.shared_bytes.next_multiple_of(16), 0);
                 }
                 encoder.dispatchThreadgroups_threadsPerThreadgroup(along_x(launch.blocks), along_x(THREADS));

@@ -101,10 +101,7 @@ pub fn best_logits(logits: &DeviceTensor, count: usize, step: &DeviceStep) -> Re
     let reduced = words.chunks(out_stride).map(|words| {
         let (tokens, floats) = words[1..].split_at(count);
         let floats: &[f32] = bytemuck::cast_slice(floats);
-        Reduced {
-            best: tokens.iter().copied().zip(floats.iter().copied()).collect(),
-            rest: floats[count],
-        }
+        Reduced { best: tokens.iter().copied().zip(floats.iter().copied()).collect(), rest: floats[count] }
     });
     Ok(reduced.collect())
 }

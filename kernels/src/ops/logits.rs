@@ -56,7 +56,9 @@ impl Logits {
 
     pub fn is_finite(&self) -> bool {
         match self.reduced() {
-            Some(Reduced { best, rest }) => rest.is_finite() && best.iter().all(|(_, logit)| logit.is_finite()),
+            Some(Reduced { best, rest }) => {
+                rest.is_finite() && best.iter().all(|(_, logit)| logit.is_finite())
+            }
             // No early exit, so that the check is vectorised.
             None => self.values.iter().fold(true, |finite, logit| finite & logit.is_finite()),
         }

@@ -7,7 +7,7 @@ use ruminate_kernels::Isa;
 use ruminate_kernels::check::Verdict;
 
 use super::report::Row;
-use crate::{CompletionRequest, DeviceChoice, Event, Options, Runtime, Sampling};
+use crate::{CompletionRequest, DeviceChoice, Event, Options, Quantize, Runtime, Sampling};
 
 const DIALOGUE: &str = "[gMASK]<sop>\
     <|user|>Say tiger.<|assistant|><think>I should say tiger.\n</think>You said tiger.\
@@ -18,6 +18,11 @@ const GENERATED: usize = 16;
 const DEMO_TOLERANCE: f32 = 0.15;
 /// f32, against transformers.
 const REFERENCE_TOLERANCE: f32 = 2e-3;
+/// Q4_K weights on the device and on the CPU, which round their inputs and their caches apart. It is on the median,
+/// as rounding may swap an expert.
+const ROUNDED_TOLERANCE: f32 = 0.08;
+/// The tiny indexers keep 24 tokens, so one that rounding swaps counts for much.
+const SPARSE_TOLERANCE: f32 = 0.4;
 
 #[derive(serde::Deserialize)]
 struct Expected {
@@ -52,11 +57,18 @@ fn logprobs(
     Ok(logprobs)
 }
 
-fn largest_difference(actual: &[f32], expected: &[f32]) -> Result<f32> {
+/// In rising order, in which a NaN is the last.
+fn differences(actual: &[f32], expected: &[f32]) -> Result<Vec<f32>> {
     ensure!(actual.len() == expected.len(), "{} log-probabilities came for {}", actual.len(), expected.len());
-    let differences = actual.iter().zip(expected).map(|(actual, expected)| (actual - expected).abs());
-    // In this order a NaN is the largest, where `f32::max` would pass over it.
-    differences.max_by(f32::total_cmp).context("no log-probabilities came")
+    ensure!(!actual.is_empty(), "no log-probabilities came");
+    let mut differences: Vec<f32> =
+        actual.iter().zip(expected).map(|(actual, expected)| (actual - expected).abs()).collect();
+    differences.sort_by(f32::total_cmp);
+    Ok(differences)
+}
+
+fn largest_difference(actual: &[f32], expected: &[f32]) -> Result<f32> {
+    Ok(differences(actual, expected)?[actual.len() - 1])
 }
 
 fn row(name: String, error: Result<f32>, tolerance: f32) -> Row {
@@ -68,12 +80,7 @@ pub fn demo(options: &Options) -> Row {
 }
 
 fn demo_error(options: &Options) -> Result<f32> {
-    let plain = Options {
-        device: DeviceChoice::Cpu,
-        isa: Isa::available().first().copied(),
-        full_precision: true,
-        ..options.clone()
-    };
+    let plain = Options { isa: Isa::available().first().copied(), full_precision: true, ..on_cpu(options) };
     let run = |options| logprobs("demo", options, |runtime| runtime.tokenize(DIALOGUE));
     largest_difference(&run(options)?, &run(&plain)?)
 }
@@ -85,22 +92,45 @@ pub fn references(folder: &Path, options: &Options) -> Result<Vec<Row>> {
     checkpoints.sort();
     ensure!(!checkpoints.is_empty(), "{}: no folder in it has an expected.json", folder.display());
 
-    let options = Options { full_precision: true, ..options.clone() };
+    let exact = Options { full_precision: true, ..options.clone() };
+    let is_gpu = options.backend()?.is_gpu();
     let mut rows = Vec::new();
     for checkpoint in checkpoints {
         for model in [checkpoint.clone(), checkpoint.join("model.gguf")] {
             if model.exists() {
                 let name = model.strip_prefix(folder)?.display().to_string();
-                rows.push(row(name, reference_error(&checkpoint, &model, &options), REFERENCE_TOLERANCE));
+                rows.push(row(name, reference_error(&checkpoint, &model, &exact), REFERENCE_TOLERANCE));
             }
+        }
+        if is_gpu {
+            let name = format!("{} in Q4_K, against the CPU", checkpoint.strip_prefix(folder)?.display());
+            let is_sparse = std::fs::read_to_string(checkpoint.join("config.json"))?.contains("index_topk");
+            let tolerance = if is_sparse { SPARSE_TOLERANCE } else { ROUNDED_TOLERANCE };
+            rows.push(row(name, rounded_error(&checkpoint, options), tolerance));
         }
     }
     Ok(rows)
 }
 
+fn expected(checkpoint: &Path) -> Result<Expected> {
+    Ok(serde_json::from_slice(&std::fs::read(checkpoint.join("expected.json"))?)?)
+}
+
 fn reference_error(checkpoint: &Path, model: &Path, options: &Options) -> Result<f32> {
-    let expected: Expected = serde_json::from_slice(&std::fs::read(checkpoint.join("expected.json"))?)?;
+    let expected = expected(checkpoint)?;
     let actual = logprobs(&model.to_string_lossy(), options, |_| Ok(expected.prompt))?;
     let expected: Vec<f32> = expected.token_logprobs.into_iter().flatten().collect();
     largest_difference(&actual, &expected)
+}
+
+fn rounded_error(checkpoint: &Path, options: &Options) -> Result<f32> {
+    let prompt = expected(checkpoint)?.prompt;
+    let on_device = Options { quantize: Some(Quantize::Q4K), ..options.clone() };
+    let run = |options| logprobs(&checkpoint.to_string_lossy(), options, |_| Ok(prompt.clone()));
+    let differences = differences(&run(&on_device)?, &run(&on_cpu(&on_device))?)?;
+    Ok(differences[differences.len() / 2])
+}
+
+fn on_cpu(options: &Options) -> Options {
+    Options { device: DeviceChoice::Cpu, ..options.clone() }
 }

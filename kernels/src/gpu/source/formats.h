@@ -3,10 +3,20 @@
 // In the order of `format.rs`.
 enum Format {
   F32, F16, BF16, FP8, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4,
+  IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, TQ1_0, TQ2_0,
 };
 
 // In bytes from the start of the codebooks, as `gpu/codebooks.rs` joins them.
-enum Codebook { IQ4_VALUES = 0, FP4_DOUBLED = 16 };
+enum Codebook {
+  IQ4_VALUES = 0,
+  FP4_DOUBLED = IQ4_VALUES + 16,
+  IQ1_PLUS_ONE = FP4_DOUBLED + 16,
+  IQ2_XXS_RUNS = IQ1_PLUS_ONE + 2048 * 8,
+  IQ2_XS_RUNS = IQ2_XXS_RUNS + 256 * 8,
+  IQ2_S_RUNS = IQ2_XS_RUNS + 512 * 8,
+  IQ3_XXS_QUADS = IQ2_S_RUNS + 1024 * 8,
+  IQ3_S_QUADS = IQ3_XXS_QUADS + 256 * 4,
+};
 
 enum { GROUP = 32, QUADS = 8, LOW_NIBBLES = 0x0f0f0f0f, LOW_BITS = 0x01010101 };
 
@@ -18,7 +28,9 @@ struct Group {
 };
 
 INLINE bool is_quantized(uint format) { return format > FP8; }
-INLINE bool has_unlike_halves(uint format) { return format == Q2_K || format == Q3_K || format == Q6_K; }
+INLINE bool has_unlike_halves(uint format) {
+  return format == Q2_K || format == Q3_K || format == Q6_K || format == IQ1_M || format == IQ2_XS || format == IQ2_S;
+}
 
 INLINE uint load_byte(Address from) { return *at<uchar>(from); }
 INLINE uint load_short(Address from) { return *at<ushort>(from); }
@@ -171,6 +183,8 @@ INLINE void read_iq4_xs(THREAD Group& group, Address block, uint index, Address 
   set_scale(group, load_half(block) * (float(low | high << 4) - 32), 0);
 }
 
+#include "low_bit.h"
+
 // Group `index` of each of `COUNT` rows. One branch serves them all, so that their loads overlap.
 template <uint COUNT>
 INLINE void read_groups(THREAD Group* groups, uint format, THREAD const Address* rows, uint index, Address codebooks) {
@@ -194,6 +208,15 @@ INLINE void read_groups(THREAD Group* groups, uint format, THREAD const Address*
     case Q5_K: LARGE_BLOCKS(read_q5_k, 176)
     case Q6_K: LARGE_BLOCKS(read_q6_k, 210)
     case IQ4_XS: LARGE_BLOCKS(read_iq4_xs, 136)
+    case IQ1_S: LARGE_BLOCKS(read_iq1_s, 50)
+    case IQ1_M: LARGE_BLOCKS(read_iq1_m, 56)
+    case IQ2_XXS: LARGE_BLOCKS(read_iq2_xxs, 66)
+    case IQ2_XS: LARGE_BLOCKS(read_iq2_xs, 74)
+    case IQ2_S: LARGE_BLOCKS(read_iq2_s, 82)
+    case IQ3_XXS: LARGE_BLOCKS(read_iq3_xxs, 98)
+    case IQ3_S: LARGE_BLOCKS(read_iq3_s, 110)
+    case TQ1_0: LARGE_BLOCKS(read_tq1_0, 54)
+    case TQ2_0: LARGE_BLOCKS(read_tq2_0, 66)
     case Q4_K:
     default: LARGE_BLOCKS(read_q4_k, 144)
   }
