@@ -4,8 +4,8 @@ use super::Statement;
 use crate::fault::{Fault, Result};
 use crate::machine::Flow;
 use crate::machine::action::{Action, action, scalar};
-use crate::machine::lanes::{self, ALL, BITS, Lanes, ballot, holds, per_lane};
-use crate::machine::registers::Register;
+use crate::machine::lanes::{self, ALL, Lanes, ballot, holds, per_lane, staged};
+use crate::machine::registers::{Predicate, Register};
 
 pub fn decode(s: &Statement) -> Option<Flow> {
     if s.opcode == ["activemask", "b32"] {
@@ -34,56 +34,71 @@ pub fn decode(s: &Statement) -> Option<Flow> {
 /// Each lane's partners: the active lanes that its member mask names.
 #[inline(always)]
 fn partners(members: &Lanes, mask: u32) -> Result<Lanes> {
-    if mask & ballot!(|lane| members[lane] & BITS[lane] == 0) != 0 {
+    if mask & ballot!(|lane| !holds(members[lane], lane)) != 0 {
         return Err(Fault::new("divergent warp: a lane is not in its own member mask"));
     }
     Ok(per_lane!(|lane| members[lane] & mask))
 }
 
-/// `pick` gives the lane to read, from a lane, its operand and its segment mask.
-fn shuffle(
-    s: &Statement,
-    members: Register,
-    upwards: bool,
-    pick: impl Fn(i32, i32, i32) -> i32 + Send + Sync + 'static,
-) -> Option<Action> {
+/// The lane to read, from a lane, its operand and its segment mask.
+type Pick = fn(i32, i32, i32) -> i32;
+
+/// The lane that each lane reads, and the lanes whose pick was in range.
+fn route(pick: Pick, upwards: bool, operands: &Lanes, controls: &Lanes) -> (Lanes, u32) {
+    let mut sources = [0; 32];
+    let mut in_range = 0;
+    for (lane, source) in (0..).zip(&mut sources) {
+        let control = controls[lane as usize] as i32;
+        let segment = control >> 8 & 31;
+        let limit = lane & segment | control & 31 & !segment;
+        let picked = pick(lane, operands[lane as usize] as i32 & 31, segment);
+        let fits = if upwards { picked >= limit } else { picked <= limit };
+        *source = if fits { picked } else { lane } as u32;
+        in_range |= u32::from(fits) << lane;
+    }
+    (sources, in_range)
+}
+
+fn shuffle(s: &Statement, members: Register, upwards: bool, pick: Pick) -> Option<Action> {
     let (target, target_in_range) = match s.list(0)? {
-        [value] => (s.slots.target(value)?, None),
-        [value, in_range] => (s.slots.target(value)?, Some(s.slots.target_predicate(in_range)?)),
+        [value] => (s.slots.target(value)?, Predicate::SINK),
+        [value, in_range] => (s.slots.target(value)?, s.slots.target_predicate(in_range)?),
         _ => return None,
     };
     let [values, operands, controls, _] = s.inputs()?;
+    let [butterfly, indexed] = ["bfly", "idx"].map(|mode| if s.has(mode) { ALL } else { 0 });
     Some(action!(|warp, _, mask| {
         let registers = &mut warp.registers;
         let values = registers.get(values);
         let operands = registers.get(operands);
         let controls = registers.get(controls);
-        let partners = partners(registers.get(members), mask)?;
+        let members = registers.get(members);
 
-        let segments = per_lane!(|lane| (controls[lane] >> 8 & 31) as i32);
-        let limits =
-            per_lane!(|lane| lane as i32 & segments[lane] | controls[lane] as i32 & 31 & !segments[lane]);
-        let picks = per_lane!(|lane| pick(lane as i32, operands[lane] as i32 & 31, segments[lane]));
-        let in_range =
-            per_lane!(|lane| if upwards { picks[lane] >= limits[lane] } else { picks[lane] <= limits[lane] });
-        let sources = per_lane!(|lane| if in_range[lane] { picks[lane] as u32 % 32 } else { lane as u32 });
-        let mut results = per_lane!(|lane| values[sources[lane] as usize % 32]);
+        // Nearly every shuffle is `bfly` or `idx` over a whole warp, where each pick is in range.
+        let unusual = staged!(|lane| controls[lane] ^ 31 | !members[lane]);
+        if mask & (butterfly | indexed) == ALL && lanes::union(&unusual) == 0 {
+            let sources = staged!(|lane| (operands[lane] ^ lane as u32 & butterfly) % 32);
+            let results = per_lane!(|lane| values[sources[lane] as usize % 32]);
+            registers.set(target, ALL, results);
+            registers.set_predicate(target_in_range, ALL, ALL);
+            return Ok(());
+        }
 
-        let stranded = mask & ballot!(|lane| partners[lane] >> sources[lane] & 1 == 0);
-        for lane in lanes::each(stranded) {
+        let partners = partners(members, mask)?;
+        let (sources, in_range) = route(pick, upwards, operands, controls);
+        // A lane may read from outside its member mask, but the value is undefined.
+        let mut results = [u32::MAX; 32];
+        for lane in lanes::each(mask) {
             let source = sources[lane] as usize;
-            if holds(registers.get(members)[lane], source) {
-                return Err(Fault::new(format!(
-                    "divergent warp: lane {lane} reads lane {source}, which has exited"
-                )));
+            if holds(partners[lane], source) {
+                results[lane] = values[source];
+            } else if holds(members[lane], source) {
+                let message = format!("divergent warp: lane {lane} reads lane {source}, which has exited");
+                return Err(Fault::new(message));
             }
-            // A lane may read from outside its member mask, but the value is undefined.
-            results[lane] = u32::MAX;
         }
         registers.set(target, mask, results);
-        if let Some(target) = target_in_range {
-            registers.set_predicate(target, mask, ballot!(|lane| in_range[lane]));
-        }
+        registers.set_predicate(target_in_range, mask, in_range);
         Ok(())
     }))
 }

@@ -38,6 +38,9 @@ pub fn decode(s: &Statement) -> Option<Action> {
         }
         (F16, F32, ["rn"]) => narrow!(s, |a| to_f16(float(a))),
         (BF16, F32, ["rn"]) => narrow!(s, |a| to_bf16(float(a))),
+        (F16, Signed(..=32) | Unsigned(..=16), ["rn"]) => {
+            narrow!(s, |a| to_f16(from_width.extend(a) as i32 as f32))
+        }
         (F32, Unsigned(32), ["rn"]) => narrow!(s, |a| (a as f32).to_bits()),
         (F32, Signed(..=32) | Unsigned(..=16), ["rn"]) => {
             narrow!(s, |a| (from_width.extend(a) as i32 as f32).to_bits())

@@ -3,13 +3,15 @@
 //! A register of a matrix is a tile of 8 rows by 4 words, with lane `l` holding word `l % 4` of row `l / 4`.
 //! The tiles of A go down and then across; those of B, whose rows are the product's columns, go across.
 
+use std::hint::black_box;
+
 use super::Statement;
 use super::convert::TF32_BITS;
 use super::statement::parse_space;
 use crate::fault::{Fault, Result};
 use crate::machine::Flow;
 use crate::machine::action::{Action, action};
-use crate::machine::lanes::{ALL, Lanes, per_lane};
+use crate::machine::lanes::{ALL, Lanes, per_lane, staged};
 use crate::machine::registers::{Register, Registers};
 use crate::memory::{Read, Space};
 use crate::number::{Type, from_bf16, from_f16, to_f16};
@@ -69,8 +71,8 @@ fn load(s: &Statement) -> Option<Action> {
 #[inline(always)]
 fn transpose(tile: &Lanes) -> Lanes {
     // A lane's two halves come from the same word of two neighbouring rows.
-    let upper = per_lane!(|lane| tile[lane % 4 * 8 + lane / 8]);
-    let lower = per_lane!(|lane| tile[lane % 4 * 8 + lane / 8 + 4]);
+    let upper = staged!(|lane| tile[lane % 4 * 8 + lane / 8]);
+    let lower = staged!(|lane| tile[lane % 4 * 8 + lane / 8 + 4]);
     let shifts = per_lane!(|lane| lane as u32 / 4 % 2 * 16);
     per_lane!(|lane| upper[lane] >> shifts[lane] & 0xffff | lower[lane] >> shifts[lane] << 16)
 }
@@ -174,39 +176,49 @@ impl Factors {
         a_item: impl Fn(u32, usize) -> f32,
         b_item: impl Fn(u32, usize) -> f32,
     ) -> [Lanes<f32>; 4] {
-        let mut columns = [[0.0f32; 16]; 8];
-        for (a, b) in self.a.as_chunks::<2>().0.iter().zip(&self.b) {
+        // A's columns, and B's values, for each item of a word in each tile.
+        let mut left = [[[0.0f32; 16]; 4]; 8];
+        let mut right = [[0.0f32; 32]; 8];
+        for (tile, (a, b)) in self.a.as_chunks::<2>().0.iter().zip(&self.b).enumerate() {
             let top = registers.get(a[0]);
             let bottom = registers.get(a[1]);
             let b = registers.get(*b);
-            // With A's columns in vectors, each step of the sum is one multiply-add for a column of the product.
-            let mut a_words = [[0; 16]; 4];
-            for row in 0..8 {
-                for word in 0..4 {
-                    a_words[word][row] = top[4 * row + word];
-                    a_words[word][8 + row] = bottom[4 * row + word];
-                }
+            let top = staged!(|lane| top[lane % 8 * 4 + lane / 8]);
+            let bottom = staged!(|lane| bottom[lane % 8 * 4 + lane / 8]);
+            let mut words = [[0; 16]; 4];
+            for (word, column) in words.iter_mut().enumerate() {
+                column[..8].copy_from_slice(&top[8 * word..][..8]);
+                column[8..].copy_from_slice(&bottom[8 * word..][..8]);
             }
+            black_box(&mut words);
             for item in 0..PACKED {
-                let mut a_columns = [[0.0; 16]; 4];
-                for (value, word) in a_columns.as_flattened_mut().iter_mut().zip(a_words.as_flattened()) {
+                let step = tile * PACKED + item;
+                for (value, word) in left[step].as_flattened_mut().iter_mut().zip(words.as_flattened()) {
                     *value = a_item(*word, item);
                 }
-                let b_values = per_lane!(|lane| b_item(b[lane], item));
-                for (word, a_column) in a_columns.iter().enumerate() {
-                    for (index, column) in columns.iter_mut().enumerate() {
-                        for (sum, a) in column.iter_mut().zip(a_column) {
-                            *sum = a.mul_add(b_values[4 * index + word], *sum);
-                        }
-                    }
+                right[step] = per_lane!(|lane| b_item(b[lane], item));
+            }
+        }
+
+        // Each `k` is one vector multiply-add for each column of the product. `black_box` keeps the compiler
+        // from vectorising over `k` instead.
+        let mut sums = [[0.0f32; 16]; 8];
+        for k in 0..4 * PACKED * self.b.len() {
+            let a_column = black_box(&left[k / 4 % 8][k % 4]);
+            let b_row = &right[k / 4 % 8][k % 4..];
+            for (index, sum) in sums.iter_mut().enumerate() {
+                for row in 0..16 {
+                    sum[row] = a_column[row].mul_add(b_row[4 * index], sum[row]);
                 }
             }
         }
+        let mut columns = sums;
+        black_box(&mut columns);
         [
-            per_lane!(|lane| columns[lane % 4 * 2][lane / 4]),
-            per_lane!(|lane| columns[lane % 4 * 2 + 1][lane / 4]),
-            per_lane!(|lane| columns[lane % 4 * 2][lane / 4 + 8]),
-            per_lane!(|lane| columns[lane % 4 * 2 + 1][lane / 4 + 8]),
+            staged!(|lane| columns[lane % 4 * 2][lane / 4]),
+            staged!(|lane| columns[lane % 4 * 2 + 1][lane / 4]),
+            staged!(|lane| columns[lane % 4 * 2][lane / 4 + 8]),
+            staged!(|lane| columns[lane % 4 * 2 + 1][lane / 4 + 8]),
         ]
     }
 }

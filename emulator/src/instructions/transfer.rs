@@ -6,7 +6,7 @@ use super::Statement;
 use super::statement::{Address, parse_space};
 use crate::fault::{Fault, Result};
 use crate::machine::action::{Action, action, scalar};
-use crate::machine::lanes::{self, Lanes, ballot, holds, per_lane};
+use crate::machine::lanes::{self, Lanes, ballot, holds, per_lane, staged};
 use crate::machine::registers::{Register, Registers};
 use crate::memory::{Actor, Addresses, Memory, Read, Space, Stamp, Window};
 use crate::number::Type;
@@ -85,7 +85,7 @@ fn load<const SIZE: usize>(s: &Statement, item: Type, targets: Vec<Register>) ->
             let actor = memory.clock.actor(warp.index, site);
             let values = memory.load::<SIZE>(&address.resolve(&warp.registers), mask, &actor, kind)?;
             for (index, word) in words.iter_mut().enumerate().take(SIZE.div_ceil(4)) {
-                *word = per_lane!(|lane| word_of::<SIZE>(&values[lane], index));
+                *word = staged!(|lane| word_of::<SIZE>(&values[lane], index));
             }
         }
         unpack(&mut warp.registers, &targets, item, mask, &words);

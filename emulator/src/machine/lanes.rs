@@ -22,18 +22,35 @@ macro_rules! per_lane {
 }
 pub(crate) use per_lane;
 
+/// As `per_lane!`, for one step of several. The values pass through memory: otherwise the compiler splits a
+/// long chain of steps into 32 scalar ones, and cannot put them back together.
+macro_rules! staged {
+    (|$lane:ident| $value:expr) => {{
+        let mut values = $crate::machine::lanes::per_lane!(|$lane| $value);
+        std::hint::black_box(&mut values);
+        values
+    }};
+}
+pub(crate) use staged;
+
 /// The set of lanes for which a condition holds: `ballot!(|lane| a[lane] < b[lane])`.
 macro_rules! ballot {
     (|$lane:ident| $holds:expr) => {{
-        let mut mask = 0u32;
-        #[allow(clippy::needless_range_loop)]
-        for $lane in 0..32 {
-            mask |= if $holds { $crate::machine::lanes::BITS[$lane] } else { 0 };
-        }
-        mask
+        use $crate::machine::lanes::{BITS, staged, union};
+        union(&staged!(|$lane| if $holds { BITS[$lane] } else { 0 }))
     }};
 }
 pub(crate) use ballot;
+
+/// The bits that are set in any lane.
+#[inline(always)]
+pub fn union(values: &Lanes) -> u32 {
+    let mut bits = 0;
+    for value in values {
+        bits |= value;
+    }
+    bits
+}
 
 /// Each lane's bit in a mask.
 pub const BITS: Lanes = {

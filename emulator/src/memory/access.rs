@@ -9,7 +9,7 @@ use super::clock::{Actor, Stamp};
 use super::races::{Check, Read};
 use super::{EarlyRead, Memory};
 use crate::fault::{Fault, Result};
-use crate::machine::lanes::{self, Lanes};
+use crate::machine::lanes::{self, Lanes, staged};
 
 /// The number of reads of an allocation that are kept in case the launch goes on to write it.
 const MAX_EARLY_READS: usize = 8192;
@@ -127,14 +127,12 @@ impl Memory {
     #[inline(always)]
     fn locate(&self, addresses: &Addresses, mask: u32, size: usize, actor: &Actor) -> Result<Span> {
         let mut span = addresses.first_span(mask);
-        let mut last = 0;
-        let mut bits = 0;
-        for offset in span.offsets {
-            last = last.max(offset);
-            bits |= offset;
-        }
-        let fits = self.len(span.window).is_some_and(|len| span.base + last as usize + size <= len);
-        if !fits || !(bits as usize).is_multiple_of(size) || !span.window.is_in(addresses.space) {
+        let last_offset = self.len(span.window).and_then(|len| len.checked_sub(span.base + size));
+        let limit = u32::try_from(last_offset.unwrap_or(0)).unwrap_or(u32::MAX);
+        let misalignment = size as u32 - 1;
+        let flaws =
+            staged!(|lane| span.offsets[lane].saturating_sub(limit) | span.offsets[lane] & misalignment);
+        if last_offset.is_none() || lanes::union(&flaws) != 0 || !span.window.is_in(addresses.space) {
             return Err(self.bad_address(addresses, span.mask, size));
         }
         if span.window == Window::Local {

@@ -5,7 +5,7 @@
 //!
 //! The state spaces do not overlap, so a generic address is the same number as the specific one.
 
-use crate::machine::lanes::{self, Lanes, ballot, holds, per_lane};
+use crate::machine::lanes::{self, Lanes, ballot, holds, staged};
 
 const GLOBAL_BITS: u32 = 36;
 /// The size of the windows below 2^32: those of shared arrays, parameters and local memory.
@@ -93,10 +93,10 @@ impl Addresses {
         let low = self.low[first];
         let high = self.high[first];
         let window_bits = if high == 0 { u32::MAX << SMALL_BITS } else { 0 };
-        let mask =
-            mask & ballot!(|lane| (self.high[lane] ^ high) | (self.low[lane] ^ low) & window_bits == 0);
+        let strays = staged!(|lane| (self.high[lane] ^ high) | (self.low[lane] ^ low) & window_bits);
+        let mask = if lanes::union(&strays) == 0 { mask } else { mask & ballot!(|lane| strays[lane] == 0) };
         let (window, base) = Window::of(u64::from(high) << 32 | u64::from(low & window_bits));
-        let offsets = per_lane!(|lane| (if holds(mask, lane) { self.low[lane] } else { low }) & !window_bits);
+        let offsets = staged!(|lane| (if holds(mask, lane) { self.low[lane] } else { low }) & !window_bits);
         Span { window, base, offsets, mask }
     }
 }
