@@ -204,11 +204,15 @@ impl Factors {
         // from vectorising over `k` instead.
         let mut sums = [[0.0f32; 16]; 8];
         for k in 0..4 * PACKED * self.b.len() {
-            let a_column = black_box(&left[k / 4 % 8][k % 4]);
+            let a_column = *black_box(&left[k / 4 % 8][k % 4]);
             let b_row = &right[k / 4 % 8][k % 4..];
-            for (index, sum) in sums.iter_mut().enumerate() {
-                for row in 0..16 {
-                    sum[row] = a_column[row].mul_add(b_row[4 * index], sum[row]);
+            let mut factors = [0.0; 8];
+            for (index, factor) in factors.iter_mut().enumerate() {
+                *factor = b_row[4 * index];
+            }
+            for (row, a) in a_column.iter().enumerate() {
+                for (sum, factor) in sums.iter_mut().zip(&factors) {
+                    sum[row] = a.mul_add(*factor, sum[row]);
                 }
             }
         }

@@ -36,8 +36,9 @@ pub(crate) use staged;
 /// The set of lanes for which a condition holds: `ballot!(|lane| a[lane] < b[lane])`.
 macro_rules! ballot {
     (|$lane:ident| $holds:expr) => {{
-        use $crate::machine::lanes::{BITS, staged, union};
-        union(&staged!(|$lane| if $holds { BITS[$lane] } else { 0 }))
+        use $crate::machine::lanes::{opaque_bits, staged, union};
+        let bits = opaque_bits();
+        union(&staged!(|$lane| if $holds { bits[$lane] } else { 0 }))
     }};
 }
 pub(crate) use ballot;
@@ -53,7 +54,7 @@ pub fn union(values: &Lanes) -> u32 {
 }
 
 /// Each lane's bit in a mask.
-pub const BITS: Lanes = {
+const BITS: Lanes = {
     let mut bits = [0; 32];
     let mut lane = 0;
     while lane < 32 {
@@ -62,6 +63,12 @@ pub const BITS: Lanes = {
     }
     bits
 };
+
+/// Each lane's bit. A compiler that sees the values treats lanes 0 and 31 specially, which splits the vectors.
+#[inline(always)]
+pub fn opaque_bits() -> &'static Lanes {
+    std::hint::black_box(&BITS)
+}
 
 #[inline(always)]
 pub fn holds(mask: u32, lane: usize) -> bool {

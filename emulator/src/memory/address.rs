@@ -5,7 +5,7 @@
 //!
 //! The state spaces do not overlap, so a generic address is the same number as the specific one.
 
-use crate::machine::lanes::{self, Lanes, ballot, holds, staged};
+use crate::machine::lanes::{self, Lanes, ballot, staged};
 
 const GLOBAL_BITS: u32 = 36;
 /// The size of the windows below 2^32: those of shared arrays, parameters and local memory.
@@ -96,18 +96,21 @@ impl Addresses {
         let strays = staged!(|lane| (self.high[lane] ^ high) | (self.low[lane] ^ low) & window_bits);
         let mask = if lanes::union(&strays) == 0 { mask } else { mask & ballot!(|lane| strays[lane] == 0) };
         let (window, base) = Window::of(u64::from(high) << 32 | u64::from(low & window_bits));
-        let offsets = staged!(|lane| (if holds(mask, lane) { self.low[lane] } else { low }) & !window_bits);
+        let bits = lanes::opaque_bits();
+        let offsets =
+            staged!(|lane| (if mask & bits[lane] != 0 { self.low[lane] } else { low }) & !window_bits);
         Span { window, base, offsets, mask }
     }
 }
 
 /// The lanes of an access that are in one window. Nearly every access is a single span.
 #[derive(Clone)]
+#[repr(C, align(64))]
 pub struct Span {
-    pub window: Window,
-    pub base: usize,
     /// A lane outside the mask repeats one inside it, so a loop may take all 32.
     pub offsets: Lanes,
+    pub window: Window,
+    pub base: usize,
     pub mask: u32,
 }
 
