@@ -22,21 +22,39 @@ macro_rules! per_lane {
 }
 pub(crate) use per_lane;
 
+/// As `per_lane!`, for one step of several. The values pass through memory: otherwise the compiler splits a
+/// long chain of steps into 32 scalar ones, and cannot put them back together.
+macro_rules! staged {
+    (|$lane:ident| $value:expr) => {{
+        let mut values = $crate::machine::lanes::per_lane!(|$lane| $value);
+        std::hint::black_box(&mut values);
+        values
+    }};
+}
+pub(crate) use staged;
+
 /// The set of lanes for which a condition holds: `ballot!(|lane| a[lane] < b[lane])`.
 macro_rules! ballot {
     (|$lane:ident| $holds:expr) => {{
-        let mut mask = 0u32;
-        #[allow(clippy::needless_range_loop)]
-        for $lane in 0..32 {
-            mask |= if $holds { $crate::machine::lanes::BITS[$lane] } else { 0 };
-        }
-        mask
+        use $crate::machine::lanes::{opaque_bits, staged, union};
+        let bits = opaque_bits();
+        union(&staged!(|$lane| if $holds { bits[$lane] } else { 0 }))
     }};
 }
 pub(crate) use ballot;
 
+/// The bits that are set in any lane.
+#[inline(always)]
+pub fn union(values: &Lanes) -> u32 {
+    let mut bits = 0;
+    for value in values {
+        bits |= value;
+    }
+    bits
+}
+
 /// Each lane's bit in a mask.
-pub const BITS: Lanes = {
+const BITS: Lanes = {
     let mut bits = [0; 32];
     let mut lane = 0;
     while lane < 32 {
@@ -45,6 +63,12 @@ pub const BITS: Lanes = {
     }
     bits
 };
+
+/// Each lane's bit. A compiler that sees the values treats lanes 0 and 31 specially, which splits the vectors.
+#[inline(always)]
+pub fn opaque_bits() -> &'static Lanes {
+    std::hint::black_box(&BITS)
+}
 
 #[inline(always)]
 pub fn holds(mask: u32, lane: usize) -> bool {
