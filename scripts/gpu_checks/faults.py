@@ -14,7 +14,7 @@ SOURCE = ROOT / "kernels/src/gpu/source"
 PLATFORMS = {"cuda.cu", "metal.metal"}
 # For each file with barriers, the checks that run it.
 CASES = {
-    "attention.h": "attention (a deep decode",
+    "attention.h": "decode",
     "common.h": "logits",
     "indexer.h": "indexer (choice",
     "integer_tiles.cuh": "long normed rows, a small tile",
