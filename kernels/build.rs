@@ -34,7 +34,8 @@ fn build() -> Result<()> {
 /// PTX for Ampere, which the driver compiles for that card or any later one.
 fn compile_cuda(target: &Path) -> Result<()> {
     let toolkits = ["CUDA_HOME", "CUDA_PATH", "CUDA_ROOT"].into_iter().filter_map(env::var_os);
-    let in_toolkits = toolkits.chain(["/usr/local/cuda".into()]).map(|toolkit| Path::new(&toolkit).join("bin/nvcc"));
+    let in_toolkits =
+        toolkits.chain(["/usr/local/cuda".into()]).map(|toolkit| Path::new(&toolkit).join("bin/nvcc"));
     let run = |nvcc: PathBuf| {
         let flags = ["-arch=compute_80", "--ptx", "-lineinfo", "-std=c++17", "-o"];
         Command::new(nvcc).args(flags).arg(target).arg(Path::new(SOURCE).join("cuda.cu")).status().ok()
@@ -42,7 +43,9 @@ fn compile_cuda(target: &Path) -> Result<()> {
     match ["nvcc".into()].into_iter().chain(in_toolkits).find_map(run) {
         Some(status) if status.success() => Ok(()),
         Some(_) => Err("nvcc could not compile the kernels; they need CUDA 12 or later".into()),
-        None => Err("`--features cuda` needs nvcc; put it on the PATH, or set CUDA_HOME to the toolkit".into()),
+        None => {
+            Err("`--features cuda` needs nvcc; put it on the PATH, or set CUDA_HOME to the toolkit".into())
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use ruminate_kernels::{Backend, BackendOptions, DeviceChoice, Isa, KvDtype};
-use ruminate_models::Quantize;
+use ruminate_models::{LoadOptions, Quantize};
 
 use crate::{Error, Result, ThinkingMode};
 
@@ -17,7 +17,7 @@ pub struct Options {
     pub kv_dtype: KvDtype,
     /// Rounds a 16-bit or FP8 checkpoint while it loads.
     pub quantize: Option<Quantize>,
-    /// On a GPU, the routed experts of this many leading layers stay in host memory.
+    /// On a GPU, the routed experts of this many leading layers stay in host memory, or of more if need be.
     pub cpu_moe: usize,
     /// By default the physical cores, within the cgroup's quota.
     pub threads: Option<usize>,
@@ -75,6 +75,14 @@ impl Default for Options {
 }
 
 impl Options {
+    pub(crate) fn for_loading(&self) -> LoadOptions {
+        let mut load = LoadOptions::default();
+        load.quantize = self.quantize;
+        load.cpu_moe = self.cpu_moe;
+        load.tokens = self.cache_tokens.max(self.context_length);
+        load
+    }
+
     pub(crate) fn backend(&self) -> Result<Backend> {
         let mut options = BackendOptions::default();
         options.device = self.device;

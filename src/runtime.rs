@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Acquire};
 
 use ruminate_kernels::{PAGE_TOKENS, check};
-use ruminate_models::{Checkpoint, GenerationConfig, LoadOptions, Model};
+use ruminate_models::{Checkpoint, GenerationConfig, Model};
 
 use crate::cache::{Disk, Hash, derive};
 use crate::chat::{Chat, Encoder, Ledger, Misses, Renderer, Template, Turn};
@@ -44,12 +44,11 @@ impl Runtime {
             .as_ref()
             .map(|folder| Disk::open(folder, options.cache_disk_bytes).map(Arc::new))
             .transpose()?;
-        let checkpoint = Checkpoint::open(model).map_err(Error::load)?;
+        let machine = ruminate_models::machine(&backend).map_err(Error::load)?;
+        let checkpoint = Checkpoint::open_for(model, &machine).map_err(Error::load)?;
         sizing::check(options, checkpoint.max_positions())?;
         let template = Template::choose(&checkpoint, options.chat_template.as_deref())?;
-        let mut load = LoadOptions::default();
-        load.quantize = options.quantize;
-        load.cpu_moe = options.cpu_moe;
+        let load = options.for_loading();
         let backend = check::before_loading(backend, &load.formats(&checkpoint)).map_err(Error::load)?;
         let weights = Model::load(&checkpoint, &backend, load).map_err(Error::load)?;
 

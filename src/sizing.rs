@@ -1,13 +1,9 @@
 //! Decides the context length and the size of the KV cache.
 
 use ruminate_kernels::PAGE_TOKENS;
+use ruminate_models::plan::{WORKING_BYTES, default_cache_tokens};
 
 use crate::{Error, Options, Result};
-
-/// Without `--cache-tokens`, more than this is taken only for a longer context.
-const AMPLE_TOKENS: usize = 1 << 20;
-/// Left free on a card for a step's activations.
-const WORKING_BYTES: usize = 2 << 30;
 
 pub struct Memory {
     pub available: usize,
@@ -54,12 +50,14 @@ pub fn choose(options: &Options, positions: usize, memory: &Memory) -> Result<(u
 }
 
 fn default_tokens(options: &Options, positions: usize, memory: &Memory) -> usize {
-    let spare_bytes = if memory.is_dedicated {
-        memory.available.saturating_sub(WORKING_BYTES).max(memory.available / 4)
+    let available = memory.available as u64;
+    // The plan left the working memory free, but a driver rounds up what it is asked for.
+    let spare = if memory.is_dedicated {
+        available.saturating_sub(WORKING_BYTES).max(available / 8)
     } else {
-        memory.available / 2
+        available / 2
     };
-    let useful = AMPLE_TOKENS.max(positions);
-    let required = options.context_length.unwrap_or(0);
-    memory.tokens_in(spare_bytes).min(useful).max(required)
+    let tokens =
+        default_cache_tokens(spare, memory.page_bytes.div_ceil(PAGE_TOKENS) as u64, positions as u64);
+    (tokens as usize).max(options.context_length.unwrap_or(0))
 }

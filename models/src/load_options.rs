@@ -2,13 +2,11 @@
 
 use std::str::FromStr;
 
-use ruminate_kernels::{Backend, Format, available_host_memory};
+use ruminate_kernels::{Backend, Format, PAGE_TOKENS, RowShape, available_host_memory};
 
-use crate::checkpoint::{Checkpoint, Role};
+use crate::checkpoint::{Checkpoint, Outline, Role};
 use crate::error::{Error, Result};
-
-/// Room for activations and the driver's workspaces.
-const HEADROOM: usize = 1 << 30;
+use crate::plan::{self, Advice, Card, LayerSizes, Machine, Plan, Request, Sizes};
 
 /// What to round a 16-bit or FP8 checkpoint to while it loads.
 // ruminate re-exports this, so it is frozen: variants may be added, and nothing renamed or removed.
@@ -37,8 +35,10 @@ impl FromStr for Quantize {
 #[non_exhaustive]
 pub struct LoadOptions {
     pub quantize: Option<Quantize>,
-    /// The routed experts of this many leading layers stay on the CPU.
+    /// The routed experts of at least this many leading layers stay on the CPU.
     pub cpu_moe: usize,
+    /// Room is left for a cache of this many. By default it is for a useful context.
+    pub tokens: Option<usize>,
 }
 
 impl LoadOptions {
@@ -55,9 +55,11 @@ impl LoadOptions {
 
     /// The formats that a checkpoint's weights have once loaded.
     pub fn formats(&self, checkpoint: &Checkpoint) -> Vec<Format> {
-        let loaded = |(role, stored, _, cols)| self.format(stored, cols, role == Role::Head);
+        let outline = checkpoint.outline();
+        let loaded =
+            outline.matrices().map(|(role, shape)| self.format(shape.format, shape.cols, role == Role::Head));
         // Routers and transposed projections are converted to these.
-        let used: Vec<_> = checkpoint.matrices().map(loaded).chain([Format::F32, Format::F16]).collect();
+        let used: Vec<_> = loaded.chain([Format::F32, Format::F16]).collect();
         Format::ALL.into_iter().filter(|format| used.contains(format)).collect()
     }
 
@@ -72,76 +74,62 @@ impl LoadOptions {
         candidates.iter().copied().find(|format| format.fits(cols)).unwrap_or(stored)
     }
 
-    /// The backend to load with, or a refusal that says what would fit.
-    pub(crate) fn fit(&self, checkpoint: &Checkpoint, backend: &Backend) -> Result<Backend> {
-        if self.quantize.is_some() && checkpoint.matrices().any(|(_, format, ..)| format.is_quantized()) {
-            return Err(Error::at(&checkpoint.place, "it is quantised already; drop `--quantize`"));
+    /// Where the model's parts go, or a refusal that says what would fit.
+    pub fn plan(&self, outline: &Outline, backend: &Backend, machine: &Machine) -> Result<Plan> {
+        let is_quantized = outline.matrices().any(|(_, shape)| shape.format.is_quantized());
+        if self.quantize.is_some() && is_quantized {
+            return Err(Error::at(&outline.place, "it is quantised already; drop `--quantize`"));
         }
-        if backend.is_gpu() {
-            self.check_fit(checkpoint, backend, backend.available_memory()?)?;
-        }
-        let footprint = self.footprint(checkpoint);
-        let needed = footprint.host + if backend.is_gpu() { 0 } else { footprint.device };
-        let available = available_host_memory();
-        if needed <= available - available / 10 {
-            return Ok(backend.clone());
-        }
-        let shortage = format!(
-            "the weights need {} of host memory and {} is free",
-            gigabytes(needed),
-            gigabytes(available)
-        );
-        if footprint.copied {
-            let fix = "use `--quantize q4_k`, or a GGUF file, which need not fit";
-            return Err(Error::DoesNotFit(format!("{shortage}; {fix}")));
-        }
-        tracing::warn!("{shortage}, so they will be read from their files as needed, which is slow");
-        Ok(backend.without_repacking())
-    }
-
-    /// Refuses a model that a GPU with `available` bytes cannot hold.
-    fn check_fit(&self, checkpoint: &Checkpoint, backend: &Backend, available: usize) -> Result<()> {
-        let needed = |cpu_moe| Self { cpu_moe, ..*self }.footprint(checkpoint).device + HEADROOM;
-        if needed(self.cpu_moe) <= available {
-            return Ok(());
-        }
-        let mut choices = self.cpu_moe..=checkpoint.config.num_hidden_layers;
-        let fix = match choices.find(|&layers| needed(layers) <= available) {
-            Some(layers) => format!("keep some experts in host memory with `--cpu-moe {layers}` or more"),
-            None => "use a smaller quantisation, or `--device cpu`".to_owned(),
-        };
-        let needed = gigabytes(needed(self.cpu_moe));
-        let available = gigabytes(available);
-        Err(Error::DoesNotFit(format!(
-            "the model needs {needed} on {backend}, which has {available} free; {fix}"
-        )))
-    }
-
-    fn footprint(&self, checkpoint: &Checkpoint) -> Footprint {
-        let mut total = Footprint::default();
-        for (role, stored, rows, cols) in checkpoint.matrices() {
-            let format = self.format(stored, cols, role == Role::Head);
-            if matches!(role, Role::Expert { layer } if layer < self.cpu_moe) {
-                total.host += rows * format.row_bytes(cols);
-            } else {
-                total.device += rows * format.row_bytes(cols);
+        let tokens = self.tokens.map(|tokens| tokens as u64);
+        let request = Request { cpu_moe: self.cpu_moe, tokens, takes_all_cards: false };
+        let attempt = |options: &Self| plan::plan(&options.sizes(outline, backend), machine, request);
+        attempt(self).map_err(|mut refusal| {
+            let smallest = Self { quantize: Some(Quantize::Q4K), ..*self };
+            if !matches!(refusal.advice, Advice::Tokens(_)) && !is_quantized && attempt(&smallest).is_ok() {
+                refusal.advice = Advice::Quantize;
             }
-            total.copied |= format != stored || stored == Format::Fp8;
+            Error::DoesNotFit(refusal.to_string())
+        })
+    }
+
+    /// What the model takes once it is loaded on a device like `backend`.
+    pub fn sizes(&self, outline: &Outline, backend: &Backend) -> Sizes {
+        let layer = |rows: Vec<RowShape>| {
+            let page: usize = rows.iter().map(|shape| shape.page_bytes(backend)).sum();
+            LayerSizes { token: page.div_ceil(PAGE_TOKENS) as u64, ..LayerSizes::default() }
+        };
+        let mut sizes = Sizes {
+            layers: outline.cache_rows().into_iter().map(layer).collect(),
+            head: 0,
+            positions: outline.max_positions() as u64,
+            is_converted: false,
+        };
+        for (role, shape) in outline.matrices() {
+            let format = self.format(shape.format, shape.cols, role == Role::Head);
+            let part = match role {
+                Role::Head => &mut sizes.head,
+                Role::Expert { layer } => &mut sizes.layers[layer].experts,
+                Role::Other { layer } => &mut sizes.layers[layer].attention,
+            };
+            *part += (shape.rows * format.row_bytes(shape.cols)) as u64;
+            sizes.is_converted |= format != shape.format || format == Format::Fp8;
         }
-        total
+        sizes
     }
 }
 
-#[derive(Default)]
-struct Footprint {
-    device: usize,
-    host: usize,
-    /// Whether some weights cannot be used straight from their file.
-    copied: bool,
-}
-
-fn gigabytes(bytes: usize) -> String {
-    format!("{:.1} GB", bytes as f64 / 1e9)
+/// What is free now on this device, and on the host.
+pub fn machine(backend: &Backend) -> Result<Machine> {
+    let mut cards = Vec::new();
+    if backend.is_gpu() {
+        let free = backend.available_memory()? as u64;
+        cards.push(Card {
+            name: backend.to_string(),
+            free,
+            shares_host_memory: !backend.has_dedicated_memory(),
+        });
+    }
+    Ok(Machine { cards, host: available_host_memory() as u64 })
 }
 
 #[cfg(test)]
@@ -158,26 +146,26 @@ mod tests {
     }
 
     #[test]
-    fn a_model_that_does_not_fit_names_the_flag_that_would_help() {
-        let demo = Checkpoint::open("demo").unwrap();
+    fn a_refusal_names_quantize_only_if_that_is_enough() {
+        let demo = Checkpoint::open("demo").unwrap().outline();
         let backend = cpu(KvDtype::Auto);
-        let refusal = |cpu_moe, available| {
-            let fit = LoadOptions { quantize: None, cpu_moe }.check_fit(&demo, &backend, available);
-            fit.err().map(|error| error.to_string())
-        };
-        let whole = LoadOptions::default().footprint(&demo).device;
-        // The demo's file holds 1.58 MB. Its 0.18 MB of embeddings stay on the host.
+        let options = |quantize| LoadOptions { quantize, cpu_moe: 0, tokens: Some(64) };
+        // The demo's file holds 1.58 MB. Its 0.18 MB of embeddings stay there.
+        let whole = options(None).sizes(&demo, &backend).weights();
         assert!((1_350_000..1_400_000).contains(&whole), "{whole}");
-        assert_eq!(refusal(0, HEADROOM + whole), None);
-        assert!(refusal(0, HEADROOM + whole - 1).unwrap().contains("`--cpu-moe 2`"));
-        assert_eq!(refusal(2, HEADROOM + whole - 1), None);
-        assert!(refusal(0, HEADROOM).unwrap().contains("`--device cpu`"));
+
+        let plan = |quantize, host| options(quantize).plan(&demo, &backend, &Machine { cards: vec![], host });
+        let refusal = |host| plan(Some(Quantize::Q8_0), host).unwrap_err().to_string();
+        assert!(refusal(700_000).contains("`--quantize q4_k`"), "{}", refusal(700_000));
+        assert!(plan(Some(Quantize::Q4K), 700_000).is_ok());
+        assert!(refusal(300_000).contains("a GGUF file"), "{}", refusal(300_000));
     }
 
     /// Version 1 of the disk cache files its pages under these words.
     #[test]
     fn the_identity_of_stored_pages_is_as_released() {
-        let identity = |quantize, backend| LoadOptions { quantize, cpu_moe: 3 }.kv_identity(&backend);
+        let identity =
+            |quantize, backend| LoadOptions { quantize, cpu_moe: 3, tokens: None }.kv_identity(&backend);
         assert_eq!(identity(None, cpu(KvDtype::Auto)), "Auto tensors=false None");
         assert_eq!(identity(None, cpu(KvDtype::Auto).with_portable(&Op::ALL)), "Auto tensors=true None");
         assert_eq!(identity(Some(Quantize::Q8_0), cpu(KvDtype::Q8)), "Q8 tensors=false Some(Q8_0)");

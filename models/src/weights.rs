@@ -11,7 +11,8 @@ use ruminate_kernels::{Backend, Matrix};
 use crate::checkpoint::{Checkpoint, gguf_tensor_name};
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::load_options::LoadOptions;
+use crate::load_options::{LoadOptions, machine};
+use crate::plan::{Mapped, Plan, gigabytes};
 
 /// Where a checkpoint keeps a mixture's tensors.
 pub struct MixtureNames {
@@ -33,13 +34,31 @@ impl MixtureNames {
 
 pub struct Loader<'a> {
     checkpoint: &'a Checkpoint,
-    backend: Backend,
     options: LoadOptions,
+    plan: Plan,
+    backend: Backend,
 }
 
 impl<'a> Loader<'a> {
     pub fn new(checkpoint: &'a Checkpoint, backend: &Backend, options: LoadOptions) -> Result<Self> {
-        Ok(Self { checkpoint, backend: options.fit(checkpoint, backend)?, options })
+        let outline = checkpoint.outline();
+        let machine = machine(backend)?;
+        let plan = options.plan(&outline, backend, &machine)?;
+        let on_host = gigabytes(plan.usage(&options.sizes(&outline, backend), None).weights);
+        let spilled = plan.layers.iter().filter(|place| place.experts != place.attention).count();
+        if spilled > 0 {
+            tracing::info!("the experts of {spilled} layers ({on_host}) stay on the host");
+        }
+        if plan.mapped != Mapped::Nothing {
+            tracing::warn!(
+                "the weights need {on_host} of host memory and {} is free, so they will be read from their \
+                 files as needed, which is slow",
+                gigabytes(machine.host)
+            );
+        }
+        let backend =
+            if plan.mapped == Mapped::Everything { backend.without_repacking() } else { backend.clone() };
+        Ok(Self { checkpoint, options, plan, backend })
     }
 }
 
@@ -214,7 +233,12 @@ impl<'a> Weights<'a> {
         } else {
             (part(0, hidden, width)?, part(1, hidden, width)?)
         };
-        let load = if self.index() < self.loader.options.cpu_moe { Experts::offloaded } else { Experts::new };
-        Ok(load(self.backend(), [gate, up, part(2, width, hidden)?])?)
+        let stacks = [gate, up, part(2, width, hidden)?];
+        let plan = &self.loader.plan;
+        Ok(match plan.layers[self.index()].experts {
+            Some(_) => Experts::new(self.backend(), stacks)?,
+            None if plan.mapped == Mapped::Nothing => Experts::offloaded(self.backend(), stacks)?,
+            None => Experts::offloaded(&self.backend().without_repacking(), stacks)?,
+        })
     }
 }

@@ -225,3 +225,16 @@ fn every_reference_checkpoint_runs_through_the_portable_bodies() {
         }
     }
 }
+
+/// The plan is made before any layer exists, so it must know what they will store.
+#[test]
+fn the_headers_tell_the_size_of_the_cache() {
+    let backend = cpu(1, false);
+    for folder in checkpoints().read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+        for path in [folder.join("model.gguf"), folder].into_iter().filter(|path| path.exists()) {
+            let outline = Checkpoint::open(path.to_str().unwrap()).unwrap().outline();
+            let planned = LoadOptions::default().sizes(&outline, &backend).token() as usize * PAGE_TOKENS;
+            assert_eq!(planned, load(&path, &backend, LoadOptions::default()).page_bytes(), "{path:?}");
+        }
+    }
+}

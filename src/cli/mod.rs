@@ -4,6 +4,7 @@ mod bench;
 mod chat;
 mod client;
 mod doctor;
+mod downloads;
 mod launch;
 mod log;
 mod model_args;
@@ -51,8 +52,16 @@ enum Command {
     /// Measure what each thinking mode costs over an agent session
     #[command(after_help = bench::EXAMPLES)]
     Bench(Box<bench::Args>),
-    /// Check that this machine's processors compute right answers
-    Doctor(doctor::Args),
+    /// Download a model from the Hugging Face hub
+    #[command(after_help = downloads::PULL_EXAMPLES)]
+    Pull(downloads::PullArgs),
+    /// List the downloaded models
+    List,
+    /// Delete a downloaded model
+    Rm(downloads::RemoveArgs),
+    /// Check that this machine's processors compute right answers, or that a model fits
+    #[command(after_help = doctor::EXAMPLES)]
+    Doctor(Box<doctor::Args>),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -98,9 +107,15 @@ fn run() -> anyhow::Result<ExitCode> {
             log::start(QUIET);
             bench::run(*args)?;
         }
+        Command::Pull(args) => {
+            log::start(QUIET);
+            downloads::pull(&args)?;
+        }
+        Command::List => downloads::list()?,
+        Command::Rm(args) => downloads::remove(&args)?,
         Command::Doctor(args) => {
             log::start(&format!("{QUIET},ruminate::runtime=warn"));
-            doctor::run(args)?;
+            doctor::run(*args, has_model_flag)?;
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -52,7 +52,8 @@ enum CacheDtype {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelArgs {
-    /// A .gguf file, a folder of safetensors, owner/repo[:QUANT] on the Hugging Face hub, or demo
+    /// A .gguf file, a folder of safetensors, a short name such as glm-4.7-flash or owner/repo on the Hugging
+    /// Face hub (either may end in :QUANT), or demo
     #[arg(index = 1, value_name = "MODEL", help_heading = None)]
     pub named: Option<String>,
     /// The same as MODEL
@@ -64,7 +65,7 @@ pub struct ModelArgs {
     /// f32 keeps activations and the cache at full precision, for comparing with a reference
     #[arg(long, default_value = "auto", ignore_case = true)]
     dtype: Dtype,
-    /// On a GPU, keep the routed experts (of the first N layers) in host memory
+    /// On a GPU, keep the routed experts (of the first N layers) in host memory [default: as many as must]
     #[arg(long, value_name = "N", num_args = 0..=1)]
     cpu_moe: Option<Option<usize>>,
     /// The longest prompt plus reply, in tokens [default: the model's, or what memory allows]
@@ -106,7 +107,7 @@ pub struct ModelArgs {
     #[arg(long, value_name = "N", help_heading = "Device")]
     prefill_chunk: Option<NonZeroUsize>,
     #[command(flatten)]
-    device: DeviceArgs,
+    pub device: DeviceArgs,
 }
 
 impl ModelArgs {

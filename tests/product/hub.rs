@@ -1,134 +1,28 @@
 //! Downloads, from a mock hub on loopback.
 
-use std::collections::BTreeMap;
-use std::io::Write;
-use std::process::Command;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
+use std::fs;
+use std::process::Stdio;
+use std::sync::atomic::Ordering::SeqCst;
 
 use serde_json::json;
-use sha2::{Digest, Sha256};
-use tempfile::TempDir;
 
 use crate::files::{Copy, FLASH, Gguf, checkpoint};
+use crate::mock_hub::{Fault, Files, Hub, TOKEN, folder};
 use crate::references::assert_serves;
-use crate::server::{Server, assert_names, failure, ruminate};
+use crate::server::{assert_names, failure, wait_for};
 
-type Files = BTreeMap<String, Vec<u8>>;
+const WEIGHTS: &str = "model-F32.gguf";
 
-#[derive(Default)]
-struct State {
-    /// The files that were asked for whole.
-    downloads: Mutex<Vec<String>>,
-    cuts_weights: AtomicBool,
-    damages_weights: AtomicBool,
-    stalls_in_weights: AtomicBool,
-    is_down: AtomicBool,
-    is_gated: AtomicBool,
-    has_new_commit: AtomicBool,
+fn one_gguf() -> (Hub, Vec<u8>) {
+    let bytes = Gguf::of(FLASH).bytes();
+    (Hub::with(Files::from([(WEIGHTS.into(), bytes.clone())])), bytes)
 }
 
-struct Hub {
-    url: String,
-    home: TempDir,
-    state: Arc<State>,
-}
-
-impl Hub {
-    fn with(files: Files) -> Self {
-        let server = tiny_http::Server::http("127.0.0.1:0").unwrap();
-        let url = format!("http://{}", server.server_addr());
-        let state = Arc::<State>::default();
-        let shared = state.clone();
-        std::thread::spawn(move || {
-            for request in server.incoming_requests() {
-                answer(request, &files, &shared);
-            }
-        });
-        Self { url, home: TempDir::new().unwrap(), state }
-    }
-
-    fn run(&self, command: &str, model: &str) -> Command {
-        let mut command = ruminate(&[command, "--model", model, "--dtype", "f32"]);
-        for (name, _) in std::env::vars() {
-            if name.starts_with("HF_") || name.to_lowercase().ends_with("_proxy") {
-                command.env_remove(name);
-            }
-        }
-        command
-            .env("HF_ENDPOINT", &self.url)
-            .env("HF_HOME", self.home.path())
-            .env("HF_HUB_DISABLE_TELEMETRY", "1")
-            .env("RUMINATE_PORT", "0");
-        command
-    }
-
-    fn serve(&self, model: &str) -> Server {
-        Server::spawn(&mut self.run("serve", model))
-    }
-
-    fn downloads(&self) -> Vec<String> {
-        self.state.downloads.lock().unwrap().clone()
-    }
-}
-
-fn answer(request: tiny_http::Request, files: &Files, state: &State) {
-    let revision_and_name = request.url().split_once("/resolve/").map_or("", |(_, rest)| rest);
-    let name = revision_and_name.split_once('/').map_or("", |(_, name)| name).to_owned();
-    let range = request.headers().iter().find(|header| header.field.equiv("range"));
-    let end = range.and_then(|range| range.value.as_str().rsplit('-').next()?.parse::<usize>().ok());
-    let listing: Vec<_> = files
-        .iter()
-        .map(
-            |(path, bytes)| json!({"type": "file", "oid": "0", "size": bytes.len(), "path": path, "lfs": {}}),
-        )
-        .collect();
-    let (status, mut body) = match files.get(&name) {
-        _ if state.is_down.load(SeqCst) => (404, Vec::new()),
-        _ if request.url().contains("/tree/") => (200, json!(listing).to_string().into_bytes()),
-        _ if state.is_gated.load(SeqCst) => (401, Vec::new()),
-        Some(bytes) => match end {
-            Some(end) => (206, bytes[..bytes.len().min(end + 1)].to_vec()),
-            None => (200, bytes.clone()),
-        },
-        None => (404, Vec::new()),
-    };
-    let is_get = *request.method() == tiny_http::Method::Get;
-    if is_get && status == 200 {
-        state.downloads.lock().unwrap().push(name.clone());
-    }
-    let is_weights = is_get && status == 200 && name.starts_with("model");
-    if is_weights && state.damages_weights.load(SeqCst) {
-        *body.last_mut().unwrap() ^= 1;
-    }
-    let is_cut = is_weights && state.cuts_weights.load(SeqCst);
-    let sent = if is_cut { &body[..body.len() / 2] } else { &body[..] };
-    let length = sent.len();
-    let digest = Sha256::digest(files.get(&name).map_or(&[][..], Vec::as_slice));
-    let etag: String = digest.iter().map(|byte| format!("{byte:02x}")).collect();
-    let commit = if state.has_new_commit.load(SeqCst) { "8" } else { "7" }.repeat(40);
-    let head = format!(
-        "HTTP/1.1 {status} -\r\nContent-Length: {length}\r\nETag: \"{etag}\"\r\nX-Repo-Commit: {commit}\r\n\
-         Connection: close\r\n\r\n"
-    );
-    let response = [head.as_bytes(), if is_get { sent } else { &[] }].concat();
-    let mut writer = request.into_writer();
-    if is_weights && state.stalls_in_weights.load(SeqCst) {
-        writer.write_all(&response[..response.len() / 2]).and_then(|()| writer.flush()).unwrap();
-        // The connection stays open, and silent.
-        return std::mem::forget(writer);
-    }
-    // The client may have hung up.
-    let _ = writer.write_all(&response).and_then(|()| writer.flush());
-}
-
-fn folder(copy: &Copy) -> Files {
-    let mut files = Files::new();
-    for entry in copy.folder().read_dir().unwrap().flatten() {
-        files.insert(entry.file_name().into_string().unwrap(), std::fs::read(entry.path()).unwrap());
-    }
-    files.remove("model.gguf");
-    files
+/// Checks the file whose path `pull` prints.
+#[track_caller]
+fn assert_pulls(hub: &Hub, expected: &[u8]) {
+    let path = hub.output(&["pull", "acme/flash"]);
+    assert!(fs::read(path.trim()).unwrap() == expected);
 }
 
 #[test]
@@ -136,7 +30,7 @@ fn sharded_safetensors_download_once_and_then_need_no_network() {
     let shard = |name: &str| if name.contains("mlp") { "a.safetensors" } else { "b.safetensors" };
     let hub = Hub::with(folder(&Copy::of(&checkpoint(FLASH)).sharded(shard)));
     assert_serves(&hub.serve("acme/flash"), FLASH);
-    assert!(hub.home.path().join("hub/models--acme--flash/refs/main").exists());
+    assert!(hub.cache().join("models--acme--flash/refs/main").exists());
     assert!(!hub.downloads().contains(&"expected.json".to_owned()));
     hub.state.is_down.store(true, SeqCst);
     assert_serves(&hub.serve("acme/flash"), FLASH);
@@ -152,24 +46,152 @@ fn among_ggufs_the_default_is_named_and_an_unknown_one_lists_the_rest() {
     files.extend(Gguf::of("GLM-4.5-Air").split("UD-Q4_K_XL/m-UD-Q4_K_XL"));
     let hub = Hub::with(files);
     let server = hub.serve("acme/many");
-    assert_serves(&server, FLASH);
-    assert_names(&server.log(), &["using m-Q4_K_M.gguf"]);
-    assert_serves(&hub.serve("acme/many:q8_0"), "GLM-4.7");
+    assert_serves(&server, "GLM-4.7");
+    assert_names(&server.log(), &["using m-Q8_0.gguf", "the largest quantised one that fits"]);
+    assert_serves(&hub.serve("acme/many:q4_k_m"), FLASH);
     assert_serves(&hub.serve("acme/many:UD-Q4_K_XL"), "GLM-4.5-Air");
     assert_names(&failure(&mut hub.run("chat", "acme/many:Q9")), &["Q9", "Q4_K_M", "Q8_0", "UD-Q4_K_XL"]);
 }
 
 #[test]
-fn an_interrupted_download_leaves_nothing_that_looks_whole() {
-    for files in [
-        folder(&Copy::of(&checkpoint(FLASH))),
-        Files::from([("model-F32.gguf".into(), Gguf::of(FLASH).bytes())]),
-    ] {
+fn a_download_that_is_cut_stalled_or_refused_goes_on_by_itself_and_fetches_nothing_twice() {
+    let (hub, bytes) = one_gguf();
+    hub.fail_with([Fault::Cut, Fault::Busy, Fault::Cut, Fault::Stall, Fault::Busy, Fault::EndsEarly]);
+    let mut pull = hub.command(&["pull", "acme/flash"]);
+    let output = pull.env("HF_HUB_DOWNLOAD_TIMEOUT", "1").env("RUMINATE_HUB_RETRIES", "3").output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    assert!(fs::read(String::from_utf8(output.stdout).unwrap().trim()).unwrap() == bytes);
+    assert_eq!(hub.bytes_sent(WEIGHTS), bytes.len());
+}
+
+#[test]
+fn a_download_that_gave_up_looks_unfinished_and_is_resumed() {
+    let safetensors = folder(&Copy::of(&checkpoint(FLASH)));
+    let size = safetensors["model.safetensors"].len();
+    let hub = Hub::with(safetensors);
+    hub.fail_with([Fault::Cut, Fault::Busy]);
+    let error = failure(&mut hub.run("chat", "acme/flash"));
+    assert_names(&error, &["model.safetensors", "503", "run the command again"]);
+    assert_names(&failure(hub.run("chat", "acme/flash").env("HF_HUB_OFFLINE", "1")), &["HF_HUB_OFFLINE"]);
+    let list = hub.output(&["list"]);
+    assert!(list.contains("acme/flash:unfinished") && !list.contains("ready"), "{list}");
+
+    assert_serves(&hub.serve("acme/flash"), FLASH);
+    assert_eq!(hub.bytes_sent("model.safetensors"), size);
+}
+
+#[test]
+fn a_killed_download_is_resumed_by_the_one_that_waited_for_it() {
+    let (hub, bytes) = one_gguf();
+    hub.fail_with([Fault::Stall]);
+    let mut first = hub.command(&["pull", "acme/flash"]).stderr(Stdio::null()).spawn().unwrap();
+    let has_half = |blob: fs::DirEntry| blob.metadata().unwrap().len() == bytes.len() as u64 / 2;
+    let blobs = hub.cache().join("models--acme--flash/blobs");
+    wait_for("half of the file", || blobs.read_dir().into_iter().flatten().flatten().any(has_half));
+    assert_names(&failure(&mut hub.command(&["rm", "acme/flash"])), &["being downloaded"]);
+
+    let log = hub.cache().join("log");
+    let mut second = hub.command(&["pull", "acme/flash"]);
+    let mut second = second.stdout(Stdio::null()).stderr(fs::File::create(&log).unwrap()).spawn().unwrap();
+    wait_for("the second to wait", || {
+        fs::read_to_string(&log).unwrap().contains("waiting for another process")
+    });
+    first.kill().unwrap();
+    first.wait().unwrap();
+    assert!(second.wait().unwrap().success());
+    assert_pulls(&hub, &bytes);
+    assert_eq!(hub.bytes_sent(WEIGHTS), bytes.len());
+}
+
+#[test]
+fn a_server_that_ignores_ranges_still_gives_the_right_file() {
+    let (hub, bytes) = one_gguf();
+    hub.fail_with([Fault::Cut, Fault::IgnoresRange]);
+    assert_pulls(&hub, &bytes);
+}
+
+#[test]
+fn a_damaged_download_is_reported_and_not_kept() {
+    let (hub, bytes) = one_gguf();
+    // The damage is in the part that an earlier request brought.
+    hub.fail_with([Fault::DamagedAndCut]);
+    let error = failure(&mut hub.command(&["pull", "acme/flash"]));
+    assert_names(&error, &[WEIGHTS, "SHA-256", "run the command again"]);
+    assert_eq!(hub.output(&["list"]), "");
+    assert_pulls(&hub, &bytes);
+}
+
+#[test]
+fn a_download_that_the_disk_cannot_hold_is_not_begun() {
+    let (hub, _) = one_gguf();
+    hub.state.claims_petabytes.store(true, SeqCst);
+    let error = failure(&mut hub.command(&["pull", "acme/flash"]));
+    assert_names(&error, &["the download needs", "free", "HF_HOME"]);
+    assert_eq!(hub.bytes_sent(WEIGHTS), 0);
+}
+
+#[test]
+fn rm_frees_what_it_says_and_touches_nothing_else() {
+    let small = Gguf::of(FLASH).bytes();
+    let parts = Gguf::of("GLM-4.5-Air").split("UD-Q4_K_XL/m-UD-Q4_K_XL");
+    let split_size: usize = parts.iter().map(|(_, bytes)| bytes.len()).sum();
+    // Equal files share one blob.
+    let mut files = Files::from([("m-Q8_0.gguf".into(), small.clone()), ("m-Q6_K.gguf".into(), small)]);
+    files.extend(parts);
+    let hub = Hub::with(files);
+    hub.output(&["pull", "acme/many:Q8_0", "acme/many:Q6_K", "acme/many:Q4_K_XL", "acme/other:Q8_0"]);
+    hub.state.has_new_commit.store(true, SeqCst);
+    hub.output(&["pull", "acme/many:Q4_K_XL"]);
+    let foreign = hub.cache().join("models--acme--other/snapshots/old/notes.txt");
+    fs::create_dir_all(foreign.parent().unwrap()).unwrap();
+    fs::write(&foreign, "another tool's").unwrap();
+
+    let names = ["acme/many:Q6_K", "acme/many:Q8_0", "acme/many:UD-Q4_K_XL"];
+    assert_names(&hub.output(&["list"]), &names);
+    assert_names(&failure(&mut hub.command(&["rm", "acme/many"])), &names);
+    assert_names(&failure(&mut hub.command(&["rm", "acme/none"])), &["ruminate list"]);
+    let freed = format!("freed {}", indicatif::DecimalBytes(split_size as u64));
+    if cfg!(unix) {
+        assert_names(&hub.output(&["rm", names[2]]), &[names[2], &freed]);
+        assert_names(&hub.output(&["rm", names[0]]), &["freed 0 B"]);
+    } else {
+        hub.output(&["rm", names[2], names[0]]);
+    }
+    hub.state.is_down.store(true, SeqCst);
+    assert_serves(&hub.serve(names[1]), FLASH);
+
+    hub.output(&["rm", "acme/many", "acme/other"]);
+    assert_eq!(hub.output(&["list"]), "");
+    assert!(!hub.cache().join("models--acme--many").exists());
+    assert!(foreign.exists());
+}
+
+#[test]
+fn a_short_name_stands_for_a_repository_and_an_unknown_one_lists_them() {
+    let (hub, _) = one_gguf();
+    assert_serves(&hub.serve("GLM-4.7-Flash"), FLASH);
+    assert_names(&hub.output(&["list"]), &["unsloth/GLM-4.7-Flash-GGUF:F32"]);
+    assert_names(&failure(&mut hub.run("chat", "glm-9")), &["glm-9", "glm-4.7-flash", "glm-4.5-air"]);
+}
+
+#[test]
+fn doctor_plans_from_the_headers_as_it_does_from_the_files() {
+    let shard = |name: &str| if name.contains("mlp") { "a.safetensors" } else { "b.safetensors" };
+    let sharded = folder(&Copy::of(&checkpoint(FLASH)).sharded(shard));
+    for files in [sharded, Gguf::of("GLM-5.2").split("m-F32").into_iter().collect()] {
         let hub = Hub::with(files);
-        hub.state.cuts_weights.store(true, SeqCst);
-        assert_names(&failure(&mut hub.run("chat", "acme/flash")), &["model", "run the command again"]);
-        hub.state.cuts_weights.store(false, SeqCst);
-        assert_serves(&hub.serve("acme/flash"), FLASH);
+        // Free memory varies from run to run.
+        let plan = || {
+            let text = hub.output(&["doctor", "--model", "acme/flash", "--device", "cpu", "--ctx", "100"]);
+            assert_names(&text, &["attention and cache", "it fits, with a context of about 100 tokens"]);
+            text.split("| device").next().unwrap().to_owned()
+        };
+        let from_headers = plan();
+        assert_eq!(hub.downloads(), [""; 0]);
+        assert!(!hub.cache().exists());
+        hub.output(&["pull", "acme/flash"]);
+        hub.state.is_down.store(true, SeqCst);
+        assert_eq!(plan(), from_headers);
     }
 }
 
@@ -193,21 +215,6 @@ fn what_cannot_be_run_is_refused_before_its_weights_are_downloaded() {
 }
 
 #[test]
-fn a_download_that_is_damaged_or_stalls_is_reported_and_not_kept() {
-    let hub = Hub::with(folder(&Copy::of(&checkpoint(FLASH))));
-    for (fault, words) in
-        [(&hub.state.damages_weights, "SHA-256"), (&hub.state.stalls_in_weights, "download failed")]
-    {
-        fault.store(true, SeqCst);
-        let error = failure(hub.run("chat", "acme/tiny").env("HF_HUB_DOWNLOAD_TIMEOUT", "3"));
-        assert_names(&error, &["model.safetensors", words, "run the command again"]);
-        fault.store(false, SeqCst);
-    }
-    hub.serve("acme/tiny");
-    assert_eq!(hub.downloads().iter().filter(|name| *name == "model.safetensors").count(), 3);
-}
-
-#[test]
 fn a_quant_is_found_inside_a_name_and_after_a_commit_and_is_never_a_draft_head() {
     let hub = Hub::with(Files::from([
         ("MTP/mtp-m-Q8_0.gguf".into(), b"no model".to_vec()),
@@ -226,4 +233,6 @@ fn a_gated_model_names_the_token() {
     let hub = Hub::with(folder(&Copy::of(&checkpoint(FLASH))));
     hub.state.is_gated.store(true, SeqCst);
     assert_names(&failure(&mut hub.run("chat", "acme/flash")), &["gated", "HF_TOKEN"]);
+    // The mock's store refuses a token, which must not follow a redirect to another host.
+    assert!(hub.command(&["pull", "acme/flash"]).env("HF_TOKEN", TOKEN).output().unwrap().status.success());
 }

@@ -17,6 +17,7 @@ mod layouts;
 mod limits;
 mod logs;
 mod misses;
+mod mock_hub;
 mod own_templates;
 mod page;
 mod parser;

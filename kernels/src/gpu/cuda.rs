@@ -101,7 +101,9 @@ impl Cuda {
             let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             // SAFETY: the module is loaded, and the function is one of its own.
             unsafe {
-                let function = cu::module::get_function(cuda.module, CString::new(name).map_err(Error::wrap)?).described()?;
+                let function =
+                    cu::module::get_function(cuda.module, CString::new(name).map_err(Error::wrap)?)
+                        .described()?;
                 cu::function::set_function_attribute(function, limit, shared_bytes).described()?;
                 cuda.functions.push(function);
             }
@@ -124,8 +126,10 @@ impl Cuda {
             let block = (THREADS as u32, 1, 1);
             let parameters = &mut [launch.args.as_ptr().cast_mut().cast()];
             // SAFETY: the kernel takes one struct, which the driver only copies. The caller vouches for the rest.
-            unsafe { cu::launch_kernel(function, grid, block, launch.shared_bytes as u32, self.stream, parameters) }
-                .described()?;
+            unsafe {
+                cu::launch_kernel(function, grid, block, launch.shared_bytes as u32, self.stream, parameters)
+            }
+            .described()?;
         }
         Ok(())
     }
@@ -140,7 +144,8 @@ impl Cuda {
             cu::stream::begin_capture(self.stream, mode).described()?;
             let launched = self.launch_each(launches);
             let graph = cu::stream::end_capture(self.stream).described()?;
-            let executable = launched.and_then(|()| cu::graph::instantiate(graph, sys::CUgraphInstantiate_flags(0)).described());
+            let executable = launched
+                .and_then(|()| cu::graph::instantiate(graph, sys::CUgraphInstantiate_flags(0)).described());
             cu::graph::destroy(graph).described()?;
             executable
         }
@@ -196,7 +201,9 @@ impl Driver for Cuda {
         let graph = match self.graphs.get(&launches) {
             Some(&graph) => graph,
             // SAFETY: the caller vouches for the launches.
-            None if self.seen.insert(self.graphs.hasher().hash_one(&launches)) => return unsafe { self.launch_each(&launches) },
+            None if self.seen.insert(self.graphs.hasher().hash_one(&launches)) => {
+                return unsafe { self.launch_each(&launches) };
+            }
             None => {
                 // SAFETY: as above.
                 let graph = unsafe { self.capture(&launches)? };

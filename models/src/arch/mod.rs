@@ -13,8 +13,7 @@ mod smollm3;
 
 use architecture::Architecture;
 
-use crate::checkpoint::{self, Checkpoint};
-use crate::error::Result;
+use crate::checkpoint::{Checkpoint, Names};
 
 const ALL: &[&Architecture] = &[
     &glm4::ARCHITECTURE,
@@ -28,12 +27,9 @@ const ALL: &[&Architecture] = &[
     &smollm3::ARCHITECTURE,
 ];
 
-impl Checkpoint {
-    /// Opens `demo`, a folder, a GGUF file, or `owner/repo[:QUANT]` on the hub, if its architecture is here.
-    pub fn open(model: &str) -> Result<Self> {
-        let supported: Vec<_> = ALL.iter().map(|architecture| &architecture.names).collect();
-        checkpoint::open(model, &supported)
-    }
+/// The names of them all.
+pub fn supported() -> Vec<&'static Names> {
+    ALL.iter().map(|architecture| &architecture.names).collect()
 }
 
 pub fn of(checkpoint: &Checkpoint) -> &'static Architecture {

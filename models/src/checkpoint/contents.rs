@@ -1,10 +1,9 @@
 //! What is known of a model once its headers are read.
 
-use ruminate_kernels::Format;
 use serde::Deserialize;
 
 use super::names::Names;
-use super::tensors::{Tensors, layer_of};
+use super::tensors::Tensors;
 use crate::config::Config;
 use crate::tokenizer::Tokenizer;
 
@@ -36,14 +35,6 @@ pub struct Checkpoint {
     pub(super) gguf: bool,
 }
 
-/// What a matrix is for, as far as that decides its format and device.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Role {
-    Head,
-    Expert { layer: usize },
-    Other,
-}
-
 impl Checkpoint {
     pub fn model_type(&self) -> &'static str {
         self.names.model_type
@@ -72,28 +63,5 @@ impl Checkpoint {
 
     pub(crate) fn is_tied(&self) -> bool {
         if self.gguf { !self.tensors.contains("output.weight") } else { self.config.tie_word_embeddings }
-    }
-
-    /// The role, format, rows and columns of each matrix that will be loaded.
-    pub(crate) fn matrices(&self) -> impl Iterator<Item = (Role, Format, usize, usize)> + '_ {
-        self.tensors.shapes().filter_map(|(name, format, rows, cols)| {
-            let role = match layer_of(name) {
-                Some(layer) if layer >= self.config.num_hidden_layers => return None,
-                Some(layer) if name.contains("_exps.") || name.contains(".experts.") => {
-                    Role::Expert { layer }
-                }
-                Some(_) => Role::Other,
-                None => {
-                    // The embedding stays in its file, and is loaded only where it is the head too.
-                    let is_embedding = name.contains("emb");
-                    let is_head = if self.is_tied() { is_embedding } else { !is_embedding };
-                    if !is_head {
-                        return None;
-                    }
-                    Role::Head
-                }
-            };
-            Some((role, format, rows, cols))
-        })
     }
 }

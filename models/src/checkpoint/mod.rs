@@ -5,37 +5,46 @@ mod folder;
 mod gguf;
 pub mod gguf_header;
 mod gguf_tokenizer;
-mod hub;
+pub mod hub;
 mod names;
+mod outline;
 mod tensors;
-mod transfer;
 
 use std::path::Path;
 
-pub(crate) use contents::Role;
 pub use contents::{Checkpoint, GenerationConfig};
+pub(crate) use folder::open_demo;
 pub(crate) use gguf::tensor_name as gguf_tensor_name;
 pub(crate) use names::Names;
 use names::Supported;
+pub use outline::Outline;
+pub(crate) use outline::Role;
 
 use crate::error::{Error, Result};
 
-/// Opens `demo`, a folder, a GGUF file, or `owner/repo[:QUANT]` on the hub.
-pub(crate) fn open(model: &str, supported: Supported) -> Result<Checkpoint> {
-    let path = Path::new(model);
-    if model.eq_ignore_ascii_case("demo") {
-        folder::open_demo(supported)
-    } else if path.exists() {
-        open_path(path, supported)
-    } else if let Some(repository) = hub::Repository::parse(model) {
-        open_path(&repository.fetch(supported)?, supported)
-    } else {
-        let cause = "no such file or folder; give a checkpoint folder, a .gguf file, `owner/repo` or `demo`";
-        Err(Error::at(model, cause))
+/// What `--model` names.
+pub(crate) enum Source<'a> {
+    Demo,
+    Path(&'a Path),
+    Hub(hub::Repository<'a>),
+}
+
+impl<'a> Source<'a> {
+    pub fn of(model: &'a str) -> Result<Self> {
+        if model.eq_ignore_ascii_case("demo") {
+            Ok(Self::Demo)
+        } else if Path::new(model).exists() {
+            Ok(Self::Path(Path::new(model)))
+        } else if let Some(repository) = hub::Repository::parse(model) {
+            Ok(Self::Hub(repository))
+        } else {
+            let kinds = format!("a checkpoint folder, a .gguf file, `demo`, {}", hub::spellings());
+            Err(Error::at(model, format!("no such file or folder; give {kinds}")))
+        }
     }
 }
 
-fn open_path(path: &Path, supported: Supported) -> Result<Checkpoint> {
+pub(crate) fn open_path(path: &Path, supported: Supported) -> Result<Checkpoint> {
     if path.is_dir() {
         folder::open(path, supported)
     } else if let Some(folder) = path.parent()

@@ -1,5 +1,6 @@
 //! `ruminate doctor`: proves on the user's own machine what could not be run on ours.
 
+mod fit;
 mod machine;
 mod models;
 mod report;
@@ -11,8 +12,15 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use ruminate_kernels::{Backend, Format, Op, check};
 
-use super::model_args::DeviceArgs;
+use super::model_args::ModelArgs;
 use report::Row;
+
+pub const EXAMPLES: &str = "\
+Examples:
+  # Compare every kernel on this machine with the portable code
+  ruminate doctor
+  # Say where a model would go, with the flags that `serve` takes. No weights are downloaded
+  ruminate doctor --model glm-4.7 --ctx 65536";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,11 +38,24 @@ pub struct Args {
     #[arg(long, value_name = "TEXT")]
     only: Option<String>,
     #[command(flatten)]
-    device: DeviceArgs,
+    model: ModelArgs,
 }
 
-pub fn run(args: Args) -> Result<()> {
-    let options = args.device.options();
+pub fn run(mut args: Args, has_model_flag: bool) -> Result<()> {
+    let is_typed = has_model_flag || args.model.named.is_some();
+    args.model.settle(has_model_flag, false)?;
+    // A model from the environment or a config file does not replace the checks.
+    if !is_typed || args.checkpoints.is_some() || args.speed.is_some() {
+        check_machine(&args)?;
+    }
+    if is_typed || args.model.model != "demo" {
+        writeln!(stdout(), "{}", fit::describe(&args.model.model, &args.model.options())?)?;
+    }
+    Ok(())
+}
+
+fn check_machine(args: &Args) -> Result<()> {
+    let options = args.model.device.options();
     let backend = options.backend()?;
     writeln!(stdout(), "{}\n", machine::describe(&backend))?;
 

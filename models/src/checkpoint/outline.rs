@@ -1,0 +1,145 @@
+//! What a model's headers say of its size. It can be had from the hub without any weights.
+
+use ruminate_kernels::{Format, RowShape};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::contents::Checkpoint;
+use super::gguf_header::Header;
+use super::tensors::layer_of;
+use crate::config::Config;
+
+/// What a matrix is for, as far as that decides its format and device.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Head,
+    Expert { layer: usize },
+    Other { layer: usize },
+}
+
+pub struct Shape {
+    name: String,
+    pub format: Format,
+    pub rows: usize,
+    pub cols: usize,
+}
+
+pub struct Outline {
+    /// The file, folder or repository, for messages.
+    pub(crate) place: String,
+    /// Those that will be loaded.
+    layers: usize,
+    positions: usize,
+    /// What every layer stores for a token.
+    rows: Vec<RowShape>,
+    indexer_width: usize,
+    /// `None` for a GGUF, which says so by having no head of its own.
+    is_tied: Option<bool>,
+    shapes: Vec<Shape>,
+}
+
+#[derive(Deserialize)]
+struct SafetensorsEntry {
+    dtype: String,
+    shape: Vec<usize>,
+}
+
+impl Outline {
+    pub(crate) fn new(place: String, config: &Config, is_gguf: bool) -> Self {
+        let rows = match config.kv_lora_rank {
+            0 => vec![RowShape { heads: config.num_key_value_heads, width: config.head_dim }; 2],
+            rank => vec![RowShape { heads: 1, width: rank + config.qk_rope_head_dim }],
+        };
+        Self {
+            place,
+            layers: config.num_hidden_layers,
+            positions: config.max_position_embeddings,
+            rows,
+            indexer_width: config.index_head_dim,
+            is_tied: (!is_gguf).then_some(config.tie_word_embeddings),
+            shapes: Vec::new(),
+        }
+    }
+
+    pub fn max_positions(&self) -> usize {
+        self.positions
+    }
+
+    pub(crate) fn add_gguf(&mut self, header: Header) {
+        for tensor in header.tensors {
+            if let Ok(format) = tensor.format {
+                self.add(tensor.name, format, &tensor.dims);
+            }
+        }
+    }
+
+    pub(crate) fn add_safetensors(&mut self, header: &Value) -> Result<(), String> {
+        let entries = header.as_object().into_iter().flatten();
+        for (name, entry) in entries.filter(|(name, _)| *name != "__metadata__") {
+            let entry =
+                SafetensorsEntry::deserialize(entry).map_err(|error| format!("it is damaged ({error})"))?;
+            let format = match &*entry.dtype {
+                "F32" => Format::F32,
+                "F16" => Format::F16,
+                "BF16" => Format::BF16,
+                "F8_E4M3" => Format::Fp8,
+                _ => continue,
+            };
+            self.add(name.clone(), format, &entry.shape);
+        }
+        Ok(())
+    }
+
+    /// Vectors are too small to count, and absurd shapes are refused when they load.
+    fn add(&mut self, name: String, format: Format, dims: &[usize]) {
+        let elements = dims.iter().try_fold(1usize, |product, &dim| product.checked_mul(dim));
+        if let Some(elements @ 1..0x100_0000_0000) = elements
+            && let [_, .., cols] = *dims
+        {
+            self.shapes.push(Shape { name, format, rows: elements / cols, cols });
+        }
+    }
+
+    /// Each matrix that will be loaded.
+    pub(crate) fn matrices(&self) -> impl Iterator<Item = (Role, &Shape)> {
+        let has_head = || self.shapes.iter().any(|shape| shape.name == "output.weight");
+        let is_tied = self.is_tied.unwrap_or_else(|| !has_head());
+        self.shapes.iter().filter_map(move |shape| {
+            let has = |word| shape.name.contains(word);
+            let role = match layer_of(&shape.name) {
+                Some(layer) if layer >= self.layers => return None,
+                // The draft layer's copies of the embedding and the head.
+                Some(_) if has("embed_tokens") || has("shared_head") => return None,
+                Some(layer) if has("_exps.") || has(".experts.") => Role::Expert { layer },
+                Some(layer) => Role::Other { layer },
+                // The embedding stays in its file, and is loaded only where it is the head too.
+                None if has("emb") == is_tied => Role::Head,
+                None => return None,
+            };
+            Some((role, shape))
+        })
+    }
+
+    /// What each layer stores for a token.
+    pub(crate) fn cache_rows(&self) -> Vec<Vec<RowShape>> {
+        let mut layers = vec![self.rows.clone(); self.layers];
+        for (role, shape) in self.matrices() {
+            if let Role::Other { layer } = role
+                && ["indexer.wk.weight", "indexer.attn_k.weight"].iter().any(|key| shape.name.ends_with(key))
+            {
+                layers[layer].push(RowShape { heads: 1, width: self.indexer_width });
+            }
+        }
+        layers
+    }
+}
+
+impl Checkpoint {
+    pub fn outline(&self) -> Outline {
+        let mut outline = Outline::new(self.place.clone(), &self.config, self.is_gguf());
+        for (name, format, rows, cols) in self.tensors.shapes() {
+            outline.add(name.to_owned(), format, &[rows, cols]);
+        }
+        outline
+    }
+}

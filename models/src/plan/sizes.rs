@@ -1,0 +1,43 @@
+//! What a model's parts take once they are loaded, in bytes.
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LayerSizes {
+    /// With all else that every token uses: a dense MLP, a router, a shared expert.
+    pub attention: u64,
+    /// The routed ones.
+    pub experts: u64,
+    /// The cache of one token.
+    pub token: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Sizes {
+    /// At least one.
+    pub layers: Vec<LayerSizes>,
+    /// It goes with the last layer. The embedding stays in its file.
+    pub head: u64,
+    /// The longest context.
+    pub positions: u64,
+    /// Whether weights are converted at load, so that they cannot be read from their file as needed.
+    pub is_converted: bool,
+}
+
+impl Sizes {
+    /// The cache of one token, in all layers.
+    pub fn token(&self) -> u64 {
+        self.layers.iter().map(|layer| layer.token).sum()
+    }
+
+    pub fn weights(&self) -> u64 {
+        self.without_experts() + self.experts(self.layers.len())
+    }
+
+    pub fn without_experts(&self) -> u64 {
+        self.head + self.layers.iter().map(|layer| layer.attention).sum::<u64>()
+    }
+
+    /// Those of this many leading layers.
+    pub fn experts(&self, layers: usize) -> u64 {
+        self.layers.iter().take(layers).map(|layer| layer.experts).sum()
+    }
+}

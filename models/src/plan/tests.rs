@@ -1,0 +1,242 @@
+use fastrand::Rng;
+
+use super::*;
+
+const GB: u64 = 1_000_000_000;
+
+/// The sizes of a published config, in weights and in values.
+struct Published {
+    layers: usize,
+    dense_layers: usize,
+    width: u64,
+    attention: u64,
+    dense_hidden: u64,
+    experts: u64,
+    expert_hidden: u64,
+    cached_values: u64,
+    positions: u64,
+    /// In billions, as its publisher gives it.
+    parameters: u64,
+}
+
+const FLASH: Published = Published {
+    layers: 47,
+    dense_layers: 1,
+    width: 2048,
+    attention: 21_757_952,
+    dense_hidden: 10240,
+    experts: 64,
+    expert_hidden: 1536,
+    cached_values: 576,
+    positions: 202_752,
+    parameters: 30,
+};
+const AIR: Published = Published {
+    layers: 46,
+    dense_layers: 1,
+    width: 4096,
+    attention: 109_051_904,
+    dense_hidden: 10944,
+    experts: 128,
+    expert_hidden: 1408,
+    cached_values: 2048,
+    positions: 131_072,
+    parameters: 106,
+};
+const GLM_4_7: Published = Published {
+    layers: 92,
+    dense_layers: 3,
+    width: 5120,
+    attention: 136_314_880,
+    dense_hidden: 12288,
+    experts: 160,
+    expert_hidden: 1536,
+    cached_values: 2048,
+    positions: 202_752,
+    parameters: 355,
+};
+const GLM_5: Published = Published {
+    layers: 78,
+    dense_layers: 3,
+    width: 6144,
+    attention: 174_391_296,
+    dense_hidden: 12288,
+    experts: 256,
+    expert_hidden: 2048,
+    cached_values: 576 + 128,
+    positions: 202_752,
+    parameters: 744,
+};
+const MODELS: [Published; 4] = [FLASH, AIR, GLM_4_7, GLM_5];
+
+impl Published {
+    /// With experts of this many bits a weight, and the rest of at least 4.5, as popular files have them.
+    fn at(&self, bits: f64) -> Sizes {
+        let bytes = |weights: u64, bits: f64| (weights as f64 * bits / 8.0) as u64;
+        let layer = |index| {
+            let is_dense = index < self.dense_layers;
+            let always_used = 3 * self.width * if is_dense { self.dense_hidden } else { self.expert_hidden };
+            let routed = if is_dense { 0 } else { self.experts * 3 * self.width * self.expert_hidden };
+            LayerSizes {
+                attention: bytes(self.attention + always_used, bits.max(4.5)),
+                experts: bytes(routed, bits),
+                token: 2 * self.cached_values,
+            }
+        };
+        Sizes {
+            layers: (0..self.layers).map(layer).collect(),
+            head: bytes(154_880 * self.width, bits.max(6.5)),
+            positions: self.positions,
+            is_converted: false,
+        }
+    }
+}
+
+fn machine(cards: &[u64], host: u64) -> Machine {
+    let cards = cards.iter().enumerate().map(|(ordinal, size)| Card::dedicated(ordinal, size * GB));
+    Machine { cards: cards.collect(), host: host * GB }
+}
+
+fn random_case(rng: &mut Rng) -> (Sizes, Machine, Request) {
+    let mut sizes = MODELS[rng.usize(..MODELS.len())].at([1.6, 2.3, 3.4, 4.8, 8.5, 16.0][rng.usize(..6)]);
+    sizes.is_converted = rng.u8(..5) == 0;
+    let cards: Vec<u64> = (0..rng.usize(..=4)).map(|_| [8, 16, 24, 32, 48, 80, 96][rng.usize(..7)]).collect();
+    let mut machine = machine(&cards, 16 << rng.u32(..6));
+    for card in &mut machine.cards {
+        card.free -= rng.u64(..2 * GB);
+    }
+    if let [only] = &mut machine.cards[..]
+        && rng.bool()
+    {
+        only.shares_host_memory = true;
+        only.free = machine.host / 4 * 3;
+    }
+    let most_tokens = 1 << rng.u32(10..21);
+    let request = Request {
+        cpu_moe: [0, 0, rng.usize(..100), usize::MAX][rng.usize(..4)],
+        tokens: rng.bool().then(|| rng.u64(2..most_tokens)),
+        takes_all_cards: rng.bool(),
+    };
+    (sizes, machine, request)
+}
+
+/// Adds up the plan by its own means, and not by `Plan::usage`.
+fn assert_fits(plan: &Plan, sizes: &Sizes, machine: &Machine, request: Request) {
+    let host = machine.cards.len();
+    let mut weights = vec![0; host + 1];
+    let mut cache = vec![0; host + 1];
+    assert_eq!(plan.layers.len(), sizes.layers.len());
+    for (index, (place, layer)) in plan.layers.iter().zip(&sizes.layers).enumerate() {
+        let home = place.attention.unwrap_or(host);
+        let head = if index + 1 == sizes.layers.len() { sizes.head } else { 0 };
+        cache[home] += plan.cache_tokens.next_multiple_of(64) * layer.token;
+        if home != host || plan.mapped != Mapped::Everything {
+            weights[home] += layer.attention + head;
+        }
+        if place.experts.is_some() || plan.mapped == Mapped::Nothing {
+            weights[place.experts.unwrap_or(host)] += layer.experts;
+        }
+        assert!(index >= request.cpu_moe || layer.experts == 0 || place.experts.is_none());
+        assert!(place.experts.is_none() || place.experts == place.attention);
+    }
+    let mut on_host = weights[host] + cache[host];
+    for (index, card) in machine.cards.iter().enumerate() {
+        let used = weights[index] + cache[index];
+        assert!(used == 0 || used + WORKING_BYTES <= card.free, "{used} bytes on {card:?}");
+        on_host += if card.shares_host_memory { used } else { 0 };
+    }
+    assert!(on_host <= machine.host, "{on_host} bytes on the host");
+    assert!(plan.cache_tokens >= request.tokens.unwrap_or(2048));
+    assert!(plan.mapped == Mapped::Nothing || !sizes.is_converted);
+    // The residual stream comes to each device once.
+    let mut homes: Vec<_> = plan.layers.iter().map(|place| place.attention).collect();
+    homes.dedup();
+    assert!(homes.iter().enumerate().all(|(index, home)| !homes[..index].contains(home)), "{homes:?}");
+}
+
+#[test]
+fn the_models_here_have_their_published_sizes() {
+    for model in MODELS {
+        let parameters = model.at(8.0).weights() as f64 / 1e9;
+        assert!((parameters / model.parameters as f64 - 1.0).abs() < 0.02, "{parameters}");
+    }
+}
+
+#[test]
+fn every_plan_fits_and_all_advice_works() {
+    let mut advised = Vec::new();
+    let mut plans = 0;
+    for seed in 0..5000 {
+        let (mut sizes, mut machine, mut request) = random_case(&mut Rng::with_seed(seed));
+        let case = format!("seed {seed}: {machine:?}, {request:?}");
+        if let Err(refusal) = plan(&sizes, &machine, request) {
+            advised.push(std::mem::discriminant(&refusal.advice));
+            match refusal.advice {
+                Advice::Tokens(tokens) => {
+                    let more = Request { tokens: Some(tokens + 1), ..request };
+                    assert!(tokens >= 2048 && plan(&sizes, &machine, more).is_err(), "{case}");
+                    request.tokens = Some(tokens);
+                }
+                Advice::Gguf => sizes.is_converted = false,
+                Advice::Cpu => machine.cards.clear(),
+                Advice::CpuAndGguf => {
+                    sizes.is_converted = false;
+                    machine.cards.clear();
+                }
+                Advice::SmallerModel => {
+                    assert!(request.tokens.unwrap_or(0) * sizes.token() > machine.host / 2, "{case}");
+                    continue;
+                }
+                Advice::Quantize => panic!("nothing here knows of quantising; {case}"),
+            }
+        }
+        let plan = plan(&sizes, &machine, request).unwrap_or_else(|refusal| panic!("{refusal}; {case}"));
+        println!("{case}");
+        assert_fits(&plan, &sizes, &machine, request);
+        plans += 1;
+    }
+    assert!(plans > 4500, "{plans}");
+    for advice in [Advice::Tokens(0), Advice::Gguf, Advice::Cpu, Advice::CpuAndGguf] {
+        assert!(advised.contains(&std::mem::discriminant(&advice)), "no case gives {advice:?}");
+    }
+}
+
+fn spilled(plan: &Plan) -> usize {
+    plan.layers.iter().filter(|place| place.experts != place.attention).count()
+}
+
+fn layers_on(plan: &Plan, card: usize) -> usize {
+    plan.layers.iter().filter(|place| place.attention == Some(card)).count()
+}
+
+#[test]
+fn experts_spill_only_until_a_useful_context_fits() {
+    let sizes = FLASH.at(4.8);
+    let on = |card, request| plan(&sizes, &machine(&[card], 64), request).unwrap();
+    assert_eq!(spilled(&on(24, Request::default())), 0);
+
+    // 17.8 GB of weights, 1.8 of cache and 1.6 of working memory are 5.2 too many, and a layer's experts are 0.36.
+    let tight = on(16, Request::default());
+    assert_eq!(spilled(&tight), 15);
+    assert!(tight.cache_tokens >= 32_768);
+    assert_eq!(spilled(&on(16, Request { tokens: Some(4096), ..Request::default() })), 11);
+}
+
+#[test]
+fn auto_takes_the_cards_it_needs_and_a_list_is_shared_out_by_size() {
+    let sizes = AIR.at(4.8);
+    let machine = machine(&[24, 96, 48], 64);
+    let needed = plan(&sizes, &machine, Request::default()).unwrap();
+    assert_eq!(layers_on(&needed, 1), 46);
+
+    let all = plan(&sizes, &machine, Request { takes_all_cards: true, ..Request::default() }).unwrap();
+    for (card, share) in [(0, 1.0), (1, 4.0), (2, 2.0)] {
+        assert!((layers_on(&all, card) as f64 - 46.0 * share / 7.0).abs() < 1.5, "{all:?}");
+    }
+}
+
+#[test]
+fn a_model_larger_than_memory_keeps_what_every_token_uses() {
+    let on = |host| plan(&GLM_4_7.at(2.3), &machine(&[], host), Request::default()).unwrap().mapped;
+    assert_eq!([on(128), on(64), on(16)], [Mapped::Nothing, Mapped::Experts, Mapped::Everything]);
+}
