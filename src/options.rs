@@ -11,6 +11,8 @@ use crate::{Error, Result, ThinkingMode};
 pub struct Options {
     /// Where to run.
     pub device: DeviceChoice,
+    /// CUDA devices to spread the layers over, in this order. If there are any, `device` is ignored.
+    pub devices: Vec<DeviceChoice>,
     /// Keeps activations and the KV cache in f32, for comparing with a reference.
     pub full_precision: bool,
     /// How the KV cache stores a value.
@@ -52,6 +54,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             device: DeviceChoice::Auto,
+            devices: Vec::new(),
             full_precision: false,
             kv_dtype: KvDtype::Auto,
             quantize: None,
@@ -83,9 +86,29 @@ impl Options {
         load
     }
 
+    /// The ordinals of `devices` after the first.
+    fn further_cards(&self) -> Result<Vec<usize>> {
+        if self.devices.len() < 2 {
+            return Ok(Vec::new());
+        }
+        let mut ordinals = Vec::new();
+        for device in &self.devices {
+            match device {
+                DeviceChoice::Cuda(ordinal) if !ordinals.contains(ordinal) => ordinals.push(*ordinal),
+                _ => {
+                    return Err(Error::load(
+                        "a list of devices must name different cards, as in `cuda:0,cuda:1`",
+                    ));
+                }
+            }
+        }
+        Ok(ordinals.split_off(1))
+    }
+
     pub(crate) fn backend(&self) -> Result<Backend> {
         let mut options = BackendOptions::default();
-        options.device = self.device;
+        options.device = self.devices.first().copied().unwrap_or(self.device);
+        options.further_cards = self.further_cards()?;
         options.threads = self.threads;
         options.isa = self.isa;
         options.exact = self.full_precision;

@@ -10,7 +10,7 @@ use crate::cache::{Disk, Hash, derive};
 use crate::chat::{Chat, Encoder, Ledger, Misses, Renderer, Template, Turn};
 use crate::decode::{Responder, Sampler, Source, Steering, Vocabulary};
 use crate::engine::{Engine, EngineConfig, Job};
-use crate::sizing::{self, Memory};
+use crate::sizing;
 use crate::{
     ChatRequest, Choices, CompletionRequest, Error, Info, Options, Prompt, ReplyStream, Result, Sampling,
     Stats, ToolChoice,
@@ -52,14 +52,14 @@ impl Runtime {
         let backend = check::before_loading(backend, &load.formats(&checkpoint)).map_err(Error::load)?;
         let weights = Model::load(&checkpoint, &backend, load).map_err(Error::load)?;
 
-        let available = backend.available_memory().map_err(Error::load)?;
         let page_bytes = weights.page_bytes();
-        let memory = Memory { available, page_bytes, is_dedicated: backend.has_dedicated_memory() };
-        let (context_length, cache_pages) = sizing::choose(options, checkpoint.max_positions(), &memory)?;
+        let (context_length, cache_pages) = sizing::choose(options, checkpoint.max_positions(), &weights)?;
+        let devices: Vec<_> = weights.devices().iter().map(|(device, _)| device.to_string()).collect();
+        let device = devices.join(",");
         let mode = options.mode.unwrap_or(template.format.mode);
         let info = Info {
             model: model.to_owned(),
-            device: backend.to_string(),
+            device: device.clone(),
             context_length,
             mode,
             cache_disk_bytes: disk.is_some().then_some(options.cache_disk_bytes),
@@ -71,7 +71,7 @@ impl Runtime {
             chat_template: checkpoint.chat_template.clone().filter(|_| options.chat_template.is_none()),
         };
         tracing::info!(
-            "{model}: {} on {backend}; chat format: {}, {mode:?} by default",
+            "{model}: {} on {device}; chat format: {}, {mode:?} by default",
             checkpoint.model_type(),
             template.format.names[0]
         );

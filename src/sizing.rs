@@ -1,15 +1,16 @@
 //! Decides the context length and the size of the KV cache.
 
 use ruminate_kernels::PAGE_TOKENS;
+use ruminate_models::Model;
 use ruminate_models::plan::{WORKING_BYTES, default_cache_tokens};
 
 use crate::{Error, Options, Result};
 
-pub struct Memory {
-    pub available: usize,
-    pub page_bytes: usize,
+struct Memory {
+    available: usize,
+    page_bytes: usize,
     /// Whether it is a card's own, which nothing else needs.
-    pub is_dedicated: bool,
+    is_dedicated: bool,
 }
 
 impl Memory {
@@ -33,8 +34,19 @@ pub fn check(options: &Options, positions: usize) -> Result<()> {
     Err(Error::Load(problem))
 }
 
-/// The context length, and the pages of the cache.
-pub fn choose(options: &Options, positions: usize, memory: &Memory) -> Result<(usize, usize)> {
+/// The context length, and the pages of the cache, from what is free now that the model is loaded.
+pub fn choose(options: &Options, positions: usize, model: &Model) -> Result<(usize, usize)> {
+    // Every device holds its share of every page, so the tightest decides.
+    let mut choice = (usize::MAX, usize::MAX);
+    for (device, page_bytes) in model.devices() {
+        let available = device.available_memory().map_err(Error::load)?;
+        let memory = Memory { available, page_bytes, is_dedicated: device.has_dedicated_memory() };
+        choice = choice.min(choose_within(options, positions, &memory)?);
+    }
+    Ok(choice)
+}
+
+fn choose_within(options: &Options, positions: usize, memory: &Memory) -> Result<(usize, usize)> {
     let tokens = options.cache_tokens.unwrap_or_else(|| default_tokens(options, positions, memory));
     let most = memory.tokens_in(memory.available);
     if tokens > most || tokens == 0 {

@@ -64,6 +64,8 @@ pub(crate) enum Body<'a> {
 #[non_exhaustive]
 pub struct BackendOptions {
     pub device: DeviceChoice,
+    /// CUDA devices to spread a model over, after `device`.
+    pub further_cards: Vec<usize>,
     /// By default the physical cores, within the cgroup's quota.
     pub threads: Option<usize>,
     /// By default the best that this CPU runs.
@@ -76,6 +78,10 @@ pub struct BackendOptions {
 #[derive(Clone)]
 pub struct Backend {
     pub(crate) gpu: Option<Gpu>,
+    /// Those that a model may use besides `gpu`. No op looks at them; see [`Self::devices`].
+    further_gpus: Vec<Gpu>,
+    /// Whether they were named, and not just found.
+    spreads: bool,
     pub(crate) cpu: Arc<Cpu>,
     pub(crate) exact: bool,
     pub(crate) kv_dtype: KvDtype,
@@ -93,8 +99,19 @@ impl Backend {
         if options.kv_dtype == KvDtype::Q8 && options.exact {
             candle_core::bail!("`--kv-dtype q8` needs `--dtype auto`; drop one of the flags");
         }
+        let gpu = gpu::open(options.device)?;
+        let further_gpus = match &gpu {
+            Some(first) if options.device == DeviceChoice::Auto && first.is_dedicated() => {
+                gpu::open_further()
+            }
+            _ => {
+                options.further_cards.iter().map(|&ordinal| gpu::open_cuda(ordinal)).collect::<Result<_>>()?
+            }
+        };
         Ok(Self {
-            gpu: gpu::open(options.device)?,
+            gpu,
+            further_gpus,
+            spreads: !options.further_cards.is_empty(),
             cpu: Arc::new(Cpu::new(options.isa.unwrap_or_else(Isa::best), threads)?),
             exact: options.exact,
             kv_dtype: if options.exact { KvDtype::F32 } else { options.kv_dtype },
@@ -131,7 +148,18 @@ impl Backend {
 
     /// The CPU beside this device.
     pub fn host(&self) -> Self {
-        Self { gpu: None, ..self.clone() }
+        Self { gpu: None, further_gpus: Vec::new(), ..self.clone() }
+    }
+
+    /// A backend for this device alone, and one for each further card. They share the CPU's threads.
+    pub fn devices(&self) -> Vec<Self> {
+        let gpus = [self.gpu.clone()].into_iter().chain(self.further_gpus.iter().cloned().map(Some));
+        gpus.map(|gpu| Self { gpu, ..self.host() }).collect()
+    }
+
+    /// Whether a model is to use all of [`Self::devices`], or only those that it needs.
+    pub fn spreads(&self) -> bool {
+        self.spreads
     }
 
     pub fn is_gpu(&self) -> bool {
@@ -206,7 +234,13 @@ pub fn available_host_memory() -> usize {
     let mut system = sysinfo::System::new();
     system.refresh_memory();
     // The cgroup's own "free" counts the page cache as taken, so go by what is really resident.
-    let allowed =
-        system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
-    system.available_memory().min(allowed) as usize
+    let allowed = |limits: sysinfo::CGroupLimits| limits.total_memory.saturating_sub(limits.rss);
+    // A container's limit is at the root that it sees. A service's is on the process's own group.
+    let own = sysinfo::get_current_pid().ok().and_then(|pid| {
+        let this = sysinfo::ProcessesToUpdate::Some(&[pid]);
+        system.refresh_processes_specifics(this, false, sysinfo::ProcessRefreshKind::nothing());
+        system.process(pid)?.cgroup_limits()
+    });
+    let limits = [system.cgroup_limits(), own].into_iter().flatten().map(allowed);
+    limits.fold(system.available_memory(), u64::min) as usize
 }

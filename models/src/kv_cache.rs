@@ -12,20 +12,31 @@ pub struct RowsId(usize);
 
 /// What the layers store for each token.
 #[derive(Default)]
-pub struct KvLayout(Vec<RowShape>);
+pub struct KvLayout {
+    shapes: Vec<RowShape>,
+    /// The devices of the leading rows.
+    homes: Vec<Backend>,
+}
 
 impl KvLayout {
     pub fn declare(&mut self, heads: usize, width: usize) -> RowsId {
-        self.0.push(RowShape { heads, width });
-        RowsId(self.0.len() - 1)
+        self.shapes.push(RowShape { heads, width });
+        RowsId(self.shapes.len() - 1)
+    }
+
+    /// Puts the rows that were declared since the last call on this device.
+    pub fn settle_on(&mut self, backend: &Backend) {
+        self.homes.resize(self.shapes.len(), backend.clone());
     }
 
     pub fn page_bytes(&self, backend: &Backend) -> usize {
-        self.0.iter().map(|shape| shape.page_bytes(backend)).sum()
+        self.shapes.iter().map(|shape| shape.page_bytes(backend)).sum()
     }
 
+    /// Rows that were not settled go on `backend`.
     pub fn allocate(&self, backend: &Backend, pages: usize) -> Result<KvCache> {
-        let rows = self.0.iter().map(|&shape| KvRows::new(backend, shape, pages));
+        let homes = self.homes.iter().chain(std::iter::repeat(backend));
+        let rows = self.shapes.iter().zip(homes).map(|(&shape, home)| KvRows::new(home, shape, pages));
         Ok(KvCache(rows.collect::<Result<_, _>>()?))
     }
 }

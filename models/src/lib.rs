@@ -15,6 +15,7 @@ mod model;
 pub mod plan;
 mod random_flash;
 mod sources;
+mod stage;
 mod tokenizer;
 mod weights;
 

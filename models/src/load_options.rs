@@ -81,7 +81,7 @@ impl LoadOptions {
             return Err(Error::at(&outline.place, "it is quantised already; drop `--quantize`"));
         }
         let tokens = self.tokens.map(|tokens| tokens as u64);
-        let request = Request { cpu_moe: self.cpu_moe, tokens, takes_all_cards: false };
+        let request = Request { cpu_moe: self.cpu_moe, tokens, takes_all_cards: backend.spreads() };
         let attempt = |options: &Self| plan::plan(&options.sizes(outline, backend), machine, request);
         attempt(self).map_err(|mut refusal| {
             let smallest = Self { quantize: Some(Quantize::Q4K), ..*self };
@@ -118,16 +118,12 @@ impl LoadOptions {
     }
 }
 
-/// What is free now on this device, and on the host.
+/// What is free now on this backend's cards, in their order, and on the host.
 pub fn machine(backend: &Backend) -> Result<Machine> {
     let mut cards = Vec::new();
-    if backend.is_gpu() {
-        let free = backend.available_memory()? as u64;
-        cards.push(Card {
-            name: backend.to_string(),
-            free,
-            shares_host_memory: !backend.has_dedicated_memory(),
-        });
+    for card in backend.devices().into_iter().filter(Backend::is_gpu) {
+        let free = card.available_memory()? as u64;
+        cards.push(Card { name: card.to_string(), free, shares_host_memory: !card.has_dedicated_memory() });
     }
     Ok(Machine { cards, host: available_host_memory() as u64 })
 }

@@ -1,23 +1,23 @@
 //! The decoder that every architecture shares: an embedding, a stack of blocks, and a head.
 
-use ruminate_kernels::ops::{Embedding, Linear, RmsNorm, Rope};
-use ruminate_kernels::{Backend, PreparedStep, Step};
+use ruminate_kernels::ops::{Embedding, Linear, RmsNorm};
+use ruminate_kernels::{Backend, Step};
 
-use crate::arch;
 use crate::checkpoint::Checkpoint;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::kv_cache::{KvCache, KvLayout};
-use crate::layers::{Block, Pass, Residual};
+use crate::layers::Residual;
 use crate::load_options::LoadOptions;
+use crate::stage::Stage;
 use crate::weights::{Loader, Weights};
 
 pub struct Model {
     embed_tokens: Embedding,
-    rope: Rope,
-    layers: Vec<Block>,
+    stages: Vec<Stage>,
     norm: RmsNorm,
     lm_head: Linear,
     layout: KvLayout,
+    /// The last stage's, which has the head too.
     backend: Backend,
     vocab_size: usize,
 }
@@ -26,26 +26,23 @@ impl Model {
     /// The weights are on their device when this returns, so another thread may use them straight away.
     pub fn load(checkpoint: &Checkpoint, backend: &Backend, options: LoadOptions) -> Result<Self> {
         let config = &checkpoint.config;
-        let architecture = arch::of(checkpoint);
         let loader = Loader::new(checkpoint, backend, options)?;
         let root = Weights::root(&loader);
         let mut layout = KvLayout::default();
-        let rotary = (architecture.rotary)(checkpoint);
-        let rope = rotary.build(config, backend).map_err(|cause| Error::at(&checkpoint.place, cause))?;
+        let stage = |(device, layers)| Stage::load(checkpoint, &root, device, layers, &mut layout);
         let table = root.stored("model.embed_tokens", config.vocab_size, config.hidden_size)?;
         let head = if checkpoint.is_tied() { "model.embed_tokens" } else { "lm_head" };
-        let block = |layer| (architecture.block)(&root.layer(layer), &mut layout);
+        let stages = loader.stages().into_iter().map(stage).collect::<Result<Vec<_>>>()?;
         let model = Self {
-            embed_tokens: Embedding::new(backend, table),
-            rope,
-            layers: (0..config.num_hidden_layers).map(block).collect::<Result<_>>()?,
+            embed_tokens: Embedding::new(&stages[0].backend, table),
+            stages,
             norm: root.norm("model.norm", config.hidden_size)?,
             lm_head: root.head(head)?,
             layout,
-            backend: backend.clone(),
+            backend: root.backend().clone(),
             vocab_size: config.vocab_size,
         };
-        backend.synchronize()?;
+        model.backend.synchronize()?;
         Ok(model)
     }
 
@@ -58,17 +55,21 @@ impl Model {
         self.layout.page_bytes(&self.backend)
     }
 
+    /// Each device in use, with its share of a page.
+    pub fn devices(&self) -> Vec<(&Backend, usize)> {
+        self.stages.iter().map(|stage| (&stage.backend, stage.page_bytes)).collect()
+    }
+
     pub fn new_cache(&self, pages: usize) -> Result<KvCache> {
         self.layout.allocate(&self.backend, pages)
     }
 
     /// Writes the step's tokens into `cache`, and gives the logits of its outputs, row after row.
     pub fn forward(&self, step: &Step, cache: &mut KvCache) -> Result<Vec<f32>> {
-        let prepared = PreparedStep::new(&self.backend, step)?;
-        let mut pass = Pass { step: &prepared, angles: self.rope.angles(&prepared), cache, selection: None };
         let mut residual = Residual::new(self.embed_tokens.forward(step.tokens())?);
-        for layer in &self.layers {
-            layer.forward(&mut residual, &mut pass)?;
+        let mut selection = None;
+        for stage in &self.stages {
+            selection = stage.forward(step, cache, &mut residual, selection)?;
         }
         if step.outputs().is_empty() {
             // No read-back follows, and the engine must not queue work that it can no longer interrupt.

@@ -12,7 +12,7 @@ use crate::checkpoint::{Checkpoint, gguf_tensor_name};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::load_options::{LoadOptions, machine};
-use crate::plan::{Mapped, Plan, gigabytes};
+use crate::plan::{Mapped, Place, Plan, gigabytes};
 
 /// Where a checkpoint keeps a mixture's tensors.
 pub struct MixtureNames {
@@ -36,7 +36,8 @@ pub struct Loader<'a> {
     checkpoint: &'a Checkpoint,
     options: LoadOptions,
     plan: Plan,
-    backend: Backend,
+    /// The cards that the plan counts, or just the CPU.
+    devices: Vec<Backend>,
 }
 
 impl<'a> Loader<'a> {
@@ -58,7 +59,26 @@ impl<'a> Loader<'a> {
         }
         let backend =
             if plan.mapped == Mapped::Everything { backend.without_repacking() } else { backend.clone() };
-        Ok(Self { checkpoint, options, plan, backend })
+        Ok(Self { checkpoint, options, plan, devices: backend.devices() })
+    }
+
+    /// Each device in use, with its run of layers.
+    pub fn stages(&self) -> Vec<(&Backend, Range<usize>)> {
+        let mut end = 0;
+        let runs = self.plan.layers.chunk_by(|one, next| one.attention == next.attention).map(|run| {
+            end += run.len();
+            (self.device(run[0]), end - run.len()..end)
+        });
+        runs.collect()
+    }
+
+    fn device(&self, place: Place) -> &Backend {
+        &self.devices[place.attention.unwrap_or(0)]
+    }
+
+    /// What is in no layer, or after the last, goes with the last.
+    fn place(&self, layer: Option<usize>) -> Place {
+        self.plan.layers[layer.unwrap_or(usize::MAX).min(self.plan.layers.len() - 1)]
     }
 }
 
@@ -86,7 +106,7 @@ impl<'a> Weights<'a> {
     }
 
     pub fn backend(&self) -> &'a Backend {
-        &self.loader.backend
+        self.loader.device(self.loader.place(self.layer))
     }
 
     pub fn is_gguf(&self) -> bool {
@@ -234,10 +254,9 @@ impl<'a> Weights<'a> {
             (part(0, hidden, width)?, part(1, hidden, width)?)
         };
         let stacks = [gate, up, part(2, width, hidden)?];
-        let plan = &self.loader.plan;
-        Ok(match plan.layers[self.index()].experts {
+        Ok(match self.loader.place(self.layer).experts {
             Some(_) => Experts::new(self.backend(), stacks)?,
-            None if plan.mapped == Mapped::Nothing => Experts::offloaded(self.backend(), stacks)?,
+            None if self.loader.plan.mapped == Mapped::Nothing => Experts::offloaded(self.backend(), stacks)?,
             None => Experts::offloaded(&self.backend().without_repacking(), stacks)?,
         })
     }

@@ -15,9 +15,9 @@ use crate::{DeviceChoice, KvDtype, Options, Quantize, Runtime, ThinkingMode};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Device")]
 pub struct DeviceArgs {
-    /// auto, cpu, cuda[:N] or metal
-    #[arg(long, default_value = "auto")]
-    device: DeviceChoice,
+    /// auto, cpu, cuda[:N], metal, or several cards as in cuda:0,cuda:1; auto takes as many as it needs
+    #[arg(long, default_value = "auto", value_delimiter = ',', action = clap::ArgAction::Set)]
+    device: Vec<DeviceChoice>,
     /// CPU threads [default: the physical cores, within the cgroup's quota]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
@@ -29,7 +29,8 @@ pub struct DeviceArgs {
 impl DeviceArgs {
     pub fn options(&self) -> Options {
         Options {
-            device: self.device,
+            device: self.device.first().copied().unwrap_or_default(),
+            devices: if self.device.len() > 1 { self.device.clone() } else { Vec::new() },
             threads: self.threads.map(usize::from),
             isa: self.isa,
             ..Options::default()

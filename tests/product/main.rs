@@ -3,6 +3,7 @@
 mod access;
 mod api;
 mod bad_files;
+mod cards;
 mod commands;
 mod config;
 mod connections;

@@ -21,20 +21,22 @@ pub fn before_loading(backend: Backend, formats: &[Format]) -> Result<Backend> {
     if !backend.is_gpu() {
         return Ok(backend);
     }
-    let name = |case: &Case| format!("{backend} {} {:?} {case}", backend.exact, backend.kv_dtype);
     let mut passed = PASSED.lock().unwrap_or_else(PoisonError::into_inner);
     let all = cases(&backend, formats);
     let mut failures = Vec::new();
-    for case in &all {
-        if passed.contains(&name(case)) {
-            continue;
-        }
-        let verdict = case.check(&backend, 0);
-        if verdict.passed() {
-            passed.insert(name(case));
-        } else {
-            tracing::error!("the {case} kernel is wrong on {backend} ({verdict}); {PLEASE_REPORT}");
-            failures.push(case.op);
+    for card in backend.devices() {
+        let name = |case: &Case| format!("{card} {} {:?} {case}", card.exact, card.kv_dtype);
+        for case in &all {
+            if passed.contains(&name(case)) {
+                continue;
+            }
+            let verdict = case.check(&card, 0);
+            if verdict.passed() {
+                passed.insert(name(case));
+            } else {
+                tracing::error!("the {case} kernel is wrong on {card} ({verdict}); {PLEASE_REPORT}");
+                failures.push(case.op);
+            }
         }
     }
     failures.sort_by_key(|&op| op as usize);
@@ -48,7 +50,9 @@ const PLEASE_REPORT: &str = "please report the output of `ruminate doctor`";
 /// and a card is refused, as the model may fit nowhere else.
 pub(super) fn mended(backend: &Backend, wrong: &[Op], cases: &[Case]) -> Result<Backend> {
     let mended = backend.with_cpu_for(wrong);
-    let mut verdicts = cases.iter().map(|case| (case, case.check(&mended, 0)));
+    let cards = mended.devices();
+    let mut verdicts =
+        cards.iter().flat_map(|card| cases.iter().map(move |case| (case, case.check(card, 0))));
     match verdicts.find(|(_, verdict)| !verdict.passed()) {
         None => {
             tracing::warn!("these ops will run on the CPU, which is slower: {wrong:?}");

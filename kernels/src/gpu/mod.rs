@@ -34,7 +34,7 @@ pub use attention::DeviceAttention;
 pub use experts::{DeviceExperts, DeviceMlp, DeviceRouter, DeviceRouting};
 pub use indexer::DeviceIndexer;
 pub use kv::DeviceRows;
-pub use open::open;
+pub use open::{open, open_cuda, open_further};
 pub use product::DeviceLinear;
 pub use queue::Gpu;
 pub use rows::{DeviceNorm, DeviceRope};

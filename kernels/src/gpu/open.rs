@@ -9,11 +9,11 @@ use crate::options::DeviceChoice;
 pub fn open(choice: DeviceChoice) -> Result<Option<Gpu>> {
     match choice {
         DeviceChoice::Cpu => Ok(None),
-        DeviceChoice::Cuda(ordinal) => cuda(ordinal).map(Some),
+        DeviceChoice::Cuda(ordinal) => open_cuda(ordinal).map(Some),
         DeviceChoice::Metal => metal().map(Some),
         DeviceChoice::Auto => {
             let gpu = if cfg!(feature = "cuda") {
-                cuda(0)
+                open_cuda(0)
             } else if cfg!(feature = "metal") {
                 metal()
             } else {
@@ -24,8 +24,14 @@ pub fn open(choice: DeviceChoice) -> Result<Option<Gpu>> {
     }
 }
 
+/// Every CUDA device after the first that can be used.
+pub fn open_further() -> Vec<Gpu> {
+    const MOST_CARDS: usize = 16;
+    (1..MOST_CARDS).filter_map(|ordinal| open_cuda(ordinal).ok()).collect()
+}
+
 #[cfg(feature = "cuda")]
-fn cuda(ordinal: usize) -> Result<Gpu> {
+pub fn open_cuda(ordinal: usize) -> Result<Gpu> {
     match super::cuda::Cuda::open(ordinal) {
         Ok((card, driver)) => Gpu::new(card, Box::new(driver)),
         Err(error) => bail!(
@@ -36,7 +42,7 @@ fn cuda(ordinal: usize) -> Result<Gpu> {
 }
 
 #[cfg(not(feature = "cuda"))]
-fn cuda(_ordinal: usize) -> Result<Gpu> {
+pub fn open_cuda(_ordinal: usize) -> Result<Gpu> {
     bail!("this build has no CUDA support; build with `--features cuda`, or use `--device cpu`")
 }
 

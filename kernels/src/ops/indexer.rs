@@ -32,6 +32,12 @@ impl Selection {
         Ok(Self(Place::Device(DeviceSelection::upload(rows.gpu(), &lists)?)))
     }
 
+    /// The same on the next card, which has prepared this step.
+    pub fn moved_to(self, step: &PreparedStep) -> Result<Self> {
+        let Place::Device(selection) = &self.0 else { return Ok(self) };
+        Ok(Self(Place::Device(DeviceSelection::upload(step.on_device()?.gpu(), &selection.download()?)?)))
+    }
+
     /// The positions of the tokens that were given a choice.
     pub(crate) fn choices(&self, step: &PreparedStep) -> Result<Vec<Vec<u32>>> {
         Ok(match &self.0 {

@@ -70,6 +70,7 @@ pub fn demo(options: &Options) -> Row {
 fn demo_error(options: &Options) -> Result<f32> {
     let plain = Options {
         device: DeviceChoice::Cpu,
+        devices: Vec::new(),
         isa: Isa::available().first().copied(),
         full_precision: true,
         ..options.clone()

@@ -1,0 +1,67 @@
+//! A run of layers on one device, with their part of the cache.
+//!
+//! Page numbers are the same on every device. The residual stream comes to the next through the host, as an op
+//! fetches its input from wherever it is.
+
+use std::ops::Range;
+
+use ruminate_kernels::ops::{Rope, Selection};
+use ruminate_kernels::{Backend, PreparedStep, Step};
+
+use crate::arch;
+use crate::checkpoint::Checkpoint;
+use crate::error::{Error, Result};
+use crate::kv_cache::{KvCache, KvLayout};
+use crate::layers::{Block, Pass, Residual};
+use crate::weights::Weights;
+
+pub struct Stage {
+    pub backend: Backend,
+    /// Its share of a page.
+    pub page_bytes: usize,
+    rope: Rope,
+    layers: Vec<Block>,
+}
+
+impl Stage {
+    pub fn load(
+        checkpoint: &Checkpoint,
+        root: &Weights,
+        backend: &Backend,
+        layers: Range<usize>,
+        layout: &mut KvLayout,
+    ) -> Result<Self> {
+        let architecture = arch::of(checkpoint);
+        let rotary = (architecture.rotary)(checkpoint);
+        let rope =
+            rotary.build(&checkpoint.config, backend).map_err(|cause| Error::at(&checkpoint.place, cause))?;
+        let earlier_bytes = layout.page_bytes(backend);
+        let layers =
+            layers.map(|layer| (architecture.block)(&root.layer(layer), layout)).collect::<Result<_>>()?;
+        layout.settle_on(backend);
+        backend.synchronize()?;
+        Ok(Self {
+            backend: backend.clone(),
+            page_bytes: layout.page_bytes(backend) - earlier_bytes,
+            rope,
+            layers,
+        })
+    }
+
+    /// Takes the tokens that the last indexer of the stages before chose, and gives those for the stages after.
+    pub fn forward(
+        &self,
+        step: &Step,
+        cache: &mut KvCache,
+        residual: &mut Residual,
+        selection: Option<Selection>,
+    ) -> Result<Option<Selection>> {
+        let prepared = PreparedStep::new(&self.backend, step)?;
+        let selection = selection.map(|selection| selection.moved_to(&prepared)).transpose()?;
+        let mut pass = Pass { step: &prepared, angles: self.rope.angles(&prepared), cache, selection };
+        for layer in &self.layers {
+            layer.forward(residual, &mut pass)?;
+        }
+        Ok(pass.selection)
+    }
+}
