@@ -10,7 +10,7 @@ FROM nvidia/cuda:13.0.0-base-ubuntu24.04
 RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates && rm -rf /var/lib/apt/lists/*
 COPY --from=build /src/target/release/ruminate /usr/local/bin/
 # A published port reaches the container from outside its loopback.
-ENV RUMINATE_HOST=0.0.0.0 HF_HOME=/models HF_HUB_DISABLE_TELEMETRY=1
+ENV RUMINATE_HOST=0.0.0.0 HF_HOME=/models
 EXPOSE 8080
 ENTRYPOINT ["ruminate"]
 CMD ["serve"]
