@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Acquire};
 
 use ruminate_kernels::{PAGE_TOKENS, check};
-use ruminate_models::{Checkpoint, GenerationConfig, LoadOptions, Model};
+use ruminate_models::{Checkpoint, GenerationConfig, Model};
 
 use crate::cache::{Disk, Hash, derive};
 use crate::chat::{Chat, Encoder, Ledger, Misses, Renderer, Template, Turn};
 use crate::decode::{Responder, Sampler, Source, Steering, Vocabulary};
 use crate::engine::{Engine, EngineConfig, Job};
-use crate::sizing::{self, Memory};
+use crate::sizing;
 use crate::{
     ChatRequest, Choices, CompletionRequest, Error, Info, Options, Prompt, ReplyStream, Result, Sampling,
     Stats, ToolChoice,
@@ -44,23 +44,22 @@ impl Runtime {
             .as_ref()
             .map(|folder| Disk::open(folder, options.cache_disk_bytes).map(Arc::new))
             .transpose()?;
-        let checkpoint = Checkpoint::open(model).map_err(Error::load)?;
+        let machine = ruminate_models::machine(&backend).map_err(Error::load)?;
+        let checkpoint = Checkpoint::open_for(model, &machine).map_err(Error::load)?;
         sizing::check(options, checkpoint.max_positions())?;
         let template = Template::choose(&checkpoint, options.chat_template.as_deref())?;
-        let mut load = LoadOptions::default();
-        load.quantize = options.quantize;
-        load.cpu_moe = options.cpu_moe;
+        let load = options.for_loading();
         let backend = check::before_loading(backend, &load.formats(&checkpoint)).map_err(Error::load)?;
         let weights = Model::load(&checkpoint, &backend, load).map_err(Error::load)?;
 
-        let available = backend.available_memory().map_err(Error::load)?;
         let page_bytes = weights.page_bytes();
-        let memory = Memory { available, page_bytes, is_dedicated: backend.has_dedicated_memory() };
-        let (context_length, cache_pages) = sizing::choose(options, checkpoint.max_positions(), &memory)?;
+        let (context_length, cache_pages) = sizing::choose(options, checkpoint.max_positions(), &weights)?;
+        let devices: Vec<_> = weights.devices().iter().map(|(device, _)| device.to_string()).collect();
+        let device = devices.join(",");
         let mode = options.mode.unwrap_or(template.format.mode);
         let info = Info {
             model: model.to_owned(),
-            device: backend.to_string(),
+            device: device.clone(),
             context_length,
             mode,
             cache_disk_bytes: disk.is_some().then_some(options.cache_disk_bytes),
@@ -72,7 +71,7 @@ impl Runtime {
             chat_template: checkpoint.chat_template.clone().filter(|_| options.chat_template.is_none()),
         };
         tracing::info!(
-            "{model}: {} on {backend}; chat format: {}, {mode:?} by default",
+            "{model}: {} on {device}; chat format: {}, {mode:?} by default",
             checkpoint.model_type(),
             template.format.names[0]
         );

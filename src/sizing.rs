@@ -1,19 +1,16 @@
 //! Decides the context length and the size of the KV cache.
 
 use ruminate_kernels::PAGE_TOKENS;
+use ruminate_models::Model;
+use ruminate_models::plan::{WORKING_BYTES, default_cache_tokens};
 
 use crate::{Error, Options, Result};
 
-/// Without `--cache-tokens`, more than this is taken only for a longer context.
-const AMPLE_TOKENS: usize = 1 << 20;
-/// Left free on a card for a step's activations.
-const WORKING_BYTES: usize = 2 << 30;
-
-pub struct Memory {
-    pub available: usize,
-    pub page_bytes: usize,
+struct Memory {
+    available: usize,
+    page_bytes: usize,
     /// Whether it is a card's own, which nothing else needs.
-    pub is_dedicated: bool,
+    is_dedicated: bool,
 }
 
 impl Memory {
@@ -37,8 +34,19 @@ pub fn check(options: &Options, positions: usize) -> Result<()> {
     Err(Error::Load(problem))
 }
 
-/// The context length, and the pages of the cache.
-pub fn choose(options: &Options, positions: usize, memory: &Memory) -> Result<(usize, usize)> {
+/// The context length, and the pages of the cache, from what is free now that the model is loaded.
+pub fn choose(options: &Options, positions: usize, model: &Model) -> Result<(usize, usize)> {
+    // Every device holds its share of every page, so the tightest decides.
+    let mut choice = (usize::MAX, usize::MAX);
+    for (device, page_bytes) in model.devices() {
+        let available = device.available_memory().map_err(Error::load)?;
+        let memory = Memory { available, page_bytes, is_dedicated: device.has_dedicated_memory() };
+        choice = choice.min(choose_within(options, positions, &memory)?);
+    }
+    Ok(choice)
+}
+
+fn choose_within(options: &Options, positions: usize, memory: &Memory) -> Result<(usize, usize)> {
     let tokens = options.cache_tokens.unwrap_or_else(|| default_tokens(options, positions, memory));
     let most = memory.tokens_in(memory.available);
     if tokens > most || tokens == 0 {
@@ -54,12 +62,14 @@ pub fn choose(options: &Options, positions: usize, memory: &Memory) -> Result<(u
 }
 
 fn default_tokens(options: &Options, positions: usize, memory: &Memory) -> usize {
-    let spare_bytes = if memory.is_dedicated {
-        memory.available.saturating_sub(WORKING_BYTES).max(memory.available / 4)
+    let available = memory.available as u64;
+    // The plan left the working memory free, but a driver rounds up what it is asked for.
+    let spare = if memory.is_dedicated {
+        available.saturating_sub(WORKING_BYTES).max(available / 8)
     } else {
-        memory.available / 2
+        available / 2
     };
-    let useful = AMPLE_TOKENS.max(positions);
-    let required = options.context_length.unwrap_or(0);
-    memory.tokens_in(spare_bytes).min(useful).max(required)
+    let tokens =
+        default_cache_tokens(spare, memory.page_bytes.div_ceil(PAGE_TOKENS) as u64, positions as u64);
+    (tokens as usize).max(options.context_length.unwrap_or(0))
 }

@@ -11,7 +11,8 @@ use ruminate_kernels::{Backend, Matrix};
 use crate::checkpoint::{Checkpoint, gguf_tensor_name};
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::load_options::LoadOptions;
+use crate::load_options::{LoadOptions, machine};
+use crate::plan::{Mapped, Place, Plan, gigabytes};
 
 /// Where a checkpoint keeps a mixture's tensors.
 pub struct MixtureNames {
@@ -33,13 +34,51 @@ impl MixtureNames {
 
 pub struct Loader<'a> {
     checkpoint: &'a Checkpoint,
-    backend: Backend,
     options: LoadOptions,
+    plan: Plan,
+    /// The cards that the plan counts, or just the CPU.
+    devices: Vec<Backend>,
 }
 
 impl<'a> Loader<'a> {
     pub fn new(checkpoint: &'a Checkpoint, backend: &Backend, options: LoadOptions) -> Result<Self> {
-        Ok(Self { checkpoint, backend: options.fit(checkpoint, backend)?, options })
+        let outline = checkpoint.outline();
+        let machine = machine(backend)?;
+        let plan = options.plan(&outline, backend, &machine)?;
+        let on_host = gigabytes(plan.usage(&options.sizes(&outline, backend), None).weights);
+        let spilled = plan.layers.iter().filter(|place| place.experts != place.attention).count();
+        if spilled > 0 {
+            tracing::info!("the experts of {spilled} layers ({on_host}) stay on the host");
+        }
+        if plan.mapped != Mapped::Nothing {
+            tracing::warn!(
+                "the weights need {on_host} of host memory and {} is free, so they will be read from their \
+                 files as needed, which is slow",
+                gigabytes(machine.host)
+            );
+        }
+        let backend =
+            if plan.mapped == Mapped::Everything { backend.without_repacking() } else { backend.clone() };
+        Ok(Self { checkpoint, options, plan, devices: backend.devices() })
+    }
+
+    /// Each device in use, with its run of layers.
+    pub fn stages(&self) -> Vec<(&Backend, Range<usize>)> {
+        let mut end = 0;
+        let runs = self.plan.layers.chunk_by(|one, next| one.attention == next.attention).map(|run| {
+            end += run.len();
+            (self.device(run[0]), end - run.len()..end)
+        });
+        runs.collect()
+    }
+
+    fn device(&self, place: Place) -> &Backend {
+        &self.devices[place.attention.unwrap_or(0)]
+    }
+
+    /// What is in no layer, or after the last, goes with the last.
+    fn place(&self, layer: Option<usize>) -> Place {
+        self.plan.layers[layer.unwrap_or(usize::MAX).min(self.plan.layers.len() - 1)]
     }
 }
 
@@ -67,7 +106,7 @@ impl<'a> Weights<'a> {
     }
 
     pub fn backend(&self) -> &'a Backend {
-        &self.loader.backend
+        self.loader.device(self.loader.place(self.layer))
     }
 
     pub fn is_gguf(&self) -> bool {
@@ -214,7 +253,11 @@ impl<'a> Weights<'a> {
         } else {
             (part(0, hidden, width)?, part(1, hidden, width)?)
         };
-        let load = if self.index() < self.loader.options.cpu_moe { Experts::offloaded } else { Experts::new };
-        Ok(load(self.backend(), [gate, up, part(2, width, hidden)?])?)
+        let stacks = [gate, up, part(2, width, hidden)?];
+        Ok(match self.loader.place(self.layer).experts {
+            Some(_) => Experts::new(self.backend(), stacks)?,
+            None if self.loader.plan.mapped == Mapped::Nothing => Experts::offloaded(self.backend(), stacks)?,
+            None => Experts::offloaded(&self.backend().without_repacking(), stacks)?,
+        })
     }
 }

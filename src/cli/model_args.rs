@@ -15,9 +15,9 @@ use crate::{DeviceChoice, KvDtype, Options, Quantize, Runtime, ThinkingMode};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Device")]
 pub struct DeviceArgs {
-    /// auto, cpu, cuda[:N] or metal
-    #[arg(long, default_value = "auto")]
-    device: DeviceChoice,
+    /// auto, cpu, cuda[:N], metal, or several cards as in cuda:0,cuda:1; auto takes as many as it needs
+    #[arg(long, default_value = "auto", value_delimiter = ',', action = clap::ArgAction::Set)]
+    device: Vec<DeviceChoice>,
     /// CPU threads [default: the physical cores, within the cgroup's quota]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
@@ -29,7 +29,8 @@ pub struct DeviceArgs {
 impl DeviceArgs {
     pub fn options(&self) -> Options {
         Options {
-            device: self.device,
+            device: self.device.first().copied().unwrap_or_default(),
+            devices: if self.device.len() > 1 { self.device.clone() } else { Vec::new() },
             threads: self.threads.map(usize::from),
             isa: self.isa,
             ..Options::default()
@@ -52,7 +53,8 @@ enum CacheDtype {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model")]
 pub struct ModelArgs {
-    /// A .gguf file, a folder of safetensors, owner/repo[:QUANT] on the Hugging Face hub, or demo
+    /// A .gguf file, a folder of safetensors, a short name such as glm-4.7-flash or owner/repo on the Hugging
+    /// Face hub (either may end in :QUANT), or demo
     #[arg(index = 1, value_name = "MODEL", help_heading = None)]
     pub named: Option<String>,
     /// The same as MODEL
@@ -64,7 +66,7 @@ pub struct ModelArgs {
     /// f32 keeps activations and the cache at full precision, for comparing with a reference
     #[arg(long, default_value = "auto", ignore_case = true)]
     dtype: Dtype,
-    /// On a GPU, keep the routed experts (of the first N layers) in host memory
+    /// On a GPU, keep the routed experts (of the first N layers) in host memory [default: as many as must]
     #[arg(long, value_name = "N", num_args = 0..=1)]
     cpu_moe: Option<Option<usize>>,
     /// The longest prompt plus reply, in tokens [default: the model's, or what memory allows]
@@ -106,7 +108,7 @@ pub struct ModelArgs {
     #[arg(long, value_name = "N", help_heading = "Device")]
     prefill_chunk: Option<NonZeroUsize>,
     #[command(flatten)]
-    device: DeviceArgs,
+    pub device: DeviceArgs,
 }
 
 impl ModelArgs {

@@ -3,6 +3,7 @@
 mod access;
 mod api;
 mod bad_files;
+mod cards;
 mod commands;
 mod config;
 mod connections;
@@ -17,6 +18,7 @@ mod layouts;
 mod limits;
 mod logs;
 mod misses;
+mod mock_hub;
 mod own_templates;
 mod page;
 mod parser;

@@ -132,5 +132,5 @@ fn rounded_error(checkpoint: &Path, options: &Options) -> Result<f32> {
 }
 
 fn on_cpu(options: &Options) -> Options {
-    Options { device: DeviceChoice::Cpu, ..options.clone() }
+    Options { device: DeviceChoice::Cpu, devices: Vec::new(), ..options.clone() }
 }
