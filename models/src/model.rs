@@ -1,7 +1,7 @@
 //! The decoder that every architecture shares: an embedding, a stack of blocks, and a head.
 
-use ruminate_kernels::ops::{Embedding, Linear, RmsNorm};
-use ruminate_kernels::{Backend, Step};
+use ruminate_kernels::ops::{Embedding, Linear, Logits, RmsNorm};
+use ruminate_kernels::{Backend, PreparedStep, Step};
 
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
@@ -66,9 +66,20 @@ impl Model {
 
     /// Writes the step's tokens into `cache`, and gives the logits of its outputs, row after row.
     pub fn forward(&self, step: &Step, cache: &mut KvCache) -> Result<Vec<f32>> {
+        let mut all = Vec::new();
+        for mut row in self.run(step, &[], cache)? {
+            all.extend_from_slice(row.whole()?);
+        }
+        Ok(all)
+    }
+
+    /// The same as rows. Given each output's temperature, a GPU sends only a row's best logits at first.
+    pub fn run(&self, step: &Step, temperatures: &[f32], cache: &mut KvCache) -> Result<Vec<Logits>> {
+        let prepare = |stage: &Stage| PreparedStep::with_temperatures(&stage.backend, step, temperatures);
+        let prepared = self.stages.iter().map(prepare).collect::<Result<Vec<_>, _>>()?;
         let mut residual = Residual::new(self.embed_tokens.forward(step.tokens())?);
         let mut selection = None;
-        for stage in &self.stages {
+        for (stage, step) in self.stages.iter().zip(&prepared) {
             selection = stage.forward(step, cache, &mut residual, selection)?;
         }
         if step.outputs().is_empty() {
@@ -77,6 +88,6 @@ impl Model {
             return Ok(Vec::new());
         }
         let x = residual.select(step.outputs())?.normed(&self.norm)?;
-        Ok(self.lm_head.forward(&x)?.to_vec()?)
+        Ok(Logits::rows(&self.lm_head.forward(&x)?, &prepared[prepared.len() - 1])?)
     }
 }

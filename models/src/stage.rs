@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use ruminate_kernels::ops::{Rope, Selection};
-use ruminate_kernels::{Backend, PreparedStep, Step};
+use ruminate_kernels::{Backend, PreparedStep};
 
 use crate::arch;
 use crate::checkpoint::Checkpoint;
@@ -51,14 +51,13 @@ impl Stage {
     /// Takes the tokens that the last indexer of the stages before chose, and gives those for the stages after.
     pub fn forward(
         &self,
-        step: &Step,
+        step: &PreparedStep,
         cache: &mut KvCache,
         residual: &mut Residual,
         selection: Option<Selection>,
     ) -> Result<Option<Selection>> {
-        let prepared = PreparedStep::new(&self.backend, step)?;
-        let selection = selection.map(|selection| selection.moved_to(&prepared)).transpose()?;
-        let mut pass = Pass { step: &prepared, angles: self.rope.angles(&prepared), cache, selection };
+        let selection = selection.map(|selection| selection.moved_to(step)).transpose()?;
+        let mut pass = Pass { step, angles: self.rope.angles(step), cache, selection };
         for layer in &self.layers {
             layer.forward(residual, &mut pass)?;
         }

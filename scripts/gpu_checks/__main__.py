@@ -40,6 +40,8 @@ def main() -> None:
     built = ROOT / ("target/emulator/release" if args.emulated else "target/release") / "ruminate"
     setup = Setup(args.device, args.binary or str(built), args.model, args.llama_server)
     further = budgets.CHECKS + faults.CHECKS[args.device] if args.emulated else card.CHECKS[args.device]
+    if args.emulated and args.device == "cuda":
+        further = [product.two_cards, *further]
     checks = {check.__name__: check for check in product.CHECKS + further}
     if unknown := set(args.only or []) - set(checks):
         parser.error(f"{', '.join(unknown)} is no check; there are {', '.join(checks)}")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from real_model.servers import Json
 
-from .setup import Setup, require
+from .setup import Setup, environment, require
 
 # Bytes for each weight, from the formats' blocks.
 F32, Q8_0, Q4_K, Q5_K, Q6_K = 4, 34 / 32, 144 / 256, 176 / 256, 210 / 256
@@ -100,13 +100,9 @@ def served(setup: Setup) -> str:
     body = {"prompt": "[gMASK]<sop><|user|>Say tiger.<|assistant|>", "max_tokens": 8, "top_p": 0.95, "seed": 1}
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report")
-        os.environ["EMULATOR_REPORT"] = str(report)
-        try:
-            with setup.serve("--cache-tokens", "1024", "--draft", "off") as server:
-                server.post("/v1/completions", body | {"ignore_eos": True})
-                events = read_report(report)
-        finally:
-            del os.environ["EMULATOR_REPORT"]
+        with environment("EMULATOR_REPORT", str(report)), setup.serve("--ctx", "1024", "--draft", "off") as server:
+            server.post("/v1/completions", body | {"ignore_eos": True})
+            events = read_report(report)
     graphs = [index for index, event in enumerate(events) if event["event"] == "graph_launch"]
     return held("a served token", transfers(events[graphs[-2] : graphs[-1]]))
 

@@ -2,10 +2,11 @@
 
 import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 from real_model.servers import Json, Server
 
-from .setup import CHECKPOINTS, Setup, require
+from .setup import CHECKPOINTS, Setup, environment, require
 
 TURNS = ["Say tiger.", "Pick a secret number.", "Say apple.", "What was the secret?"]
 SMALL_CACHE = ("--cache-tokens", "2048")
@@ -27,7 +28,7 @@ def reply(server: Server, messages: list[Json], turn: str) -> Json:
     answer = server.post("/v1/chat/completions", body)
     messages.append(answer["choices"][0]["message"])
     server.rest()
-    return answer["usage"]
+    return answer
 
 
 def cached(usage: Json) -> int:
@@ -39,9 +40,9 @@ def chat(setup: Setup) -> str:
     messages: list[Json] = []
     with tempfile.TemporaryDirectory() as folder:
         with setup.serve("--cache-dir", folder, *SMALL_CACHE) as server:
-            usages = [reply(server, messages, turn) for turn in TURNS[:-1]]
+            usages = [reply(server, messages, turn)["usage"] for turn in TURNS[:-1]]
         with setup.serve("--cache-dir", folder, *SMALL_CACHE) as server:
-            usages.append(reply(server, messages, TURNS[-1]))
+            usages.append(reply(server, messages, TURNS[-1])["usage"])
     for earlier, later in zip(usages, usages[1:], strict=False):
         require(cached(later) >= earlier["total_tokens"] - 1, f"a turn was computed again: {earlier}, then {later}")
 
@@ -66,4 +67,30 @@ def host_experts(setup: Setup) -> str:
     return f"{len(logprobs[0])} log-probabilities, within {worst:.1e} of the CPU's"
 
 
-CHECKS = [ops_and_references, other_precisions, chat, host_experts]
+def drafts(setup: Setup) -> str:
+    """Lookups and the model's own draft layer change no word."""
+    texts = []
+    lines = []
+    for device, draft in [("cpu", "off"), (setup.device, "lookup"), (setup.device, "mtp")]:
+        flags = ("--model", str(CHECKPOINTS / "demo-mtp"), "--draft", draft, *SMALL_CACHE)
+        messages: list[Json] = []
+        with replace(setup, device=device).serve(*flags) as server:
+            timings = [reply(server, messages, TURNS[0])["timings"] for _ in range(2)]
+        texts.append(messages)
+        accepted = sum(timing.get("draft_n_accepted", 0) for timing in timings)
+        require(draft == "off" or accepted > 0, f"with --draft {draft}, no draft was accepted: {timings}")
+        lines.append(f"{draft}: {accepted} drafted tokens accepted")
+    require(texts[1:] == [texts[0]] * 2, f"drafts changed a reply: {texts}")
+    return "; ".join(lines)
+
+
+def two_cards(setup: Setup) -> str:
+    """Under the emulator only. GLM-5.2 hands an indexer's choice from one card to the next."""
+    both = replace(setup, device="cuda:0,cuda:1")
+    with environment("EMULATOR_DEVICES", "2"), tempfile.TemporaryDirectory() as folder:
+        for name in ("GLM-4.7-Flash", "GLM-4.5-Air", "GLM-5.2"):
+            Path(folder, name).symlink_to(CHECKPOINTS / name)
+        return both.output("doctor", "--only", "copy", "--checkpoints", folder) + chat(both)
+
+
+CHECKS = [ops_and_references, other_precisions, chat, host_experts, drafts]

@@ -2,7 +2,8 @@
 
 import os
 import subprocess
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +20,16 @@ class Failure(Exception):
 def require(condition: bool, problem: str) -> None:
     if not condition:
         raise Failure(problem)
+
+
+@contextmanager
+def environment(name: str, value: str) -> Iterator[None]:
+    """For the servers that are started within."""
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        del os.environ[name]
 
 
 @dataclass

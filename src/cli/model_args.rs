@@ -86,7 +86,7 @@ pub struct ModelArgs {
     /// How many tokens of past conversations to remember in memory, taken as they are used [default: from free memory]
     #[arg(long, value_name = "N", help_heading = "Cache")]
     cache_tokens: Option<usize>,
-    /// q8 halves the cache, on the CPU
+    /// q8 halves the cache
     #[arg(long, default_value = "auto", ignore_case = true, help_heading = "Cache")]
     kv_dtype: CacheDtype,
     /// Keep the cache in this folder too, so that it outlasts eviction and restarts

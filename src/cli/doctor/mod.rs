@@ -13,6 +13,7 @@ use anyhow::{Result, ensure};
 use ruminate_kernels::{Backend, Format, Op, check};
 
 use super::model_args::ModelArgs;
+use crate::Options;
 use report::Row;
 
 pub const EXAMPLES: &str = "\
@@ -55,7 +56,8 @@ pub fn run(mut args: Args, has_model_flag: bool) -> Result<()> {
 }
 
 fn check_machine(args: &Args) -> Result<()> {
-    let options = args.model.device.options();
+    let Options { full_precision, kv_dtype, .. } = args.model.options();
+    let options = Options { full_precision, kv_dtype, ..args.model.device.options() };
     let backend = options.backend()?;
     writeln!(stdout(), "{}\n", machine::describe(&backend))?;
 

@@ -7,7 +7,7 @@ use ruminate_kernels::Isa;
 use ruminate_kernels::check::Verdict;
 
 use super::report::Row;
-use crate::{CompletionRequest, DeviceChoice, Event, Options, Quantize, Runtime, Sampling};
+use crate::{CompletionRequest, DeviceChoice, Event, KvDtype, Options, Quantize, Runtime, Sampling};
 
 const DIALOGUE: &str = "[gMASK]<sop>\
     <|user|>Say tiger.<|assistant|><think>I should say tiger.\n</think>You said tiger.\
@@ -80,7 +80,7 @@ pub fn demo(options: &Options) -> Row {
 }
 
 fn demo_error(options: &Options) -> Result<f32> {
-    let plain = Options { isa: Isa::available().first().copied(), full_precision: true, ..on_cpu(options) };
+    let plain = Options { isa: Isa::available().first().copied(), ..in_f32(&on_cpu(options)) };
     let run = |options| logprobs("demo", options, |runtime| runtime.tokenize(DIALOGUE));
     largest_difference(&run(options)?, &run(&plain)?)
 }
@@ -92,7 +92,7 @@ pub fn references(folder: &Path, options: &Options) -> Result<Vec<Row>> {
     checkpoints.sort();
     ensure!(!checkpoints.is_empty(), "{}: no folder in it has an expected.json", folder.display());
 
-    let exact = Options { full_precision: true, ..options.clone() };
+    let exact = in_f32(options);
     let is_gpu = options.backend()?.is_gpu();
     let mut rows = Vec::new();
     for checkpoint in checkpoints {
@@ -133,4 +133,8 @@ fn rounded_error(checkpoint: &Path, options: &Options) -> Result<f32> {
 
 fn on_cpu(options: &Options) -> Options {
     Options { device: DeviceChoice::Cpu, devices: Vec::new(), ..options.clone() }
+}
+
+fn in_f32(options: &Options) -> Options {
+    Options { full_precision: true, kv_dtype: KvDtype::Auto, ..options.clone() }
 }
