@@ -93,8 +93,13 @@ pub fn tiled<S: Simd, K: Tile>(s: S, band: &[u8], x: &Activations, all: &[u32], 
             1 if S::ROOMY && K::HAS_ONE_CHAIN => tile::<S, K, 2, 1>(s, band, x, tokens, out),
             // One panel after the other reads memory as one stream, which is far faster.
             1 => tile::<S, K, 1, 1>(s, band, x, tokens, out),
-            2 | 3 if S::ROOMY => tile::<S, K, 2, 2>(s, band, x, tokens, out),
-            4 | 5 | 8 if S::ROOMY => tile::<S, K, 2, 4>(s, band, x, tokens, out),
+            2 if S::ROOMY && K::HAS_ONE_CHAIN => tile::<S, K, 2, 2>(s, band, x, tokens, out),
+            3 | 4 if S::ROOMY && K::HAS_ONE_CHAIN => tile::<S, K, 2, 4>(s, band, x, tokens, out),
+            // A few tokens wait for memory too, so they take one tile, even if that has a place to spare.
+            2 if S::ROOMY => tile::<S, K, 1, 2>(s, band, x, tokens, out),
+            3 | 4 if S::ROOMY => tile::<S, K, 1, 4>(s, band, x, tokens, out),
+            5 | 6 if S::ROOMY && done == 0 => tile::<S, K, 1, 6>(s, band, x, tokens, out),
+            7 | 8 if S::ROOMY => tile::<S, K, 1, 8>(s, band, x, tokens, out),
             _ if S::ROOMY => tile::<S, K, 2, 6>(s, band, x, tokens, out),
             2 | 3 => tile::<S, K, 1, 2>(s, band, x, tokens, out),
             _ => tile::<S, K, 1, 4>(s, band, x, tokens, out),
@@ -106,6 +111,7 @@ pub fn tiled<S: Simd, K: Tile>(s: S, band: &[u8], x: &Activations, all: &[u32], 
     }
 }
 
+/// Takes on up to `T` tokens, and returns how many. The last one fills the places that are left.
 #[inline(always)]
 fn tile<S: Simd, K: Tile, const P: usize, const T: usize>(
     s: S,
@@ -114,17 +120,19 @@ fn tile<S: Simd, K: Tile, const P: usize, const T: usize>(
     tokens: &[u32],
     out: &mut [[f32; BAND]],
 ) -> usize {
+    let count = T.min(tokens.len());
+    let tokens: [u32; T] = std::array::from_fn(|t| tokens[t.min(count - 1)]);
     scoped!(s, {
         for (part, panels) in band.chunks_exact(band.len() / 2 * P).enumerate() {
-            let sums = K::run::<S, P, T>(s, panels, x, tokens);
+            let sums = K::run::<S, P, T>(s, panels, x, &tokens);
             for t in 0..T {
-                for p in 0..P {
+                for p in 0..if t < count { P } else { 0 } {
                     out[t].as_chunks_mut::<LANES>().0[part + p] = cast(sums[t][p]);
                 }
             }
         }
     });
-    T
+    count
 }
 
 struct FloatTile<F>(PhantomData<F>);
