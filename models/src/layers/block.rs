@@ -42,6 +42,11 @@ impl Block {
         })?;
         residual.add(&self.post_attention_layernorm, |x| normed(&self.mlp_output_norm, self.mlp.forward(x)?))
     }
+
+    /// Writes the KV of these inputs, and computes nothing else.
+    pub fn store(&self, x: &Tensor, pass: &mut Pass) -> Result<()> {
+        self.self_attn.store(&self.input_layernorm.forward(x)?, pass)
+    }
 }
 
 fn normed(norm: &Option<RmsNorm>, x: Tensor) -> Result<Tensor> {

@@ -66,6 +66,15 @@ impl GroupedAttention {
     pub fn without_rope(self) -> Self {
         Self { rotates: false, ..self }
     }
+
+    fn write(&self, k: &Tensor, v: &Tensor, pass: &mut Pass) -> Result<()> {
+        if self.rotates {
+            pass.angles.rotate_and_store(None, k, &mut pass.cache[self.keys])?;
+        } else {
+            pass.cache[self.keys].write(k, pass.step)?;
+        }
+        pass.cache[self.values].write(v, pass.step)
+    }
 }
 
 impl Projection {
@@ -86,14 +95,17 @@ impl SelfAttention for GroupedAttention {
         let k = self.k_proj.normed(k)?.split_heads(self.head_dim)?;
         if self.rotates {
             q = pass.angles.rotate(&q)?;
-            pass.angles.rotate_and_store(None, &k, &mut pass.cache[self.keys])?;
-        } else {
-            pass.cache[self.keys].write(&k, pass.step)?;
         }
-        pass.cache[self.values].write(&v, pass.step)?;
+        self.write(&k, &v, pass)?;
 
         let scale = (self.head_dim as f32).powf(-0.5);
         let attention = Attention::grouped(&pass.cache[self.keys], &pass.cache[self.values], scale);
         self.o_proj.forward(&attention.forward(&q, None, pass.step)?.join_heads()?)
+    }
+
+    fn store(&self, x: &Tensor, pass: &mut Pass) -> Result<()> {
+        let k = self.k_proj.linear.forward(x)?;
+        let v = self.v_proj.forward(x)?.split_heads(self.head_dim)?;
+        self.write(&self.k_proj.normed(k)?.split_heads(self.head_dim)?, &v, pass)
     }
 }

@@ -56,4 +56,10 @@ impl Indexer {
         pass.angles.rotate_and_store(None, &k, &mut pass.cache[self.keys])?;
         select_tokens(&q, &weights, &pass.cache[self.keys], pass.step, self.top_k)
     }
+
+    /// Only the part of `forward` that writes the cache.
+    pub fn store(&self, x: &Tensor, pass: &mut Pass) -> Result<()> {
+        let k = self.k_norm.forward(&self.wk.forward(x)?.split_heads(self.head_dim)?)?;
+        pass.angles.rotate_and_store(None, &k, &mut pass.cache[self.keys])
+    }
 }

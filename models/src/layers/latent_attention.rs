@@ -103,4 +103,12 @@ impl SelfAttention for LatentAttention {
         let mixed = attention.forward(&q, Some(&q_pe), pass.step)?; // [tokens, heads, rank]
         self.o_proj.forward(&self.v_up.forward(&mixed)?.join_heads()?)
     }
+
+    fn store(&self, x: &Tensor, pass: &mut Pass) -> Result<()> {
+        let compressed = self.kv_a_proj_with_mqa.forward(x)?.split_heads(self.rank + self.rope)?;
+        let latent = self.kv_a_layernorm.forward(&compressed.narrow(2, 0, self.rank)?)?;
+        let k_pe = compressed.narrow(2, self.rank, self.rope)?;
+        pass.angles.rotate_and_store(Some(&latent), &k_pe, &mut pass.cache[self.rows])?;
+        self.indexer.as_ref().map_or(Ok(()), |indexer| indexer.store(x, pass))
+    }
 }

@@ -16,4 +16,7 @@ pub struct Pass<'a> {
 
 pub trait SelfAttention: Send + Sync {
     fn forward(&self, x: &Tensor, pass: &mut Pass) -> Result<Tensor>;
+
+    /// Only the part of `forward` that writes the cache.
+    fn store(&self, x: &Tensor, pass: &mut Pass) -> Result<()>;
 }
