@@ -1,8 +1,9 @@
 //! The pages of every layer. The engine decides what each page holds.
 
+use std::borrow::Cow;
 use std::ops::{Index, IndexMut};
 
-use ruminate_kernels::{Backend, KvRows, RowShape};
+use ruminate_kernels::{Backend, KvRows, PAGE_TOKENS, RowShape};
 
 use crate::error::Result;
 
@@ -11,11 +12,13 @@ use crate::error::Result;
 pub struct RowsId(usize);
 
 /// What the layers store for each token.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct KvLayout {
     shapes: Vec<RowShape>,
     /// The devices of the leading rows.
     homes: Vec<Backend>,
+    /// Where the draft layer's rows begin. They come last.
+    draft_from: Option<usize>,
 }
 
 impl KvLayout {
@@ -29,6 +32,11 @@ impl KvLayout {
         self.homes.resize(self.shapes.len(), backend.clone());
     }
 
+    /// The rows that are declared from now on are the draft layer's.
+    pub fn begin_draft_rows(&mut self) {
+        self.draft_from = Some(self.shapes.len());
+    }
+
     pub fn page_bytes(&self, backend: &Backend) -> usize {
         self.shapes.iter().map(|shape| shape.page_bytes(backend)).sum()
     }
@@ -37,16 +45,28 @@ impl KvLayout {
     pub fn allocate(&self, backend: &Backend, pages: usize) -> Result<KvCache> {
         let homes = self.homes.iter().chain(std::iter::repeat(backend));
         let rows = self.shapes.iter().zip(homes).map(|(&shape, home)| KvRows::new(home, shape, pages));
-        Ok(KvCache(rows.collect::<Result<_, _>>()?))
+        let (own, draft) = self.shapes.split_at(self.draft_from.unwrap_or(self.shapes.len()));
+        let bytes =
+            |shapes: &[RowShape]| shapes.iter().map(|shape| shape.page_bytes(backend) / PAGE_TOKENS).sum();
+        Ok(KvCache {
+            rows: rows.collect::<Result<_, _>>()?,
+            own_bytes: bytes(own),
+            draft_bytes: bytes(draft),
+        })
     }
 }
 
-pub struct KvCache(Vec<KvRows>);
+pub struct KvCache {
+    rows: Vec<KvRows>,
+    /// What a token takes in the model's own layers, and in the draft layer.
+    own_bytes: usize,
+    draft_bytes: usize,
+}
 
 impl KvCache {
     /// Copies the first `tokens` tokens of one page to another, without leaving the device.
     pub fn copy_page(&mut self, from: u32, to: u32, tokens: usize) -> Result<()> {
-        for rows in &mut self.0 {
+        for rows in &mut self.rows {
             rows.copy_page(from, to, tokens)?;
         }
         Ok(())
@@ -54,11 +74,18 @@ impl KvCache {
 
     /// The stored form of a page's first `tokens` tokens.
     pub fn export(&self, page: u32, tokens: usize) -> Result<Vec<u8>> {
-        Ok(KvRows::export(&self.0, page, tokens)?)
+        Ok(KvRows::export(&self.rows, page, tokens)?)
     }
 
+    /// A page may have been stored with the draft layer's rows or without. Missing ones become zeros.
     pub fn import(&mut self, page: u32, tokens: usize, bytes: &[u8]) -> Result<()> {
-        Ok(KvRows::import(&mut self.0, page, tokens, bytes)?)
+        let own = tokens * self.own_bytes;
+        let all = own + tokens * self.draft_bytes;
+        let mut bytes = Cow::from(&bytes[..bytes.len().min(all)]);
+        if (own..all).contains(&bytes.len()) {
+            bytes.to_mut().resize(all, 0);
+        }
+        Ok(KvRows::import(&mut self.rows, page, tokens, &bytes)?)
     }
 }
 
@@ -66,12 +93,12 @@ impl Index<RowsId> for KvCache {
     type Output = KvRows;
 
     fn index(&self, id: RowsId) -> &KvRows {
-        &self.0[id.0]
+        &self.rows[id.0]
     }
 }
 
 impl IndexMut<RowsId> for KvCache {
     fn index_mut(&mut self, id: RowsId) -> &mut KvRows {
-        &mut self.0[id.0]
+        &mut self.rows[id.0]
     }
 }

@@ -20,11 +20,11 @@ mod tokenizer;
 mod weights;
 
 pub use checkpoint::hub::Downloaded;
-pub use checkpoint::{Checkpoint, GenerationConfig, Outline, gguf_header};
+pub use checkpoint::{Checkpoint, DraftLayerUse, GenerationConfig, Outline, gguf_header};
 pub use error::{Error, Result};
 pub use kv_cache::KvCache;
 pub use load_options::{LoadOptions, Quantize, machine};
-pub use model::Model;
+pub use model::{DraftChunk, Model};
 pub use random_flash::write_random_flash;
 pub use sources::{downloaded, pull, remove_downloaded};
 pub use tokenizer::{AddedToken, Tokenizer};

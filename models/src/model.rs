@@ -1,12 +1,19 @@
 //! The decoder that every architecture shares: an embedding, a stack of blocks, and a head.
 
+mod draft;
+
+use std::ops::Range;
+
 use ruminate_kernels::ops::{Embedding, Linear, Logits, RmsNorm};
 use ruminate_kernels::{Backend, PreparedStep, Step};
 
-use crate::checkpoint::Checkpoint;
+pub use draft::DraftChunk;
+
+use crate::arch;
+use crate::checkpoint::{Checkpoint, DraftLayerUse};
 use crate::error::Result;
 use crate::kv_cache::{KvCache, KvLayout};
-use crate::layers::Residual;
+use crate::layers::{DraftLayer, Residual};
 use crate::load_options::LoadOptions;
 use crate::stage::Stage;
 use crate::weights::{Loader, Weights};
@@ -16,6 +23,7 @@ pub struct Model {
     stages: Vec<Stage>,
     norm: RmsNorm,
     lm_head: Linear,
+    draft_layer: Option<DraftLayer>,
     layout: KvLayout,
     /// The last stage's, which has the head too.
     backend: Backend,
@@ -32,18 +40,44 @@ impl Model {
         let stage = |(device, layers)| Stage::load(checkpoint, &root, device, layers, &mut layout);
         let table = root.stored("model.embed_tokens", config.vocab_size, config.hidden_size)?;
         let head = if checkpoint.is_tied() { "model.embed_tokens" } else { "lm_head" };
-        let stages = loader.stages().into_iter().map(stage).collect::<Result<Vec<_>>>()?;
-        let model = Self {
+        // The plan counts the draft layer, which goes with the last stage.
+        let own = |(device, layers): (_, Range<usize>)| {
+            (device, layers.start..layers.end.min(config.num_hidden_layers))
+        };
+        let stages = loader.stages().into_iter().map(own).map(stage).collect::<Result<Vec<_>>>()?;
+        let mut model = Self {
             embed_tokens: Embedding::new(&stages[0].backend, table),
             stages,
             norm: root.norm("model.norm", config.hidden_size)?,
             lm_head: root.head(head)?,
+            draft_layer: None,
             layout,
             backend: root.backend().clone(),
             vocab_size: config.vocab_size,
         };
+        if checkpoint.draft_layer() != DraftLayerUse::Skipped {
+            let added = model.add_draft_layer(checkpoint, &root);
+            added.or_else(|error| checkpoint.draft_layer().excuse(error))?;
+        }
         model.backend.synchronize()?;
         Ok(model)
+    }
+
+    /// Its block is one more of the architecture's own. If this fails, the model is as it was.
+    fn add_draft_layer(&mut self, checkpoint: &Checkpoint, root: &Weights) -> Result<()> {
+        let weights = root.layer(checkpoint.config.num_hidden_layers);
+        let mut layout = self.layout.clone();
+        layout.begin_draft_rows();
+        let block = (arch::of(checkpoint).block)(&weights, &mut layout)?;
+        self.draft_layer = Some(DraftLayer::load(&weights, block)?);
+        let last = self.stages.len() - 1;
+        self.stages[last].page_bytes += layout.page_bytes(&self.backend) - self.page_bytes();
+        self.layout = layout;
+        Ok(())
+    }
+
+    pub fn has_draft_layer(&self) -> bool {
+        self.draft_layer.is_some()
     }
 
     /// The length of a row of logits, which may exceed the tokenizer's vocabulary.
@@ -75,6 +109,16 @@ impl Model {
 
     /// The same as rows. Given each output's temperature, a GPU sends only a row's best logits at first.
     pub fn run(&self, step: &Step, temperatures: &[f32], cache: &mut KvCache) -> Result<Vec<Logits>> {
+        Ok(self.run_with_states(step, temperatures, cache)?.0)
+    }
+
+    /// The same, and what [`Self::draft`] takes: each token's state after the final norm, if there is a draft layer.
+    pub fn run_with_states(
+        &self,
+        step: &Step,
+        temperatures: &[f32],
+        cache: &mut KvCache,
+    ) -> Result<(Vec<Logits>, Vec<f32>)> {
         let prepare = |stage: &Stage| PreparedStep::with_temperatures(&stage.backend, step, temperatures);
         let prepared = self.stages.iter().map(prepare).collect::<Result<Vec<_>, _>>()?;
         let mut residual = Residual::new(self.embed_tokens.forward(step.tokens())?);
@@ -82,12 +126,13 @@ impl Model {
         for (stage, step) in self.stages.iter().zip(&prepared) {
             selection = stage.forward(step, cache, &mut residual, selection)?;
         }
+        let states = if self.has_draft_layer() { residual.normed(&self.norm)?.to_vec()? } else { Vec::new() };
         if step.outputs().is_empty() {
             // No read-back follows, and the engine must not queue work that it can no longer interrupt.
             self.backend.synchronize()?;
-            return Ok(Vec::new());
+            return Ok((Vec::new(), states));
         }
         let x = residual.select(step.outputs())?.normed(&self.norm)?;
-        Ok(Logits::rows(&self.lm_head.forward(&x)?, &prepared[prepared.len() - 1])?)
+        Ok((Logits::rows(&self.lm_head.forward(&x)?, &prepared[prepared.len() - 1])?, states))
     }
 }

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use ruminate_kernels::ops::{Rope, Selection};
-use ruminate_kernels::{Backend, PreparedStep};
+use ruminate_kernels::{Backend, PreparedStep, Step};
 
 use crate::arch;
 use crate::checkpoint::Checkpoint;
@@ -46,6 +46,17 @@ impl Stage {
             rope,
             layers,
         })
+    }
+
+    /// Runs other layers than its own on its device, in a step of their own.
+    pub fn in_pass<T>(
+        &self,
+        step: &Step,
+        cache: &mut KvCache,
+        layers: impl FnOnce(&mut Pass) -> candle_core::Result<T>,
+    ) -> Result<T> {
+        let step = &PreparedStep::new(&self.backend, step)?;
+        Ok(layers(&mut Pass { step, angles: self.rope.angles(step), cache, selection: None })?)
     }
 
     /// Takes the tokens that the last indexer of the stages before chose, and gives those for the stages after.

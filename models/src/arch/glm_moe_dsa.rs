@@ -22,6 +22,10 @@ fn block(w: &Weights, layout: &mut KvLayout) -> Result<Block> {
 fn has_indexer(w: &Weights) -> bool {
     let c = w.config();
     let layer = w.index();
+    // No list covers the draft layer. Without an indexer it attends to all, as no layer comes before it.
+    if layer == c.num_hidden_layers {
+        return w.has("self_attn.indexer.wk.weight");
+    }
     if let Some(kinds) = &c.indexer_types {
         return kinds.get(layer).is_none_or(|kind| kind == "full");
     }

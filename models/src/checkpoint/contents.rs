@@ -1,10 +1,13 @@
 //! What is known of a model once its headers are read.
 
+use std::path::PathBuf;
+
 use serde::Deserialize;
 
 use super::names::Names;
 use super::tensors::Tensors;
 use crate::config::Config;
+use crate::error::{Error, Result};
 use crate::tokenizer::Tokenizer;
 
 /// The publisher's sampling defaults.
@@ -33,6 +36,29 @@ pub struct Checkpoint {
     pub(crate) config: Config,
     pub(crate) tensors: Tensors,
     pub(super) gguf: bool,
+    /// Files that hold only the draft layer. They are not opened unless it is wanted.
+    pub(super) draft_shards: Vec<PathBuf>,
+    pub(super) draft_layer: DraftLayerUse,
+}
+
+/// What is to be done with a model's draft (MTP) layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DraftLayerUse {
+    Skipped,
+    /// It is loaded, unless it turns out to be incomplete or damaged.
+    IfSound,
+    Required,
+}
+
+impl DraftLayerUse {
+    /// Lets a fault of the layer pass with a warning, unless the layer is required.
+    pub(crate) fn excuse(self, error: Error) -> Result<()> {
+        if self == Self::Required {
+            return Err(error);
+        }
+        tracing::warn!("the draft layer is left out: {error}");
+        Ok(())
+    }
 }
 
 impl Checkpoint {
@@ -55,6 +81,10 @@ impl Checkpoint {
         hasher.update(self.tensors.settings());
         self.tensors.hash_files(&mut hasher);
         hasher.finalize().into()
+    }
+
+    pub fn draft_layer(&self) -> DraftLayerUse {
+        self.draft_layer
     }
 
     pub(crate) fn is_gguf(&self) -> bool {

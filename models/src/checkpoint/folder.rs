@@ -1,14 +1,14 @@
 //! Checkpoints as transformers saves them: `config.json`, `tokenizer.json` and safetensors.
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use ruminate_kernels::{Blob, Format};
 use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::contents::{Checkpoint, GenerationConfig};
+use super::contents::{Checkpoint, DraftLayerUse, GenerationConfig};
 use super::gguf;
 use super::names::{self, Names, Supported};
 use super::tensors::{Tensors, layer_of, map_file};
@@ -78,11 +78,21 @@ pub fn weight_files(index: &Value) -> BTreeSet<&str> {
     }
 }
 
-/// A shard that holds only the next-token layer, which is never run, may be left out.
+/// A shard that holds only the draft layer may be left out.
 fn is_needed(index: &Value, file: &str, layers: usize) -> bool {
     let tensors = index["weight_map"].as_object().into_iter().flatten();
     let mut held = tensors.filter(|(_, shard)| *shard == file);
     index.is_null() || held.any(|(name, _)| layer_of(name).is_none_or(|layer| layer < layers))
+}
+
+/// Adds those of the draft layer's shards that were downloaded.
+pub fn add_draft_shards(shards: &[PathBuf], tensors: &mut Tensors) -> Result<()> {
+    for shard in shards.iter().filter(|shard| shard.exists()) {
+        if let (Some(folder), Some(file)) = (shard.parent(), shard.file_name()) {
+            Folder::Disk(folder).add_tensors(&file.to_string_lossy(), tensors)?;
+        }
+    }
+    Ok(())
 }
 
 /// `eos_token_id` is one id, or a list.
@@ -143,9 +153,12 @@ impl Folder<'_> {
 
         let mut tensors = Tensors::new(self.name(""), settings.to_vec());
         let index = self.json(INDEX)?;
+        let mut draft_shards = Vec::new();
         for file in weight_files(&index) {
             if is_needed(&index, file, config.num_hidden_layers) {
                 self.add_tensors(file, &mut tensors)?;
+            } else {
+                draft_shards.push(self.name(file).into());
             }
         }
 
@@ -179,6 +192,8 @@ impl Folder<'_> {
             config,
             tensors,
             gguf: false,
+            draft_shards,
+            draft_layer: DraftLayerUse::Skipped,
         })
     }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use ruminate_kernels::Format;
 use serde_json::{Map, Value, json};
 
-use super::contents::{Checkpoint, GenerationConfig};
+use super::contents::{Checkpoint, DraftLayerUse, GenerationConfig};
 use super::gguf_header::{self, Header};
 use super::gguf_tokenizer;
 use super::names::{self, Names, Supported};
@@ -51,6 +51,10 @@ const TENSORS: &[(&str, &str)] = &[
     ("experts.up", "ffn_up_exps"),
     ("experts.gate_up", "ffn_gate_up_exps"),
     ("experts.down", "ffn_down_exps"),
+    ("enorm", "nextn.enorm"),
+    ("hnorm", "nextn.hnorm"),
+    ("eh_proj", "nextn.eh_proj"),
+    ("shared_head.norm", "nextn.shared_head_norm"),
 ];
 
 const SETTINGS: &[(&str, &str)] = &[
@@ -273,5 +277,7 @@ pub fn open(path: &Path, supported: Supported) -> Result<Checkpoint> {
         config,
         tensors,
         gguf: true,
+        draft_shards: Vec::new(),
+        draft_layer: DraftLayerUse::Skipped,
     })
 }

@@ -1,6 +1,7 @@
 //! Finds a model's files and reads their headers. No weight is read until a layer asks for it.
 
 mod contents;
+mod draft_files;
 mod folder;
 mod gguf;
 pub mod gguf_header;
@@ -12,7 +13,7 @@ mod tensors;
 
 use std::path::Path;
 
-pub use contents::{Checkpoint, GenerationConfig};
+pub use contents::{Checkpoint, DraftLayerUse, GenerationConfig};
 pub(crate) use folder::open_demo;
 pub(crate) use gguf::tensor_name as gguf_tensor_name;
 pub(crate) use names::Names;

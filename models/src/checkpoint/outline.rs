@@ -4,7 +4,7 @@ use ruminate_kernels::{Format, RowShape};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::contents::Checkpoint;
+use super::contents::{Checkpoint, DraftLayerUse};
 use super::gguf_header::Header;
 use super::tensors::layer_of;
 use crate::config::Config;
@@ -137,6 +137,7 @@ impl Outline {
 impl Checkpoint {
     pub fn outline(&self) -> Outline {
         let mut outline = Outline::new(self.place.clone(), &self.config, self.is_gguf());
+        outline.layers += usize::from(self.draft_layer != DraftLayerUse::Skipped);
         for (name, format, rows, cols) in self.tensors.shapes() {
             outline.add(name.to_owned(), format, &[rows, cols]);
         }

@@ -32,18 +32,25 @@ pub struct Tensors {
     /// The part of the config that is not in the tensors' files.
     settings: Vec<u8>,
     files: Vec<File>,
+    /// How many of the files the fingerprint covers, if not all.
+    fingerprinted: Option<usize>,
     entries: HashMap<String, Entry>,
 }
 
 impl Tensors {
     pub fn new(place: String, settings: Vec<u8>) -> Self {
-        Self { place, settings, files: Vec::new(), entries: HashMap::new() }
+        Self { place, settings, files: Vec::new(), fingerprinted: None, entries: HashMap::new() }
     }
 
     /// The tensors that follow are in this file.
     pub fn begin_file(&mut self, name: String, bytes: Blob) {
         let modified = std::fs::metadata(&name).and_then(|metadata| metadata.modified()).ok();
         self.files.push(File { name, bytes, modified });
+    }
+
+    /// Files that are begun after this are left out of the fingerprint.
+    pub fn end_fingerprint(&mut self) {
+        self.fingerprinted.get_or_insert(self.files.len());
     }
 
     /// `dims` are outermost first.
@@ -144,8 +151,9 @@ impl Tensors {
 
     /// A large file is known by its size, its time of change, and a thousand samples of it.
     pub fn hash_files(&self, hasher: &mut blake3::Hasher) {
-        let whole = self.files.iter().map(|file| file.bytes.len()).sum::<usize>() <= HASHED_WHOLE;
-        for File { bytes, modified, .. } in &self.files {
+        let files = &self.files[..self.fingerprinted.unwrap_or(self.files.len())];
+        let whole = files.iter().map(|file| file.bytes.len()).sum::<usize>() <= HASHED_WHOLE;
+        for File { bytes, modified, .. } in files {
             hasher.update(&(bytes.len() as u64).to_le_bytes());
             if whole {
                 hasher.update(bytes);

@@ -1,6 +1,7 @@
 //! The layers that architectures are put together from.
 
 mod block;
+mod draft_layer;
 mod feed_forward;
 mod grouped_attention;
 mod indexer;
@@ -10,6 +11,7 @@ mod residual;
 mod rotary;
 
 pub use block::Block;
+pub use draft_layer::DraftLayer;
 pub use feed_forward::FeedForward;
 pub use grouped_attention::{GroupedAttention, QkNorm};
 pub use indexer::Indexer;

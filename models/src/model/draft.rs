@@ -1,0 +1,80 @@
+//! Runs the draft layer: fills its cache beside the model's, and drafts chains of tokens.
+//!
+//! Row `t` is stored with token `t`, though it depends on token `t + 1` too. So where a request goes on from a cached
+//! prefix with another token than the one that cached it, it inherits one row that is not its own. That can cost a
+//! draft, and never a reply. In return the pages need no identity of their own, and no state outlives a step.
+
+use ruminate_kernels::{Step, Tensor};
+
+use super::Model;
+use crate::error::{Error, Result};
+use crate::kv_cache::KvCache;
+
+/// Tokens of one sequence that the model has just computed.
+pub struct DraftChunk<'a> {
+    /// The model's state at each, row after row.
+    pub states: &'a [f32],
+    /// The token that follows each.
+    pub next_tokens: Vec<u32>,
+    /// The position of the first.
+    pub start: usize,
+    /// They must cover the chunk, and all of its chain but the last token.
+    pub pages: &'a [u32],
+    /// How many tokens to draft after the last of `next_tokens`.
+    pub chain: usize,
+}
+
+impl Model {
+    /// Stores the draft layer's KV for each chunk, and gives each one's chain. `choose` picks a token from logits.
+    ///
+    /// A chain's own rows lie past its chunk, where the rows of the tokens that are accepted will replace them.
+    pub fn draft(
+        &self,
+        chunks: &[DraftChunk],
+        cache: &mut KvCache,
+        mut choose: impl FnMut(&[f32]) -> u32,
+    ) -> Result<Vec<Vec<u32>>> {
+        let Some(layer) = &self.draft_layer else {
+            return Err(Error::Compute("the model was loaded without a draft layer".into()));
+        };
+        let stage = &self.stages[self.stages.len() - 1];
+        let mut step = Step::default();
+        for chunk in chunks {
+            step.push(&chunk.next_tokens, chunk.start, chunk.pages, 1);
+        }
+        let states: Vec<f32> = chunks.iter().flat_map(|chunk| chunk.states).copied().collect();
+        let states = Tensor::new(&self.backend, states, (step.tokens().len(), ()))?;
+        let mut inputs = layer.inputs(&self.embed_tokens.forward(step.tokens())?, &states)?;
+        stage.in_pass(&step, cache, |pass| layer.store(&inputs, pass))?;
+
+        let mut chains = vec![Vec::new(); chunks.len()];
+        // The chunks that draft on, each with its row of `inputs`.
+        let mut open: Vec<(usize, u32)> = step.outputs().iter().copied().enumerate().collect();
+        for depth in 0.. {
+            open.retain(|&(index, _)| depth < chunks[index].chain);
+            if open.is_empty() {
+                break;
+            }
+            let mut step = Step::default();
+            for &(index, _) in &open {
+                let chunk = &chunks[index];
+                let last = chunk.next_tokens.len() - 1;
+                let token = chains[index].last().unwrap_or(&chunk.next_tokens[last]);
+                step.push(&[*token], chunk.start + last + depth, chunk.pages, 1);
+            }
+            let rows: Vec<u32> = open.iter().map(|&(_, row)| row).collect();
+            let selected = inputs.select_rows(&rows)?;
+            let states = stage.in_pass(&step, cache, |pass| layer.forward(selected, pass))?;
+            let logits = self.lm_head.forward(&states)?.to_vec()?;
+            let tokens: Vec<u32> = logits.chunks(self.vocab_size).map(&mut choose).collect();
+            for (row, (index, input_row)) in open.iter_mut().enumerate() {
+                chains[*index].push(tokens[row]);
+                *input_row = row as u32;
+            }
+            if open.iter().any(|&(index, _)| depth + 1 < chunks[index].chain) {
+                inputs = layer.inputs(&self.embed_tokens.forward(&tokens)?, &states)?;
+            }
+        }
+        Ok(chains)
+    }
+}

@@ -1,0 +1,95 @@
+//! The draft layer against `expected.json`, which a PyTorch implementation without any cache wrote.
+
+use std::path::{Path, PathBuf};
+
+use ruminate_kernels::{Backend, BackendOptions, Step};
+use ruminate_models::{Checkpoint, DraftChunk, DraftLayerUse, KvCache, LoadOptions, Model};
+use serde_json::Value;
+
+const PAGES: [u32; 4] = [2, 0, 3, 1];
+const TOLERANCE: f64 = 2e-3;
+
+fn folder() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/checkpoints/demo-mtp")
+}
+
+fn list<T: serde::de::DeserializeOwned>(value: &Value) -> Vec<T> {
+    serde_json::from_value(value.clone()).unwrap()
+}
+
+fn logprob(logits: &[f32], token: u32) -> f64 {
+    f64::from(logits[token as usize]) - logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln()
+}
+
+/// A text that the model has computed.
+struct Run {
+    model: Model,
+    cache: KvCache,
+    tokens: Vec<u32>,
+    states: Vec<f32>,
+    /// How many rows the draft layer has stored.
+    stored: usize,
+}
+
+impl Run {
+    fn new(file: &str, tokens: Vec<u32>) -> Self {
+        let mut options = BackendOptions::default();
+        options.exact = true;
+        let mut checkpoint = Checkpoint::open(folder().join(file).to_str().unwrap()).unwrap();
+        checkpoint.use_draft_layer(DraftLayerUse::Required).unwrap();
+        let model =
+            Model::load(&checkpoint, &Backend::new(&options).unwrap(), LoadOptions::default()).unwrap();
+        let mut cache = model.new_cache(PAGES.len()).unwrap();
+        let mut step = Step::default();
+        step.push(&tokens, 0, &PAGES, 0);
+        let states = model.run_with_states(&step, &[], &mut cache).unwrap().1;
+        Self { model, cache, tokens, states, stored: 0 }
+    }
+
+    /// The greedy drafts after the first `known` tokens, and the logits of each.
+    fn chain(&mut self, known: usize, chain: usize) -> (Vec<u32>, Vec<Vec<f32>>) {
+        let width = self.states.len() / self.tokens.len();
+        let start = std::mem::replace(&mut self.stored, known - 1);
+        let chunk = DraftChunk {
+            states: &self.states[start * width..self.stored * width],
+            next_tokens: self.tokens[start + 1..known].to_vec(),
+            start,
+            pages: &PAGES,
+            chain,
+        };
+        let mut rows = Vec::new();
+        let choose = |logits: &[f32]| {
+            rows.push(logits.to_vec());
+            (0..).zip(logits).max_by(|a, b| a.1.total_cmp(b.1)).unwrap().0
+        };
+        let tokens = self.model.draft(&[chunk], &mut self.cache, choose).unwrap().remove(0);
+        (tokens, rows)
+    }
+}
+
+#[test]
+fn log_probabilities_and_chains_match_from_both_formats() {
+    let expected: Value =
+        serde_json::from_slice(&std::fs::read(folder().join("expected.json")).unwrap()).unwrap();
+    let tokens: Vec<u32> = [list(&expected["prompt"]), list(&expected["greedy"])].concat();
+    for file in ["", "model.gguf"] {
+        let mut run = Run::new(file, tokens.clone());
+        for (known, &token) in tokens.iter().enumerate().skip(2) {
+            let ours = logprob(&run.chain(known, 1).1[0], token);
+            let error = (ours - expected["draft_logprobs"][known].as_f64().unwrap()).abs();
+            assert!(error < TOLERANCE, "{file}: token {known} is off by {error}");
+        }
+
+        // Each chain leaves rows behind, which the next must replace.
+        let mut run = Run::new(file, tokens.clone());
+        for chain in expected["chains"].as_array().unwrap() {
+            let known = chain["known"].as_u64().unwrap() as usize;
+            let (drafted, rows) = run.chain(known, 3);
+            assert_eq!(drafted, list::<u32>(&chain["tokens"]), "{file}: after {known}");
+            for (depth, theirs) in list::<f64>(&chain["logprobs"]).into_iter().enumerate() {
+                let error = (logprob(&rows[depth], drafted[depth]) - theirs).abs();
+                assert!(error < TOLERANCE, "{file}: draft {depth} after {known} is off by {error}");
+            }
+        }
+    }
+}
