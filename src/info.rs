@@ -44,6 +44,10 @@ pub struct Stats {
     pub disk_tokens: u64,
     /// Tokens generated.
     pub generated_tokens: u64,
+    /// Tokens that were guessed in advance, and checked by the model.
+    pub draft_tokens: u64,
+    /// The part of those that replies went on with.
+    pub accepted_draft_tokens: u64,
     /// Replies that came to their end.
     pub finished: u64,
     /// Replies whose stream was dropped.

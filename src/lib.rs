@@ -55,6 +55,7 @@ mod chat;
 pub mod cli;
 mod completion;
 mod decode;
+mod drafts;
 mod engine;
 mod error;
 mod info;
@@ -76,7 +77,7 @@ pub use chat::{
 pub use completion::{Choices, CompletionRequest};
 pub use error::{Error, Result};
 pub use info::{Info, Stats};
-pub use options::Options;
+pub use options::{Draft, Options};
 pub use progress::{Progress, ProgressWatch};
 pub use reply::ReplyStream;
 pub use ruminate_kernels::{DeviceChoice, KvDtype};

@@ -1,9 +1,39 @@
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use ruminate_kernels::{Backend, BackendOptions, DeviceChoice, Isa, KvDtype};
 use ruminate_models::{LoadOptions, Quantize};
 
 use crate::{Error, Result, ThinkingMode};
+
+/// Where drafts come from: guesses at a reply's next tokens, which one step checks together. They never change it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Draft {
+    /// From whichever source promises most.
+    #[default]
+    Auto,
+    /// One token a step.
+    Off,
+    /// From the request's own text, and from its grammar.
+    Ngram,
+    /// From the model's multi-token prediction layer. A model without one is refused.
+    Mtp,
+}
+
+impl FromStr for Draft {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match name.trim().to_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            "off" => Ok(Self::Off),
+            "ngram" => Ok(Self::Ngram),
+            "mtp" => Ok(Self::Mtp),
+            _ => Err(format!("there are no drafts called `{name}`; use auto, off, ngram or mtp")),
+        }
+    }
+}
 
 /// How to load and run a model. Start from the default, and set what you need.
 #[derive(Clone, Debug)]
@@ -47,6 +77,10 @@ pub struct Options {
     pub max_running: usize,
     /// Replies that may wait beyond those.
     pub max_queue: usize,
+    /// Where drafts come from.
+    pub draft: Draft,
+    /// Drafts this many tokens a step, up to 32, whether that pays or not. By default as many as pay.
+    pub draft_tokens: Option<usize>,
     pub(crate) isa: Option<Isa>,
 }
 
@@ -72,6 +106,8 @@ impl Default for Options {
             prefill_chunk: None,
             max_running: 32,
             max_queue: 512,
+            draft: Draft::Auto,
+            draft_tokens: None,
             isa: None,
         }
     }

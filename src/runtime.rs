@@ -1,14 +1,18 @@
 //! Loads a model, and joins chat, decoding and the engine into one flow.
 
+#[cfg(test)]
+mod tests;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Acquire};
 
 use ruminate_kernels::{PAGE_TOKENS, check};
-use ruminate_models::{Checkpoint, GenerationConfig, Model};
+use ruminate_models::{Checkpoint, GenerationConfig};
 
 use crate::cache::{Disk, Hash, derive};
 use crate::chat::{Chat, Encoder, Ledger, Misses, Renderer, Template, Turn};
 use crate::decode::{Responder, Sampler, Source, Steering, Vocabulary};
+use crate::drafts::{self, Drafts};
 use crate::engine::{Engine, EngineConfig, Job};
 use crate::sizing;
 use crate::{
@@ -29,6 +33,7 @@ pub struct Runtime {
     pub(crate) info: Info,
     pub(crate) vocabulary: Arc<Vocabulary>,
     generation: GenerationConfig,
+    drafts: Drafts,
     /// Names the weights, and all settings that decide a page's bytes.
     identity: Hash,
 }
@@ -38,6 +43,7 @@ impl Runtime {
     ///
     /// It blocks, for a download too; in async code, call it on a blocking thread.
     pub fn load(model: &str, options: &Options) -> Result<Self> {
+        drafts::check(options)?;
         let backend = options.backend()?;
         let disk = options
             .cache_dir
@@ -45,12 +51,14 @@ impl Runtime {
             .map(|folder| Disk::open(folder, options.cache_disk_bytes).map(Arc::new))
             .transpose()?;
         let machine = ruminate_models::machine(&backend).map_err(Error::load)?;
-        let checkpoint = Checkpoint::open_for(model, &machine).map_err(Error::load)?;
+        let mut checkpoint = Checkpoint::open_for(model, &machine).map_err(Error::load)?;
         sizing::check(options, checkpoint.max_positions())?;
         let template = Template::choose(&checkpoint, options.chat_template.as_deref())?;
         let load = options.for_loading();
+        drafts::find_layer(&mut checkpoint, options.draft)?;
         let backend = check::before_loading(backend, &load.formats(&checkpoint)).map_err(Error::load)?;
-        let weights = Model::load(&checkpoint, &backend, load).map_err(Error::load)?;
+        let weights = drafts::load_model(&mut checkpoint, &backend, load)?;
+        let drafts = Drafts::new(options.draft, &weights);
 
         let page_bytes = weights.page_bytes();
         let (context_length, cache_pages) = sizing::choose(options, checkpoint.max_positions(), &weights)?;
@@ -88,6 +96,7 @@ impl Runtime {
             prefill_chunk,
             max_running: options.max_running.max(1),
             max_queue: options.max_queue,
+            draft_tokens: options.draft_tokens,
         };
         let settings = format!("{KV_LAYOUT_VERSION} {}", load.kv_identity(&backend));
         let vocabulary =
@@ -109,6 +118,7 @@ impl Runtime {
             info,
             vocabulary,
             generation: checkpoint.generation.clone(),
+            drafts,
             identity: derive(&fingerprint.into(), settings.as_bytes()),
         })
     }
@@ -139,6 +149,8 @@ impl Runtime {
             cached_tokens: read(&metrics.cached_tokens),
             disk_tokens: read(&metrics.disk_tokens),
             generated_tokens: read(&metrics.generated_tokens),
+            draft_tokens: read(&metrics.draft_tokens),
+            accepted_draft_tokens: read(&metrics.accepted_draft_tokens),
             finished: read(&metrics.finished),
             cancelled: read(&metrics.cancelled),
             failed: read(&metrics.failed),
@@ -186,6 +198,15 @@ impl Runtime {
 
     /// As [`Self::complete`], for several prompts and choices, or to score a prompt.
     pub fn complete_choices(&self, request: &CompletionRequest) -> Result<Choices> {
+        let (jobs, streams) = self.completion_jobs(request)?;
+        self.engine.submit_all(jobs)?;
+        Ok(Choices { prompt_tokens: request.prompts.iter().map(Vec::len).sum(), streams })
+    }
+
+    pub(crate) fn completion_jobs(
+        &self,
+        request: &CompletionRequest,
+    ) -> Result<(Vec<Job>, Vec<ReplyStream>)> {
         for prompt in &request.prompts {
             self.check_tokens(prompt)?;
             self.check_length(prompt.len())?;
@@ -194,15 +215,15 @@ impl Runtime {
         let mut jobs = Vec::new();
         let mut streams = Vec::new();
         for prompt in &request.prompts {
+            let drafters = self.drafts.for_prompt(prompt, None);
             for choice in 0..request.choices {
                 let (job, stream) =
                     self.job(Source::Text(prompt.len()), prompt, &request.sampling, root, choice)?;
-                jobs.push(Job { scores_prompt: request.scores_prompt, ..job });
+                jobs.push(Job { scores_prompt: request.scores_prompt, drafters: drafters(), ..job });
                 streams.push(stream);
             }
         }
-        self.engine.submit_all(jobs)?;
-        Ok(Choices { prompt_tokens: request.prompts.iter().map(Vec::len).sum(), streams })
+        Ok((jobs, streams))
     }
 
     /// The tokens of a raw prompt. Markers such as `<|user|>` in it become control tokens.
@@ -247,9 +268,12 @@ impl Runtime {
         self.check_length(turn.prompt.tokens.len())?;
         tracing::trace!(target: "prompts", "{:?}", turn.prompt.text);
         let steering = Steering::new(&turn, &self.vocabulary)?;
+        let drafters = self.drafts.for_prompt(&turn.prompt.tokens, Some(&turn));
         let job = |choice| {
             let source = Source::Chat(turn.clone(), Box::new(steering.clone()));
-            self.job(source, &turn.prompt.tokens, &turn.request().sampling, root, choice)
+            let (job, stream) =
+                self.job(source, &turn.prompt.tokens, &turn.request().sampling, root, choice)?;
+            Ok((Job { drafters: drafters(), ..job }, stream))
         };
         let (jobs, streams) = (0..count).map(job).collect::<Result<_>>()?;
         Ok((turn, jobs, streams))
@@ -266,7 +290,8 @@ impl Runtime {
         let sampler = Sampler::new(sampling, &self.generation, prompt, self.vocabulary.size(), choice)?;
         let (responder, stream) =
             Responder::new(source, sampling, sampler, self.vocabulary.clone(), self.info.context_length);
-        let job = Job { root, prompt: prompt.to_vec(), scores_prompt: false, client: Box::new(responder) };
+        let client = Box::new(responder);
+        let job = Job { root, prompt: prompt.to_vec(), scores_prompt: false, client, drafters: Vec::new() };
         Ok((job, stream))
     }
 

@@ -99,8 +99,12 @@ pub struct Usage {
     pub prefill_time: Duration,
     /// From the first token to the last.
     pub generation_time: Duration,
-    /// Tokens a second over the steps that added one token, if there were any.
+    /// Tokens a second over the steps that decoded, if there were any.
     pub decode_speed: Option<f64>,
+    /// Tokens that were guessed in advance, and checked by the model.
+    pub draft_tokens: usize,
+    /// The part of those that the reply went on with.
+    pub accepted_draft_tokens: usize,
 }
 
 impl Usage {

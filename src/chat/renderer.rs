@@ -18,6 +18,9 @@ const CANNOT_TURN_ON: &str = "this model's chat format does not think, or its sy
 const NO_EFFORT_LEVELS: &str =
     "this model's chat format has no levels of effort; `thinking_budget` limits the reasoning";
 
+/// The most masked reasoning that a request has tokenised for its drafts.
+const MASKED_BYTES: usize = 256 << 10;
+
 /// Exactly what the model is given.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -277,6 +280,27 @@ impl Renderer {
             }
             _ => None,
         }
+    }
+
+    /// The tokens of the latest reasoning that the history has, and the mode hides from the model.
+    pub fn masked_reasoning(&self, conversation: &Conversation) -> Vec<u32> {
+        let masked = &conversation.request.messages[..conversation.kept_from()];
+        let mut bytes = 0;
+        let latest = masked.iter().rev().map(Message::trimmed_reasoning).take_while(|text| {
+            bytes += text.len();
+            bytes <= MASKED_BYTES
+        });
+        let mut tokens = Vec::new();
+        for text in latest.collect::<Vec<_>>().into_iter().rev() {
+            // It only serves drafts, so a text that cannot be tokenised is no reason to refuse the request.
+            _ = self.encoder.encode(
+                &self.encoder.defuse(text),
+                &conversation.root,
+                &mut tokens,
+                &mut |_, _| {},
+            );
+        }
+        tokens
     }
 
     /// The tokens that the model would have written after `prompt` to give `reply`.

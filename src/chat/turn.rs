@@ -80,6 +80,10 @@ impl Turn {
         self.chat.renderer.script(&self.conversation, &self.prompt, reply)
     }
 
+    pub fn masked_reasoning(&self) -> Vec<u32> {
+        self.chat.renderer.masked_reasoning(&self.conversation)
+    }
+
     pub fn explain_miss(&self, cached: usize) -> Option<CacheMiss> {
         let miss = explain(&self.conversation, &self.prompt, self.comparison.as_ref(), cached)?;
         let CacheMiss { message_index, detail, .. } = &miss;

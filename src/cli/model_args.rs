@@ -10,7 +10,7 @@ use ruminate_kernels::Isa;
 
 use super::paths;
 use crate::server::{defaults, units};
-use crate::{DeviceChoice, KvDtype, Options, Quantize, Runtime, ThinkingMode};
+use crate::{DeviceChoice, Draft, KvDtype, Options, Quantize, Runtime, ThinkingMode};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Device")]
@@ -82,6 +82,13 @@ pub struct ModelArgs {
     /// The same in GLM's own words: true is interleaved, and false is preserved
     #[arg(long, value_name = "true|false", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     clear_thinking: Option<bool>,
+    /// Guess tokens ahead, to decode several a step: auto, off, ngram (from the request's text) or mtp (from the
+    /// model's draft layer). Replies stay the same
+    #[arg(long, value_name = "SOURCE", default_value = "auto")]
+    draft: Draft,
+    /// Draft this many tokens a step, whether that pays or not [default: as many as pay]
+    #[arg(long, value_name = "N")]
+    draft_tokens: Option<usize>,
 
     /// How many tokens of past conversations to remember in memory, taken as they are used [default: from free memory]
     #[arg(long, value_name = "N", help_heading = "Cache")]
@@ -142,6 +149,8 @@ impl ModelArgs {
             restore_reasoning: self.restore_reasoning,
             chat_template: self.chat_template.clone(),
             prefill_chunk: self.prefill_chunk.map(NonZeroUsize::get),
+            draft: self.draft,
+            draft_tokens: self.draft_tokens,
             ..self.device.options()
         }
     }

@@ -1,5 +1,6 @@
 //! From logits to events: sampling, constraints, text and the end of a reply.
 
+mod forced;
 mod grammar;
 mod responder;
 mod sampler;

@@ -195,13 +195,15 @@ impl Responder {
     }
 
     fn usage(&self, cost: &Cost) -> Usage {
-        let decode_speed = cost.decode_steps as f64 / cost.decode_time.as_secs_f64();
+        let decode_speed = cost.decoded_tokens as f64 / cost.decode_time.as_secs_f64();
         Usage {
             cached_tokens: self.usage.prompt_tokens - cost.prefilled,
             queue_time: cost.queue_time,
             prefill_time: cost.prefill_time,
             generation_time: cost.generation_time,
-            decode_speed: (cost.decode_steps > 0).then_some(decode_speed),
+            decode_speed: (cost.decoded_tokens > 0).then_some(decode_speed),
+            draft_tokens: cost.draft_tokens,
+            accepted_draft_tokens: cost.accepted_draft_tokens,
             ..self.usage
         }
     }
@@ -248,6 +250,14 @@ impl Client for Responder {
         self.accept(token);
         tokens.push(token);
         Ok(self.finish.is_none())
+    }
+
+    fn tokens_left(&self) -> usize {
+        self.max_tokens.saturating_sub(self.usage.completion_tokens)
+    }
+
+    fn forced_tokens(&mut self) -> Vec<u32> {
+        self.steering.forced_tokens(&self.transcript.parser, &self.vocabulary)
     }
 
     fn finish(mut self: Box<Self>, outcome: Result<Cost>) -> Option<Prewarm> {

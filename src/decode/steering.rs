@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use llguidance::Matcher;
 
+use super::forced;
 use super::grammar::Constraint;
 use super::{Sampler, Vocabulary};
 use crate::chat::Turn;
@@ -76,6 +77,24 @@ impl Steering {
         self.tail.extend(draw.vocabulary.shown_bytes(token));
         self.tail.drain(..self.tail.len().saturating_sub(TAIL_BYTES));
         Ok(token)
+    }
+
+    /// What a budget or grammar leaves as the only way on. Asking changes no later choice.
+    pub fn forced_tokens(&mut self, parser: &Parser, vocabulary: &Vocabulary) -> Vec<u32> {
+        let Some(constraint) = self.constraint.as_mut().filter(|_| self.forced.is_empty()) else {
+            return self.forced.iter().copied().collect();
+        };
+        let matcher = match (constraint.binding, parser.phase(), parser.open_block()) {
+            (Binding::Answer, Phase::Reasoning, _) => return Vec::new(),
+            (Binding::Answer, Phase::Undecided, _) if self.thinks => return Vec::new(),
+            (Binding::Answer, ..) => &mut constraint.matcher,
+            (.., Some(OpenBlock { number, is_doubtful: false })) => match &mut self.block {
+                Some((last, matcher)) if *last == number => matcher,
+                _ => &mut constraint.matcher,
+            },
+            _ => return Vec::new(),
+        };
+        forced::continuation(matcher, vocabulary)
     }
 
     fn steer(&mut self, draw: &mut Draw, parser: &mut Parser, reasoning_tokens: usize) -> Result<u32> {

@@ -19,6 +19,8 @@ pub struct Vocabulary {
     pub(super) markers: HashMap<u32, &'static str>,
     /// All other control tokens.
     hidden: HashSet<u32>,
+    /// The markers, and each byte's own token: all that a text can go on with.
+    pub(super) letters: Vec<u32>,
     pub(super) grammars: Arc<Compiler>,
 }
 
@@ -34,7 +36,12 @@ impl Vocabulary {
         let markers: HashMap<_, _> =
             tags.filter_map(|&(_, marker)| Some((tokenizer.added_id(marker)?, marker))).collect();
         let control = tokenizer.added_tokens().iter().filter(|token| token.special).map(|token| token.id);
+        let bytes = (0..).zip(tokenizer.token_bytes()).filter(|(_, bytes)| bytes.len() == 1);
+        let mut letters: Vec<u32> = bytes.map(|(token, _)| token).collect();
+        letters.extend(markers.keys());
+        letters.sort_unstable();
         Self {
+            letters,
             hidden: control.filter(|token| !markers.contains_key(token)).collect(),
             markers,
             grammars: Arc::new(Compiler::new(tokenizer.clone(), stop_tokens.clone(), syntax)),

@@ -8,4 +8,6 @@ pub struct EngineConfig {
     pub max_running: usize,
     /// Replies that may wait beyond those.
     pub max_queue: usize,
+    /// The length of every draft. By default each is as long as pays.
+    pub draft_tokens: Option<usize>,
 }

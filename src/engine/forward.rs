@@ -1,6 +1,7 @@
 //! All that the engine asks of a model.
 
 use ruminate_kernels::Step;
+pub use ruminate_models::DraftChunk;
 use ruminate_models::{KvCache, Model};
 
 use crate::cache::PageId;
@@ -8,7 +9,7 @@ use crate::{Error, Result};
 
 /// One sequence's part of a forward pass.
 pub struct Chunk<'a> {
-    pub tokens: &'a [u32],
+    pub tokens: Vec<u32>,
     /// The position of the first token. The pages hold the KV of all earlier ones.
     pub start: usize,
     pub pages: &'a [PageId],
@@ -16,15 +17,40 @@ pub struct Chunk<'a> {
     pub outputs: usize,
 }
 
+/// What a pass gives, row after row.
+#[derive(Default)]
+pub struct Output {
+    /// Of its outputs.
+    pub logits: Vec<f32>,
+    /// Of all its tokens, if the model has a draft layer to read them.
+    pub states: Vec<f32>,
+}
+
+impl Output {
+    pub fn append(&mut self, other: Self) {
+        if self.logits.is_empty() && self.states.is_empty() {
+            *self = other;
+        } else {
+            self.logits.extend(other.logits);
+            self.states.extend(other.states);
+        }
+    }
+}
+
 /// A model with its KV cache. The engine decides what each page holds.
 pub trait Forward {
     /// The length of a row of logits.
     fn vocab_size(&self) -> usize;
 
-    /// Writes each chunk's KV into its pages, and gives the logits of the outputs, row after row.
+    /// Writes each chunk's KV into its pages, and gives the logits of the outputs.
     ///
     /// It writes nothing before a chunk's start, so a pass that fails can be run again.
-    fn forward(&mut self, chunks: &[Chunk]) -> Result<Vec<f32>>;
+    fn forward(&mut self, chunks: &[Chunk]) -> Result<Output>;
+
+    /// Writes the draft layer's KV for each chunk, and gives the chain of tokens that each asks for.
+    ///
+    /// It is called only if `forward` gives states.
+    fn draft(&mut self, chunks: &[DraftChunk]) -> Result<Vec<Vec<u32>>>;
 
     /// Copies a page's first `tokens` tokens to another page.
     fn copy_page(&mut self, from: PageId, to: PageId, tokens: usize) -> Result<()>;
@@ -52,12 +78,22 @@ impl Forward for LoadedModel {
         self.model.vocab_size()
     }
 
-    fn forward(&mut self, chunks: &[Chunk]) -> Result<Vec<f32>> {
+    fn forward(&mut self, chunks: &[Chunk]) -> Result<Output> {
         let mut step = Step::default();
         for chunk in chunks {
-            step.push(chunk.tokens, chunk.start, chunk.pages, chunk.outputs);
+            step.push(&chunk.tokens, chunk.start, chunk.pages, chunk.outputs);
         }
-        self.model.forward(&step, &mut self.cache).map_err(Error::compute)
+        let (rows, states) =
+            self.model.run_with_states(&step, &[], &mut self.cache).map_err(Error::compute)?;
+        let mut logits = Vec::with_capacity(rows.len() * self.vocab_size());
+        for mut row in rows {
+            logits.extend_from_slice(row.whole().map_err(Error::compute)?);
+        }
+        Ok(Output { logits, states })
+    }
+
+    fn draft(&mut self, chunks: &[DraftChunk]) -> Result<Vec<Vec<u32>>> {
+        self.model.draft(chunks, &mut self.cache, likeliest).map_err(Error::compute)
     }
 
     fn copy_page(&mut self, from: PageId, to: PageId, tokens: usize) -> Result<()> {
@@ -71,4 +107,15 @@ impl Forward for LoadedModel {
     fn import_page(&mut self, page: PageId, tokens: usize, bytes: &[u8]) -> Result<()> {
         self.cache.import(page, tokens, bytes).map_err(Error::compute)
     }
+}
+
+/// Drafts are greedy at any temperature: no other guess is as often what the sampler draws.
+fn likeliest(logits: &[f32]) -> u32 {
+    let mut best = (0, f32::NEG_INFINITY);
+    for (token, &logit) in (0..).zip(logits) {
+        if logit > best.1 {
+            best = (token, logit);
+        }
+    }
+    best.0
 }

@@ -24,8 +24,34 @@ pub trait Client: Send {
     /// Appends what follows `tokens`, and returns whether the reply goes on. If it does, that is a token at least.
     fn advance(&mut self, logits: &mut [f32], tokens: &mut Vec<u32>) -> Result<bool>;
 
+    /// The most tokens that it may still append. No draft reaches past them.
+    fn tokens_left(&self) -> usize {
+        0
+    }
+
+    /// The likely spelling of the text that it is bound to write next, if there is any.
+    fn forced_tokens(&mut self) -> Vec<u32> {
+        Vec::new()
+    }
+
     /// Runs on another thread, so it may log and read files.
     fn finish(self: Box<Self>, outcome: Result<Cost>) -> Option<Prewarm>;
+}
+
+/// Guesses the next tokens of one reply. It learns how good its guesses were from the tokens that follow.
+pub trait Drafter: Send {
+    /// For each token that it could draft after `tokens`, the chance that it is right if those before it are.
+    ///
+    /// It is called after each step of the reply, drafted or not, so it must be cheap.
+    fn chances(&mut self, tokens: &[u32], client: &mut dyn Client, most: usize) -> Vec<f32>;
+
+    /// Whether each token takes a pass of the model's draft layer.
+    fn uses_layer(&self) -> bool {
+        false
+    }
+
+    /// The first `count` of those tokens. `predicted` is what the draft layer gave, if this drafter uses it.
+    fn draft(&mut self, count: usize, predicted: Vec<u32>) -> Vec<u32>;
 }
 
 pub struct Job {
@@ -34,6 +60,7 @@ pub struct Job {
     pub prompt: Vec<u32>,
     pub scores_prompt: bool,
     pub client: Box<dyn Client>,
+    pub drafters: Vec<Box<dyn Drafter>>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -44,9 +71,12 @@ pub struct Cost {
     pub queue_time: Duration,
     pub prefill_time: Duration,
     pub generation_time: Duration,
-    /// Steps that added one token, and their time.
-    pub decode_steps: usize,
+    /// Tokens from steps that only decoded, and the time of those steps.
+    pub decoded_tokens: usize,
     pub decode_time: Duration,
+    /// Drafted tokens that a step checked, and those of them that the client chose too.
+    pub draft_tokens: usize,
+    pub accepted_draft_tokens: usize,
 }
 
 /// Turns a panic into the failure of one request.

@@ -8,6 +8,8 @@ pub struct Metrics {
     pub cached_tokens: AtomicU64,
     pub disk_tokens: AtomicU64,
     pub generated_tokens: AtomicU64,
+    pub draft_tokens: AtomicU64,
+    pub accepted_draft_tokens: AtomicU64,
     pub finished: AtomicU64,
     pub cancelled: AtomicU64,
     pub failed: AtomicU64,

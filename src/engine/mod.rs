@@ -1,10 +1,12 @@
 //! The one thread that owns the model and its KV cache. It knows tokens, and nothing of text.
 //!
 //! Start with `scheduler.rs`, which has the step. `queue.rs` decides who runs, `plan.rs` how much each
-//! computes, and `pages.rs` what need not be computed at all.
+//! computes, `pages.rs` what need not be computed at all, and `draft/` what is computed in advance.
 
 mod closer;
 mod config;
+pub mod draft;
+mod drafting;
 mod forward;
 mod handle;
 mod job;
@@ -18,9 +20,9 @@ mod saver;
 mod scheduler;
 mod sequence;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod worker;
 
 pub use config::EngineConfig;
 pub use handle::Engine;
-pub use job::{Client, Cost, Job, Prewarm};
+pub use job::{Client, Cost, Drafter, Job, Prewarm};

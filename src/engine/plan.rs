@@ -27,6 +27,8 @@ pub struct Work {
     pub tokens: Range<usize>,
     /// How many of the last of them want logits.
     pub outputs: usize,
+    /// Guesses at the tokens after them. They are computed too, and each wants logits.
+    pub draft: Vec<u32>,
 }
 
 impl Plan {
@@ -48,7 +50,7 @@ impl Plan {
             let start = sequences[index].path.len();
             let end = start + size;
             let outputs = end.saturating_sub(sequences[index].wanted_from);
-            work.push(Work { sequence: index, tokens: start..end, outputs });
+            work.push(Work { sequence: index, tokens: start..end, outputs, draft: Vec::new() });
         }
         Self { work }
     }

@@ -1,23 +1,26 @@
-//! Continuous batching. A step is: schedule, run, sample, commit.
+//! Continuous batching. A step is: schedule, run, sample, draft, commit.
 //!
 //! Invariant: the tree learns of a token only in `commit`, after its logits have been checked and sampled. What a
-//! failed step wrote lies past the end of each path, in pages that nobody else reads. So nothing rolls back.
+//! failed step or a rejected draft wrote lies past the end of each path, in pages that nobody else reads. So nothing
+//! rolls back.
 //!
 //! `tests/simulation.rs` checks every logit of random workloads against a model that hashes the pages it reads.
 
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::config::EngineConfig;
-use super::forward::Chunk;
+use super::draft::{Batch, Policy};
+use super::drafting::{self, Kept};
+use super::forward::{Chunk, Output};
 use super::job::{Client, Cost, contained};
 use super::metrics::{Metrics, count};
 use super::pages::Pages;
 use super::plan::{Plan, Work, turns};
 use super::queue::Queue;
-use super::sequence::{Outcome, Sample};
+use super::sequence::{Accepted, Outcome, Sample};
 use crate::cache::Path;
 use crate::{Error, Result};
 
@@ -29,6 +32,7 @@ pub struct Scheduler {
     pub pages: Pages,
     pub restore_bytes: usize,
     prefill_chunk: usize,
+    policy: Policy,
     metrics: Arc<Metrics>,
     ended: Vec<Ended>,
 }
@@ -42,10 +46,16 @@ pub struct Ended {
 }
 
 /// What the model gave for a plan.
-struct Logits {
-    values: Vec<f32>,
+#[derive(Default)]
+struct Computed {
+    output: Output,
     /// For each part of the plan, where its rows are.
-    rows: Vec<Result<Range<usize>>>,
+    parts: Vec<Result<Part>>,
+}
+
+struct Part {
+    logits: Range<usize>,
+    states: Range<usize>,
 }
 
 impl Scheduler {
@@ -55,6 +65,7 @@ impl Scheduler {
             pages,
             restore_bytes: RESTORE_BYTES,
             prefill_chunk: config.prefill_chunk,
+            policy: Policy::new(config.draft_tokens),
             metrics,
             ended: Vec::new(),
         }
@@ -64,8 +75,9 @@ impl Scheduler {
     pub fn step(&mut self) -> Vec<Ended> {
         let plan = self.schedule();
         let started = Instant::now();
-        let logits = self.run(&plan);
-        let samples = self.sample(&plan, logits);
+        let mut computed = self.run(&plan);
+        let samples = self.sample(&plan, &mut computed);
+        self.draft(&plan, &samples, &computed);
         self.commit(&plan, samples, started);
         std::mem::take(&mut self.ended)
     }
@@ -77,45 +89,97 @@ impl Scheduler {
         self.catch_up();
         let mut plan = Plan::new(&self.queue.sequences, &self.pages.tree, self.prefill_chunk);
         plan.work.retain(|work| self.queue.reserve(work.sequence, work.tokens.end, &mut self.pages));
+        // Last, and from the pages that are left, as a draft must pre-empt nobody.
+        for work in &mut plan.work {
+            let sequence = &mut self.queue.sequences[work.sequence];
+            let draft = std::mem::take(&mut sequence.draft);
+            if sequence.is_decoding()
+                && self.pages.tree.reserve(&mut sequence.path, work.tokens.end + draft.len())
+            {
+                work.draft = draft;
+            }
+        }
         plan
     }
 
     /// One forward pass. If it fails, each part is run alone, so that only the one at fault fails.
-    fn run(&mut self, plan: &Plan) -> Logits {
-        let mut logits = Logits { values: Vec::new(), rows: Vec::new() };
-        if self.forward(&plan.work, &mut logits).is_err() {
-            for alone in plan.work.chunks(1) {
-                if let Err(error) = self.forward(alone, &mut logits) {
-                    logits.rows.push(Err(error));
-                }
+    fn run(&mut self, plan: &Plan) -> Computed {
+        let started = Instant::now();
+        let mut computed = Computed::default();
+        if self.forward(&plan.work, &mut computed).is_ok() {
+            self.note_time(plan, started.elapsed());
+            return computed;
+        }
+        for alone in plan.work.chunks(1) {
+            if let Err(error) = self.forward(alone, &mut computed) {
+                computed.parts.push(Err(error));
             }
         }
-        logits
+        computed
     }
 
-    /// Each client chooses its next token.
-    fn sample(&mut self, plan: &Plan, mut logits: Logits) -> Vec<Sample> {
+    /// Each client chooses its next token, and one more for each drafted token that it agrees with.
+    fn sample(&mut self, plan: &Plan, computed: &mut Computed) -> Vec<Sample> {
         let vocab_size = self.pages.model.vocab_size();
-        let sample = |(work, rows): (&Work, Result<Range<usize>>)| match rows {
-            Ok(rows) => self.queue.sequences[work.sequence].sample(&mut logits.values[rows], vocab_size),
-            Err(error) => Sample::Failed(error),
+        let sample = |(work, part): (&Work, &Result<Part>)| match part {
+            Ok(part) => {
+                let logits = &mut computed.output.logits[part.logits.clone()];
+                self.queue.sequences[work.sequence].sample(logits, &work.draft, vocab_size)
+            }
+            Err(error) => Sample::Failed(error.clone()),
         };
-        plan.work.iter().zip(logits.rows).map(sample).collect()
+        plan.work.iter().zip(&computed.parts).map(sample).collect()
+    }
+
+    /// Guesses the tokens that the next step will check.
+    fn draft(&mut self, plan: &Plan, samples: &[Sample], computed: &Computed) {
+        let mut kept = Vec::new();
+        for ((work, sample), part) in plan.work.iter().zip(samples).zip(&computed.parts) {
+            let (Sample::Accepted(accepted), Ok(part)) = (sample, part) else { continue };
+            let positions = work.tokens.start..work.tokens.end + accepted.kept;
+            let width = part.states.len() / (work.tokens.len() + work.draft.len());
+            let pending = self.queue.sequences[work.sequence].tokens.len() - positions.end;
+            kept.push(Kept {
+                sequence: work.sequence,
+                states: &computed.output.states[part.states.start..][..positions.len() * width],
+                positions,
+                decodes: accepted.generated > 0 && accepted.outcome.is_none() && pending == 1,
+            });
+        }
+        drafting::draft(&kept, &mut self.queue.sequences, &mut self.pages, &mut self.policy);
     }
 
     /// Enters the accepted tokens in the tree, and retires the sequences that have ended.
     fn commit(&mut self, plan: &Plan, samples: Vec<Sample>, started: Instant) {
         for (work, sample) in plan.work.iter().zip(samples) {
             self.queue.sequences[work.sequence].outcome = match sample {
-                Sample::Accepted { generated, outcome } => {
-                    self.accept(work, generated, started);
-                    outcome
+                Sample::Accepted(accepted) => {
+                    self.accept(work, &accepted, started);
+                    accepted.outcome
+                }
+                // The draft may be to blame, so the reply tries again without any.
+                _ if !work.draft.is_empty() => {
+                    self.queue.sequences[work.sequence].drafters.clear();
+                    None
                 }
                 Sample::Failed(error) => Some(Outcome::Failed(error)),
                 Sample::NotFinite => Some(self.quarantine(work)),
             };
+            self.pages.tree.trim(&mut self.queue.sequences[work.sequence].path);
         }
         self.retire();
+    }
+
+    /// Only a step in which all decode tells what a draft costs.
+    fn note_time(&mut self, plan: &Plan, time: Duration) {
+        let decodes = |work: &Work| self.queue.sequences[work.sequence].is_decoding();
+        if plan.work.is_empty() || !plan.work.iter().all(decodes) {
+            return;
+        }
+        let context = plan.work.iter().map(|work| work.tokens.start).sum();
+        let drafts: Vec<usize> =
+            plan.work.iter().map(|work| work.draft.len()).filter(|&len| len > 0).collect();
+        self.policy.prices.record_step(Batch { replies: plan.work.len(), context }, &drafts, time);
     }
 
     fn drop_abandoned(&mut self) {
@@ -145,50 +209,53 @@ impl Scheduler {
         }
     }
 
-    /// Computes these parts together, and appends their rows to `logits`.
-    fn forward(&mut self, batch: &[Work], logits: &mut Logits) -> Result<()> {
+    /// Computes these parts together, and appends their rows to `computed`.
+    fn forward(&mut self, batch: &[Work], computed: &mut Computed) -> Result<()> {
         if batch.is_empty() {
             return Ok(());
         }
         let chunk = |work: &Work| {
             let sequence = &self.queue.sequences[work.sequence];
             Chunk {
-                tokens: &sequence.tokens[work.tokens.clone()],
+                tokens: [&sequence.tokens[work.tokens.clone()], &work.draft].concat(),
                 start: work.tokens.start,
                 pages: sequence.path.pages(),
-                outputs: work.outputs,
+                outputs: work.outputs + work.draft.len(),
             }
         };
         let chunks: Vec<Chunk> = batch.iter().map(chunk).collect();
-        let values = contained(|| self.pages.model.forward(&chunks))?;
-        let mut start = logits.values.len();
-        for work in batch {
-            let end = start + work.outputs * self.pages.model.vocab_size();
-            logits.rows.push(Ok(start..end));
-            start = end;
+        let output = contained(|| self.pages.model.forward(&chunks))?;
+        let vocab_size = self.pages.model.vocab_size();
+        let state_width = output.states.len() / chunks.iter().map(|chunk| chunk.tokens.len()).sum::<usize>();
+        let mut logits = 0..computed.output.logits.len();
+        let mut states = 0..computed.output.states.len();
+        for chunk in &chunks {
+            logits = logits.end..logits.end + chunk.outputs * vocab_size;
+            states = states.end..states.end + chunk.tokens.len() * state_width;
+            computed.parts.push(Ok(Part { logits: logits.clone(), states: states.clone() }));
         }
-        if logits.values.is_empty() {
-            logits.values = values;
-        } else {
-            logits.values.extend(values);
-        }
+        computed.output.append(output);
         Ok(())
     }
 
-    fn accept(&mut self, work: &Work, generated: usize, started: Instant) {
+    fn accept(&mut self, work: &Work, accepted: &Accepted, started: Instant) {
         let sequence = &mut self.queue.sequences[work.sequence];
-        self.pages.commit(&mut sequence.path, &sequence.tokens[..work.tokens.end]);
+        self.pages.commit(&mut sequence.path, &sequence.tokens[..work.tokens.end + accepted.kept]);
         let prefilled = sequence.prompt_len.min(work.tokens.end).saturating_sub(work.tokens.start);
         if sequence.is_prewarm() {
             count(&self.metrics.prewarm_tokens, prefilled);
             return;
         }
         count(&self.metrics.request_prefill_tokens, prefilled);
-        count(&self.metrics.generated_tokens, generated);
+        count(&self.metrics.generated_tokens, accepted.generated);
+        count(&self.metrics.draft_tokens, work.draft.len());
+        count(&self.metrics.accepted_draft_tokens, accepted.matched);
         sequence.cost.prefilled += prefilled;
+        sequence.cost.draft_tokens += work.draft.len();
+        sequence.cost.accepted_draft_tokens += accepted.matched;
         sequence.report();
         if prefilled == 0 && work.tokens.len() == 1 {
-            sequence.cost.decode_steps += 1;
+            sequence.cost.decoded_tokens += 1 + accepted.kept;
             sequence.cost.decode_time += started.elapsed();
         }
     }

@@ -1,8 +1,9 @@
 //! A run of tokens to compute: one reply of a request, or a pre-warm.
 
+use std::slice::ChunksMut;
 use std::time::Instant;
 
-use super::job::{Client, Cost, Job, contained};
+use super::job::{Client, Cost, Drafter, Job, contained};
 use crate::Error;
 use crate::cache::Path;
 
@@ -22,6 +23,9 @@ pub struct Sequence {
     pub wanted_from: usize,
     /// A pre-warm has none.
     pub client: Option<Box<dyn Client>>,
+    pub drafters: Vec<Box<dyn Drafter>>,
+    /// A guess at what follows the tokens, for its next step to check.
+    pub draft: Vec<u32>,
     pub is_running: bool,
     /// Whether the disk has its next tokens, so that it should not compute them.
     pub is_restoring: bool,
@@ -40,12 +44,23 @@ pub enum Outcome {
 
 /// What came of one sequence's part of a step.
 pub enum Sample {
-    /// Its KV is good, and its client added this many tokens. The client's own failure is also this.
-    Accepted { generated: usize, outcome: Option<Outcome> },
+    /// Its KV is good. The client's own failure is also this.
+    Accepted(Accepted),
     /// The model failed. What the pages held before is untouched.
     Failed(Error),
     /// The logits were not finite, so some of the KV may not be either.
     NotFinite,
+}
+
+#[derive(Default)]
+pub struct Accepted {
+    /// Tokens that the client added.
+    pub generated: usize,
+    /// How many of them were as drafted.
+    pub matched: usize,
+    /// Drafted tokens whose KV is kept: those that matched, unless the reply ended with one.
+    pub kept: usize,
+    pub outcome: Option<Outcome>,
 }
 
 impl Sequence {
@@ -54,6 +69,7 @@ impl Sequence {
             rank,
             wanted_from: if job.scores_prompt { 0 } else { job.prompt.len() - 1 },
             client: Some(job.client),
+            drafters: job.drafters,
             arrived,
             ..Self::prewarm(request, job.prompt, Path::new(job.root))
         }
@@ -68,6 +84,8 @@ impl Sequence {
             tokens,
             path,
             client: None,
+            drafters: Vec::new(),
+            draft: Vec::new(),
             is_running: false,
             is_restoring: false,
             outcome: None,
@@ -125,24 +143,33 @@ impl Sequence {
     }
 
     /// Hands the client its rows of logits, if it has any in this step. It touches no page.
-    pub fn sample(&mut self, logits: &mut [f32], vocab_size: usize) -> Sample {
+    pub fn sample(&mut self, logits: &mut [f32], draft: &[u32], vocab_size: usize) -> Sample {
         // No early exit, so that the check is vectorised.
         if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
             return Sample::NotFinite;
         }
         let known = self.tokens.len();
-        let outcome = match contained(|| self.take_rows(logits, vocab_size)) {
+        let mut accepted = Accepted::default();
+        let take = || self.take_rows(logits.chunks_mut(vocab_size), draft, &mut accepted);
+        let outcome = match contained(take) {
             Ok(true) => None,
             Ok(false) => Some(Outcome::Finished),
             Err(error) => Some(Outcome::Failed(error)),
         };
-        Sample::Accepted { generated: self.tokens.len() - known, outcome }
+        Sample::Accepted(Accepted { generated: self.tokens.len() - known, outcome, ..accepted })
     }
 
+    /// The verifying loop: a drafted token's row is used only if the client has chosen that very token.
+    ///
     /// Returns whether the sequence goes on.
-    fn take_rows(&mut self, logits: &mut [f32], vocab_size: usize) -> crate::Result<bool> {
+    fn take_rows(
+        &mut self,
+        rows: ChunksMut<f32>,
+        draft: &[u32],
+        accepted: &mut Accepted,
+    ) -> crate::Result<bool> {
         let Some(client) = &mut self.client else { return Ok(true) };
-        for row in logits.chunks_mut(vocab_size) {
+        for row in rows {
             if let Some(&next) = self.tokens.get(self.wanted_from + 1) {
                 client.score(row, next);
                 self.wanted_from += 1;
@@ -153,9 +180,16 @@ impl Sequence {
                 self.cost.prefill_time = elapsed;
             }
             self.cost.generation_time = elapsed - self.cost.prefill_time;
+            let known = self.tokens.len();
             let goes_on = client.advance(row, &mut self.tokens)?;
             self.wanted_from = self.tokens.len() - 1;
-            return Ok(goes_on);
+            let is_as_drafted =
+                draft.get(accepted.matched).is_some_and(|&guess| self.tokens[known..] == [guess]);
+            accepted.matched += usize::from(is_as_drafted);
+            if !goes_on || !is_as_drafted {
+                return Ok(goes_on);
+            }
+            accepted.kept += 1;
         }
         Ok(true)
     }

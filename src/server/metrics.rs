@@ -90,6 +90,8 @@ fn register_counters(registry: &mut Registry, stats: &Stats) {
         ("cached_tokens", "Prompt tokens of requests that were not computed", stats.cached_tokens),
         ("disk_tokens", "Tokens read back from the disk tier for requests", stats.disk_tokens),
         ("generated_tokens", "Tokens generated", stats.generated_tokens),
+        ("draft_tokens", "Tokens that were drafted, and checked by the model", stats.draft_tokens),
+        ("accepted_draft_tokens", "Drafted tokens that replies went on with", stats.accepted_draft_tokens),
         ("preemptions", "Times that a reply gave up its pages, to resume later", stats.preemptions),
     ] {
         registry.register(name, help, ConstCounter::new(count));

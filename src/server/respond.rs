@@ -128,13 +128,17 @@ impl Writer {
 fn report(reply: &Reply, warnings: &[Warning]) -> Value {
     let usage = &reply.usage;
     let milliseconds = |time: Duration| time.as_micros() as f64 / 1e3;
-    let timings = json!({
+    let mut timings = json!({
         "cache_n": usage.cached_tokens,
         "prompt_n": usage.computed_tokens(),
         "prompt_ms": milliseconds(usage.prefill_time),
         "predicted_n": usage.completion_tokens,
         "predicted_ms": milliseconds(usage.generation_time),
     });
+    if usage.draft_tokens > 0 {
+        timings["draft_n"] = usage.draft_tokens.into();
+        timings["draft_n_accepted"] = usage.accepted_draft_tokens.into();
+    }
     let mut report = json!({"timings": timings, "thinking": reply.thinking});
     if let Some(miss) = &reply.cache_miss {
         report["cache_miss"] = json!(miss);

@@ -9,6 +9,7 @@ mod config;
 mod connections;
 mod dialogue;
 mod disk;
+mod drafts;
 mod engine;
 mod files;
 mod histories;

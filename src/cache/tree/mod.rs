@@ -168,6 +168,13 @@ impl Tree {
         true
     }
 
+    /// Frees the path's pages that are reserved, and hold no token.
+    pub fn trim(&mut self, path: &mut Path) {
+        for page in path.pages.split_off(path.len.div_ceil(PAGE_TOKENS)) {
+            self.let_go(page);
+        }
+    }
+
     /// Declares that the path's pages now hold the KV of `tokens`, which go on from what they held.
     pub fn commit(&mut self, path: &mut Path, tokens: &[u32]) {
         for (depth, chunk) in tokens.chunks(PAGE_TOKENS).enumerate().skip(path.len / PAGE_TOKENS) {

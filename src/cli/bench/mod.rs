@@ -1,5 +1,6 @@
 //! `ruminate bench`: plays one agent session under each policy, and compares what it cost.
 
+mod acceptance;
 mod chart;
 mod local;
 mod player;
@@ -19,7 +20,7 @@ use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::model_args::ModelArgs;
-use crate::Role;
+use crate::{Draft, Options, Role};
 use player::{Player, Policy};
 use results::{Results, Run};
 use session::{Session, Shape};
@@ -53,6 +54,9 @@ pub struct Args {
     /// Tokens of each reply that are decoded one by one, to time decoding; the rest are appended at once
     #[arg(long, default_value_t = 16, value_name = "N", value_parser = clap::value_parser!(u32).range(2..))]
     decode_tokens: u32,
+    /// In place of a session, time the model's draft layer against --draft off, with this share of drafts accepted
+    #[arg(long, value_name = "SHARE", value_parser = acceptance::parse, conflicts_with_all = ["url", "trace", "json", "svg"])]
+    draft_acceptance: Option<f64>,
     /// Write the results as JSON
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
@@ -73,6 +77,9 @@ impl Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    if let Some(share) = args.draft_acceptance {
+        return acceptance::run(&args.model.model, &args.model.options(), share, args.repeat);
+    }
     let session = args.trace.as_deref().map_or_else(|| Ok(args.shape.generate()), trace::read)?;
     // Now, and not after minutes of work.
     for path in args.json.iter().chain(&args.svg) {
@@ -93,7 +100,9 @@ pub fn run(args: Args) -> Result<()> {
             Box::new(remote::Remote::connect(url, &settings)?)
         }
         None => {
-            let runtime = args.model.load(&args.model.options(), "bench")?;
+            // The replies are scripted, so drafts would tell nothing of the model.
+            let options = Options { draft: Draft::Off, ..args.model.options() };
+            let runtime = args.model.load(&options, "bench")?;
             Box::new(local::Local::new(runtime, args.decode_tokens as usize))
         }
     };

@@ -53,6 +53,10 @@ impl Client for Scripted {
         Ok(false)
     }
 
+    fn tokens_left(&self) -> usize {
+        self.responder.tokens_left()
+    }
+
     fn finish(self: Box<Self>, outcome: Result<Cost>) -> Option<Prewarm> {
         self.responder.finish(outcome).filter(|_| self.prewarms)
     }

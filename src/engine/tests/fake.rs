@@ -9,9 +9,11 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use parking_lot::Mutex;
 use ruminate_kernels::PAGE_TOKENS;
 
+use super::oracle::Oracle;
 use crate::cache::PageId;
-use crate::engine::forward::{Chunk, Forward};
-use crate::engine::job::{Client, Cost, Job, Prewarm};
+use crate::engine::draft::Mtp;
+use crate::engine::forward::{Chunk, DraftChunk, Forward, Output};
+use crate::engine::job::{Client, Cost, Drafter, Job, Prewarm};
 use crate::{Error, Result};
 
 /// A token whose KV is NaN, so to speak.
@@ -37,6 +39,8 @@ pub struct Probe {
     /// Makes the next pass give NaN, whatever its tokens.
     pub glitch: AtomicBool,
     pub imports: AtomicUsize,
+    /// Set if the draft layer was given a state or a page that is not its token's.
+    pub is_miswired: AtomicBool,
 }
 
 pub struct Fake {
@@ -49,7 +53,7 @@ impl Fake {
         Self { slots: vec![NAN_SLOT; pages * PAGE_TOKENS], probe }
     }
 
-    fn run(&mut self, chunk: &Chunk, is_faulty: bool, logits: &mut Vec<f32>) {
+    fn run(&mut self, chunk: &Chunk, is_faulty: bool, output: &mut Output) {
         let end = chunk.start + chunk.tokens.len();
         let mut state = 0;
         let mut is_nan = false;
@@ -60,14 +64,22 @@ impl Fake {
                 let token = chunk.tokens[position - chunk.start];
                 assert_ne!(token, BREAKER, "the fake was told to break");
                 *slot = if is_faulty || token == POISON { NAN_SLOT } else { mix(state, token.into()) };
+                output.states.push(state_of(*slot));
             }
             state = mix(state, *slot);
             is_nan |= *slot == NAN_SLOT;
             if position + chunk.outputs >= end {
-                logits.extend(state.to_le_bytes().map(|byte| if is_nan { f32::NAN } else { byte.into() }));
+                output
+                    .logits
+                    .extend(state.to_le_bytes().map(|byte| if is_nan { f32::NAN } else { byte.into() }));
             }
         }
     }
+}
+
+/// What the draft layer reads of a token.
+fn state_of(slot: u64) -> f32 {
+    (slot as u16).into()
 }
 
 fn first_slot(page: PageId) -> usize {
@@ -79,15 +91,28 @@ impl Forward for Fake {
         VOCAB_SIZE
     }
 
-    fn forward(&mut self, chunks: &[Chunk]) -> Result<Vec<f32>> {
+    fn forward(&mut self, chunks: &[Chunk]) -> Result<Output> {
         self.probe.passes.lock().push(chunks.iter().map(|chunk| chunk.tokens.len()).collect());
         let fails = self.probe.failures.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok();
         let is_faulty = fails || self.probe.glitch.swap(false, Relaxed);
-        let mut logits = Vec::new();
+        let mut output = Output::default();
         for chunk in chunks {
-            self.run(chunk, is_faulty, &mut logits);
+            self.run(chunk, is_faulty, &mut output);
         }
-        if fails { Err(Error::compute("out of memory")) } else { Ok(logits) }
+        if fails { Err(Error::compute("out of memory")) } else { Ok(output) }
+    }
+
+    fn draft(&mut self, chunks: &[DraftChunk]) -> Result<Vec<Vec<u32>>> {
+        for chunk in chunks {
+            let end = chunk.start + chunk.next_tokens.len();
+            let slot = |position| {
+                self.slots[first_slot(chunk.pages[position / PAGE_TOKENS]) + position % PAGE_TOKENS]
+            };
+            let is_right = end + chunk.chain.saturating_sub(1) <= chunk.pages.len() * PAGE_TOKENS
+                && (chunk.start..end).map(slot).map(state_of).eq(chunk.states.iter().copied());
+            self.probe.is_miswired.fetch_or(!is_right, Relaxed);
+        }
+        Ok(chunks.iter().map(|chunk| vec![0; chunk.chain]).collect())
     }
 
     fn copy_page(&mut self, from: PageId, to: PageId, tokens: usize) -> Result<()> {
@@ -118,6 +143,16 @@ pub struct Ask {
     /// The client fails in place of its last token.
     pub refuses: bool,
     pub prewarm: Option<Vec<u32>>,
+    pub guesses: Option<Guesses>,
+}
+
+/// What a reply drafts.
+#[derive(Clone, Copy)]
+pub enum Guesses {
+    /// The right token, with this chance.
+    Right(f32),
+    Always(u32),
+    Layer,
 }
 
 /// A reply as it must be.
@@ -154,10 +189,20 @@ impl Ask {
         Reference { tokens, rows }
     }
 
+    fn drafter(&self, guesses: Guesses) -> Box<dyn Drafter> {
+        let oracle = |accuracy| Oracle::new(self.reference().tokens, accuracy, self.seed);
+        match guesses {
+            Guesses::Right(accuracy) => Box::new(oracle(accuracy)),
+            Guesses::Always(token) => Box::new(oracle(0.0).with_mistake(token)),
+            Guesses::Layer => Box::<Mtp>::default(),
+        }
+    }
+
     pub fn job(self) -> (Job, Arc<Transcript>) {
         let transcript = Arc::new(Transcript { ask: self.clone(), ..Transcript::default() });
         let job = Job {
             root: blake3::hash(b"root"),
+            drafters: self.guesses.iter().map(|&guesses| self.drafter(guesses)).collect(),
             prompt: self.prompt,
             scores_prompt: self.scores_prompt,
             client: Box::new(Scribe(transcript.clone())),
@@ -227,6 +272,11 @@ impl Client for Scribe {
         }
         tokens.push(ask.choose(row));
         Ok(!is_last)
+    }
+
+    fn tokens_left(&self) -> usize {
+        let scored = if self.0.ask.scores_prompt { self.0.ask.prompt.len() - 1 } else { 0 };
+        self.0.ask.max_tokens + scored - self.0.rows_seen()
     }
 
     fn finish(self: Box<Self>, outcome: Result<Cost>) -> Option<Prewarm> {

@@ -1,6 +1,7 @@
 //! Drives a scheduler one step at a time, and audits its pages after each.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use fastrand::Rng;
@@ -13,7 +14,7 @@ use crate::engine::pages::Pages;
 use crate::engine::scheduler::{Ended, Scheduler};
 
 pub const CONFIG: EngineConfig =
-    EngineConfig { pages: 512, prefill_chunk: 128, max_running: 8, max_queue: 512 };
+    EngineConfig { pages: 512, prefill_chunk: 128, max_running: 8, max_queue: 512, draft_tokens: None };
 
 /// Texts of different seeds differ from their first token on.
 pub fn text(seed: u32, len: usize) -> Vec<u32> {
@@ -54,6 +55,7 @@ impl Rig {
         let ended = self.scheduler.step();
         self.close(ended);
         self.scheduler.audit();
+        assert!(!self.probe.is_miswired.load(Relaxed), "the draft layer gets each token's own state");
         // So that the disk's thread adds nothing to chance.
         if self.scheduler.pages.has_unsaved() {
             self.scheduler.pages.save_all();

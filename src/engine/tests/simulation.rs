@@ -7,11 +7,13 @@ use fastrand::Rng;
 use ruminate_kernels::PAGE_TOKENS;
 use tempfile::TempDir;
 
-use super::fake::{Ask, PAGE_BYTES, Transcript};
+use super::fake::{Ask, Guesses, PAGE_BYTES, Transcript};
 use super::rig::Rig;
 use crate::Error;
 use crate::cache::Disk;
 use crate::engine::config::EngineConfig;
+
+const GUESSES: [Guesses; 4] = [Guesses::Right(1.0), Guesses::Right(0.0), Guesses::Right(0.6), Guesses::Layer];
 
 /// How often each thing happened, so that the test cannot pass by never meeting it.
 #[derive(Debug, Default)]
@@ -22,6 +24,8 @@ struct Seen {
     cached_tokens: u64,
     disk_tokens: u64,
     prewarm_tokens: u64,
+    draft_tokens: u64,
+    accepted_draft_tokens: u64,
 }
 
 impl Seen {
@@ -32,6 +36,8 @@ impl Seen {
         self.cached_tokens += rig.metrics.cached_tokens.load(Relaxed);
         self.disk_tokens += rig.metrics.disk_tokens.load(Relaxed);
         self.prewarm_tokens += rig.metrics.prewarm_tokens.load(Relaxed);
+        self.draft_tokens += rig.metrics.draft_tokens.load(Relaxed);
+        self.accepted_draft_tokens += rig.metrics.accepted_draft_tokens.load(Relaxed);
     }
 }
 
@@ -59,6 +65,7 @@ fn random_request(rng: &mut Rng, known: &mut Vec<Vec<u32>>, capacity: usize) -> 
             seed: rng.u64(..3),
             refuses: rng.u8(..20) == 0,
             prewarm: (rng.u8(..3) == 0).then(|| fork(rng, known, capacity - 1)),
+            guesses: GUESSES.get(rng.usize(..=GUESSES.len())).copied(),
         };
         known.push(ask.reference().tokens);
         known.extend(ask.prewarm.clone());
@@ -88,6 +95,7 @@ fn simulate(seed: u64, seen: &mut Seen) {
         prefill_chunk: [3, 50, 64, 200][rng.usize(..4)],
         max_running: rng.usize(1..9),
         max_queue: usize::MAX,
+        draft_tokens: Some([0, 1, 3, 20][rng.usize(..4)]),
     };
     let folder = TempDir::new().unwrap();
     // The smaller disk holds a dozen pages, so it evicts too.
@@ -130,4 +138,5 @@ fn any_interleaving_gives_exactly_the_logits_of_a_run_alone() {
     }
     assert!(seen.finished.min(seen.cancelled).min(seen.preemptions) > 100, "{seen:?}");
     assert!(seen.cached_tokens.min(seen.disk_tokens).min(seen.prewarm_tokens) > 1000, "{seen:?}");
+    assert!((10_000..seen.draft_tokens / 2).contains(&seen.accepted_draft_tokens), "{seen:?}");
 }

@@ -48,7 +48,13 @@ impl Blocker {
     fn submit(engine: &Engine, stage: Stage) -> flume::Receiver<()> {
         let (test, blocked) = flume::bounded(0);
         let client = Box::new(Self { stage, test });
-        let job = Job { root: blake3::hash(b""), prompt: vec![1], scores_prompt: false, client };
+        let job = Job {
+            root: blake3::hash(b""),
+            prompt: vec![1],
+            scores_prompt: false,
+            client,
+            drafters: Vec::new(),
+        };
         engine.submit_all(vec![job]).unwrap();
         blocked.recv().unwrap();
         blocked

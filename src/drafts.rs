@@ -1,0 +1,82 @@
+//! Turns the `--draft` options into a model with or without its draft layer, and into each reply's drafters.
+
+use std::sync::Arc;
+
+use ruminate_kernels::Backend;
+use ruminate_models::{Checkpoint, DraftLayerUse, LoadOptions, Model};
+
+use crate::chat::Turn;
+use crate::engine::Drafter;
+use crate::engine::draft::{Corpus, Forced, Lookup, MAX_DRAFT, Mtp};
+use crate::{Draft, Error, Options, Result};
+
+/// What can be refused before anything is read.
+pub fn check(options: &Options) -> Result<()> {
+    match options.draft_tokens {
+        Some(count) if count > MAX_DRAFT => {
+            Err(Error::load(format_args!("`--draft-tokens {count}` is too many; the most is {MAX_DRAFT}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub fn find_layer(checkpoint: &mut Checkpoint, draft: Draft) -> Result<()> {
+    let wanted = match draft {
+        Draft::Auto => DraftLayerUse::IfSound,
+        Draft::Mtp => DraftLayerUse::Required,
+        Draft::Off | Draft::Ngram => DraftLayerUse::Skipped,
+    };
+    checkpoint.use_draft_layer(wanted).map_err(Error::load)
+}
+
+/// On `auto`, a draft layer that is damaged or does not fit is left out.
+pub fn load_model(checkpoint: &mut Checkpoint, backend: &Backend, options: LoadOptions) -> Result<Model> {
+    match Model::load(checkpoint, backend, options) {
+        Err(ruminate_models::Error::DoesNotFit(_)) if checkpoint.draft_layer() == DraftLayerUse::IfSound => {
+            tracing::info!("the draft layer is left out, as the model does not fit with it");
+            find_layer(checkpoint, Draft::Off)?;
+            load_model(checkpoint, backend, options)
+        }
+        loaded => loaded.map_err(Error::load),
+    }
+}
+
+/// The kinds of drafter that replies get.
+#[derive(Clone, Copy)]
+pub struct Drafts {
+    from_request: bool,
+    from_layer: bool,
+}
+
+impl Drafts {
+    pub fn new(draft: Draft, model: &Model) -> Self {
+        Self {
+            from_request: matches!(draft, Draft::Auto | Draft::Ngram),
+            from_layer: model.has_draft_layer(),
+        }
+    }
+
+    /// Indexes a prompt, on the caller's thread, and gives what makes the drafters of each of its replies.
+    pub fn for_prompt(
+        self,
+        prompt: &[u32],
+        turn: Option<&Turn>,
+    ) -> impl Fn() -> Vec<Box<dyn Drafter>> + use<> {
+        let given = self.from_request.then(|| {
+            let masked = turn.map(Turn::masked_reasoning).unwrap_or_default();
+            Arc::new(Corpus::new([&masked, prompt].concat()))
+        });
+        let prompt_len = prompt.len();
+        move || {
+            let mut drafters: Vec<Box<dyn Drafter>> = Vec::new();
+            if let Some(given) = &given {
+                drafters.push(Box::<Forced>::default());
+                drafters.push(Box::new(Lookup::new(given.clone(), prompt_len)));
+            }
+            if self.from_layer {
+                drafters.push(Box::<Mtp>::default());
+            }
+            drafters
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! Drafts by copying: finds the reply's last tokens earlier in the request, and guesses that the same follows.
+//!
+//! A token costs a few probes of a hash table, however long the context is. Every token is guessed, drafted or not,
+//! so the chances are known without risking a step on them.
+
+use std::sync::Arc;
+
+use super::rate::Rate;
+use crate::engine::job::{Client, Drafter};
+
+/// The lengths of the n-grams that are indexed. The long ones tell apart the places that share a short one.
+const ORDERS: [usize; 3] = [2, 4, 8];
+/// A match is measured no further back than this.
+const LONGEST_MATCH: usize = 32;
+/// For each class of match: its least length, and the first belief that it goes on for one more token.
+const CLASSES: [(usize, f32); 7] =
+    [(0, 0.15), (3, 0.25), (4, 0.35), (6, 0.5), (9, 0.7), (16, 0.85), (LONGEST_MATCH, 0.95)];
+const SLOTS_PER_TOKEN: usize = 4;
+
+/// Tokens, and where each n-gram of them last ended.
+#[derive(Default)]
+pub struct Corpus {
+    tokens: Vec<u32>,
+    /// By hash. N-grams that collide overwrite each other, so a place is only a hint. Zero is no place.
+    ends: Vec<u32>,
+}
+
+impl Corpus {
+    pub fn new(tokens: Vec<u32>) -> Self {
+        let slots = (SLOTS_PER_TOKEN * tokens.len()).max(1024).next_power_of_two();
+        let mut corpus = Self { tokens, ends: vec![0; slots] };
+        for end in 0..corpus.tokens.len() {
+            corpus.index(end);
+        }
+        corpus
+    }
+
+    fn push(&mut self, token: u32) {
+        self.tokens.push(token);
+        if SLOTS_PER_TOKEN * self.tokens.len() > self.ends.len() {
+            *self = Self::new(std::mem::take(&mut self.tokens));
+        } else {
+            self.index(self.tokens.len() - 1);
+        }
+    }
+
+    /// Only n-grams that a token follows are indexed, so the last one never finds itself.
+    fn index(&mut self, end: usize) {
+        for order in ORDERS.into_iter().filter(|&order| order <= end) {
+            let slot = self.slot(&self.tokens[end - order..end]);
+            self.ends[slot] = end as u32;
+        }
+    }
+
+    fn slot(&self, gram: &[u32]) -> usize {
+        let mix = |hash: u64, &token: &u32| (hash ^ u64::from(token)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        (gram.iter().fold(1, mix) >> (u64::BITS - self.ends.len().ilog2())) as usize
+    }
+
+    /// Where the longest known match with the end of `recent` ends, and its length.
+    fn find(&self, recent: &[u32]) -> Option<(usize, usize)> {
+        let candidate = |order: usize| {
+            let gram = &recent[recent.len().checked_sub(order)?..];
+            let end = self.ends[self.slot(gram)] as usize;
+            let pairs = self.tokens[..end].iter().rev().zip(recent.iter().rev());
+            let matched = pairs.take(LONGEST_MATCH).take_while(|(a, b)| a == b).count();
+            (matched >= ORDERS[0]).then_some((end, matched))
+        };
+        // Of equal matches, the shortest n-gram's is the latest.
+        ORDERS.into_iter().rev().filter_map(candidate).max_by_key(|&(_, matched)| matched)
+    }
+}
+
+/// The place that is being copied.
+#[derive(Clone, Copy)]
+struct Cursor {
+    is_in_reply: bool,
+    next: usize,
+    /// How many tokens before it equal the reply's last.
+    matched: usize,
+}
+
+pub struct Lookup {
+    /// What the request gave. Its choices share it.
+    given: Arc<Corpus>,
+    reply: Corpus,
+    cursor: Option<Cursor>,
+    rates: [Rate; CLASSES.len()],
+    /// How many of the sequence's tokens it has seen.
+    known: usize,
+}
+
+fn class_of(matched: usize) -> usize {
+    CLASSES.partition_point(|&(least, _)| least <= matched) - 1
+}
+
+impl Lookup {
+    pub fn new(given: Arc<Corpus>, prompt_len: usize) -> Self {
+        let rates = CLASSES.map(|(_, prior)| Rate::new(prior));
+        Self { given, reply: Corpus::default(), cursor: None, rates, known: prompt_len }
+    }
+
+    /// What follows the cursor. A match that reaches the reply's end is a loop, which goes round again.
+    fn ahead(&self) -> impl Iterator<Item = u32> {
+        let (text, rounds) = match self.cursor {
+            Some(cursor) if cursor.is_in_reply => (&self.reply.tokens[cursor.next..], LONGEST_MATCH),
+            Some(cursor) => (&self.given.tokens[cursor.next..], 1),
+            None => (&[][..], 0),
+        };
+        std::iter::repeat_n(text, rounds).flatten().copied()
+    }
+
+    /// Takes in the last of `tokens`.
+    fn observe(&mut self, tokens: &[u32]) {
+        let token = tokens[tokens.len() - 1];
+        let guess = self.ahead().next();
+        if let (Some(cursor), Some(guess)) = (self.cursor, guess) {
+            self.rates[class_of(cursor.matched)].record(guess == token);
+        }
+        self.reply.push(token);
+        let followed = self.cursor.filter(|_| guess == Some(token)).map(|cursor| Cursor {
+            next: cursor.next + 1,
+            matched: cursor.matched + 1,
+            ..cursor
+        });
+        let search = |corpus: &Corpus, is_in_reply| {
+            corpus.find(tokens).map(|(next, matched)| Cursor { is_in_reply, next, matched })
+        };
+        // The last wins a tie.
+        let candidates = [search(&self.given, false), search(&self.reply, true), followed];
+        self.cursor = candidates.into_iter().flatten().max_by_key(|cursor| cursor.matched);
+    }
+
+    fn catch_up(&mut self, tokens: &[u32]) {
+        for end in self.known + 1..=tokens.len() {
+            self.observe(&tokens[..end]);
+        }
+        self.known = tokens.len();
+    }
+}
+
+impl Drafter for Lookup {
+    fn chances(&mut self, tokens: &[u32], _: &mut dyn Client, most: usize) -> Vec<f32> {
+        self.catch_up(tokens);
+        let matched = self.cursor.map_or(0, |cursor| cursor.matched);
+        let count = self.ahead().take(most).count();
+        (matched..matched + count).map(|length| self.rates[class_of(length)].chance()).collect()
+    }
+
+    fn draft(&mut self, count: usize, _: Vec<u32>) -> Vec<u32> {
+        self.ahead().take(count).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn draft_after(given: &[u32], reply: &[u32], count: usize) -> Vec<u32> {
+        let mut lookup = Lookup::new(Arc::new(Corpus::new(given.to_vec())), given.len());
+        lookup.catch_up(&[given, reply].concat());
+        lookup.draft(count, Vec::new())
+    }
+
+    #[test]
+    fn the_longest_match_wins_and_then_the_latest() {
+        let given = [1, 2, 3, 4, 50, 51, 9, 3, 4, 60, 61, 8, 3, 4, 70, 71];
+        assert_eq!(draft_after(&given, &[1, 2, 3, 4], 2), [50, 51]);
+        assert_eq!(draft_after(&given, &[7, 3, 4], 5), [70, 71]);
+        assert!(draft_after(&given, &[7, 4], 2).is_empty());
+    }
+
+    #[test]
+    fn a_copy_keeps_its_place_through_a_passage_that_comes_twice() {
+        let passage: Vec<u32> = (100..150).collect();
+        let given = [&[1, 2], &passage[..], &[3, 4], &passage, &[5, 6]].concat();
+        assert_eq!(draft_after(&given, &given[..52], 2), [3, 4]);
+    }
+
+    #[test]
+    fn a_long_reply_is_copied_from_too_and_a_loop_goes_on() {
+        let reply: Vec<u32> = (100..3000).chain(500..510).collect();
+        assert_eq!(draft_after(&[1], &reply, 3), [510, 511, 512]);
+        assert_eq!(draft_after(&[1], &[5, 6, 7, 5, 6], 7), [7, 5, 6, 7, 5, 6, 7]);
+    }
+}
