@@ -15,7 +15,7 @@ use candle_core::quantized::QTensor;
 use candle_core::quantized::gguf_file::{self, Content, Value};
 use candle_core::{Device, Tensor};
 use candle_transformers::models::{quantized_llama, quantized_qwen3};
-use ruminate::{DeviceChoice, Options, Runtime, Sampling};
+use ruminate::{DeviceChoice, Draft, Options, Runtime, Sampling};
 
 const PREFILL: usize = 512;
 const DECODE: usize = 64;
@@ -183,6 +183,7 @@ fn race(path: &str) -> Result<()> {
 
     let threads = candle_core::utils::get_num_threads();
     let mut options = Options::default();
+    options.draft = Draft::Off;
     options.device = DeviceChoice::Cpu;
     options.threads = Some(threads);
     options.cache_tokens = Some(2048);

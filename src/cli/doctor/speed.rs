@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::cli::table;
-use crate::{Options, Runtime, Sampling};
+use crate::{Draft, Options, Runtime, Sampling};
 
 const PREFILL: usize = 512;
 const DECODE: usize = 64;
@@ -13,7 +13,9 @@ pub fn measure(layers: u32, depths: &[u32], options: &Options) -> Result<comfy_t
     let file = folder.path().join("random.gguf");
     ruminate_models::write_random_flash(&file, layers)?;
     let cache_tokens = depths.iter().max().map(|&depth| depth as usize + 4 * PREFILL);
-    let runtime = Runtime::load(&file.to_string_lossy(), &Options { cache_tokens, ..options.clone() })?;
+    // Random weights repeat themselves, so drafts would flatter the speed.
+    let options = Options { cache_tokens, draft: Draft::Off, ..options.clone() };
+    let runtime = Runtime::load(&file.to_string_lossy(), &options)?;
     let run = |prompt: &[u32], count| {
         let sampling = Sampling {
             max_tokens: Some(count),
