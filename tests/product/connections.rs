@@ -53,7 +53,7 @@ fn while_the_model_loads_everything_gets_a_503() {
     let mut command = ruminate(&["serve", "--port", "0", "--model", "some/model"]);
     command.env("HF_ENDPOINT", format!("http://{}", hub.local_addr().unwrap())).env("HF_HOME", home.path());
     command.env("NO_PROXY", "127.0.0.1").env("no_proxy", "127.0.0.1").env_remove("HF_HUB_OFFLINE");
-    let mut server = Unheard::start(command.env("HF_HUB_DISABLE_TELEMETRY", "1"), "loading");
+    let mut server = Unheard::start(&mut command, "loading");
     assert_names(&raw_get(&server.url, "/health", "Host: localhost"), &["HTTP/1.1 503", "loading"]);
     assert_names(&server.post(CHAT, &ask("Hi", json!({}))), &["HTTP/1.1 503", "retry-after"]);
     assert!(
