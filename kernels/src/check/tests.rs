@@ -23,8 +23,14 @@ use crate::tensor::Tensor;
 /// `KvDtype::F32` stands for full precision throughout.
 fn on_threads(threads: usize, isa: Isa, kv_dtype: KvDtype) -> Backend {
     let exact = kv_dtype == KvDtype::F32;
-    let options =
-        BackendOptions { device: DeviceChoice::Cpu, threads: Some(threads), isa: Some(isa), exact, kv_dtype };
+    let options = BackendOptions {
+        device: DeviceChoice::Cpu,
+        threads: Some(threads),
+        isa: Some(isa),
+        exact,
+        kv_dtype,
+        ..BackendOptions::default()
+    };
     Backend::new(&options).unwrap()
 }
 
