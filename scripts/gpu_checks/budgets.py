@@ -8,7 +8,7 @@ from pathlib import Path
 
 from real_model.servers import Json
 
-from .setup import Setup, environment, require
+from .setup import Check, Setup, environment, require
 
 # Bytes for each weight, from the formats' blocks.
 F32, Q8_0, Q4_K, Q5_K, Q6_K = 4, 34 / 32, 144 / 256, 176 / 256, 210 / 256
@@ -107,4 +107,4 @@ def served(setup: Setup) -> str:
     return held("a served token", transfers(events[graphs[-2] : graphs[-1]]))
 
 
-CHECKS = [flash, served]
+CHECKS: list[Check] = [flash, served]

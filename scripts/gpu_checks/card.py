@@ -6,7 +6,7 @@ import sys
 
 from real_model.servers import running
 
-from .setup import ROOT, Failure, Setup, require
+from .setup import ROOT, Check, Failure, Setup, require
 
 SETTINGS = ["", "matvec_blocks=2", "matvec_blocks=32", "attention_blocks=2", "attention_blocks=8", "tile_tokens=32"]
 DEPTHS = "0,32768"
@@ -41,4 +41,4 @@ def race(setup: Setup) -> str:
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
-CHECKS = {"cuda": [sanitizer, sweep, race], "metal": [sweep, race]}
+CHECKS: dict[str, list[Check]] = {"cuda": [sanitizer, sweep, race], "metal": [sweep, race]}

@@ -8,16 +8,15 @@ holds a step to its budgets, and plants faults.
 import argparse
 import subprocess
 import time
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
 from . import budgets, card, faults, product
-from .setup import ROOT, Failure, Setup
+from .setup import ROOT, Check, Failure, Setup
 
 
-def outcome(check: Callable[[Setup], str], setup: Setup) -> tuple[bool, str]:
+def outcome(check: Check, setup: Setup) -> tuple[bool, str]:
     started = time.perf_counter()
     try:
         passed, text = True, check(setup)
@@ -66,4 +65,3 @@ def main() -> None:
         print(f"All of this is in {out}.")
     if failed:
         raise SystemExit(f"failed: {', '.join(failed)}")
-

@@ -7,7 +7,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from .setup import ROOT, Setup, require
+from .setup import ROOT, Check, Setup, require
 
 SOURCE = ROOT / "kernels/src/gpu/source"
 # Where `barrier` and `warp_barrier` are defined, and not used.
@@ -92,4 +92,4 @@ def miscompiled_metal(setup: Setup) -> str:
     return "right answers with one op on the CPU, and with all"
 
 
-CHECKS = {"cuda": [barriers, registers, broken_card], "metal": [miscompiled_metal]}
+CHECKS: dict[str, list[Check]] = {"cuda": [barriers, registers, broken_card], "metal": [miscompiled_metal]}

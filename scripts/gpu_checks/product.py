@@ -6,7 +6,7 @@ from pathlib import Path
 
 from real_model.servers import Json, Server
 
-from .setup import CHECKPOINTS, Setup, environment, require
+from .setup import CHECKPOINTS, Check, Setup, environment, require
 
 TURNS = ["Say tiger.", "Pick a secret number.", "Say apple.", "What was the secret?"]
 SMALL_CACHE = ("--cache-tokens", "2048")
@@ -71,7 +71,7 @@ def drafts(setup: Setup) -> str:
     """Lookups and the model's own draft layer change no word."""
     texts = []
     lines = []
-    for device, draft in [("cpu", "off"), (setup.device, "lookup"), (setup.device, "mtp")]:
+    for device, draft in [("cpu", "off"), (setup.device, "ngram"), (setup.device, "mtp")]:
         flags = ("--model", str(CHECKPOINTS / "demo-mtp"), "--draft", draft, *SMALL_CACHE)
         messages: list[Json] = []
         with replace(setup, device=device).serve(*flags) as server:
@@ -93,4 +93,4 @@ def two_cards(setup: Setup) -> str:
         return both.output("doctor", "--only", "copy", "--checkpoints", folder) + chat(both)
 
 
-CHECKS = [ops_and_references, other_precisions, chat, host_experts, drafts]
+CHECKS: list[Check] = [ops_and_references, other_precisions, chat, host_experts, drafts]

@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,3 +54,7 @@ class Setup:
 
     def serve(self, *flags: str) -> AbstractContextManager[Server]:
         return running([self.binary, "serve", "--device", self.device, *flags])
+
+
+# It returns what it found, or raises a Failure.
+Check = Callable[[Setup], str]

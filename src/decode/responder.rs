@@ -4,7 +4,9 @@
 
 use std::sync::Arc;
 
-use super::sampler::logprobs;
+use ruminate_kernels::ops::Logits;
+
+use super::sampler::{logprobs, whole};
 use super::steering::Draw;
 use super::text::StopStrings;
 use super::transcript::{Transcript, cut_before};
@@ -237,11 +239,15 @@ impl Client for Responder {
         self.send(Event::Logprob(entry(token, logprob, alternatives)));
     }
 
-    fn advance(&mut self, logits: &mut [f32], tokens: &mut Vec<u32>) -> Result<bool> {
+    fn temperature(&self) -> f32 {
+        self.sampler.temperature()
+    }
+
+    fn advance(&mut self, logits: &mut Logits, tokens: &mut Vec<u32>) -> Result<bool> {
         if self.usage.completion_tokens >= self.max_tokens {
             return Ok(false);
         }
-        let unchanged = self.logprobs.map(|_| logits.to_vec());
+        let unchanged = self.logprobs.map(|_| whole(logits).map(|row| row.to_vec())).transpose()?;
         let draw = Draw { logits, sampler: &mut self.sampler, vocabulary: &self.vocabulary };
         let token = self.steering.choose(draw, &mut self.transcript.parser, self.usage.reasoning_tokens)?;
         if let Some(logits) = &unchanged {

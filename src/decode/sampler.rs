@@ -2,12 +2,16 @@
 
 use std::collections::HashMap;
 
+use ruminate_kernels::Reduced;
+use ruminate_kernels::ops::Logits;
 use ruminate_models::GenerationConfig;
 
 use crate::{Error, Result, Sampling};
 
 /// Tokens less likely than the best by this factor, as a natural log, are together below rounding.
 const NEGLIGIBLE: f32 = 24.0;
+/// Below this temperature the best token is taken.
+const GREEDY: f32 = 1e-5;
 const MAX_ALTERNATIVES: usize = 20;
 const MAX_BIASES: usize = 32_768;
 const MAX_STOPS: usize = 1024;
@@ -70,7 +74,11 @@ impl Sampler {
     }
 
     /// Applies the penalties and biases, once for each row of logits.
-    pub fn adjust(&self, logits: &mut [f32]) {
+    pub fn adjust(&self, logits: &mut Logits) -> Result<()> {
+        if self.counts.is_empty() && self.logit_bias.is_empty() {
+            return Ok(());
+        }
+        let logits = whole(logits)?;
         for (&token, &count) in &self.counts {
             let logit = &mut logits[token as usize];
             if *logit > 0.0 {
@@ -83,30 +91,89 @@ impl Sampler {
         for &(token, bias) in &self.logit_bias {
             logits[token as usize] += bias;
         }
+        Ok(())
     }
 
-    /// Forbidden tokens have a logit of minus infinity.
-    pub fn sample(&mut self, logits: &[f32]) -> u32 {
+    pub fn temperature(&self) -> f32 {
+        self.temperature.max(GREEDY)
+    }
+
+    /// Forbidden tokens have a logit of minus infinity. A reduced row is fetched only if its best cannot decide.
+    pub fn sample(&mut self, logits: &mut Logits) -> Result<u32> {
+        let shortlist = logits.reduced().and_then(|reduced| self.shortlist(reduced));
+        let Some((candidates, rest)) = shortlist else { return Ok(self.sample_whole(whole(logits)?)) };
+        if rest == 0.0 || self.rng.f64() * (mass(&candidates) + rest) < mass(&candidates) {
+            return Ok(self.draw(&candidates));
+        }
+        // The draw fell among the others. Only a row that nothing truncates comes here.
+        let mut others = whole(logits)?.to_vec();
+        for (token, _) in candidates {
+            others[token as usize] = f32::NEG_INFINITY;
+        }
+        Ok(self.sample_whole(&others))
+    }
+
+    fn sample_whole(&mut self, logits: &[f32]) -> u32 {
         let best = maximum(logits);
-        if self.temperature < 1e-5 {
+        if self.temperature < GREEDY {
             return logits.iter().position(|&logit| logit == best).unwrap_or(0) as u32;
         }
-        let floor = best + self.temperature * self.min_p.ln().max(-NEGLIGIBLE);
         // Not kept between tokens: each of a request's replies would hold a vocabulary's worth.
         let mut candidates = Vec::with_capacity(logits.len());
+        let floor = self.floor(best);
         candidates.extend((0..).zip(logits.iter().copied()).filter(|&(_, logit)| logit >= floor));
+        self.weigh(&mut candidates, best);
+        if self.top_p < 1.0 {
+            let wanted = f64::from(self.top_p) * mass(&candidates);
+            keep_nucleus(&mut candidates, wanted);
+        }
+        self.draw(&candidates)
+    }
+
+    /// The candidates among a row's best, and the weight of those among the others. `None` if a setting cuts
+    /// somewhere among the others.
+    fn shortlist(&self, reduced: &Reduced) -> Option<(Vec<(u32, f32)>, f64)> {
+        let mut candidates = reduced.best.clone();
+        let (first, best) = *bring_forward(&mut candidates, 1).first()?;
+        if self.temperature < GREEDY {
+            return Some((vec![(first, 1.0)], 0.0));
+        }
+        candidates.retain(|&(_, logit)| logit >= self.floor(best));
+        let others_may_win = candidates.len() == reduced.best.len() && self.top_k > candidates.len();
+        if others_may_win && (self.min_p > 0.0 || self.top_k < usize::MAX) {
+            return None;
+        }
+        let rest = if others_may_win { f64::from(reduced.rest) } else { 0.0 };
+        self.weigh(&mut candidates, best);
+        if self.top_p == 1.0 {
+            return Some((candidates, rest));
+        }
+        let wanted = f64::from(self.top_p) * (mass(&candidates) + rest);
+        (wanted <= mass(&candidates)).then(|| {
+            keep_nucleus(&mut candidates, wanted);
+            (candidates, 0.0)
+        })
+    }
+
+    /// The lowest logit that may be drawn.
+    fn floor(&self, best: f32) -> f32 {
+        best + self.temperature * self.min_p.ln().max(-NEGLIGIBLE)
+    }
+
+    /// Keeps the `top_k` best, and turns their logits into weights.
+    fn weigh(&self, candidates: &mut Vec<(u32, f32)>, best: f32) {
         if self.top_k < candidates.len() {
-            bring_forward(&mut candidates, self.top_k);
+            bring_forward(candidates, self.top_k);
             candidates.truncate(self.top_k);
         }
-        for (_, logit) in &mut candidates {
+        for (_, logit) in candidates {
             *logit = ((*logit - best) / self.temperature).exp();
         }
-        if self.top_p < 1.0 {
-            keep_nucleus(&mut candidates, self.top_p);
-        }
-        let mut draw = self.rng.f64() * mass(&candidates);
-        for &(token, weight) in &candidates {
+    }
+
+    fn draw(&mut self, candidates: &[(u32, f32)]) -> u32 {
+        let mut draw = self.rng.f64() * mass(candidates);
+        for &(token, weight) in candidates {
             draw -= f64::from(weight);
             if draw < 0.0 {
                 return token;
@@ -114,6 +181,11 @@ impl Sampler {
         }
         candidates[0].0
     }
+}
+
+/// Fetches the row from the device, if it is still there.
+pub fn whole(logits: &mut Logits) -> Result<&mut [f32]> {
+    logits.whole().map_err(Error::compute)
 }
 
 fn within(param: &str, value: f32, low: f32, high: f32) -> Result<f32> {
@@ -148,8 +220,7 @@ fn check_lists(asked: &Sampling, vocab_size: usize) -> Result<()> {
 }
 
 /// Sorts only as many as it takes to reach the mass.
-fn keep_nucleus(candidates: &mut Vec<(u32, f32)>, top_p: f32) {
-    let wanted = f64::from(top_p) * mass(candidates);
+fn keep_nucleus(candidates: &mut Vec<(u32, f32)>, wanted: f64) {
     let mut count = 32;
     while mass(bring_forward(candidates, count)) < wanted && count < candidates.len() {
         count *= 8;
@@ -200,6 +271,8 @@ pub fn logprobs(logits: &[f32], token: u32, count: usize) -> (f32, Vec<(u32, f32
 
 #[cfg(test)]
 mod tests {
+    use ruminate_kernels::{Backend, BackendOptions, DeviceChoice, Tensor};
+
     use super::*;
 
     const PROBABILITIES: [f32; 4] = [0.1, 0.4, 0.2, 0.3];
@@ -211,11 +284,11 @@ mod tests {
         for &token in reply {
             sampler.observe(token);
         }
-        let mut logits = PROBABILITIES.map(f32::ln);
-        sampler.adjust(&mut logits);
+        let mut logits = Logits::from(PROBABILITIES.map(f32::ln).to_vec());
+        sampler.adjust(&mut logits).unwrap();
         let mut shares = [0.0; 4];
         for _ in 0..20_000 {
-            shares[sampler.sample(&logits) as usize] += 5e-5;
+            shares[sampler.sample(&mut logits).unwrap() as usize] += 5e-5;
         }
         for (share, weight) in shares.into_iter().zip(expected) {
             let wanted = weight / expected.iter().sum::<f32>();
@@ -239,5 +312,45 @@ mod tests {
         assert_draws(|s| s.presence_penalty = 2f32.ln(), &[3, 3], [0.1, 0.4, 0.2, 0.15]);
         assert_draws(|s| s.frequency_penalty = 2f32.ln(), &[3, 3], [0.1, 0.4, 0.2, 0.075]);
         assert_draws(|s| s.repetition_penalty = Some(2.0), &[3], [0.1, 0.16, 0.2, 0.09]);
+    }
+
+    /// At a temperature of two, the tokens weigh 1, 8, 2, 16, 4 and 1. The best three are sent.
+    #[test]
+    fn a_reduced_row_is_sampled_by_the_weights_of_the_whole() {
+        const DRAWS: usize = 20_000;
+        let row = [1.0f32, 8.0, 2.0, 16.0, 4.0, 1.0].map(|weight| 2.0 * weight.ln());
+        let mut options = BackendOptions::default();
+        options.device = DeviceChoice::Cpu;
+        let tensor = Tensor::from_rows(&Backend::new(&options).unwrap(), row.to_vec(), row.len()).unwrap();
+        let plain = Sampling { temperature: Some(2.0), seed: Some(0), ..Sampling::default() };
+        // The settings, the weights that they leave, and how often the row must be fetched.
+        for (asked, weights, fetches) in [
+            (plain.clone(), [1, 8, 2, 16, 4, 1], 0.125),
+            (Sampling { temperature: Some(0.0), ..plain.clone() }, [0, 0, 0, 1, 0, 0], 0.0),
+            (Sampling { top_k: Some(2), ..plain.clone() }, [0, 8, 0, 16, 0, 0], 0.0),
+            (Sampling { top_k: Some(4), ..plain.clone() }, [0, 8, 2, 16, 4, 0], 1.0),
+            (Sampling { top_p: Some(0.8), ..plain.clone() }, [0, 8, 0, 16, 4, 0], 0.0),
+            (Sampling { top_p: Some(0.9), ..plain.clone() }, [0, 8, 2, 16, 4, 0], 1.0),
+            (Sampling { min_p: Some(0.3), ..plain.clone() }, [0, 8, 0, 16, 0, 0], 0.0),
+            (Sampling { min_p: Some(0.1), ..plain.clone() }, [0, 8, 2, 16, 4, 0], 1.0),
+        ] {
+            let mut sampler = Sampler::new(&asked, &GenerationConfig::default(), &[], row.len(), 0).unwrap();
+            let mut shares = [0.0; 6];
+            let mut fetched = 0.0;
+            for _ in 0..DRAWS {
+                let mut logits =
+                    Logits::with_reduced(Reduced::of(&row, 3, sampler.temperature()), tensor.clone());
+                shares[sampler.sample(&mut logits).unwrap() as usize] += 1.0 / DRAWS as f64;
+                fetched += f64::from(logits.reduced().is_none()) / DRAWS as f64;
+            }
+            let total: u32 = weights.iter().sum();
+            for (share, weight) in shares.iter().zip(weights) {
+                assert!(
+                    (share - f64::from(weight) / f64::from(total)).abs() < 0.012,
+                    "{asked:?}: {shares:?}"
+                );
+            }
+            assert!((fetched - fetches).abs() < 0.012, "{asked:?}: {fetched}");
+        }
     }
 }

@@ -3,9 +3,11 @@
 use std::collections::VecDeque;
 
 use llguidance::Matcher;
+use ruminate_kernels::ops::Logits;
 
 use super::forced;
 use super::grammar::Constraint;
+use super::sampler::whole;
 use super::{Sampler, Vocabulary};
 use crate::chat::Turn;
 use crate::chat::parser::{Binding, OpenBlock, THINK_CLOSE, THINK_OPEN};
@@ -30,7 +32,7 @@ pub struct Steering {
 
 /// The choice of one token.
 pub struct Draw<'a> {
-    pub logits: &'a mut [f32],
+    pub logits: &'a mut Logits,
     pub sampler: &'a mut Sampler,
     pub vocabulary: &'a Vocabulary,
 }
@@ -103,11 +105,11 @@ impl Steering {
         if phase == Phase::Reasoning && self.budget.is_some_and(|budget| reasoning_tokens >= budget) {
             return self.force_tokens(vocabulary.reasoning_end()?);
         }
-        draw.sampler.adjust(draw.logits);
+        draw.sampler.adjust(draw.logits)?;
         if let Some(banned) = self.banned {
-            draw.logits[banned as usize] = f32::NEG_INFINITY;
+            whole(draw.logits)?[banned as usize] = f32::NEG_INFINITY;
         }
-        let token = draw.sampler.sample(draw.logits);
+        let token = draw.sampler.sample(draw.logits)?;
         let Some(constraint) = &mut self.constraint else { return Ok(token) };
         match (constraint.binding, phase) {
             (Binding::Answer, Phase::Undecided) if self.thinks => {
@@ -187,12 +189,12 @@ fn hold_to(matcher: &mut Matcher, mut token: u32, draw: &mut Draw, param: &str) 
     let is_allowed = has_text && matcher.validate_tokens(&[token]).map_err(|error| failed(&error))? == 1;
     if !is_allowed {
         let mask = matcher.compute_mask_or_eos().map_err(|error| failed(&error))?;
-        for (token, logit) in (0..).zip(draw.logits.iter_mut()) {
+        for (token, logit) in (0..).zip(whole(draw.logits)?) {
             if !mask.is_allowed(token) {
                 *logit = f32::NEG_INFINITY;
             }
         }
-        token = draw.sampler.sample(draw.logits);
+        token = draw.sampler.sample(draw.logits)?;
     }
     if !is_stop(token) {
         matcher.consume_token(token).map_err(|error| failed(&error))?;

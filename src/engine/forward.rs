@@ -1,6 +1,7 @@
 //! All that the engine asks of a model.
 
 use ruminate_kernels::Step;
+use ruminate_kernels::ops::Logits;
 pub use ruminate_models::DraftChunk;
 use ruminate_models::{KvCache, Model};
 
@@ -15,13 +16,15 @@ pub struct Chunk<'a> {
     pub pages: &'a [PageId],
     /// How many of the last tokens want logits.
     pub outputs: usize,
+    /// What its logits will be sampled at. A GPU weighs those that it does not send by it.
+    pub temperature: f32,
 }
 
 /// What a pass gives, row after row.
 #[derive(Default)]
 pub struct Output {
     /// Of its outputs.
-    pub logits: Vec<f32>,
+    pub logits: Vec<Logits>,
     /// Of all its tokens, if the model has a draft layer to read them.
     pub states: Vec<f32>,
 }
@@ -39,9 +42,6 @@ impl Output {
 
 /// A model with its KV cache. The engine decides what each page holds.
 pub trait Forward {
-    /// The length of a row of logits.
-    fn vocab_size(&self) -> usize;
-
     /// Writes each chunk's KV into its pages, and gives the logits of the outputs.
     ///
     /// It writes nothing before a chunk's start, so a pass that fails can be run again.
@@ -74,21 +74,15 @@ impl LoadedModel {
 }
 
 impl Forward for LoadedModel {
-    fn vocab_size(&self) -> usize {
-        self.model.vocab_size()
-    }
-
     fn forward(&mut self, chunks: &[Chunk]) -> Result<Output> {
         let mut step = Step::default();
+        let mut temperatures = Vec::new();
         for chunk in chunks {
             step.push(&chunk.tokens, chunk.start, chunk.pages, chunk.outputs);
+            temperatures.resize(step.outputs().len(), chunk.temperature);
         }
-        let (rows, states) =
-            self.model.run_with_states(&step, &[], &mut self.cache).map_err(Error::compute)?;
-        let mut logits = Vec::with_capacity(rows.len() * self.vocab_size());
-        for mut row in rows {
-            logits.extend_from_slice(row.whole().map_err(Error::compute)?);
-        }
+        let (logits, states) =
+            self.model.run_with_states(&step, &temperatures, &mut self.cache).map_err(Error::compute)?;
         Ok(Output { logits, states })
     }
 

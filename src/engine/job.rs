@@ -3,6 +3,8 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
+use ruminate_kernels::ops::Logits;
+
 use crate::cache::Hash;
 use crate::{Error, Result};
 
@@ -21,8 +23,13 @@ pub trait Client: Send {
     /// Sees the logits before each prompt token but the first, if the job asked for that.
     fn score(&mut self, logits: &[f32], token: u32);
 
+    /// What it divides its logits by. It is above zero.
+    fn temperature(&self) -> f32 {
+        1.0
+    }
+
     /// Appends what follows `tokens`, and returns whether the reply goes on. If it does, that is a token at least.
-    fn advance(&mut self, logits: &mut [f32], tokens: &mut Vec<u32>) -> Result<bool>;
+    fn advance(&mut self, logits: &mut Logits, tokens: &mut Vec<u32>) -> Result<bool>;
 
     /// The most tokens that it may still append. No draft reaches past them.
     fn tokens_left(&self) -> usize {

@@ -120,11 +120,10 @@ impl Scheduler {
 
     /// Each client chooses its next token, and one more for each drafted token that it agrees with.
     fn sample(&mut self, plan: &Plan, computed: &mut Computed) -> Vec<Sample> {
-        let vocab_size = self.pages.model.vocab_size();
         let sample = |(work, part): (&Work, &Result<Part>)| match part {
             Ok(part) => {
                 let logits = &mut computed.output.logits[part.logits.clone()];
-                self.queue.sequences[work.sequence].sample(logits, &work.draft, vocab_size)
+                self.queue.sequences[work.sequence].sample(logits, &work.draft)
             }
             Err(error) => Sample::Failed(error.clone()),
         };
@@ -221,16 +220,16 @@ impl Scheduler {
                 start: work.tokens.start,
                 pages: sequence.path.pages(),
                 outputs: work.outputs + work.draft.len(),
+                temperature: sequence.temperature(),
             }
         };
         let chunks: Vec<Chunk> = batch.iter().map(chunk).collect();
         let output = contained(|| self.pages.model.forward(&chunks))?;
-        let vocab_size = self.pages.model.vocab_size();
         let state_width = output.states.len() / chunks.iter().map(|chunk| chunk.tokens.len()).sum::<usize>();
         let mut logits = 0..computed.output.logits.len();
         let mut states = 0..computed.output.states.len();
         for chunk in &chunks {
-            logits = logits.end..logits.end + chunk.outputs * vocab_size;
+            logits = logits.end..logits.end + chunk.outputs;
             states = states.end..states.end + chunk.tokens.len() * state_width;
             computed.parts.push(Ok(Part { logits: logits.clone(), states: states.clone() }));
         }

@@ -1,7 +1,8 @@
 //! A run of tokens to compute: one reply of a request, or a pre-warm.
 
-use std::slice::ChunksMut;
 use std::time::Instant;
+
+use ruminate_kernels::ops::Logits;
 
 use super::job::{Client, Cost, Drafter, Job, contained};
 use crate::Error;
@@ -142,15 +143,18 @@ impl Sequence {
         }
     }
 
+    pub fn temperature(&self) -> f32 {
+        self.client.as_ref().map_or(1.0, |client| client.temperature())
+    }
+
     /// Hands the client its rows of logits, if it has any in this step. It touches no page.
-    pub fn sample(&mut self, logits: &mut [f32], draft: &[u32], vocab_size: usize) -> Sample {
-        // No early exit, so that the check is vectorised.
-        if !logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
+    pub fn sample(&mut self, logits: &mut [Logits], draft: &[u32]) -> Sample {
+        if !logits.iter().all(Logits::is_finite) {
             return Sample::NotFinite;
         }
         let known = self.tokens.len();
         let mut accepted = Accepted::default();
-        let take = || self.take_rows(logits.chunks_mut(vocab_size), draft, &mut accepted);
+        let take = || self.take_rows(logits, draft, &mut accepted);
         let outcome = match contained(take) {
             Ok(true) => None,
             Ok(false) => Some(Outcome::Finished),
@@ -164,14 +168,14 @@ impl Sequence {
     /// Returns whether the sequence goes on.
     fn take_rows(
         &mut self,
-        rows: ChunksMut<f32>,
+        rows: &mut [Logits],
         draft: &[u32],
         accepted: &mut Accepted,
     ) -> crate::Result<bool> {
         let Some(client) = &mut self.client else { return Ok(true) };
         for row in rows {
             if let Some(&next) = self.tokens.get(self.wanted_from + 1) {
-                client.score(row, next);
+                client.score(row.whole().map_err(Error::compute)?, next);
                 self.wanted_from += 1;
                 continue;
             }

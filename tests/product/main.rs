@@ -3,7 +3,6 @@
 mod access;
 mod api;
 mod bad_files;
-mod cards;
 mod commands;
 mod config;
 mod connections;

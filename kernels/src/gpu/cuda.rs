@@ -203,8 +203,8 @@ impl Driver for Cuda {
         }
         let graph = match self.graphs.get(&launches) {
             Some(&graph) => graph,
-            // SAFETY: the caller vouches for the launches.
             None if self.seen.insert(self.graphs.hasher().hash_one(&launches)) => {
+                // SAFETY: the caller vouches for the launches.
                 return unsafe { self.launch_each(&launches) };
             }
             None => {

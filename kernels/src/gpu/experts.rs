@@ -12,7 +12,7 @@ use super::args::{self, JobKind, Mode};
 use super::driver::{Kernel, WARPS};
 use super::product::{DeviceLinear, FEW_TOKENS, Product, Stack, most_tiles, tile_tokens};
 use super::queue::{Buffer, Gpu, address_of};
-use super::rows::small_job;
+use super::recording::Job;
 use super::tensor::DeviceTensor;
 use crate::cpu::{Cpu, Panels};
 use crate::matrix::Matrix;
@@ -104,7 +104,7 @@ impl DeviceRouting {
     }
 
     fn choose(&self) {
-        let job = small_job(JobKind::Route, self.tokens().div_ceil(WARPS), self.args);
+        let job = Job::small(JobKind::Route, self.tokens().div_ceil(WARPS), self.args);
         // SAFETY: `DeviceRouter::forward` made the buffers to fit these arguments.
         unsafe { self.gpu().job(job, &[Some(self.logits.buffer())], &self.choice()) };
     }
@@ -348,7 +348,7 @@ impl<'a> Pass<'a> {
             top_k: self.routing.args.top_k,
             width: self.x.by_head().2 as u32,
         };
-        let job = small_job(JobKind::WeightedSum, self.routing.tokens(), args);
+        let job = Job::small(JobKind::WeightedSum, self.routing.tokens(), args);
         let reads = [Some(self.results.buffer()), Some(&self.routing.weights), addend];
         // SAFETY: there is a result and a weight for each pair, and `out` and `shared` are shaped like `x`.
         unsafe { self.x.gpu().job(job, &reads, &[Some(out.buffer())]) };

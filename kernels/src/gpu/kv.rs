@@ -10,8 +10,8 @@ use std::ops::Range;
 use candle_core::{Result, bail};
 
 use super::args::{Cache, RowFormat};
+use super::gather::{Strided, gather};
 use super::queue::{Buffer, Gpu};
-use super::rows::{Strided, gather};
 use super::step::DeviceStep;
 use crate::options::KvDtype;
 use crate::step::{PAGE_TOKENS, RowShape};

@@ -16,6 +16,7 @@ mod codebooks;
 mod cuda;
 mod driver;
 mod experts;
+mod gather;
 mod indexer;
 mod kv;
 #[cfg(feature = "metal")]

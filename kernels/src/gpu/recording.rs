@@ -5,7 +5,7 @@
 use bytemuck::{Pod, bytes_of, bytes_of_mut};
 
 use super::args::{JOBS, JobKind, Jobs};
-use super::driver::{Address, Kernel, Launch};
+use super::driver::{Address, Kernel, Launch, WARPS};
 
 /// Work for some blocks of a kernel that takes [`Jobs`].
 pub struct Job<A> {
@@ -15,6 +15,13 @@ pub struct Job<A> {
     pub blocks: usize,
     pub shared_bytes: usize,
     pub args: A,
+}
+
+impl<A> Job<A> {
+    /// Any but a product. It has a float of shared memory for each warp.
+    pub fn small(kind: JobKind, blocks: usize, args: A) -> Self {
+        Self { kernel: Kernel::JobsOfOneToken, kind, blocks, shared_bytes: WARPS * size_of::<f32>(), args }
+    }
 }
 
 /// The last launch, while jobs may still join it.

@@ -1,9 +1,9 @@
-//! Launches the jobs that treat each row alone: norms, rotations and copies.
+//! Launches the jobs that treat each row alone: norms and rotations.
 
 use candle_core::{Result, bail};
 
 use super::args::{self, Cache, JobKind, RowFormat};
-use super::driver::{Kernel, LANES, THREADS, WARPS};
+use super::driver::{LANES, THREADS, WARPS};
 use super::kv::DeviceRows;
 use super::queue::{Buffer, Gpu, address_of};
 use super::recording::Job;
@@ -12,12 +12,6 @@ use super::tensor::DeviceTensor;
 
 /// A longer row is normalised by a whole block, and not by a warp.
 const SHORT_ROW: usize = 512;
-/// What a block copies.
-const GATHER_BYTES: usize = 4096;
-
-pub(super) fn small_job<A>(kind: JobKind, blocks: usize, args: A) -> Job<A> {
-    Job { kernel: Kernel::JobsOfOneToken, kind, blocks, shared_bytes: WARPS * size_of::<f32>(), args }
-}
 
 pub struct DeviceNorm {
     pub(super) weight: Buffer,
@@ -75,7 +69,7 @@ impl DeviceNorm {
             is_centred: self.bias.is_some().into(),
             eps: self.eps,
         };
-        let job = small_job(JobKind::Norm, (tokens * heads).div_ceil(THREADS / threads_per_row), args);
+        let job = Job::small(JobKind::Norm, (tokens * heads).div_ceil(THREADS / threads_per_row), args);
         let reads = [Some(x.buffer()), update.map(DeviceTensor::buffer)];
         // SAFETY: all four tensors have one shape, whose width is that of the weight and the bias.
         unsafe { self.gpu().job(job, &reads, &[Some(out.buffer()), sum]) };
@@ -172,49 +166,9 @@ fn write_rows(
         is_paged: target.is_paged.into(),
         magnitude: rope.map_or(1.0, |rope| rope.magnitude),
     };
-    let job = small_job(JobKind::Rotate, (tokens * heads).div_ceil(WARPS), args);
+    let job = Job::small(JobKind::Rotate, (tokens * heads).div_ceil(WARPS), args);
     let reads = [Some(x.buffer()), plain.map(DeviceTensor::buffer), Some(step.buffer())];
     // SAFETY: the shapes were checked above, and the step's slots by `DeviceRows::args`.
     unsafe { x.gpu().job(job, &reads, &[Some(target.buffer)]) };
-    Ok(())
-}
-
-/// Evenly spaced rows of a buffer. Offsets and strides are in bytes, and even.
-#[derive(Clone, Copy)]
-pub(super) struct Strided<'a> {
-    pub buffer: &'a Buffer,
-    pub offset: usize,
-    pub stride: usize,
-}
-
-impl Strided<'_> {
-    fn address(&self, rows: usize, row_bytes: usize) -> Result<u64> {
-        self.buffer.range(self.offset, (rows - 1) * self.stride + row_bytes)
-    }
-}
-
-/// Copies the first `rows` rows, or those that `indexes` names.
-pub(super) fn gather(
-    from: Strided,
-    indexes: Option<&[u32]>,
-    to: Strided,
-    rows: usize,
-    row_bytes: usize,
-) -> Result<()> {
-    let gpu = to.buffer.gpu();
-    let rows_read = indexes.and_then(|indexes| indexes.iter().max()).map_or(rows, |&last| last as usize + 1);
-    let indexes = indexes.map(|indexes| gpu.upload(&indexes[..rows])).transpose()?;
-    let args = args::Gather {
-        from: from.address(rows_read, row_bytes)?,
-        indexes: address_of(indexes.as_ref()),
-        to: to.address(rows, row_bytes)?,
-        from_stride: from.stride as u32,
-        to_stride: to.stride as u32,
-        rows: rows as u32,
-        row_bytes: row_bytes as u32,
-    };
-    let job = small_job(JobKind::Gather, rows * row_bytes.div_ceil(GATHER_BYTES), args);
-    // SAFETY: both ranges were checked against their buffers.
-    unsafe { gpu.job(job, &[Some(from.buffer), indexes.as_ref()], &[Some(to.buffer)]) };
     Ok(())
 }

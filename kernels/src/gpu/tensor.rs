@@ -7,8 +7,8 @@ use std::sync::Arc;
 use candle_core::{Layout, Result, Shape, bail};
 
 use super::args::Rows;
+use super::gather::{Strided, gather};
 use super::queue::{Buffer, Gpu};
-use super::rows::{Strided, gather};
 
 const VALUE: usize = size_of::<f32>();
 

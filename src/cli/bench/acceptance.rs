@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use ruminate_kernels::ops::Logits;
 
 use super::script::{self, Scripted};
 use crate::engine::{Client, Cost, Drafter, Job, Prewarm};
@@ -74,7 +75,7 @@ impl Client for Paced {
 
     fn score(&mut self, _: &[f32], _: u32) {}
 
-    fn advance(&mut self, logits: &mut [f32], tokens: &mut Vec<u32>) -> crate::Result<bool> {
+    fn advance(&mut self, logits: &mut Logits, tokens: &mut Vec<u32>) -> crate::Result<bool> {
         if (tokens.len() - PROMPT_TOKENS).is_multiple_of(STRETCH_TOKENS) && self.pauses.send(()).is_ok() {
             _ = self.turns.recv();
         }

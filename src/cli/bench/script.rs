@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use ruminate_kernels::ops::Logits;
+
 use crate::engine::{Client, Cost, Prewarm};
 use crate::{Result, Sampling};
 
@@ -34,13 +36,16 @@ impl Client for Scripted {
         self.responder.score(logits, token);
     }
 
-    fn advance(&mut self, logits: &mut [f32], tokens: &mut Vec<u32>) -> Result<bool> {
+    fn advance(&mut self, logits: &mut Logits, tokens: &mut Vec<u32>) -> Result<bool> {
         while let Some(token) = self.tokens.pop_front() {
-            let logit = std::mem::replace(&mut logits[token as usize], f32::MAX);
+            let logit = std::mem::replace(
+                &mut logits.whole().map_err(crate::Error::compute)?[token as usize],
+                f32::MAX,
+            );
             if !self.responder.advance(logits, tokens)? {
                 return Ok(false);
             }
-            logits[token as usize] = logit;
+            logits.whole().map_err(crate::Error::compute)?[token as usize] = logit;
             if self.single_steps > 0 {
                 self.single_steps -= 1;
                 return Ok(true);

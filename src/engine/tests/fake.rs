@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use ruminate_kernels::PAGE_TOKENS;
+use ruminate_kernels::ops::Logits;
 
 use super::oracle::Oracle;
 use crate::cache::PageId;
@@ -21,8 +22,6 @@ pub const POISON: u32 = 666;
 /// A token that makes its whole pass panic.
 pub const BREAKER: u32 = 667;
 pub const PAGE_BYTES: usize = PAGE_TOKENS * size_of::<u64>();
-/// A row of logits is a hash, a byte in each.
-const VOCAB_SIZE: usize = size_of::<u64>();
 const NAN_SLOT: u64 = u64::MAX;
 
 fn mix(state: u64, value: u64) -> u64 {
@@ -69,9 +68,9 @@ impl Fake {
             state = mix(state, *slot);
             is_nan |= *slot == NAN_SLOT;
             if position + chunk.outputs >= end {
-                output
-                    .logits
-                    .extend(state.to_le_bytes().map(|byte| if is_nan { f32::NAN } else { byte.into() }));
+                // A row of logits is the hash, a byte in each.
+                let row = state.to_le_bytes().map(|byte| if is_nan { f32::NAN } else { byte.into() });
+                output.logits.push(row.to_vec().into());
             }
         }
     }
@@ -87,10 +86,6 @@ fn first_slot(page: PageId) -> usize {
 }
 
 impl Forward for Fake {
-    fn vocab_size(&self) -> usize {
-        VOCAB_SIZE
-    }
-
     fn forward(&mut self, chunks: &[Chunk]) -> Result<Output> {
         self.probe.passes.lock().push(chunks.iter().map(|chunk| chunk.tokens.len()).collect());
         let fails = self.probe.failures.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok();
@@ -263,9 +258,9 @@ impl Client for Scribe {
         assert_eq!(token, self.0.ask.prompt[self.0.rows_seen()]);
     }
 
-    fn advance(&mut self, logits: &mut [f32], tokens: &mut Vec<u32>) -> Result<bool> {
+    fn advance(&mut self, logits: &mut Logits, tokens: &mut Vec<u32>) -> Result<bool> {
         let ask = &self.0.ask;
-        let row = self.write_down(logits);
+        let row = self.write_down(logits.whole().unwrap());
         let is_last = tokens.len() + 1 == ask.prompt.len() + ask.max_tokens;
         if is_last && ask.refuses {
             return Err(Error::compute("the client failed"));

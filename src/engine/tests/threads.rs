@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use ruminate_kernels::ops::Logits;
+
 use super::fake::{Ask, Fake};
 use super::rig::{CONFIG, text};
 use crate::engine::config::EngineConfig;
@@ -77,7 +79,7 @@ impl Client for Blocker {
 
     fn score(&mut self, _: &[f32], _: u32) {}
 
-    fn advance(&mut self, _: &mut [f32], _: &mut Vec<u32>) -> Result<bool> {
+    fn advance(&mut self, _: &mut Logits, _: &mut Vec<u32>) -> Result<bool> {
         self.reach(Stage::Advance);
         Ok(false)
     }
