@@ -45,7 +45,7 @@ pub fn load_model(checkpoint: &mut Checkpoint, backend: &Backend, options: LoadO
 #[derive(Clone, Copy)]
 pub struct Drafts {
     from_request: bool,
-    from_layer: bool,
+    pub from_layer: bool,
 }
 
 impl Drafts {

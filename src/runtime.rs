@@ -33,7 +33,7 @@ pub struct Runtime {
     pub(crate) info: Info,
     pub(crate) vocabulary: Arc<Vocabulary>,
     generation: GenerationConfig,
-    drafts: Drafts,
+    pub(crate) drafts: Drafts,
     /// Names the weights, and all settings that decide a page's bytes.
     identity: Hash,
 }

@@ -143,6 +143,8 @@ impl Runner {
 /// Loads the model twice. The two replies of a round take short turns, so that both meet the same spells of the machine.
 pub fn run(model: &str, options: &Options, share: f64, rounds: u16) -> Result<()> {
     let drafting = Runtime::load(model, options)?;
+    let hint = "name a model that has one, and `--draft auto` or `mtp`";
+    ensure!(drafting.drafts.from_layer, "no draft (MTP) layer is loaded; {hint}");
     let plain = Runtime::load(model, &Options { draft: Draft::Off, cache_dir: None, ..options.clone() })?;
     let mut out = std::io::stdout();
     let mut ratios = Vec::new();
@@ -155,8 +157,6 @@ pub fn run(model: &str, options: &Options, share: f64, rounds: u16) -> Result<()
         }
         let (speed, Usage { draft_tokens, accepted_draft_tokens, .. }) = with.finish()?;
         let (plain_speed, _) = without.finish()?;
-        let hint = "name a model with a draft (MTP) layer, and `--draft auto` or `mtp`";
-        ensure!(draft_tokens > 0, "nothing was drafted; {hint}");
         let ratio = speed / plain_speed;
         let counts = format!("{accepted_draft_tokens} of {draft_tokens} accepted");
         writeln!(out, "{plain_speed:.2} tokens/s without drafts, {speed:.2} with {counts}: {ratio:.3}")?;
