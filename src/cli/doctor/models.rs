@@ -34,11 +34,12 @@ struct Expected {
 fn logprobs(
     model: &str,
     options: &Options,
+    generated: usize,
     prompt: impl FnOnce(&Runtime) -> crate::Result<Vec<u32>>,
 ) -> Result<Vec<f32>> {
     let runtime = Runtime::load(model, &Options { cache_tokens: Some(4096), ..options.clone() })?;
     let sampling = Sampling {
-        max_tokens: Some(GENERATED),
+        max_tokens: Some(generated),
         temperature: Some(0.0),
         ignore_eos: true,
         logprobs: Some(0),
@@ -81,7 +82,7 @@ pub fn demo(options: &Options) -> Row {
 
 fn demo_error(options: &Options) -> Result<f32> {
     let plain = Options { isa: Isa::available().first().copied(), ..in_f32(&on_cpu(options)) };
-    let run = |options| logprobs("demo", options, |runtime| runtime.tokenize(DIALOGUE));
+    let run = |options| logprobs("demo", options, GENERATED, |runtime| runtime.tokenize(DIALOGUE));
     largest_difference(&run(options)?, &run(&plain)?)
 }
 
@@ -118,7 +119,8 @@ fn expected(checkpoint: &Path) -> Result<Expected> {
 
 fn reference_error(checkpoint: &Path, model: &Path, options: &Options) -> Result<f32> {
     let expected = expected(checkpoint)?;
-    let actual = logprobs(&model.to_string_lossy(), options, |_| Ok(expected.prompt))?;
+    let generated = expected.token_logprobs.len().saturating_sub(expected.prompt.len());
+    let actual = logprobs(&model.to_string_lossy(), options, generated, |_| Ok(expected.prompt))?;
     let expected: Vec<f32> = expected.token_logprobs.into_iter().flatten().collect();
     largest_difference(&actual, &expected)
 }
@@ -126,7 +128,7 @@ fn reference_error(checkpoint: &Path, model: &Path, options: &Options) -> Result
 fn rounded_error(checkpoint: &Path, options: &Options) -> Result<f32> {
     let prompt = expected(checkpoint)?.prompt;
     let on_device = Options { quantize: Some(Quantize::Q4K), ..options.clone() };
-    let run = |options| logprobs(&checkpoint.to_string_lossy(), options, |_| Ok(prompt.clone()));
+    let run = |options| logprobs(&checkpoint.to_string_lossy(), options, GENERATED, |_| Ok(prompt.clone()));
     let differences = differences(&run(&on_device)?, &run(&on_cpu(&on_device))?)?;
     Ok(differences[differences.len() / 2])
 }
