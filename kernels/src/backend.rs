@@ -137,7 +137,7 @@ impl Backend {
     }
 
     /// The same, with these ops on the CPU. Tensors then travel to and from the GPU around them.
-    pub fn with_cpu_for(&self, ops: &[Op]) -> Self {
+    pub(crate) fn with_cpu_for(&self, ops: &[Op]) -> Self {
         Self { on_cpu: [&self.on_cpu, ops].concat(), ..self.clone() }
     }
 

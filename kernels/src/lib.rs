@@ -34,6 +34,6 @@ pub use kv::KvRows;
 pub use matrix::Matrix;
 pub use options::{DeviceChoice, KvDtype};
 pub use prepared::PreparedStep;
-pub use reduced::{BEST_LOGITS, Reduced};
+pub use reduced::Reduced;
 pub use step::{PAGE_TOKENS, RowShape, Span, Step};
 pub use tensor::Tensor;

@@ -101,19 +101,16 @@ impl Model {
     /// Writes the step's tokens into `cache`, and gives the logits of its outputs, row after row.
     pub fn forward(&self, step: &Step, cache: &mut KvCache) -> Result<Vec<f32>> {
         let mut all = Vec::new();
-        for mut row in self.run(step, &[], cache)? {
+        for mut row in self.run(step, &[], cache)?.0 {
             all.extend_from_slice(row.whole()?);
         }
         Ok(all)
     }
 
     /// The same as rows. Given each output's temperature, a GPU sends only a row's best logits at first.
-    pub fn run(&self, step: &Step, temperatures: &[f32], cache: &mut KvCache) -> Result<Vec<Logits>> {
-        Ok(self.run_with_states(step, temperatures, cache)?.0)
-    }
-
-    /// The same, and what [`Self::draft`] takes: each token's state after the final norm, if there is a draft layer.
-    pub fn run_with_states(
+    ///
+    /// It also gives what [`Self::draft`] takes: each token's state after the final norm, if there is a draft layer.
+    pub fn run(
         &self,
         step: &Step,
         temperatures: &[f32],

@@ -42,7 +42,7 @@ impl Run {
         let mut cache = model.new_cache(PAGES.len()).unwrap();
         let mut step = Step::default();
         step.push(&tokens, 0, &PAGES, 0);
-        let states = model.run_with_states(&step, &[], &mut cache).unwrap().1;
+        let states = model.run(&step, &[], &mut cache).unwrap().1;
         Self { model, cache, tokens, states, stored: 0 }
     }
 

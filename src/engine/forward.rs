@@ -82,7 +82,7 @@ impl Forward for LoadedModel {
             temperatures.resize(step.outputs().len(), chunk.temperature);
         }
         let (logits, states) =
-            self.model.run_with_states(&step, &temperatures, &mut self.cache).map_err(Error::compute)?;
+            self.model.run(&step, &temperatures, &mut self.cache).map_err(Error::compute)?;
         Ok(Output { logits, states })
     }
 

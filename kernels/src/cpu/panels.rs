@@ -115,22 +115,31 @@ fn pack_all(cpu: &Cpu, stack: &[Matrix]) -> Result<Allocation> {
 fn pack(format: Format, cols: usize, rows: &[u8], out: &mut [u8]) {
     let row_bytes = format.row_bytes(cols);
     let last = rows.len() / row_bytes - 1;
-    let whole_row = [(format.block_bytes(), cols)];
-    let fields = if format.block_len() == 1 { &whole_row[..] } else { format.fields() };
     for (panel, out) in out.chunks_exact_mut(LANES * row_bytes).enumerate() {
         let rows =
             std::array::from_fn(|lane| &rows[last.min(panel * LANES + lane) * row_bytes..][..row_bytes]);
-        let mut offset = 0;
-        while offset < row_bytes {
-            for &(size, count) in fields {
-                let out = &mut out[LANES * offset..][..LANES * size * count];
-                match size {
-                    1 => interleave::<1>(&rows, offset, out),
-                    2 => interleave::<2>(&rows, offset, out),
-                    _ => interleave::<4>(&rows, offset, out),
-                }
-                offset += size * count;
+        for_each_run(format, cols, |offset, size, count| {
+            let out = &mut out[LANES * offset..][..LANES * size * count];
+            match size {
+                1 => interleave::<1>(&rows, offset, out),
+                2 => interleave::<2>(&rows, offset, out),
+                _ => interleave::<4>(&rows, offset, out),
             }
+        });
+    }
+}
+
+/// Gives `visit` each run of like fields in a row: its offset, the bytes in a field, and the number of fields.
+#[inline(always)]
+pub fn for_each_run(format: Format, cols: usize, mut visit: impl FnMut(usize, usize, usize)) {
+    let row_bytes = format.row_bytes(cols);
+    let whole_row = [(format.block_bytes(), cols)];
+    let fields = if format.block_len() == 1 { &whole_row[..] } else { format.fields() };
+    let mut offset = 0;
+    while offset < row_bytes {
+        for &(size, count) in fields {
+            visit(offset, size, count);
+            offset += size * count;
         }
     }
 }

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::context::Cpu;
-use super::panels::{BAND, Panels};
+use super::panels::{BAND, Panels, for_each_run};
 use super::simd::LANES;
 
 impl Panels {
@@ -25,21 +25,15 @@ impl Panels {
     }
 
     fn unpack_row(&self, panel: &[u8], lane: usize, out: &mut [u8]) {
-        let whole_row = [(self.format.block_bytes(), self.cols)];
-        let fields = if self.format.block_len() == 1 { &whole_row[..] } else { self.format.fields() };
-        let mut offset = 0;
-        while offset < out.len() {
-            for &(size, count) in fields {
-                let vectors = &panel[LANES * offset..];
-                let out = &mut out[offset..][..size * count];
-                match size {
-                    1 => pick::<1>(vectors, lane, out),
-                    2 => pick::<2>(vectors, lane, out),
-                    _ => pick::<4>(vectors, lane, out),
-                }
-                offset += size * count;
+        for_each_run(self.format, self.cols, |offset, size, count| {
+            let vectors = &panel[LANES * offset..];
+            let out = &mut out[offset..][..size * count];
+            match size {
+                1 => pick::<1>(vectors, lane, out),
+                2 => pick::<2>(vectors, lane, out),
+                _ => pick::<4>(vectors, lane, out),
             }
-        }
+        });
     }
 }
 

@@ -7,7 +7,7 @@ use candle_core::{Device, Result};
 use super::norm::RmsNorm;
 use crate::backend::{Backend, Body, Op};
 use crate::cpu::{Cpu, Panels, on_host, with_view};
-use crate::gpu::DeviceLinear;
+use crate::gpu::{DeviceLinear, DeviceNorm};
 use crate::matrix::Matrix;
 use crate::tensor::Tensor;
 
@@ -53,10 +53,7 @@ impl Linear {
         let dims = self.output_dims(x);
         let y = match &self.weights {
             Weights::Cpu(cpu, panels) => on_host(with_view(&x.on_host()?, |x| cpu.linear(panels, x))?, dims)?,
-            Weights::Gpu(linear) => {
-                let y = linear.forward(&self.by_head(x)?.on_gpu(linear.gpu())?, None)?;
-                return Tensor::from(y).reshape(dims);
-            }
+            Weights::Gpu(linear) => return self.on_gpu(linear, x, None),
             Weights::Portable(stack) => {
                 let x = self.by_head(x)?.on_host()?;
                 let head = |(head, weight)| product(&x.narrow(1, head, 1)?.squeeze(1)?, weight);
@@ -74,11 +71,15 @@ impl Linear {
     pub fn forward_normed(&self, norm: &RmsNorm, x: &Tensor) -> Result<Tensor> {
         match (&self.weights, norm.on_device()) {
             (Weights::Gpu(linear), Some(norm)) if linear.gpu() == norm.gpu() => {
-                let y = linear.forward(&self.by_head(x)?.on_gpu(linear.gpu())?, Some(norm))?;
-                Tensor::from(y).reshape(self.output_dims(x))
+                self.on_gpu(linear, x, Some(norm))
             }
             _ => self.forward(&norm.forward(x)?),
         }
+    }
+
+    fn on_gpu(&self, linear: &DeviceLinear, x: &Tensor, norm: Option<&DeviceNorm>) -> Result<Tensor> {
+        let y = linear.forward(&self.by_head(x)?.on_gpu(linear.gpu())?, norm)?;
+        Tensor::from(y).reshape(self.output_dims(x))
     }
 
     fn by_head(&self, x: &Tensor) -> Result<Tensor> {

@@ -1,6 +1,7 @@
 //! The table of this machine's devices.
 
 use ruminate_kernels::{Backend, Isa, available_host_memory};
+use ruminate_models::plan::gigabytes;
 
 use crate::cli::table;
 use crate::{DeviceChoice, Options};
@@ -36,5 +37,5 @@ fn probe(device: DeviceChoice) -> Result<String, String> {
 }
 
 fn free(bytes: usize) -> String {
-    format!("{:.1} GB free", bytes as f64 / 1e9)
+    format!("{} free", gigabytes(bytes as u64))
 }
