@@ -35,5 +35,5 @@ pub use matrix::Matrix;
 pub use options::{DeviceChoice, KvDtype};
 pub use prepared::PreparedStep;
 pub use reduced::Reduced;
-pub use step::{PAGE_TOKENS, RowShape, Span, Step};
+pub use step::{PAGE_TOKENS, RowShape, Span, StateSave, StateSlots, Step};
 pub use tensor::Tensor;

@@ -26,6 +26,25 @@ pub struct Span {
     /// The position of its first token; all earlier ones are cached.
     pub(crate) start: usize,
     pages: Vec<u32>,
+    pub(crate) state: StateSlots,
+}
+
+/// Where a span's recurrent state comes from, and where it goes.
+///
+/// A step never writes a slot that it reads. So a failed step can run again, and sequences can share a slot.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct StateSlots {
+    /// Holds the state before the span's first token. Without one, that state is zero.
+    pub from: Option<u32>,
+    /// In rising order of `tokens`.
+    pub saves: Vec<StateSave>,
+}
+
+/// The state after a span's first `tokens` tokens is written to `slot`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StateSave {
+    pub tokens: usize,
+    pub slot: u32,
 }
 
 impl Step {
@@ -36,7 +55,20 @@ impl Step {
         let rows = self.tokens.len()..self.tokens.len() + tokens.len();
         self.tokens.extend(tokens);
         self.outputs.extend((rows.end - outputs..rows.end).map(|row| row as u32));
-        self.spans.push(Span { rows, start, pages: pages.to_vec() });
+        self.spans.push(Span { rows, start, pages: pages.to_vec(), state: StateSlots::default() });
+    }
+
+    /// Gives the span that was pushed last its recurrent state.
+    pub fn carry_state(&mut self, state: StateSlots) {
+        let span = self.spans.last_mut().expect("a span comes before its state");
+        let saves = &state.saves;
+        assert!(saves.is_sorted_by(|one, next| one.tokens < next.tokens), "saves are in order");
+        assert!(
+            saves.iter().all(|save| (1..=span.rows.len()).contains(&save.tokens)),
+            "saves are in the span"
+        );
+        assert!(saves.iter().all(|save| Some(save.slot) != state.from), "the slot read is not written");
+        span.state = state;
     }
 
     pub fn tokens(&self) -> &[u32] {
