@@ -22,6 +22,10 @@ pub struct Info {
     pub page_tokens: usize,
     /// The size of one token's KV.
     pub token_bytes: usize,
+    /// The recurrent states that may be held in memory. Zero if the model has no such state.
+    pub cache_snapshots: usize,
+    /// The size of one of them.
+    pub snapshot_bytes: usize,
     /// The text of the token that starts a document, if the checkpoint names one.
     pub bos_token: Option<String>,
     /// The text of the token that ends a document.
@@ -68,6 +72,8 @@ pub struct Stats {
     pub cached_pages: u64,
     /// KV pages that hold nothing.
     pub free_pages: u64,
+    /// Snapshots of recurrent state that are kept in memory for later requests.
+    pub snapshots: u64,
     /// Memory taken by remembered replies.
     pub ledger_bytes: u64,
     /// Memory taken by the tokens of texts that may be sent again.

@@ -57,6 +57,8 @@ pub struct Options {
     pub context_length: Option<usize>,
     /// KV tokens held in memory. By default from what is free.
     pub cache_tokens: Option<usize>,
+    /// For a model with recurrent state, how many states are held in memory. By default from what is free.
+    pub cache_snapshots: Option<usize>,
     /// Keeps KV pages and replies in this folder too.
     pub cache_dir: Option<PathBuf>,
     /// The most that the folder may take.
@@ -96,6 +98,7 @@ impl Default for Options {
             threads: None,
             context_length: None,
             cache_tokens: None,
+            cache_snapshots: None,
             cache_dir: None,
             cache_disk_bytes: 20_000_000_000,
             mode: None,

@@ -14,7 +14,7 @@ use crate::chat::{Chat, Encoder, Ledger, Misses, Renderer, Template, Turn};
 use crate::decode::{Responder, Sampler, Source, Steering, Vocabulary};
 use crate::drafts::{self, Drafts};
 use crate::engine::{Engine, EngineConfig, Job};
-use crate::sizing;
+use crate::sizing::{self, Sizes};
 use crate::{
     ChatRequest, Choices, CompletionRequest, Error, Info, Options, Prompt, ReplyStream, Result, Sampling,
     Stats, ToolChoice,
@@ -61,7 +61,8 @@ impl Runtime {
         let drafts = Drafts::new(options.draft, &weights);
 
         let page_bytes = weights.page_bytes();
-        let (context_length, cache_pages) = sizing::choose(options, checkpoint.max_positions(), &weights)?;
+        let Sizes { context_length, cache_pages, state_slots } =
+            sizing::choose(options, checkpoint.max_positions(), &weights)?;
         let devices: Vec<_> = weights.devices().iter().map(|(device, _)| device.to_string()).collect();
         let device = devices.join(",");
         let mode = options.mode.unwrap_or(template.format.mode);
@@ -74,6 +75,8 @@ impl Runtime {
             cache_pages,
             page_tokens: PAGE_TOKENS,
             token_bytes: page_bytes / PAGE_TOKENS,
+            cache_snapshots: state_slots,
+            snapshot_bytes: weights.state_bytes(),
             bos_token: checkpoint.bos_token.clone(),
             eos_token: checkpoint.eos_token.clone().or_else(|| first_stop_text(&checkpoint)),
             chat_template: checkpoint.chat_template.clone().filter(|_| options.chat_template.is_none()),
@@ -93,11 +96,19 @@ impl Runtime {
         let prefill_chunk = options.prefill_chunk.unwrap_or(if backend.is_gpu() { 2048 } else { 512 }).max(1);
         let config = EngineConfig {
             pages: cache_pages,
+            state_slots,
             prefill_chunk,
             max_running: options.max_running.max(1),
             max_queue: options.max_queue,
             draft_tokens: options.draft_tokens,
         };
+        if state_slots > 0 {
+            tracing::info!(
+                "{state_slots} snapshots of recurrent state at {:.1} MB each; up to {} replies at once",
+                info.snapshot_bytes as f64 / 1e6,
+                config.most_running(),
+            );
+        }
         let settings = format!("{KV_LAYOUT_VERSION} {}", load.kv_identity(&backend));
         let vocabulary =
             Arc::new(Vocabulary::new(checkpoint.tokenizer.clone(), &checkpoint.stop_tokens, &template));
@@ -161,6 +172,7 @@ impl Runtime {
             held_pages,
             cached_pages,
             free_pages: (self.info.cache_pages as u64).saturating_sub(held_pages + cached_pages),
+            snapshots: read(&metrics.snapshots),
             ledger_bytes: self.chat.renderer.ledger.bytes() as u64,
             tokenized_bytes: self.chat.renderer.encoder.cached_bytes() as u64,
             disk_bytes: self.disk.as_ref().map_or(0, |disk| disk.pages.bytes() + disk.ledger.bytes()),
@@ -269,11 +281,12 @@ impl Runtime {
         tracing::trace!(target: "prompts", "{:?}", turn.prompt.text);
         let steering = Steering::new(&turn, &self.vocabulary)?;
         let drafters = self.drafts.for_prompt(&turn.prompt.tokens, Some(&turn));
+        let resume_points = if self.info.cache_snapshots > 0 { turn.resume_points() } else { Vec::new() };
         let job = |choice| {
             let source = Source::Chat(turn.clone(), Box::new(steering.clone()));
             let (job, stream) =
                 self.job(source, &turn.prompt.tokens, &turn.request().sampling, root, choice)?;
-            Ok((Job { drafters: drafters(), ..job }, stream))
+            Ok((Job { resume_points: resume_points.clone(), drafters: drafters(), ..job }, stream))
         };
         let (jobs, streams) = (0..count).map(job).collect::<Result<_>>()?;
         Ok((turn, jobs, streams))
@@ -291,7 +304,14 @@ impl Runtime {
         let (responder, stream) =
             Responder::new(source, sampling, sampler, self.vocabulary.clone(), self.info.context_length);
         let client = Box::new(responder);
-        let job = Job { root, prompt: prompt.to_vec(), scores_prompt: false, client, drafters: Vec::new() };
+        let job = Job {
+            root,
+            prompt: prompt.to_vec(),
+            resume_points: Vec::new(),
+            scores_prompt: false,
+            client,
+            drafters: Vec::new(),
+        };
         Ok((job, stream))
     }
 

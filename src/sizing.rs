@@ -1,26 +1,72 @@
-//! Decides the context length and the size of the KV cache.
+//! Decides the context length, and the size of the cache: its KV pages and its slots for recurrent state.
 
 use ruminate_kernels::PAGE_TOKENS;
 use ruminate_models::Model;
 use ruminate_models::plan::{WORKING_BYTES, default_cache_tokens};
 
+use crate::engine::LEAST_STATE_SLOTS;
 use crate::{Error, Options, Result};
 
+/// The default lies between these. The most are enough for some fifty conversations.
+const FEWEST_DEFAULT_SLOTS: usize = 8;
+const MOST_DEFAULT_SLOTS: usize = 256;
+/// Each step looks through all slots.
+const MOST_STATE_SLOTS: usize = 4096;
+
+pub struct Sizes {
+    pub context_length: usize,
+    pub cache_pages: usize,
+    pub state_slots: usize,
+}
+
+/// One device's memory, and its share of a page and of a slot.
 struct Memory {
     available: usize,
+    /// What the cache takes of it by default.
+    spare: usize,
     page_bytes: usize,
-    /// Whether it is a card's own, which nothing else needs.
-    is_dedicated: bool,
+    state_bytes: usize,
 }
 
 impl Memory {
     fn tokens_in(&self, bytes: usize) -> usize {
         bytes / self.page_bytes * PAGE_TOKENS
     }
+
+    /// Half of the spare memory, unless the pages that were asked for leave less.
+    fn default_slots(&self, options: &Options) -> Option<usize> {
+        let tokens = options.cache_tokens.or(options.context_length).unwrap_or(0);
+        let asked = tokens.div_ceil(PAGE_TOKENS).saturating_mul(self.page_bytes);
+        let slots = (self.spare / 2).min(self.spare.saturating_sub(asked)).checked_div(self.state_bytes)?;
+        Some(slots.clamp(FEWEST_DEFAULT_SLOTS, MOST_DEFAULT_SLOTS))
+    }
+
+    fn set_aside_slots(&mut self, slots: usize) -> Result<()> {
+        let bytes = slots * self.state_bytes;
+        if bytes > self.available {
+            return Err(Error::load(format_args!(
+                "{slots} snapshots of recurrent state need {:.1} GB, but {:.1} GB is free; \
+                 keep `--cache-snapshots` under {}",
+                bytes as f64 / 1e9,
+                self.available as f64 / 1e9,
+                self.available / self.state_bytes,
+            )));
+        }
+        self.available -= bytes;
+        self.spare = self.spare.saturating_sub(bytes).max(self.available / 8);
+        Ok(())
+    }
 }
 
 /// What can be refused before the weights are read.
 pub fn check(options: &Options, positions: usize) -> Result<()> {
+    if let Some(slots) = options.cache_snapshots
+        && !(LEAST_STATE_SLOTS..=MOST_STATE_SLOTS).contains(&slots)
+    {
+        return Err(Error::load(format_args!(
+            "`--cache-snapshots {slots}` is out of range; give {LEAST_STATE_SLOTS} to {MOST_STATE_SLOTS}"
+        )));
+    }
     let problem = match (options.context_length, options.cache_tokens) {
         (Some(..2), _) | (_, Some(..2)) => "`--ctx` and `--cache-tokens` must be at least 2".to_owned(),
         (Some(wanted), _) if wanted > positions => {
@@ -34,16 +80,37 @@ pub fn check(options: &Options, positions: usize) -> Result<()> {
     Err(Error::Load(problem))
 }
 
-/// The context length, and the pages of the cache, from what is free now that the model is loaded.
-pub fn choose(options: &Options, positions: usize, model: &Model) -> Result<(usize, usize)> {
-    // Every device holds its share of every page, so the tightest decides.
-    let mut choice = (usize::MAX, usize::MAX);
-    for (device, page_bytes) in model.devices() {
-        let available = device.available_memory().map_err(Error::load)?;
-        let memory = Memory { available, page_bytes, is_dedicated: device.has_dedicated_memory() };
-        choice = choice.min(choose_within(options, positions, &memory)?);
+/// The sizes, from what is free now that the model is loaded.
+pub fn choose(options: &Options, positions: usize, model: &Model) -> Result<Sizes> {
+    let mut memories = Vec::new();
+    for device in model.devices() {
+        let available = device.backend.available_memory().map_err(Error::load)?;
+        // The plan left the working memory free, but a driver rounds up what it is asked for.
+        let spare = if device.backend.has_dedicated_memory() {
+            available.saturating_sub(WORKING_BYTES as usize).max(available / 8)
+        } else {
+            available / 2
+        };
+        memories.push(Memory {
+            available,
+            spare,
+            page_bytes: device.page_bytes,
+            state_bytes: device.state_bytes,
+        });
     }
-    Ok(choice)
+    // Every device holds its share of every page and every slot, so the tightest decides.
+    let default_slots = memories.iter().filter_map(|memory| memory.default_slots(options)).min();
+    let state_slots = default_slots.map_or(0, |slots| options.cache_snapshots.unwrap_or(slots));
+    let mut choice = (usize::MAX, usize::MAX);
+    for memory in &mut memories {
+        memory.set_aside_slots(state_slots)?;
+        // A device may have recurrent layers only.
+        if memory.page_bytes > 0 {
+            choice = choice.min(choose_within(options, positions, memory)?);
+        }
+    }
+    let (context_length, cache_pages) = choice;
+    Ok(Sizes { context_length, cache_pages, state_slots })
 }
 
 fn choose_within(options: &Options, positions: usize, memory: &Memory) -> Result<(usize, usize)> {
@@ -62,14 +129,7 @@ fn choose_within(options: &Options, positions: usize, memory: &Memory) -> Result
 }
 
 fn default_tokens(options: &Options, positions: usize, memory: &Memory) -> usize {
-    let available = memory.available as u64;
-    // The plan left the working memory free, but a driver rounds up what it is asked for.
-    let spare = if memory.is_dedicated {
-        available.saturating_sub(WORKING_BYTES).max(available / 8)
-    } else {
-        available / 2
-    };
-    let tokens =
-        default_cache_tokens(spare, memory.page_bytes.div_ceil(PAGE_TOKENS) as u64, positions as u64);
+    let token_bytes = memory.page_bytes.div_ceil(PAGE_TOKENS);
+    let tokens = default_cache_tokens(memory.spare as u64, token_bytes as u64, positions as u64);
     (tokens as usize).max(options.context_length.unwrap_or(0))
 }

@@ -1,4 +1,4 @@
-//! The disk tier: KV pages and ledger entries. Callers read for themselves, and leave the rest to its thread.
+//! The disk tier: KV pages, snapshots and ledger entries. Callers read for themselves, and leave the rest to its thread.
 
 use std::fs::{File, TryLockError};
 use std::io;
@@ -20,10 +20,13 @@ const MAX_BACKLOG_BYTES: usize = 64 << 20;
 const MAX_ORDERS: usize = 16_384;
 
 pub struct Disk {
+    /// With the snapshots of recurrent state.
     pub pages: Arc<Shelf>,
     pub ledger: Arc<Shelf>,
     orders: flume::Sender<Order>,
     backlog: Arc<AtomicUsize>,
+    /// The writer has a clone while it has a snapshot. One is so large that it would fill the backlog.
+    snapshot_ticket: Arc<()>,
     _lock: File,
 }
 
@@ -53,7 +56,7 @@ impl Disk {
         };
         let (orders, inbox) = flume::unbounded();
         std::thread::Builder::new().name("disk".into()).spawn(move || writer.run(inbox))?;
-        Ok(Self { pages, ledger, orders, backlog, _lock: lock })
+        Ok(Self { pages, ledger, orders, backlog, snapshot_ticket: Arc::default(), _lock: lock })
     }
 
     pub fn read_page(&self, id: &Hash) -> Option<Record> {
@@ -83,6 +86,16 @@ impl Disk {
     pub fn save_page(&self, header: Header, payload: Vec<u8>, is_first: bool) {
         self.backlog.fetch_add(payload.len(), Relaxed);
         self.send(Order::SavePage { page: Record { header, payload }, is_first });
+    }
+
+    /// Whether the writer is done with the last snapshot.
+    pub fn is_ready_for_snapshot(&self) -> bool {
+        Arc::strong_count(&self.snapshot_ticket) == 1
+    }
+
+    pub fn save_snapshot(&self, header: Header, payload: Vec<u8>) {
+        let ticket = self.snapshot_ticket.clone();
+        self.send(Order::SaveSnapshot { snapshot: Record { header, payload }, ticket });
     }
 
     /// A writer that is far behind does not get the entry; the ledger offers it again when it is next used.

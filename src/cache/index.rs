@@ -25,7 +25,7 @@ pub struct Entry {
 
 pub struct Index {
     entries: LruCache<Hash, Entry>,
-    /// Pages only.
+    /// Pages and snapshots only.
     children: HashMap<Hash, Vec<Hash>>,
     bytes: u64,
 }
@@ -46,6 +46,11 @@ impl Index {
     /// Also marks the entry as just used.
     pub fn get(&mut self, id: &Hash) -> Option<&mut Entry> {
         self.entries.get_mut(id)
+    }
+
+    /// Makes the entry the least recently used.
+    pub fn demote(&mut self, id: &Hash) {
+        self.entries.demote(id);
     }
 
     pub fn insert(&mut self, header: Header, len: u64) {

@@ -4,13 +4,17 @@ mod disk;
 mod hash;
 mod index;
 mod memo;
+mod point;
 pub mod record;
 mod shelf;
+mod snapshots;
 mod tree;
 mod writer;
 
 pub use blake3::Hash;
 pub use disk::Disk;
-pub use hash::{common_prefix, derive};
+pub use hash::{common_prefix, derive, page_hash};
 pub use memo::Memo;
+pub use point::{Point, Prefix};
+pub use snapshots::{SlotId, Snapshots, State};
 pub use tree::{Lease, PageId, Path, Tree};

@@ -97,6 +97,18 @@ impl Shelf {
         matches.max_by_key(|&(_, matched)| matched)
     }
 
+    /// The lengths of those records after `parent` whose tokens are a start of `tokens`.
+    pub fn starts_of(&self, parent: &Hash, tokens: &[u32]) -> Vec<usize> {
+        let index = self.index.lock();
+        let starts = index.pages_after(parent).filter(|record| tokens.starts_with(&record.tokens));
+        starts.map(|record| record.tokens.len()).collect()
+    }
+
+    /// Makes the record the next to be evicted.
+    pub fn demote(&self, id: &Hash) {
+        self.index.lock().demote(id);
+    }
+
     pub fn read(&self, id: &Hash) -> Result<Record, Unreadable> {
         let entry = self.index.lock().get(id).ok_or(Unreadable::Absent)?.clone();
         let mut bytes = Vec::new();
@@ -133,17 +145,21 @@ impl Shelf {
             }
             result => result?,
         }
+        self.index.lock().insert(header.clone(), len);
+        Ok(())
+    }
 
-        let mut index = self.index.lock();
+    /// Removes the shorter forms of a page, if that is on the shelf.
+    pub fn remove_outgrown(&self, header: &Header) {
+        if !self.lists(&header.id) {
+            return;
+        }
         let is_outgrown = |page: &&Header| page.id != header.id && header.tokens.starts_with(&page.tokens);
         let outgrown: Vec<Hash> =
-            index.pages_after(&header.parent).filter(is_outgrown).map(|page| page.id).collect();
-        index.insert(header.clone(), len);
-        drop(index);
+            self.index.lock().pages_after(&header.parent).filter(is_outgrown).map(|page| page.id).collect();
         for id in &outgrown {
             self.remove(id);
         }
-        Ok(())
     }
 
     pub fn remove(&self, id: &Hash) {

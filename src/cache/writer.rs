@@ -16,6 +16,11 @@ pub enum Order {
         page: Record,
         is_first: bool,
     },
+    /// The ticket is dropped once the snapshot is written.
+    SaveSnapshot {
+        snapshot: Record,
+        ticket: Arc<()>,
+    },
     SaveEntry(Record),
     ForgetPages(Vec<Hash>),
     /// Answers with the indices of the pages that are not in the folder.
@@ -44,8 +49,13 @@ impl Writer {
                 Order::SavePage { page, is_first } => {
                     if self.wants(&page, is_first) {
                         self.save(&self.pages.clone(), &page);
+                        self.pages.remove_outgrown(&page.header);
                     }
                     self.backlog.fetch_sub(page.payload.len(), Relaxed);
+                }
+                Order::SaveSnapshot { snapshot, ticket } => {
+                    self.save(&self.pages.clone(), &snapshot);
+                    drop(ticket);
                 }
                 Order::SaveEntry(entry) => {
                     self.save(&self.ledger.clone(), &entry);

@@ -27,4 +27,6 @@ pub enum MissCause {
     ToolsChanged,
     /// The cache no longer held it.
     Evicted,
+    /// The cache held its KV, but no snapshot of the model's recurrent state to resume from.
+    NoSnapshot,
 }

@@ -5,6 +5,7 @@
 //! taken out again. The same escape carries slots, which name a place in the text through any template.
 
 use std::borrow::Cow;
+use std::ops::Range;
 use std::sync::Arc;
 
 use aho_corasick::{AhoCorasick, MatchKind};
@@ -130,19 +131,19 @@ impl Encoder {
         Ok(tokens)
     }
 
-    /// Appends the tokens of escaped text. `passing` learns, for each run, its end in the text and the number
+    /// Appends the tokens of escaped text. `passing` learns, for each run, its place in the text and the number
     /// of tokens before it.
     pub fn encode(
         &self,
         text: &str,
         root: &Hash,
         tokens: &mut Vec<u32>,
-        passing: &mut dyn FnMut(usize, usize),
+        passing: &mut dyn FnMut(Range<usize>, usize),
     ) -> Result<()> {
         let mut from = 0;
         for found in self.added.find_iter(text).map(Some).chain([None]) {
             let end = found.map_or(text.len(), |found| found.start());
-            passing(end, tokens.len());
+            passing(from..end, tokens.len());
             if from < end {
                 let run = self.encode_run(&text[from..end], root, tokens.len(), text.len() - end)?;
                 tokens.extend_from_slice(&run);
@@ -185,6 +186,16 @@ impl Encoder {
         let tokens = Arc::<[u32]>::from(tokens);
         self.runs.put(key, tokens.clone(), size_of_val(&*tokens));
         Ok(tokens)
+    }
+
+    /// How many of the tokens lie wholly within the first `bytes` bytes of their text.
+    pub fn tokens_within(&self, tokens: &[u32], bytes: usize) -> usize {
+        let mut end = 0;
+        let is_within = |&&token: &&u32| {
+            end += self.tokenizer.token_bytes()[token as usize].len();
+            end <= bytes
+        };
+        tokens.iter().take_while(is_within).count()
     }
 
     pub fn decode(&self, tokens: &[u32]) -> String {

@@ -14,6 +14,8 @@ const MAX_BYTES: usize = 64 << 20;
 
 const EVICTED: &str = "The cache no longer held this conversation from here on; raise `--cache-tokens`, or \
     add `--cache-dir`.";
+const NO_SNAPSHOT: &str = "The cache held this conversation, but no snapshot of the model's recurrent state \
+    to resume from; raise `--cache-snapshots`, or add `--cache-dir`.";
 const TOOLS_CHANGED: &str = "The tool definitions differ from the last request's, and they start the prompt; \
     send the same tools in the same order.";
 const TEXT_CHANGED: &str =
@@ -168,11 +170,14 @@ pub struct Comparison {
 }
 
 /// The reason, if `cached` tokens are fewer than this conversation had reason to expect.
+///
+/// `matched` tokens had KV. They are more than `cached` only for a model with recurrent state.
 pub fn explain(
     conversation: &Conversation,
     prompt: &Prompt,
     comparison: Option<&Comparison>,
     cached: usize,
+    matched: usize,
 ) -> Option<CacheMiss> {
     let messages = &conversation.request.messages;
     let miss = |index: usize, cause, detail: &str| {
@@ -193,9 +198,15 @@ pub fn explain(
         || conversation.dropped.iter().copied().find(|&index| recomputed_before(index + 1)).and_then(dropped);
     let Some(comparison) = comparison else { return by_ledger() };
     // The last token of a prompt is always computed, for its logits.
-    if cached < comparison.known_tokens.min(prompt.tokens.len() - 1) {
-        let index = prompt.offsets.iter().rposition(|&offset| (1..=cached).contains(&offset)).unwrap_or(0);
-        return miss(index, MissCause::Evicted, EVICTED);
+    let known = comparison.known_tokens.min(prompt.tokens.len() - 1);
+    let resumed_in = prompt.offsets.iter().rposition(|&offset| (1..=cached).contains(&offset)).unwrap_or(0);
+    if matched < known {
+        return miss(resumed_in, MissCause::Evicted, EVICTED);
+    }
+    // No snapshot is to be expected inside a message that has changed.
+    let start_of = |(index, _)| prompt.offsets[..=index].iter().copied().max().unwrap_or(0);
+    if cached < comparison.change.map_or(known, start_of).min(known) {
+        return miss(resumed_in, MissCause::NoSnapshot, NO_SNAPSHOT);
     }
     // A change in the last message wastes nothing: that message is new.
     let first_new = comparison.known_messages.min(messages.len() - 1);

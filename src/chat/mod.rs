@@ -15,6 +15,7 @@ mod probes;
 mod python;
 mod renderer;
 mod request;
+mod resume_points;
 pub mod schema;
 mod template;
 mod turn;

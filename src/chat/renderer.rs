@@ -31,6 +31,8 @@ pub struct Prompt {
     pub text: String,
     /// For each message, about how many tokens precede its text. Zero where that is not known.
     pub(crate) offsets: Vec<usize>,
+    /// For each message, the bytes between those tokens and its text.
+    pub(crate) leads: Vec<usize>,
     /// The escaped text from the last assistant tag on.
     pub(crate) opening: String,
 }
@@ -90,7 +92,8 @@ pub struct Renderer {
 impl Renderer {
     pub fn render(&self, conversation: &Conversation, ending: Ending) -> Result<Prompt> {
         let (text, slots) = self.render_text(conversation, ending)?;
-        let mut prompt = Prompt { offsets: vec![0; conversation.names.len()], ..Prompt::default() };
+        let unknown = vec![0; conversation.names.len()];
+        let mut prompt = Prompt { offsets: unknown.clone(), leads: unknown, ..Prompt::default() };
         let (first, rest) = split_slots(&text);
         let mut pending = first.to_owned();
         let mut offsets = Vec::new();
@@ -128,9 +131,16 @@ impl Renderer {
     ) -> Result<()> {
         prompt.text += &unescape(text);
         let mut offsets = offsets.drain(..).peekable();
-        self.encoder.encode(text, &conversation.root, &mut prompt.tokens, &mut |run_end, tokens_before| {
-            while let Some((_, message)) = offsets.next_if(|&(at, _)| at <= run_end) {
+        self.encoder.encode(text, &conversation.root, &mut prompt.tokens, &mut |run, tokens_before| {
+            let mut from = run.start;
+            let mut lead = 0;
+            while let Some((at, message)) = offsets.next_if(|&(at, _)| at <= run.end) {
+                // A template may put the text where it completes a marker.
+                let at = at.max(from);
+                lead += unescape(&text[from..at]).len();
+                from = at;
                 prompt.offsets[message] = tokens_before;
+                prompt.leads[message] = lead;
             }
         })
     }

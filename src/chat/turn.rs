@@ -7,6 +7,7 @@ use super::conversation::{Conversation, Defaults};
 use super::ledger::Sampled;
 use super::misses::{Comparison, Misses, Trace, explain};
 use super::renderer::{Ending, Prompt, Renderer};
+use super::resume_points::resume_points;
 use crate::cache::Hash;
 use crate::{ChatRequest, Message, Parser, Phase, Result, Thinking, ThinkingMode};
 
@@ -84,8 +85,14 @@ impl Turn {
         self.chat.renderer.masked_reasoning(&self.conversation)
     }
 
-    pub fn explain_miss(&self, cached: usize) -> Option<CacheMiss> {
-        let miss = explain(&self.conversation, &self.prompt, self.comparison.as_ref(), cached)?;
+    pub fn resume_points(&self) -> Vec<usize> {
+        resume_points(&self.chat.renderer, &self.conversation, &self.prompt)
+    }
+
+    /// Of the prompt's tokens, `cached` were not computed. `matched` had KV, if that is more.
+    pub fn explain_miss(&self, cached: usize, matched: usize) -> Option<CacheMiss> {
+        let miss =
+            explain(&self.conversation, &self.prompt, self.comparison.as_ref(), cached, matched.max(cached))?;
         let CacheMiss { message_index, detail, .. } = &miss;
         let cause = serde_json::json!(miss.cause);
         tracing::info!(target: "requests", "cache miss at message {message_index}, {cause}: {detail}");

@@ -93,6 +93,9 @@ pub struct ModelArgs {
     /// How many tokens of past conversations to remember in memory, taken as they are used [default: from free memory]
     #[arg(long, value_name = "N", help_heading = "Cache")]
     cache_tokens: Option<usize>,
+    /// For a hybrid model, how many snapshots of its recurrent state to hold in memory [default: from free memory]
+    #[arg(long, value_name = "N", help_heading = "Cache")]
+    cache_snapshots: Option<usize>,
     /// q8 halves the cache
     #[arg(long, default_value = "auto", ignore_case = true, help_heading = "Cache")]
     kv_dtype: CacheDtype,
@@ -141,6 +144,7 @@ impl ModelArgs {
             cpu_moe: self.cpu_moe.map_or(0, |layers| layers.unwrap_or(usize::MAX)),
             context_length: self.ctx,
             cache_tokens: self.cache_tokens,
+            cache_snapshots: self.cache_snapshots,
             cache_dir: self.cache_dir.clone(),
             cache_disk_bytes: self.cache_disk.map_or(Options::default().cache_disk_bytes, |size| size.0),
             mode: self.thinking_mode.or(self.clear_thinking.map(ThinkingMode::from_clear_thinking)),

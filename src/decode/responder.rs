@@ -294,7 +294,7 @@ impl Client for Responder {
             finish,
             usage,
             thinking,
-            cache_miss: turn.as_ref().and_then(|turn| turn.explain_miss(usage.cached_tokens)),
+            cache_miss: turn.as_ref().and_then(|turn| turn.explain_miss(usage.cached_tokens, cost.matched)),
             broken_calls,
             passed_over: self.steering.passed_over(),
         };

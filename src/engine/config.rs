@@ -1,7 +1,14 @@
+/// A reply and a pre-warm each read one slot and write another.
+pub const LEAST_STATE_SLOTS: usize = 4;
+/// Two to run on, and one for its snapshots.
+const SLOTS_A_REPLY: usize = 3;
+
 #[derive(Clone, Copy)]
 pub struct EngineConfig {
     /// The size of the KV cache. Any one sequence must fit in it.
     pub pages: usize,
+    /// The slots for recurrent state: none if the model has no such state, and else [`LEAST_STATE_SLOTS`] at least.
+    pub state_slots: usize,
     /// Prompt tokens in one step.
     pub prefill_chunk: usize,
     /// Replies that are written at once.
@@ -10,4 +17,14 @@ pub struct EngineConfig {
     pub max_queue: usize,
     /// The length of every draft. By default each is as long as pays.
     pub draft_tokens: Option<usize>,
+}
+
+impl EngineConfig {
+    /// Replies that are written at once, as far as the slots for their state allow.
+    pub fn most_running(&self) -> usize {
+        match self.state_slots {
+            0 => self.max_running,
+            slots => self.max_running.min(slots / SLOTS_A_REPLY),
+        }
+    }
 }

@@ -1,11 +1,12 @@
 //! All that the engine asks of a model.
 
-use ruminate_kernels::Step;
 use ruminate_kernels::ops::Logits;
+use ruminate_kernels::{StateSlots, Step};
 pub use ruminate_models::DraftChunk;
 use ruminate_models::{KvCache, Model};
 
-use crate::cache::PageId;
+use super::config::EngineConfig;
+use crate::cache::{PageId, SlotId};
 use crate::{Error, Result};
 
 /// One sequence's part of a forward pass.
@@ -14,6 +15,8 @@ pub struct Chunk<'a> {
     /// The position of the first token. The pages hold the KV of all earlier ones.
     pub start: usize,
     pub pages: &'a [PageId],
+    /// It is empty if the model has no recurrent state.
+    pub state: StateSlots,
     /// How many of the last tokens want logits.
     pub outputs: usize,
     /// What its logits will be sampled at. A GPU weighs those that it does not send by it.
@@ -40,11 +43,11 @@ impl Output {
     }
 }
 
-/// A model with its KV cache. The engine decides what each page holds.
+/// A model with its KV cache. The engine decides what each page, and each slot for recurrent state, holds.
 pub trait Forward {
     /// Writes each chunk's KV into its pages, and gives the logits of the outputs.
     ///
-    /// It writes nothing before a chunk's start, so a pass that fails can be run again.
+    /// It writes nothing before a chunk's start, and no slot that it reads. So a pass that fails can be run again.
     fn forward(&mut self, chunks: &[Chunk]) -> Result<Output>;
 
     /// Writes the draft layer's KV for each chunk, and gives the chain of tokens that each asks for.
@@ -59,6 +62,11 @@ pub trait Forward {
     fn export_page(&self, page: PageId, tokens: usize) -> Result<Vec<u8>>;
 
     fn import_page(&mut self, page: PageId, tokens: usize, bytes: &[u8]) -> Result<()>;
+
+    /// The stored form of a slot's recurrent state.
+    fn export_state(&self, slot: SlotId) -> Result<Vec<u8>>;
+
+    fn import_state(&mut self, slot: SlotId, bytes: &[u8]) -> Result<()>;
 }
 
 pub struct LoadedModel {
@@ -67,8 +75,8 @@ pub struct LoadedModel {
 }
 
 impl LoadedModel {
-    pub fn new(model: Model, pages: usize) -> Result<Self> {
-        let cache = model.new_cache(pages).map_err(Error::load)?;
+    pub fn new(model: Model, config: EngineConfig) -> Result<Self> {
+        let cache = model.new_cache(config.pages, config.state_slots).map_err(Error::load)?;
         Ok(Self { model, cache })
     }
 }
@@ -79,6 +87,7 @@ impl Forward for LoadedModel {
         let mut temperatures = Vec::new();
         for chunk in chunks {
             step.push(&chunk.tokens, chunk.start, chunk.pages, chunk.outputs);
+            step.carry_state(chunk.state.clone());
             temperatures.resize(step.outputs().len(), chunk.temperature);
         }
         let (logits, states) =
@@ -100,6 +109,14 @@ impl Forward for LoadedModel {
 
     fn import_page(&mut self, page: PageId, tokens: usize, bytes: &[u8]) -> Result<()> {
         self.cache.import(page, tokens, bytes).map_err(Error::compute)
+    }
+
+    fn export_state(&self, slot: SlotId) -> Result<Vec<u8>> {
+        self.cache.export_state(slot).map_err(Error::compute)
+    }
+
+    fn import_state(&mut self, slot: SlotId, bytes: &[u8]) -> Result<()> {
+        self.cache.import_state(slot, bytes).map_err(Error::compute)
     }
 }
 

@@ -47,7 +47,7 @@ impl Drop for Mailbox {
 
 impl Engine {
     pub fn start(model: Model, disk: Option<Arc<Disk>>, config: EngineConfig) -> Result<Self> {
-        Self::start_with(move || LoadedModel::new(model, config.pages), disk, config)
+        Self::start_with(move || LoadedModel::new(model, config), disk, config)
     }
 
     /// `allocate` runs on the engine's thread. CUDA gives each thread a stream of its own, so a cache that another
@@ -74,7 +74,7 @@ impl Engine {
         let thread = spawn("engine", move || match allocate() {
             Ok(model) => {
                 _ = started.send(Ok(()));
-                let pages = Pages::new(Box::new(model), config.pages, disk);
+                let pages = Pages::new(Box::new(model), config, disk);
                 let scheduler = Scheduler::new(pages, config, metrics);
                 Worker::new(scheduler, closer, step_pulse).run(&mailbox.inbox);
                 drop(mailbox);

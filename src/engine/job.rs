@@ -65,6 +65,8 @@ pub struct Job {
     /// Only jobs with the same root share pages.
     pub root: Hash,
     pub prompt: Vec<u32>,
+    /// After so many of its tokens, a later prompt is likely to depart from this one.
+    pub resume_points: Vec<usize>,
     pub scores_prompt: bool,
     pub client: Box<dyn Client>,
     pub drafters: Vec<Box<dyn Drafter>>,
@@ -74,6 +76,8 @@ pub struct Job {
 pub struct Cost {
     /// Prompt tokens that were computed for this request.
     pub prefilled: usize,
+    /// With recurrent state, the prompt tokens whose KV was found, whether a snapshot made it of use or not.
+    pub matched: usize,
     /// From its arrival until it first ran.
     pub queue_time: Duration,
     pub prefill_time: Duration,

@@ -19,6 +19,7 @@ pub struct Metrics {
     pub pending_prewarms: AtomicU64,
     pub held_pages: AtomicU64,
     pub idle_pages: AtomicU64,
+    pub snapshots: AtomicU64,
 }
 
 pub fn count(counter: &AtomicU64, amount: usize) {

@@ -2,6 +2,7 @@
 //!
 //! Start with `scheduler.rs`, which has the step. `queue.rs` decides who runs, `plan.rs` how much each
 //! computes, `pages.rs` what need not be computed at all, and `draft/` what is computed in advance.
+//! `recurrence.rs` is for the models that keep a state beside their KV.
 
 mod closer;
 mod config;
@@ -16,6 +17,7 @@ mod plan;
 mod pulse;
 mod queue;
 mod quota;
+mod recurrence;
 mod saver;
 mod scheduler;
 mod sequence;
@@ -23,6 +25,6 @@ mod sequence;
 pub mod tests;
 mod worker;
 
-pub use config::EngineConfig;
+pub use config::{EngineConfig, LEAST_STATE_SLOTS};
 pub use handle::Engine;
 pub use job::{Client, Cost, Drafter, Job, Prewarm};

@@ -1,18 +1,20 @@
-//! Keeps the model's KV pages, the tree that names them and the disk tier in step.
+//! Keeps the model's KV pages and state slots, the indexes that name them and the disk tier in step.
 
 use std::sync::Arc;
 
 use ruminate_kernels::PAGE_TOKENS;
 
+use super::config::EngineConfig;
 use super::forward::Forward;
 use super::saver::Saver;
-use crate::cache::{Disk, Hash, Lease, PageId, Path, Tree};
+use crate::cache::{Disk, Hash, Lease, PageId, Path, Point, Prefix, Snapshots, State, Tree, page_hash};
 
 /// Copied out for the disk in one step, so that saving a long history holds up no stream.
 const SAVE_BYTES: usize = 64 << 20;
 
 pub struct Pages {
     pub tree: Tree,
+    pub snapshots: Snapshots,
     pub model: Box<dyn Forward>,
     saver: Option<Saver>,
 }
@@ -26,6 +28,14 @@ pub struct Restored {
     pub has_more: bool,
 }
 
+impl Restored {
+    pub fn add(&mut self, later: Self) {
+        self.tokens += later.tokens;
+        self.bytes += later.bytes;
+        self.has_more = later.has_more;
+    }
+}
+
 /// Where the KV of a path's next tokens can be had.
 enum Source {
     Memory(PageId),
@@ -33,8 +43,18 @@ enum Source {
 }
 
 impl Pages {
-    pub fn new(model: Box<dyn Forward>, capacity: usize, disk: Option<Arc<Disk>>) -> Self {
-        Self { tree: Tree::new(capacity), model, saver: disk.map(|disk| Saver::new(disk, SAVE_BYTES)) }
+    pub fn new(model: Box<dyn Forward>, config: EngineConfig, disk: Option<Arc<Disk>>) -> Self {
+        Self {
+            tree: Tree::new(config.pages),
+            snapshots: Snapshots::new(config.state_slots),
+            model,
+            saver: disk.map(|disk| Saver::new(disk, SAVE_BYTES)),
+        }
+    }
+
+    /// Whether the model has recurrent state.
+    pub fn has_state(&self) -> bool {
+        self.snapshots.capacity() > 0
     }
 
     /// Extends the path over as much of `tokens` as has been computed before.
@@ -77,32 +97,91 @@ impl Pages {
         restored
     }
 
-    /// The page that takes the path furthest, and how many of its tokens match. Memory wins a tie.
+    /// The page that takes the path further, if any does, and how many of its tokens match.
     fn next_source(&self, path: &Path, tokens: &[u32], may_read: bool) -> Option<(Source, usize)> {
         if path.len() >= tokens.len() {
             return None;
         }
         let depth = path.len() / PAGE_TOKENS;
-        let parent = self.tree.hash_at(path, depth);
-        let rest = &tokens[depth * PAGE_TOKENS..];
-        let mut source = None;
-        let mut best = path.len() % PAGE_TOKENS;
-        if let Some((page, matched)) = self.tree.best_child(&parent, rest)
-            && matched > best
-        {
-            source = Some(Source::Memory(page));
-            best = matched;
-        }
+        let best =
+            self.best_source(&self.tree.hash_at(path, depth), &tokens[depth * PAGE_TOKENS..], may_read);
+        best.filter(|&(_, matched)| matched > path.len() % PAGE_TOKENS)
+    }
+
+    /// The page after `parent` that shares the longest start with `tokens`, and that length. Memory wins a tie.
+    fn best_source(&self, parent: &Hash, tokens: &[u32], may_read: bool) -> Option<(Source, usize)> {
+        let in_memory = self.tree.best_child(parent, tokens);
+        let best = in_memory.map_or(0, |(_, matched)| matched);
         if may_read
             && best < PAGE_TOKENS
             && let Some(saver) = &self.saver
-            && let Some((id, matched)) = saver.disk.pages.best_child(&parent, rest)
+            && let Some((id, matched)) = saver.disk.pages.best_child(parent, tokens)
             && matched > best
         {
-            source = Some(Source::Disk(saver.disk.clone(), id));
-            best = matched;
+            return Some((Source::Disk(saver.disk.clone(), id), matched));
         }
-        Some((source?, best))
+        in_memory.map(|(page, matched)| (Source::Memory(page), matched))
+    }
+
+    /// The start of `tokens` whose KV is in the path, in memory or on disk.
+    pub fn known<'a>(&self, path: &Path, tokens: &'a [u32]) -> Prefix<'a> {
+        let held = path.len().min(tokens.len()) / PAGE_TOKENS;
+        let mut hashes: Vec<Hash> = (0..=held).map(|depth| self.tree.hash_at(path, depth)).collect();
+        loop {
+            let depth = hashes.len() - 1;
+            let rest = &tokens[depth * PAGE_TOKENS..];
+            let matched = self.best_source(&hashes[depth], rest, true).map_or(0, |(_, matched)| matched);
+            if matched < PAGE_TOKENS {
+                return Prefix { tokens: &tokens[..depth * PAGE_TOKENS + matched], hashes };
+            }
+            hashes.push(page_hash(&hashes[depth], &rest[..PAGE_TOKENS]));
+        }
+    }
+
+    /// The points in the prefix, past its first `after` tokens, that have a snapshot in memory or on disk.
+    pub fn points_in(&self, prefix: &Prefix, after: usize) -> Vec<Point> {
+        let mut points: Vec<Point> =
+            self.snapshots.points_in(prefix).filter(|point| point.len > after).cloned().collect();
+        if let Some(saver) = &self.saver {
+            points.extend(prefix.points_on(&saver.disk.pages, after));
+        }
+        points
+    }
+
+    /// Reads a snapshot from its file into a slot. Whatever goes wrong is a miss.
+    pub fn restore_state(&mut self, point: &Point, restored: &mut Restored) -> Option<State> {
+        let record = self.saver.as_ref()?.disk.read_page(&point.header().id)?;
+        let mut state = self.snapshots.allocate(point.len)?;
+        self.model.import_state(state.slot(), &record.payload).ok()?;
+        self.snapshots.name(&mut state, point);
+        self.snapshots.want(point);
+        restored.bytes += record.payload.len();
+        Some(state)
+    }
+
+    /// A conversation is likely to resume at this point, so its snapshot is among the last to be evicted.
+    pub fn want(&mut self, point: &Point) {
+        self.snapshots.want(point);
+        if let Some(saver) = &self.saver {
+            saver.disk.pages.lists(&point.header().id);
+        }
+    }
+
+    /// A conversation has gone on past this point, so its snapshot is among the first.
+    pub fn outgrow(&mut self, point: &Point) {
+        self.snapshots.outgrow(point);
+        if let Some(saver) = &self.saver {
+            saver.disk.pages.demote(&point.header().id);
+        }
+    }
+
+    pub fn forget_snapshots(&mut self, points: &[Point]) {
+        for point in points {
+            self.snapshots.forget(point);
+        }
+        if let Some(saver) = &self.saver {
+            saver.disk.forget_pages(points.iter().map(|point| point.header().id).collect());
+        }
     }
 
     /// Extends the path to `tokens` from one file. Returns the bytes that it took.
@@ -160,23 +239,24 @@ impl Pages {
     }
 
     pub fn has_unsaved(&self) -> bool {
-        self.saver.as_ref().is_some_and(|saver| !saver.is_done())
+        self.saver.as_ref().is_some_and(|saver| !saver.is_done() || self.snapshots.has_unsaved())
     }
 
     /// To be called once after each step.
     pub fn save_some(&mut self) {
         if let Some(saver) = &mut self.saver {
             saver.end_step(&self.tree, &*self.model);
+            saver.save_snapshot(&mut self.snapshots, &*self.model);
         }
     }
 
     /// Returns when the disk tier is up to date.
     pub fn save_all(&mut self) {
-        let Some(saver) = &mut self.saver else { return };
+        let Some(disk) = self.saver.as_ref().map(|saver| saver.disk.clone()) else { return };
         loop {
-            saver.end_step(&self.tree, &*self.model);
-            saver.disk.flush();
-            if saver.is_done() {
+            self.save_some();
+            disk.flush();
+            if !self.has_unsaved() {
                 return;
             }
         }

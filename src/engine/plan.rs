@@ -6,7 +6,7 @@ use std::ops::Range;
 use ruminate_kernels::PAGE_TOKENS;
 
 use super::sequence::Sequence;
-use crate::cache::{Hash, Tree};
+use crate::cache::{Hash, State, Tree};
 
 /// While any reply is decoding, a step's prefill is this many times smaller. That bounds the reply's gaps.
 const DECODE_SHRINK: usize = 4;
@@ -29,6 +29,8 @@ pub struct Work {
     pub outputs: usize,
     /// Guesses at the tokens after them. They are computed too, and each wants logits.
     pub draft: Vec<u32>,
+    /// The slots that get recurrent state, the shallowest first.
+    pub saves: Vec<State>,
 }
 
 impl Plan {
@@ -50,7 +52,13 @@ impl Plan {
             let start = sequences[index].path.len();
             let end = start + size;
             let outputs = end.saturating_sub(sequences[index].wanted_from);
-            work.push(Work { sequence: index, tokens: start..end, outputs, draft: Vec::new() });
+            work.push(Work {
+                sequence: index,
+                tokens: start..end,
+                outputs,
+                draft: Vec::new(),
+                saves: Vec::new(),
+            });
         }
         Self { work }
     }

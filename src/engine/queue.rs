@@ -15,6 +15,7 @@ use ruminate_kernels::PAGE_TOKENS;
 use super::config::EngineConfig;
 use super::job::Job;
 use super::pages::Pages;
+use super::recurrence;
 use super::sequence::{Outcome, Sequence};
 use crate::cache::{PageId, Path};
 
@@ -124,7 +125,8 @@ impl Queue {
         if self.slot_for(sequence, false, running).is_none() {
             return;
         }
-        let cached = pages.tree.prefix_pages(&sequence.path.root(), &sequence.tokens[..sequence.wanted_from]);
+        let reusable = &sequence.tokens[..recurrence::reusable(sequence, pages)];
+        let cached = pages.tree.prefix_pages(&sequence.path.root(), reusable);
         let is_long = self.is_long(sequence.tokens.len() - cached.len() * PAGE_TOKENS);
         let Some(slot) = self.slot_for(sequence, is_long, running) else { return };
         if !room.fits(sequence, &cached, is_long) {
@@ -137,16 +139,16 @@ impl Queue {
         running.push(index);
         let sequence = &mut self.sequences[index];
         sequence.start();
-        pages.catch_up(&mut sequence.path, &sequence.tokens[..sequence.wanted_from], 0);
+        recurrence::catch_up(sequence, pages, 0);
     }
 
     /// Long prefills get half of the slots at most. A slot is taken only from a request that has more of them.
     fn slot_for(&self, sequence: &Sequence, is_long: bool, running: &[usize]) -> Option<Slot> {
         let all = running.iter().copied();
         let long = all.clone().filter(|&other| self.is_long(self.sequences[other].pending()));
-        let last_rival = if is_long && long.clone().count() >= self.config.max_running.div_ceil(2) {
+        let last_rival = if is_long && long.clone().count() >= self.config.most_running().div_ceil(2) {
             long.max()?
-        } else if running.len() >= self.config.max_running {
+        } else if running.len() >= self.config.most_running() {
             all.max()?
         } else {
             return Some(Slot::Free);
@@ -174,7 +176,7 @@ impl Queue {
     /// Its pages stay in the tree, so it resumes from whatever is left of them. A pre-warm is given up.
     fn preempt(&mut self, index: usize, pages: &mut Pages) {
         let sequence = &mut self.sequences[index];
-        pages.release(&mut sequence.path);
+        recurrence::release(sequence, pages);
         sequence.is_running = false;
         if sequence.is_prewarm() {
             sequence.outcome = Some(Outcome::Cancelled);

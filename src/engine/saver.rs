@@ -1,4 +1,4 @@
-//! Feeds the disk tier with pages, no faster than it writes them.
+//! Feeds the disk tier with pages and snapshots, no faster than it writes them.
 
 use std::collections::{HashSet, VecDeque};
 use std::ops::Range;
@@ -8,7 +8,7 @@ use flume::TryRecvError;
 
 use super::forward::Forward;
 use crate::cache::record::Header;
-use crate::cache::{Disk, Hash, Path, Tree};
+use crate::cache::{Disk, Hash, Path, Snapshots, Tree};
 
 /// Bounds the memory that a stalled disk can cost.
 const MAX_CHECKS: usize = 1024;
@@ -103,6 +103,21 @@ impl Saver {
                 let header = Header { id: node.hash, parent: node.parent, tokens: node.tokens.clone() };
                 self.copied += bytes.len();
                 self.disk.save_page(header, bytes, noted.is_first);
+            }
+        }
+    }
+
+    /// Hands the writer one snapshot, once the pages that it needs are on their way.
+    pub fn save_snapshot(&self, snapshots: &mut Snapshots, model: &dyn Forward) {
+        while self.unsaved.is_empty()
+            && self.disk.is_ready_for_snapshot()
+            && let Some((point, slot)) = snapshots.next_unsaved()
+        {
+            let header = point.header();
+            if !self.disk.pages.holds(&header.id)
+                && let Ok(bytes) = model.export_state(slot)
+            {
+                return self.disk.save_snapshot(header, bytes);
             }
         }
     }

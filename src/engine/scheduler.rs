@@ -20,6 +20,7 @@ use super::metrics::{Metrics, count};
 use super::pages::Pages;
 use super::plan::{Plan, Work, turns};
 use super::queue::Queue;
+use super::recurrence;
 use super::sequence::{Accepted, Outcome, Sample};
 use crate::cache::Path;
 use crate::{Error, Result};
@@ -99,6 +100,7 @@ impl Scheduler {
                 work.draft = draft;
             }
         }
+        recurrence::reserve(&mut plan.work, &self.queue.sequences, &mut self.pages);
         plan
     }
 
@@ -197,9 +199,7 @@ impl Scheduler {
         let mut budget = self.restore_bytes;
         for (index, most) in turns(sequences, candidates, budget) {
             let sequence = &mut sequences[index];
-            let reusable = &sequence.tokens[..sequence.wanted_from];
-            let restored = self.pages.catch_up(&mut sequence.path, reusable, most.min(budget));
-            sequence.is_restoring = restored.has_more;
+            let restored = recurrence::catch_up(sequence, &mut self.pages, most.min(budget));
             sequence.report();
             budget = budget.saturating_sub(restored.bytes);
             if !sequence.is_prewarm() {
@@ -219,6 +219,7 @@ impl Scheduler {
                 tokens: [&sequence.tokens[work.tokens.clone()], &work.draft].concat(),
                 start: work.tokens.start,
                 pages: sequence.path.pages(),
+                state: recurrence::slots(work, sequence),
                 outputs: work.outputs + work.draft.len(),
                 temperature: sequence.temperature(),
             }
@@ -239,7 +240,7 @@ impl Scheduler {
 
     fn accept(&mut self, work: &Work, accepted: &Accepted, started: Instant) {
         let sequence = &mut self.queue.sequences[work.sequence];
-        self.pages.commit(&mut sequence.path, &sequence.tokens[..work.tokens.end + accepted.kept]);
+        recurrence::commit(work, sequence, work.tokens.end + accepted.kept, &mut self.pages);
         let prefilled = sequence.prompt_len.min(work.tokens.end).saturating_sub(work.tokens.start);
         if sequence.is_prewarm() {
             count(&self.metrics.prewarm_tokens, prefilled);
@@ -264,7 +265,7 @@ impl Scheduler {
         let sequence = &mut self.queue.sequences[work.sequence];
         // Once a reply has begun, all that it has committed has given finite logits.
         if !sequence.has_generated() {
-            self.pages.discard(&mut sequence.path);
+            recurrence::discard(sequence, &mut self.pages);
         }
         let hint = "the weights may be damaged; `ruminate doctor` checks the device";
         Outcome::Failed(Error::compute(format_args!("the model gave NaN or infinite logits; {hint}")))
@@ -278,7 +279,7 @@ impl Scheduler {
         }
         for mut sequence in self.queue.take_ended() {
             let reached = sequence.path.len().min(sequence.prompt_len);
-            let leases = self.pages.release(&mut sequence.path);
+            let leases = recurrence::release(&mut sequence, &mut self.pages);
             let Some(client) = sequence.client else { continue };
             let mut cost = sequence.cost;
             // After a pre-emption, part of the prompt may have been computed twice.
@@ -310,15 +311,18 @@ impl Scheduler {
         metrics.preemptions.store(self.queue.preemptions, Relaxed);
         metrics.held_pages.store(self.pages.tree.held_pages() as u64, Relaxed);
         metrics.idle_pages.store(self.pages.tree.idle_pages() as u64, Relaxed);
+        metrics.snapshots.store(self.pages.snapshots.kept() as u64, Relaxed);
         // Last, so that a reader who finds the engine idle has its final counts.
         metrics.pending_prewarms.store((self.queue.prewarms() + closing) as u64, Release);
         metrics.running.store(self.queue.running_replies() as u64, Release);
     }
 
-    /// Panics if a page has leaked, or holds other tokens than its sequence's.
+    /// Panics if a page or a slot has leaked, or holds other tokens than its sequence's.
     #[cfg(any(test, debug_assertions))]
     pub fn audit(&self) {
         let sequences = self.queue.sequences.iter();
         self.pages.tree.audit(sequences.map(|sequence| (&sequence.path, &sequence.tokens[..])));
+        let states = self.queue.sequences.iter().filter(|sequence| sequence.state.is_some());
+        assert_eq!(self.pages.snapshots.holds(), states.count(), "only sequences hold slots");
     }
 }

@@ -6,7 +6,7 @@ use ruminate_kernels::ops::Logits;
 
 use super::job::{Client, Cost, Drafter, Job, contained};
 use crate::Error;
-use crate::cache::Path;
+use crate::cache::{Path, State};
 
 /// The rank of a pre-warm, behind every reply.
 const LAST_RANK: usize = usize::MAX;
@@ -19,6 +19,12 @@ pub struct Sequence {
     pub tokens: Vec<u32>,
     /// Its pages, and how many of the tokens they hold. It is empty while the sequence waits.
     pub path: Path,
+    /// Its recurrent state, if the model has any and the path is not empty.
+    pub state: Option<State>,
+    /// After so many tokens, it leaves a snapshot of that state.
+    resume_points: Vec<usize>,
+    /// One more such point: where it resumed, or where its prompt left all known ones if that is well beyond.
+    pub fork: usize,
     pub prompt_len: usize,
     /// The first position whose logits are still wanted. The cache may supply all before it.
     pub wanted_from: usize,
@@ -28,7 +34,7 @@ pub struct Sequence {
     /// A guess at what follows the tokens, for its next step to check.
     pub draft: Vec<u32>,
     pub is_running: bool,
-    /// Whether the disk has its next tokens, so that it should not compute them.
+    /// Whether the disk has its next tokens or its state, so that it should not compute them.
     pub is_restoring: bool,
     /// Set when it has ended. It then leaves the queue within the step.
     pub outcome: Option<Outcome>,
@@ -68,6 +74,8 @@ impl Sequence {
     pub fn reply(request: u64, rank: usize, job: Job, arrived: Instant) -> Self {
         Self {
             rank,
+            // The same prompt again must compute its last token, for the logits.
+            resume_points: [&job.resume_points[..], &[job.prompt.len() - 1]].concat(),
             wanted_from: if job.scores_prompt { 0 } else { job.prompt.len() - 1 },
             client: Some(job.client),
             drafters: job.drafters,
@@ -84,6 +92,9 @@ impl Sequence {
             wanted_from: tokens.len(),
             tokens,
             path,
+            state: None,
+            resume_points: Vec::new(),
+            fork: 0,
             client: None,
             drafters: Vec::new(),
             draft: Vec::new(),
@@ -107,7 +118,7 @@ impl Sequence {
 
     /// Whether one token is all that it needs for its next.
     pub fn is_decoding(&self) -> bool {
-        self.is_running && !self.is_prewarm() && self.pending() == 1
+        self.is_running && !self.is_prewarm() && !self.is_restoring && self.pending() == 1
     }
 
     pub fn is_prefilling(&self) -> bool {
@@ -122,6 +133,10 @@ impl Sequence {
     /// Whether its next token's KV may come from another sequence.
     pub fn can_reuse(&self) -> bool {
         self.path.len() < self.wanted_from
+    }
+
+    pub fn wants_snapshot(&self, len: usize) -> bool {
+        len == self.fork || self.resume_points.contains(&len)
     }
 
     pub fn has_generated(&self) -> bool {

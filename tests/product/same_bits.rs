@@ -10,8 +10,8 @@ use crate::files::{FLASH, checkpoint, text};
 use crate::server::Server;
 
 const COMPLETIONS: &str = "/v1/completions";
-/// Latent attention, grouped-query attention, and latent attention with an indexer.
-const MODELS: [&str; 3] = [FLASH, "GLM-4.7", "GLM-5.2"];
+/// Latent attention, grouped-query attention, latent attention with an indexer, and both kinds of hybrid.
+const MODELS: [&str; 5] = [FLASH, "GLM-4.7", "GLM-5.2", "Qwen3.5-35B-A3B", "GLM-5.3-Flash"];
 
 /// The promise is the CPU's.
 fn serve(model: &str, flags: &[&str]) -> Server {

@@ -1,8 +1,10 @@
 //! A model whose logits are a hash of every KV slot that it reads, and a client that writes them down.
 //!
 //! A slot that is stale, misplaced or another sequence's changes all later logits. [`Reference`] gives the
-//! right ones from the tokens alone, with no pages.
+//! right ones from the tokens alone, with no pages. Given slots for recurrent state, it keeps that hash in them too,
+//! and checks each one that it reads against the pages.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
@@ -11,7 +13,8 @@ use ruminate_kernels::PAGE_TOKENS;
 use ruminate_kernels::ops::Logits;
 
 use super::oracle::Oracle;
-use crate::cache::PageId;
+use crate::cache::{PageId, SlotId};
+use crate::engine::config::EngineConfig;
 use crate::engine::draft::Mtp;
 use crate::engine::forward::{Chunk, DraftChunk, Forward, Output};
 use crate::engine::job::{Client, Cost, Drafter, Job, Prewarm};
@@ -38,18 +41,29 @@ pub struct Probe {
     /// Makes the next pass give NaN, whatever its tokens.
     pub glitch: AtomicBool,
     pub imports: AtomicUsize,
-    /// Set if the draft layer was given a state or a page that is not its token's.
+    /// Set if the draft layer was given a state or a page that is not its token's, or a chunk a wrong slot.
     pub is_miswired: AtomicBool,
 }
 
 pub struct Fake {
     slots: Vec<u64>,
+    recurrent: Vec<u64>,
     probe: Arc<Probe>,
 }
 
 impl Fake {
-    pub fn new(pages: usize, probe: Arc<Probe>) -> Self {
-        Self { slots: vec![NAN_SLOT; pages * PAGE_TOKENS], probe }
+    pub fn new(config: EngineConfig, probe: Arc<Probe>) -> Self {
+        Self {
+            slots: vec![NAN_SLOT; config.pages * PAGE_TOKENS],
+            recurrent: vec![NAN_SLOT; config.state_slots],
+            probe,
+        }
+    }
+
+    /// Whether each slot that the pass writes is used by nothing else in it.
+    fn has_own_slots(chunks: &[Chunk]) -> bool {
+        let mut used: HashSet<SlotId> = chunks.iter().filter_map(|chunk| chunk.state.from).collect();
+        chunks.iter().flat_map(|chunk| &chunk.state.saves).all(|save| used.insert(save.slot))
     }
 
     fn run(&mut self, chunk: &Chunk, is_faulty: bool, output: &mut Output) {
@@ -59,6 +73,10 @@ impl Fake {
         for position in 0..end {
             let page = chunk.pages[position / PAGE_TOKENS];
             let slot = &mut self.slots[first_slot(page) + position % PAGE_TOKENS];
+            if position == chunk.start && !self.recurrent.is_empty() {
+                let given = chunk.state.from.map_or(0, |from| self.recurrent[from as usize]);
+                self.probe.is_miswired.fetch_or(given != state, Relaxed);
+            }
             if position >= chunk.start {
                 let token = chunk.tokens[position - chunk.start];
                 assert_ne!(token, BREAKER, "the fake was told to break");
@@ -66,6 +84,11 @@ impl Fake {
                 output.states.push(state_of(*slot));
             }
             state = mix(state, *slot);
+            if let Some(save) =
+                chunk.state.saves.iter().find(|save| chunk.start + save.tokens == position + 1)
+            {
+                self.recurrent[save.slot as usize] = state;
+            }
             is_nan |= *slot == NAN_SLOT;
             if position + chunk.outputs >= end {
                 // A row of logits is the hash, a byte in each.
@@ -90,6 +113,7 @@ impl Forward for Fake {
         self.probe.passes.lock().push(chunks.iter().map(|chunk| chunk.tokens.len()).collect());
         let fails = self.probe.failures.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok();
         let is_faulty = fails || self.probe.glitch.swap(false, Relaxed);
+        self.probe.is_miswired.fetch_or(!Self::has_own_slots(chunks), Relaxed);
         let mut output = Output::default();
         for chunk in chunks {
             self.run(chunk, is_faulty, &mut output);
@@ -125,12 +149,22 @@ impl Forward for Fake {
         bytemuck::cast_slice_mut(&mut self.slots[first_slot(page)..][..tokens]).copy_from_slice(bytes);
         Ok(())
     }
+
+    fn export_state(&self, slot: SlotId) -> Result<Vec<u8>> {
+        Ok(self.recurrent[slot as usize].to_le_bytes().to_vec())
+    }
+
+    fn import_state(&mut self, slot: SlotId, bytes: &[u8]) -> Result<()> {
+        self.recurrent[slot as usize] = u64::from_le_bytes(bytes.try_into().map_err(Error::compute)?);
+        Ok(())
+    }
 }
 
 /// One reply to ask for.
 #[derive(Clone, Default)]
 pub struct Ask {
     pub prompt: Vec<u32>,
+    pub resume_points: Vec<usize>,
     pub max_tokens: usize,
     pub scores_prompt: bool,
     /// Makes the choices of one prompt differ.
@@ -199,6 +233,7 @@ impl Ask {
             root: blake3::hash(b"root"),
             drafters: self.guesses.iter().map(|&guesses| self.drafter(guesses)).collect(),
             prompt: self.prompt,
+            resume_points: self.resume_points,
             scores_prompt: self.scores_prompt,
             client: Box::new(Scribe(transcript.clone())),
         };

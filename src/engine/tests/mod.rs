@@ -9,4 +9,5 @@ mod paying;
 mod restores;
 mod rig;
 mod simulation;
+mod snapshots;
 mod threads;

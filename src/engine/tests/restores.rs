@@ -46,7 +46,7 @@ fn all_sequences_share_one_budget_and_a_short_restore_does_not_wait() {
 fn a_long_history_is_saved_a_budget_at_a_time() {
     let folder = TempDir::new().unwrap();
     let disk = Arc::new(Disk::open(folder.path(), 1 << 30).unwrap());
-    let model = Fake::new(10, Arc::default());
+    let model = Fake::new(CONFIG, Arc::default());
     let mut tree = Tree::new(10);
     let mut path = Path::new(blake3::hash(b"root"));
     assert!(tree.reserve(&mut path, 10 * PAGE_TOKENS));

@@ -13,8 +13,14 @@ use crate::engine::metrics::Metrics;
 use crate::engine::pages::Pages;
 use crate::engine::scheduler::{Ended, Scheduler};
 
-pub const CONFIG: EngineConfig =
-    EngineConfig { pages: 512, prefill_chunk: 128, max_running: 8, max_queue: 512, draft_tokens: None };
+pub const CONFIG: EngineConfig = EngineConfig {
+    pages: 512,
+    state_slots: 0,
+    prefill_chunk: 128,
+    max_running: 8,
+    max_queue: 512,
+    draft_tokens: None,
+};
 
 /// Texts of different seeds differ from their first token on.
 pub fn text(seed: u32, len: usize) -> Vec<u32> {
@@ -37,7 +43,7 @@ impl Rig {
     pub fn with_disk(config: EngineConfig, disk: Option<Arc<Disk>>) -> Self {
         let probe = Arc::<Probe>::default();
         let metrics = Arc::<Metrics>::default();
-        let pages = Pages::new(Box::new(Fake::new(config.pages, probe.clone())), config.pages, disk.clone());
+        let pages = Pages::new(Box::new(Fake::new(config, probe.clone())), config, disk.clone());
         Self { scheduler: Scheduler::new(pages, config, metrics.clone()), probe, metrics, disk }
     }
 
@@ -55,7 +61,7 @@ impl Rig {
         let ended = self.scheduler.step();
         self.close(ended);
         self.scheduler.audit();
-        assert!(!self.probe.is_miswired.load(Relaxed), "the draft layer gets each token's own state");
+        assert!(!self.probe.is_miswired.load(Relaxed), "the model gets each token's own state");
         // So that the disk's thread adds nothing to chance.
         if self.scheduler.pages.has_unsaved() {
             self.scheduler.pages.save_all();

@@ -11,7 +11,7 @@ use super::fake::{Ask, Guesses, PAGE_BYTES, Transcript};
 use super::rig::Rig;
 use crate::Error;
 use crate::cache::Disk;
-use crate::engine::config::EngineConfig;
+use crate::engine::config::{EngineConfig, LEAST_STATE_SLOTS};
 
 const GUESSES: [Guesses; 4] = [Guesses::Right(1.0), Guesses::Right(0.0), Guesses::Right(0.6), Guesses::Layer];
 
@@ -56,10 +56,12 @@ fn fork(rng: &mut Rng, known: &[Vec<u32>], most: usize) -> Vec<u32> {
 fn random_request(rng: &mut Rng, known: &mut Vec<Vec<u32>>, capacity: usize) -> Vec<Ask> {
     let prompt = fork(rng, known, capacity - 1);
     let choices = if rng.u8(..4) == 0 { rng.usize(2..8) } else { 1 };
+    let resume_points: Vec<usize> = (0..rng.usize(..4)).map(|_| rng.usize(..=prompt.len())).collect();
     let mut asks = Vec::new();
     for _ in 0..choices {
         let ask = Ask {
             prompt: prompt.clone(),
+            resume_points: resume_points.clone(),
             max_tokens: rng.usize(1..100).min(capacity - prompt.len()),
             scores_prompt: rng.u8(..10) == 0,
             seed: rng.u64(..3),
@@ -88,10 +90,11 @@ fn check(reply: &Transcript, seed: u64) {
     }
 }
 
-fn simulate(seed: u64, seen: &mut Seen) {
+fn simulate(seed: u64, state_slots: usize, seen: &mut Seen) {
     let mut rng = Rng::with_seed(seed);
     let config = EngineConfig {
         pages: rng.usize(2..14),
+        state_slots,
         prefill_chunk: [3, 50, 64, 200][rng.usize(..4)],
         max_running: rng.usize(1..9),
         max_queue: usize::MAX,
@@ -130,13 +133,24 @@ fn simulate(seed: u64, seen: &mut Seen) {
     seen.add(&rig);
 }
 
-#[test]
-fn any_interleaving_gives_exactly_the_logits_of_a_run_alone() {
+fn simulate_all(state_slots: &[usize]) -> Seen {
     let mut seen = Seen::default();
-    for seed in 0..60 {
-        simulate(seed, &mut seen);
+    for (seed, &slots) in (0..60).zip(state_slots.iter().cycle()) {
+        simulate(seed, slots, &mut seen);
     }
     assert!(seen.finished.min(seen.cancelled).min(seen.preemptions) > 100, "{seen:?}");
     assert!(seen.cached_tokens.min(seen.disk_tokens).min(seen.prewarm_tokens) > 1000, "{seen:?}");
+    seen
+}
+
+#[test]
+fn any_interleaving_gives_exactly_the_logits_of_a_run_alone() {
+    let seen = simulate_all(&[0]);
     assert!((10_000..seen.draft_tokens / 2).contains(&seen.accepted_draft_tokens), "{seen:?}");
+}
+
+#[test]
+fn so_it_does_with_recurrent_state() {
+    let seen = simulate_all(&[LEAST_STATE_SLOTS, 6, 12, 40, 200]);
+    assert!((5_000..seen.draft_tokens * 2 / 3).contains(&seen.accepted_draft_tokens), "{seen:?}");
 }

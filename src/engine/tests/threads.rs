@@ -14,7 +14,7 @@ use crate::engine::job::{Client, Cost, Job, Prewarm};
 use crate::{Error, Result};
 
 fn start(config: EngineConfig) -> Engine {
-    Engine::start_with(move || Ok(Fake::new(config.pages, Arc::default())), None, config).unwrap()
+    Engine::start_with(move || Ok(Fake::new(config, Arc::default())), None, config).unwrap()
 }
 
 #[track_caller]
@@ -53,6 +53,7 @@ impl Blocker {
         let job = Job {
             root: blake3::hash(b""),
             prompt: vec![1],
+            resume_points: Vec::new(),
             scores_prompt: false,
             client,
             drafters: Vec::new(),
