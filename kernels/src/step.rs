@@ -80,6 +80,11 @@ impl Step {
         &self.outputs
     }
 
+    /// The start of a span that follows cached tokens, yet names no slot to take its recurrent state from.
+    pub fn start_without_state(&self) -> Option<usize> {
+        self.spans.iter().find(|span| span.start > 0 && span.state.from.is_none()).map(|span| span.start)
+    }
+
     pub(crate) fn spans(&self) -> &[Span] {
         &self.spans
     }
