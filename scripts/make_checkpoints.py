@@ -21,7 +21,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 NAMES = "GLM-4.7-Flash GLM-4.5-Air GLM-4.7 GLM-4.7-FP8 GLM-5.2 GLM-5-FP8 Qwen3-0.6B Qwen3-30B-A3B MiniMax-M2".split()
 NAMES += "GLM-4-9B-0414 SmolLM2 SmolLM3-3B GLM-4.7-Flash-yarn Qwen3-0.6B-yarn".split()
@@ -174,7 +174,8 @@ def answers(config: dict, values: Weights, folder: Path, rng: random.Random) -> 
     """None if a near-tie (of experts, attended tokens or the next token) lets rounding change them."""
     (folder / "config.json").write_text(json.dumps(config))
     save_file({name: tensor.float() for name, tensor in values.items()}, folder / "model.safetensors")
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loader = AutoModelForImageTextToText if "vision_config" in config else AutoModelForCausalLM
+    model, report = loader.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
     assert not report["missing_keys"], report
@@ -187,7 +188,7 @@ def answers(config: dict, values: Weights, folder: Path, rng: random.Random) -> 
     best = logprobs[PROMPT_LENGTH - 1 :].topk(2).values
     for norm in model.modules():
         if hasattr(norm, "variance_epsilon"):
-            norm.variance_epsilon = config["rms_norm_eps"]
+            norm.variance_epsilon = config.get("text_config", config)["rms_norm_eps"]
     for _ in range(4):
         for parameter in model.parameters():
             parameter *= 1 + 2e-6 * torch.randn_like(parameter)
@@ -195,6 +196,15 @@ def answers(config: dict, values: Weights, folder: Path, rng: random.Random) -> 
         if (shaken - logprobs).abs().max() > 1e-3 or (best[:, 0] - best[:, 1]).min() < 5e-3:
             return None
     return {"prompt": prompt, "greedy": ids[PROMPT_LENGTH:], "token_logprobs": [None, *scores]}
+
+
+def write(folder: Path, config: dict, weights: Weights, expected: dict, tokenizer: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+    for file in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(tokenizer / file, folder)
 
 
 def main() -> None:
@@ -219,13 +229,7 @@ def main() -> None:
                 if config != plain:
                     stored, values = to_fp8(values, "weight_block_size" in config["quantization_config"])
                 expected = answers(plain, values, Path(scratch), rng)
-        folder = args.out / name
-        folder.mkdir(parents=True, exist_ok=True)
-        save_file(stored, folder / "model.safetensors", {"format": "pt"})
-        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-        (folder / "expected.json").write_text(json.dumps(expected) + "\n")
-        for file in ("tokenizer.json", "tokenizer_config.json"):
-            shutil.copy(args.tokenizer / file, folder)
+        write(args.out / name, config, stored, expected, args.tokenizer)
 
 
 if __name__ == "__main__":
