@@ -24,7 +24,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     // Zeros stand in for a history, which would take days to compute here.
     let pages: Vec<u32> = (0..=(DEEP / PAGE_TOKENS) as u32).collect();
-    let mut cache = model.new_cache(pages.len())?;
+    let mut cache = model.new_cache(pages.len(), 0)?;
     for &page in &pages {
         cache.import(page, PAGE_TOKENS, &vec![0; model.page_bytes()])?;
     }

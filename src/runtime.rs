@@ -62,7 +62,7 @@ impl Runtime {
 
         let page_bytes = weights.page_bytes();
         let (context_length, cache_pages) = sizing::choose(options, checkpoint.max_positions(), &weights)?;
-        let devices: Vec<_> = weights.devices().iter().map(|(device, _)| device.to_string()).collect();
+        let devices: Vec<_> = weights.devices().iter().map(|device| device.backend.to_string()).collect();
         let device = devices.join(",");
         let mode = options.mode.unwrap_or(template.format.mode);
         let info = Info {

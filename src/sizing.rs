@@ -1,8 +1,8 @@
 //! Decides the context length and the size of the KV cache.
 
 use ruminate_kernels::PAGE_TOKENS;
-use ruminate_models::Model;
 use ruminate_models::plan::{WORKING_BYTES, default_cache_tokens};
+use ruminate_models::{DeviceShare, Model};
 
 use crate::{Error, Options, Result};
 
@@ -38,7 +38,7 @@ pub fn check(options: &Options, positions: usize) -> Result<()> {
 pub fn choose(options: &Options, positions: usize, model: &Model) -> Result<(usize, usize)> {
     // Every device holds its share of every page, so the tightest decides.
     let mut choice = (usize::MAX, usize::MAX);
-    for (device, page_bytes) in model.devices() {
+    for DeviceShare { backend: device, page_bytes, .. } in model.devices() {
         let available = device.available_memory().map_err(Error::load)?;
         let memory = Memory { available, page_bytes, is_dedicated: device.has_dedicated_memory() };
         choice = choice.min(choose_within(options, positions, &memory)?);

@@ -1,11 +1,15 @@
 //! A model's sizes and settings, under the names that `config.json` uses. GGUF metadata is
 //! translated into the same.
 
+mod hybrid;
+
+use ruminate_kernels::StateShape;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
 /// Larger than any real size, and small enough that products of sizes cannot overflow.
 const MAX_SIZE: usize = 1 << 20;
+const MAX_STREAMS: usize = 4;
 
 /// A size that the file does not give is zero.
 #[derive(Debug, Default, Deserialize)]
@@ -22,6 +26,23 @@ pub struct Config {
     pub rms_norm_eps: Option<f32>,
     pub tie_word_embeddings: bool,
     pub use_qk_norm: bool,
+    pub swiglu_limit: Option<f32>,
+
+    layer_types: Option<Vec<String>>,
+    full_attention_interval: Option<usize>,
+    /// What those two come to. It is empty unless the model is a hybrid.
+    #[serde(skip)]
+    recurrent_layers: Vec<bool>,
+    pub linear_num_key_heads: usize,
+    pub linear_num_value_heads: usize,
+    pub linear_key_head_dim: usize,
+    pub linear_value_head_dim: usize,
+    pub linear_conv_kernel_dim: usize,
+    pub linear_lower_bound: Option<f32>,
+
+    pub hc_mult: usize,
+    pub hc_sinkhorn_iters: usize,
+    pub hc_eps: Option<f32>,
 
     pub rotary_dim: usize,
     pub rope_interleave: Option<bool>,
@@ -38,6 +59,7 @@ pub struct Config {
     pub index_n_heads: usize,
     pub index_head_dim: usize,
     pub index_topk: usize,
+    pub index_kpool: usize,
     pub indexer_types: Option<Vec<String>>,
     pub index_topk_pattern: Option<String>,
     pub index_topk_freq: Option<usize>,
@@ -47,6 +69,7 @@ pub struct Config {
     pub n_shared_experts: usize,
     pub num_experts_per_tok: usize,
     pub moe_intermediate_size: usize,
+    pub shared_expert_intermediate_size: usize,
     pub first_k_dense_replace: Option<usize>,
     pub mlp_layer_types: Option<Vec<String>>,
     pub mlp_only_layers: Vec<usize>,
@@ -74,7 +97,7 @@ pub struct RopeParameters {
 
 impl Config {
     /// The error names a setting that is malformed, or that would be ignored if we went on.
-    pub fn parse(mut json: Map<String, Value>) -> Result<Self, String> {
+    pub fn parse(mut json: Map<String, Value>, is_hybrid: bool) -> Result<Self, String> {
         json.retain(|_, value| !value.is_null());
         // Some tools write every number with a decimal point.
         for value in json.values_mut().filter(|value| value.is_f64()) {
@@ -84,6 +107,11 @@ impl Config {
             }
         }
         gather_rope_parameters(&mut json);
+        if is_hybrid {
+            hybrid::gather(&mut json);
+        } else {
+            hybrid::refuse_in_others(&mut json)?;
+        }
         for alias in ["num_experts", "num_local_experts"] {
             if let Some(count) = json.remove(alias) {
                 json.insert("n_routed_experts".into(), count);
@@ -93,7 +121,14 @@ impl Config {
         refuse_unsupported(&json)?;
         let mut config =
             Self::deserialize(&json).map_err(|error| format!("a setting is malformed: {error}"))?;
-        config.check_sizes()?;
+        config.check_sizes(is_hybrid)?;
+        if is_hybrid {
+            config.recurrent_layers = hybrid::recurrent_layers(
+                config.layer_types.as_deref(),
+                config.full_attention_interval,
+                config.num_hidden_layers,
+            )?;
+        }
         if config.num_key_value_heads == 0 {
             config.num_key_value_heads = config.num_attention_heads;
         }
@@ -118,7 +153,28 @@ impl Config {
         self.rms_norm_eps.unwrap_or(1e-5)
     }
 
-    fn check_sizes(&self) -> Result<(), String> {
+    /// A draft layer never is.
+    pub fn is_recurrent(&self, layer: usize) -> bool {
+        self.recurrent_layers.get(layer) == Some(&true)
+    }
+
+    /// Of each recurrent layer.
+    pub fn state_shape(&self) -> StateShape {
+        StateShape {
+            key_heads: self.linear_num_key_heads,
+            value_heads: self.linear_num_value_heads,
+            key_width: self.linear_key_head_dim,
+            value_width: self.linear_value_head_dim,
+            taps: self.linear_conv_kernel_dim,
+        }
+    }
+
+    /// Whether an indexer picks pools of tokens.
+    pub fn pools_keys(&self) -> bool {
+        self.index_kpool > 1
+    }
+
+    fn check_sizes(&self, is_hybrid: bool) -> Result<(), String> {
         macro_rules! within {
             ($least:literal: $($name:ident)*) => {$(
                 if !($least..=MAX_SIZE).contains(&self.$name) {
@@ -129,7 +185,22 @@ impl Config {
         within!(1: vocab_size hidden_size num_hidden_layers num_attention_heads);
         within!(0: intermediate_size num_key_value_heads head_dim rotary_dim q_lora_rank kv_lora_rank);
         within!(0: qk_nope_head_dim qk_rope_head_dim v_head_dim index_n_heads index_head_dim index_topk);
-        within!(0: n_routed_experts n_shared_experts moe_intermediate_size);
+        within!(0: n_routed_experts n_shared_experts moe_intermediate_size shared_expert_intermediate_size);
+        within!(0: index_kpool hc_sinkhorn_iters);
+        if self.hc_mult > MAX_STREAMS {
+            return Err(format!(
+                "`hc_mult` is {}, but at most {MAX_STREAMS} streams are supported",
+                self.hc_mult
+            ));
+        }
+        if is_hybrid {
+            within!(1: linear_num_key_heads linear_num_value_heads linear_key_head_dim linear_value_head_dim);
+            within!(1: linear_conv_kernel_dim);
+            self.state_shape().check().map_err(|error| format!("{error}; check the `linear_` settings"))?;
+        }
+        if let Some(limit) = self.swiglu_limit.filter(|&limit| limit <= 0.0) {
+            return Err(format!("`swiglu_limit` is {limit}, but must be above zero"));
+        }
         if self.n_routed_experts > 0 && !(1..=self.n_routed_experts).contains(&self.num_experts_per_tok) {
             return Err(format!(
                 "{} of {} experts cannot be chosen; check `num_experts_per_tok`",
@@ -180,6 +251,13 @@ fn refuse_unsupported(json: &Value) -> Result<(), String> {
         "mlp_bias": [false],
         "use_sliding_window": [false],
         "indexer_rope_interleave": [true],
+        "attn_output_gate": [true],
+        "output_gate_type": ["silu", "swish"],
+        "mtp_use_dedicated_embeddings": [false],
+        "mhc": [true],
+        "mla_use_nope": [true],
+        "index_kpool_compress": [true],
+        "index_kpool_always_select_tail": [true],
         "qk_norm_type": ["per_layer"],
         "shared_intermediate_size": [0],
         "scoring_func": ["sigmoid", "softmax"],

@@ -1,9 +1,9 @@
-//! The pages of every layer. The engine decides what each page holds.
+//! The pages of every attending layer, and the state slots of every recurrent one. The engine decides what each holds.
 
 use std::borrow::Cow;
 use std::ops::{Index, IndexMut};
 
-use ruminate_kernels::{Backend, KvRows, PAGE_TOKENS, RowShape};
+use ruminate_kernels::{Backend, KvRows, PAGE_TOKENS, RowShape, StateShape, States};
 
 use crate::error::Result;
 
@@ -11,7 +11,11 @@ use crate::error::Result;
 #[derive(Clone, Copy)]
 pub struct RowsId(usize);
 
-/// What the layers store for each token.
+/// Names the recurrent state that a layer has declared.
+#[derive(Clone, Copy)]
+pub struct StateId(usize);
+
+/// What the layers store for each token, and for each sequence.
 #[derive(Clone, Default)]
 pub struct KvLayout {
     shapes: Vec<RowShape>,
@@ -19,6 +23,9 @@ pub struct KvLayout {
     homes: Vec<Backend>,
     /// Where the draft layer's rows begin. They come last.
     draft_from: Option<usize>,
+    states: Vec<StateShape>,
+    /// The devices of the leading states.
+    state_homes: Vec<Backend>,
 }
 
 impl KvLayout {
@@ -27,9 +34,15 @@ impl KvLayout {
         RowsId(self.shapes.len() - 1)
     }
 
-    /// Puts the rows that were declared since the last call on this device.
+    pub fn declare_state(&mut self, shape: StateShape) -> StateId {
+        self.states.push(shape);
+        StateId(self.states.len() - 1)
+    }
+
+    /// Puts the rows and states that were declared since the last call on this device.
     pub fn settle_on(&mut self, backend: &Backend) {
         self.homes.resize(self.shapes.len(), backend.clone());
+        self.state_homes.resize(self.states.len(), backend.clone());
     }
 
     /// The rows that are declared from now on are the draft layer's.
@@ -41,15 +54,23 @@ impl KvLayout {
         self.shapes.iter().map(|shape| shape.page_bytes(backend)).sum()
     }
 
-    /// Rows that were not settled go on `backend`.
-    pub fn allocate(&self, backend: &Backend, pages: usize) -> Result<KvCache> {
+    pub fn state_bytes(&self) -> usize {
+        self.states.iter().map(|shape| shape.slot_bytes()).sum()
+    }
+
+    /// What was not settled goes on `backend`.
+    pub fn allocate(&self, backend: &Backend, pages: usize, state_slots: usize) -> Result<KvCache> {
         let homes = self.homes.iter().chain(std::iter::repeat(backend));
         let rows = self.shapes.iter().zip(homes).map(|(&shape, home)| KvRows::new(home, shape, pages));
+        let homes = self.state_homes.iter().chain(std::iter::repeat(backend));
+        let states =
+            self.states.iter().zip(homes).map(|(&shape, home)| States::new(home, shape, state_slots));
         let (own, draft) = self.shapes.split_at(self.draft_from.unwrap_or(self.shapes.len()));
         let bytes =
             |shapes: &[RowShape]| shapes.iter().map(|shape| shape.page_bytes(backend) / PAGE_TOKENS).sum();
         Ok(KvCache {
             rows: rows.collect::<Result<_, _>>()?,
+            states: states.collect::<Result<_, _>>()?,
             own_bytes: bytes(own),
             draft_bytes: bytes(draft),
         })
@@ -58,6 +79,7 @@ impl KvLayout {
 
 pub struct KvCache {
     rows: Vec<KvRows>,
+    states: Vec<States>,
     /// What a token takes in the model's own layers, and in the draft layer.
     own_bytes: usize,
     draft_bytes: usize,
@@ -86,6 +108,34 @@ impl KvCache {
             bytes.to_mut().resize(all, 0);
         }
         Ok(KvRows::import(&mut self.rows, page, tokens, &bytes)?)
+    }
+
+    /// The stored form of one slot of recurrent state, over all layers.
+    pub fn export_state(&self, slot: u32) -> Result<Vec<u8>> {
+        Ok(States::export(&self.states, slot)?)
+    }
+
+    /// The reverse of [`Self::export_state`]. Any other length is an error.
+    pub fn import_state(&mut self, slot: u32, bytes: &[u8]) -> Result<()> {
+        Ok(States::import(&mut self.states, slot, bytes)?)
+    }
+
+    pub(crate) fn both(&mut self, first: RowsId, second: RowsId) -> [&mut KvRows; 2] {
+        self.rows.get_disjoint_mut([first.0, second.0]).expect("rows are declared once")
+    }
+}
+
+impl Index<StateId> for KvCache {
+    type Output = States;
+
+    fn index(&self, id: StateId) -> &States {
+        &self.states[id.0]
+    }
+}
+
+impl IndexMut<StateId> for KvCache {
+    fn index_mut(&mut self, id: StateId) -> &mut States {
+        &mut self.states[id.0]
     }
 }
 

@@ -24,7 +24,7 @@ pub use checkpoint::{Checkpoint, DraftLayerUse, GenerationConfig, Outline, gguf_
 pub use error::{Error, Result};
 pub use kv_cache::KvCache;
 pub use load_options::{LoadOptions, Quantize, machine};
-pub use model::{DraftChunk, Model};
+pub use model::{DeviceShare, DraftChunk, Model};
 pub use random_flash::write_random_flash;
 pub use sources::{downloaded, pull, remove_downloaded};
 pub use tokenizer::{AddedToken, Tokenizer};

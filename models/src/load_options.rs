@@ -2,9 +2,9 @@
 
 use std::str::FromStr;
 
-use ruminate_kernels::{Backend, Format, PAGE_TOKENS, RowShape, available_host_memory};
+use ruminate_kernels::{Backend, Format, PAGE_TOKENS, StateShape, available_host_memory};
 
-use crate::checkpoint::{Checkpoint, Outline, Role};
+use crate::checkpoint::{Checkpoint, Kept, Outline, Role};
 use crate::error::{Error, Result};
 use crate::plan::{self, Advice, Card, LayerSizes, Machine, Plan, Request, Sizes};
 
@@ -94,12 +94,16 @@ impl LoadOptions {
 
     /// What the model takes once it is loaded on a device like `backend`.
     pub fn sizes(&self, outline: &Outline, backend: &Backend) -> Sizes {
-        let layer = |rows: Vec<RowShape>| {
-            let page: usize = rows.iter().map(|shape| shape.page_bytes(backend)).sum();
-            LayerSizes { token: page.div_ceil(PAGE_TOKENS) as u64, ..LayerSizes::default() }
+        let layer = |kept: Kept| {
+            let page: usize = kept.rows.iter().map(|shape| shape.page_bytes(backend)).sum();
+            LayerSizes {
+                token: page.div_ceil(PAGE_TOKENS) as u64,
+                state: kept.state.map_or(0, StateShape::slot_bytes) as u64,
+                ..LayerSizes::default()
+            }
         };
         let mut sizes = Sizes {
-            layers: outline.cache_rows().into_iter().map(layer).collect(),
+            layers: outline.kept().into_iter().map(layer).collect(),
             head: 0,
             positions: outline.max_positions() as u64,
             is_converted: false,

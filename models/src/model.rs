@@ -11,12 +11,22 @@ pub use draft::DraftChunk;
 
 use crate::arch;
 use crate::checkpoint::{Checkpoint, DraftLayerUse};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::kv_cache::{KvCache, KvLayout};
 use crate::layers::{DraftLayer, Residual};
 use crate::load_options::LoadOptions;
 use crate::stage::Stage;
 use crate::weights::{Loader, Weights};
+
+/// A device in use, with its part of the cache.
+#[derive(Clone, Copy)]
+pub struct DeviceShare<'a> {
+    pub backend: &'a Backend,
+    /// Of a page. It is zero on a device that has only recurrent layers.
+    pub page_bytes: usize,
+    /// Of a slot of recurrent state.
+    pub state_bytes: usize,
+}
 
 pub struct Model {
     embed_tokens: Embedding,
@@ -89,13 +99,22 @@ impl Model {
         self.layout.page_bytes(&self.backend)
     }
 
-    /// Each device in use, with its share of a page.
-    pub fn devices(&self) -> Vec<(&Backend, usize)> {
-        self.stages.iter().map(|stage| (&stage.backend, stage.page_bytes)).collect()
+    /// One slot of recurrent state, over all layers. It is zero unless the model is a hybrid.
+    pub fn state_bytes(&self) -> usize {
+        self.layout.state_bytes()
     }
 
-    pub fn new_cache(&self, pages: usize) -> Result<KvCache> {
-        self.layout.allocate(&self.backend, pages)
+    pub fn devices(&self) -> Vec<DeviceShare<'_>> {
+        let shares = self.stages.iter().map(|stage| DeviceShare {
+            backend: &stage.backend,
+            page_bytes: stage.page_bytes,
+            state_bytes: stage.state_bytes,
+        });
+        shares.collect()
+    }
+
+    pub fn new_cache(&self, pages: usize, state_slots: usize) -> Result<KvCache> {
+        self.layout.allocate(&self.backend, pages, state_slots)
     }
 
     /// Writes the step's tokens into `cache`, and gives the logits of its outputs, row after row.
@@ -116,12 +135,26 @@ impl Model {
         temperatures: &[f32],
         cache: &mut KvCache,
     ) -> Result<(Vec<Logits>, Vec<f32>)> {
+        if self.state_bytes() > 0
+            && let Some(start) = step.start_without_state()
+        {
+            return Err(Error::Compute(format!(
+                "a sequence resumes at token {start} without its recurrent state; give it the slot that was saved \
+                 there, or start it at token 0"
+            )));
+        }
         let prepare = |stage: &Stage| PreparedStep::with_temperatures(&stage.backend, step, temperatures);
         let prepared = self.stages.iter().map(prepare).collect::<Result<Vec<_>, _>>()?;
         let mut residual = Residual::new(self.embed_tokens.forward(step.tokens())?);
+        if let Some(streams) = &self.stages[0].streams {
+            residual.spread(streams)?;
+        }
         let mut selection = None;
         for (stage, step) in self.stages.iter().zip(&prepared) {
             selection = stage.forward(step, cache, &mut residual, selection)?;
+        }
+        if let Some(streams) = &self.stages[self.stages.len() - 1].streams {
+            residual.merge(streams)?;
         }
         let states = if self.has_draft_layer() { residual.normed(&self.norm)?.to_vec()? } else { Vec::new() };
         if step.outputs().is_empty() {

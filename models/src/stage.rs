@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use ruminate_kernels::ops::{Rope, Selection};
+use ruminate_kernels::ops::{Rope, Selection, Streams};
 use ruminate_kernels::{Backend, PreparedStep, Step};
 
 use crate::arch;
@@ -19,7 +19,11 @@ pub struct Stage {
     pub backend: Backend,
     /// Its share of a page.
     pub page_bytes: usize,
-    rope: Rope,
+    /// Its share of a slot of recurrent state.
+    pub state_bytes: usize,
+    /// In a model with several residual streams. The first stage makes them, and the last merges them.
+    pub streams: Option<Streams>,
+    rope: Option<Rope>,
     layers: Vec<Block>,
 }
 
@@ -32,9 +36,11 @@ impl Stage {
         layout: &mut KvLayout,
     ) -> Result<Self> {
         let architecture = arch::of(checkpoint);
-        let rotary = (architecture.rotary)(checkpoint);
-        let rope =
-            rotary.build(&checkpoint.config, backend).map_err(|cause| Error::at(&checkpoint.place, cause))?;
+        let config = &checkpoint.config;
+        let rope = architecture.rotary.map(|rotary| rotary(checkpoint).build(config, backend)).transpose();
+        let rope = rope.map_err(|cause| Error::at(&checkpoint.place, cause))?;
+        let streams = (config.hc_mult > 0).then(|| Streams::new(backend, config.hc_mult)).transpose()?;
+        let earlier_state_bytes = layout.state_bytes();
         let earlier_bytes = layout.page_bytes(backend);
         let layers =
             layers.map(|layer| (architecture.block)(&root.layer(layer), layout)).collect::<Result<_>>()?;
@@ -43,6 +49,8 @@ impl Stage {
         Ok(Self {
             backend: backend.clone(),
             page_bytes: layout.page_bytes(backend) - earlier_bytes,
+            state_bytes: layout.state_bytes() - earlier_state_bytes,
+            streams,
             rope,
             layers,
         })
@@ -56,7 +64,8 @@ impl Stage {
         layers: impl FnOnce(&mut Pass) -> candle_core::Result<T>,
     ) -> Result<T> {
         let step = &PreparedStep::new(&self.backend, step)?;
-        Ok(layers(&mut Pass { step, angles: self.rope.angles(step), cache, selection: None })?)
+        let angles = self.rope.as_ref().map(|rope| rope.angles(step));
+        Ok(layers(&mut Pass { step, angles, cache, selection: None })?)
     }
 
     /// Takes the tokens that the last indexer of the stages before chose, and gives those for the stages after.
@@ -68,7 +77,8 @@ impl Stage {
         selection: Option<Selection>,
     ) -> Result<Option<Selection>> {
         let selection = selection.map(|selection| selection.moved_to(step)).transpose()?;
-        let mut pass = Pass { step, angles: self.rope.angles(step), cache, selection };
+        let angles = self.rope.as_ref().map(|rope| rope.angles(step));
+        let mut pass = Pass { step, angles, cache, selection };
         for layer in &self.layers {
             layer.forward(residual, &mut pass)?;
         }

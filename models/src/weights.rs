@@ -8,7 +8,7 @@ use std::ops::Range;
 use ruminate_kernels::ops::{Experts, GatedMlp, Linear, RmsNorm};
 use ruminate_kernels::{Backend, Matrix};
 
-use crate::checkpoint::{Checkpoint, gguf_tensor_name};
+use crate::checkpoint::Checkpoint;
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::load_options::{LoadOptions, machine};
@@ -118,25 +118,26 @@ impl<'a> Weights<'a> {
     }
 
     fn full_name(&self, name: &str) -> String {
-        if self.is_gguf() {
-            return gguf_tensor_name(self.loader.checkpoint.names, self.layer, name);
-        }
-        match self.layer {
-            Some(layer) => format!("model.layers.{layer}.{name}"),
-            None => name.to_owned(),
-        }
+        self.loader.checkpoint.tensor_name(self.layer, name)
     }
 
     pub fn has(&self, name: &str) -> bool {
         self.loader.checkpoint.tensors.contains(&self.full_name(name))
     }
 
-    fn tensor(&self, name: &str, dims: &[usize]) -> Result<Matrix> {
+    /// By its whole name, in the checkpoint's own format.
+    pub fn tensor(&self, name: &str, dims: &[usize]) -> Result<Matrix> {
         self.loader.checkpoint.tensors.matrix(&self.full_name(name), dims)
     }
 
     pub fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>> {
         Ok(self.tensor(name, &[len])?.values()?)
+    }
+
+    /// `exp(A_log)`. GGUF stores that, negated.
+    pub fn decay_rates(&self, name: &str, len: usize) -> Result<Vec<f32>> {
+        let rate = |stored: f32| if self.is_gguf() { -stored } else { stored.exp() };
+        Ok(self.vector(name, len)?.into_iter().map(rate).collect())
     }
 
     /// A module's weight, in the checkpoint's own format.
@@ -163,7 +164,13 @@ impl<'a> Weights<'a> {
     }
 
     pub fn norm_with_eps(&self, module: &str, len: usize, eps: f32) -> Result<RmsNorm> {
-        Ok(RmsNorm::new(self.backend(), self.vector(&format!("{module}.weight"), len)?, eps)?)
+        let mut weight = self.vector(&format!("{module}.weight"), len)?;
+        if self.loader.checkpoint.names.norms_less_one && !self.is_gguf() {
+            for value in &mut weight {
+                *value += 1.0;
+            }
+        }
+        Ok(RmsNorm::new(self.backend(), weight, eps)?)
     }
 
     /// With its bias, if the checkpoint has one.
@@ -201,6 +208,18 @@ impl<'a> Weights<'a> {
         ])
     }
 
+    /// Two projections of a layer's input, each with its rows. They may be the one module `joined`, in that order.
+    pub fn joined_or_apart(&self, joined: &str, parts: [(&str, usize); 2]) -> Result<[Linear; 2]> {
+        let width = self.config().hidden_size;
+        let [(first, first_rows), (second, second_rows)] = parts;
+        if !self.has(&format!("{joined}.weight")) {
+            return Ok([self.linear(first, first_rows, width)?, self.linear(second, second_rows, width)?]);
+        }
+        let rows = first_rows + second_rows;
+        let part = |range| self.linear_part(joined, rows, width, range);
+        Ok([part(0..first_rows)?, part(first_rows..rows)?])
+    }
+
     pub fn head(&self, module: &str) -> Result<Linear> {
         let weight = self.stored(module, self.config().vocab_size, self.config().hidden_size)?;
         Ok(Linear::new(self.backend(), self.quantized(weight, true)?)?)
@@ -223,7 +242,8 @@ impl<'a> Weights<'a> {
         } else {
             (part("gate_proj", hidden, width)?, part("up_proj", hidden, width)?)
         };
-        Ok(GatedMlp::new(self.backend(), [gate, up, part("down_proj", width, hidden)?])?)
+        let mlp = GatedMlp::new(self.backend(), [gate, up, part("down_proj", width, hidden)?])?;
+        Ok(mlp.with_limit(self.config().swiglu_limit))
     }
 
     /// A checkpoint has a tensor for each expert, or stacks them, gate and up perhaps together.
@@ -254,10 +274,11 @@ impl<'a> Weights<'a> {
             (part(0, hidden, width)?, part(1, hidden, width)?)
         };
         let stacks = [gate, up, part(2, width, hidden)?];
-        Ok(match self.loader.place(self.layer).experts {
+        let experts = match self.loader.place(self.layer).experts {
             Some(_) => Experts::new(self.backend(), stacks)?,
             None if self.loader.plan.mapped == Mapped::Nothing => Experts::offloaded(self.backend(), stacks)?,
             None => Experts::offloaded(&self.backend().without_repacking(), stacks)?,
-        })
+        };
+        Ok(experts.with_limit(self.config().swiglu_limit))
     }
 }

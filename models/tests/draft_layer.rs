@@ -9,8 +9,16 @@ use serde_json::Value;
 const PAGES: [u32; 4] = [2, 0, 3, 1];
 const TOLERANCE: f64 = 2e-3;
 
-fn folder() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/checkpoints/demo-mtp")
+fn folder(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/checkpoints").join(name)
+}
+
+/// A checkpoint's answers, and the tokens that they are for.
+fn expected(name: &str) -> (Value, Vec<u32>) {
+    let expected: Value =
+        serde_json::from_slice(&std::fs::read(folder(name).join("expected.json")).unwrap()).unwrap();
+    let tokens = [list(&expected["prompt"]), list(&expected["greedy"])].concat();
+    (expected, tokens)
 }
 
 fn list<T: serde::de::DeserializeOwned>(value: &Value) -> Vec<T> {
@@ -32,14 +40,14 @@ struct Run {
 }
 
 impl Run {
-    fn new(file: &str, tokens: Vec<u32>) -> Self {
+    fn new(name: &str, file: &str, tokens: Vec<u32>) -> Self {
         let mut options = BackendOptions::default();
         options.exact = true;
-        let mut checkpoint = Checkpoint::open(folder().join(file).to_str().unwrap()).unwrap();
+        let mut checkpoint = Checkpoint::open(folder(name).join(file).to_str().unwrap()).unwrap();
         checkpoint.use_draft_layer(DraftLayerUse::Required).unwrap();
         let model =
             Model::load(&checkpoint, &Backend::new(&options).unwrap(), LoadOptions::default()).unwrap();
-        let mut cache = model.new_cache(PAGES.len()).unwrap();
+        let mut cache = model.new_cache(PAGES.len(), 0).unwrap();
         let mut step = Step::default();
         step.push(&tokens, 0, &PAGES, 0);
         let states = model.run(&step, &[], &mut cache).unwrap().1;
@@ -68,20 +76,30 @@ impl Run {
 }
 
 #[test]
-fn log_probabilities_and_chains_match_from_both_formats() {
-    let expected: Value =
-        serde_json::from_slice(&std::fs::read(folder().join("expected.json")).unwrap()).unwrap();
-    let tokens: Vec<u32> = [list(&expected["prompt"]), list(&expected["greedy"])].concat();
-    for file in ["", "model.gguf"] {
-        let mut run = Run::new(file, tokens.clone());
-        for (known, &token) in tokens.iter().enumerate().skip(2) {
-            let ours = logprob(&run.chain(known, 1).1[0], token);
-            let error = (ours - expected["draft_logprobs"][known].as_f64().unwrap()).abs();
-            assert!(error < TOLERANCE, "{file}: token {known} is off by {error}");
+fn log_probabilities_match_from_both_formats() {
+    for name in ["demo-mtp", "Qwen3.5-27B", "Qwen3.5-35B-A3B", "GLM-5.3-Flash"] {
+        let (expected, tokens) = expected(name);
+        for file in ["", "model.gguf"] {
+            let mut run = Run::new(name, file, tokens.clone());
+            let mut worst: f64 = 0.0;
+            for (known, &token) in tokens.iter().enumerate().skip(2) {
+                // The rest of a chain leaves rows behind, which may complete an indexer's pool.
+                let ours = logprob(&run.chain(known, 3).1[0], token);
+                let error = (ours - expected["draft_logprobs"][known].as_f64().unwrap()).abs();
+                assert!(error < TOLERANCE, "{name}/{file}: token {known} is off by {error}");
+                worst = worst.max(error);
+            }
+            println!("{name}/{file}: the drafts are off by at most {worst:.1e}");
         }
+    }
+}
 
+#[test]
+fn chains_match_from_both_formats() {
+    let (expected, tokens) = expected("demo-mtp");
+    for file in ["", "model.gguf"] {
         // Each chain leaves rows behind, which the next must replace.
-        let mut run = Run::new(file, tokens.clone());
+        let mut run = Run::new("demo-mtp", file, tokens.clone());
         for chain in expected["chains"].as_array().unwrap() {
             let known = chain["known"].as_u64().unwrap() as usize;
             let (drafted, rows) = run.chain(known, 3);

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use fastrand::Rng;
-use ruminate_kernels::{Backend, BackendOptions, DeviceChoice, Op, PAGE_TOKENS, Step};
+use ruminate_kernels::{Backend, BackendOptions, DeviceChoice, Op, PAGE_TOKENS, StateSave, StateSlots, Step};
 use ruminate_models::{Checkpoint, KvCache, LoadOptions, Model, Quantize};
 
 fn checkpoints() -> PathBuf {
@@ -31,6 +31,8 @@ fn quantized(quantize: Quantize) -> LoadOptions {
 struct Sequence {
     tokens: Vec<u32>,
     pages: Vec<u32>,
+    /// The first has its recurrent state, and the second takes the next.
+    slots: [u32; 2],
     /// A row for each token that has been run.
     logits: Vec<Vec<f32>>,
 }
@@ -51,12 +53,17 @@ impl<'a> Batch<'a> {
         let mut sequences = Vec::new();
         for tokens in prompts {
             let pages = free.split_off(free.len() - tokens.len().div_ceil(PAGE_TOKENS));
-            sequences.push(Sequence { tokens: tokens.clone(), pages, logits: Vec::new() });
+            let first_slot = 2 * sequences.len() as u32;
+            let slots = [first_slot, first_slot + 1];
+            sequences.push(Sequence { tokens: tokens.clone(), pages, slots, logits: Vec::new() });
         }
         // A slot that has not been written may hold anything, so every one starts as NaNs.
-        let mut cache = model.new_cache(count + 1).unwrap();
+        let mut cache = model.new_cache(count + 1, 2 * prompts.len()).unwrap();
         for page in 0..=count as u32 {
             cache.import(page, PAGE_TOKENS, &vec![0xff; model.page_bytes()]).unwrap();
+        }
+        for slot in sequences.iter().flat_map(|sequence| sequence.slots) {
+            cache.import_state(slot, &vec![0xff; model.state_bytes()]).unwrap();
         }
         Self { model, cache, sequences, spare_page: free[0] }
     }
@@ -69,11 +76,15 @@ impl<'a> Batch<'a> {
     fn step(&mut self, mut chunk: impl FnMut() -> usize) {
         let mut step = Step::default();
         let mut owners = Vec::new();
-        for (index, sequence) in self.sequences.iter().enumerate() {
+        for (index, sequence) in self.sequences.iter_mut().enumerate() {
             let start = sequence.logits.len();
             let len = chunk().min(sequence.tokens.len() - start);
             if len > 0 {
                 step.push(&sequence.tokens[start..start + len], start, &sequence.pages, len);
+                let [from, slot] = sequence.slots;
+                let saves = vec![StateSave { tokens: len, slot }];
+                step.carry_state(StateSlots { from: (start > 0).then_some(from), saves });
+                sequence.slots.reverse();
                 owners.extend(std::iter::repeat_n(index, len));
             }
         }
@@ -163,6 +174,16 @@ fn sparse_attention_gives_the_same_bits_under_any_batching() {
 }
 
 #[test]
+fn gated_delta_layers_give_the_same_bits_under_any_batching() {
+    assert_the_same_bits("Qwen3.5-35B-A3B", quantized(Quantize::Q8_0));
+}
+
+#[test]
+fn hyper_connections_and_pooled_keys_give_the_same_bits_under_any_batching() {
+    assert_the_same_bits("GLM-5.3-Flash", quantized(Quantize::Q8_0));
+}
+
+#[test]
 fn float_weights_give_the_same_bits_under_any_batching() {
     assert_the_same_bits("Qwen3-30B-A3B", LoadOptions::default());
 }
@@ -233,8 +254,10 @@ fn the_headers_tell_the_size_of_the_cache() {
     for folder in checkpoints().read_dir().unwrap().map(|entry| entry.unwrap().path()) {
         for path in [folder.join("model.gguf"), folder].into_iter().filter(|path| path.exists()) {
             let outline = Checkpoint::open(path.to_str().unwrap()).unwrap().outline();
-            let planned = LoadOptions::default().sizes(&outline, &backend).token() as usize * PAGE_TOKENS;
-            assert_eq!(planned, load(&path, &backend, LoadOptions::default()).page_bytes(), "{path:?}");
+            let planned = LoadOptions::default().sizes(&outline, &backend);
+            let model = load(&path, &backend, LoadOptions::default());
+            assert_eq!(planned.token() as usize * PAGE_TOKENS, model.page_bytes(), "{path:?}");
+            assert_eq!(planned.state() as usize, model.state_bytes(), "{path:?}");
         }
     }
 }

@@ -68,7 +68,7 @@ pub struct LoadedModel {
 
 impl LoadedModel {
     pub fn new(model: Model, pages: usize) -> Result<Self> {
-        let cache = model.new_cache(pages).map_err(Error::load)?;
+        let cache = model.new_cache(pages, 0).map_err(Error::load)?;
         Ok(Self { model, cache })
     }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use candle_core::quantized::gguf_file::Value as Meta;
 use serde_json::json;
 
-use crate::files::{Copy, FLASH, Gguf, checkpoint, text, write};
+use crate::files::{Copy, FLASH, Gguf, HYBRID_DENSE, HYBRID_GLM, HYBRID_MOE, checkpoint, text, write};
 use crate::server::{assert_names, failure, ruminate};
 
 #[track_caller]
@@ -56,13 +56,15 @@ fn missing_parts() {
 #[test]
 fn settings_that_are_wrong_absurd_or_not_supported() {
     for (key, value, word) in [
-        ("model_type", json!("glm5_next"), "glm5_next"),
+        ("model_type", json!("qwen4"), "qwen4"),
         ("hidden_size", json!(128), "model.safetensors"),
         ("vocab_size", json!(1u64 << 40), "vocab_size"),
         ("num_hidden_layers", json!(1u64 << 40), "num_hidden_layers"),
         ("num_attention_heads", json!(0), "num_attention_heads"),
         ("num_experts_per_tok", json!(50), "num_experts_per_tok"),
         ("hidden_act", json!("gelu"), "gelu"),
+        ("layer_types", json!(["linear_attention"]), "linear_attention"),
+        ("hc_mult", json!(4), "hc_mult"),
         ("n_group", json!(4), "n_group"),
         ("rope_scaling", json!({"rope_type": "longrope"}), "longrope"),
         ("quantization_config", json!({"quant_method": "awq"}), "awq"),
@@ -70,6 +72,41 @@ fn settings_that_are_wrong_absurd_or_not_supported() {
         let copy = Copy::of(&checkpoint(FLASH)).edit_json("config.json", |config| config[key] = value);
         assert_refused(copy.folder(), &[word]);
     }
+}
+
+#[test]
+fn settings_of_hybrids_that_are_wrong_absurd_or_not_supported() {
+    let unbounded = json!({"num_heads": 3, "head_dim": 32, "short_conv_kernel_size": 4});
+    for (name, key, value, word) in [
+        (HYBRID_DENSE, "layer_types", json!(["linear_attention"]), "all 5"),
+        (HYBRID_DENSE, "layer_types", json!(vec!["linear_attention"; 5]), "no layer attends"),
+        (HYBRID_DENSE, "layer_types", json!(vec!["sliding_attention"; 5]), "sliding_attention"),
+        (HYBRID_DENSE, "linear_num_value_heads", json!(5), "5 value heads"),
+        (HYBRID_DENSE, "linear_key_head_dim", json!(1u64 << 40), "linear_key_head_dim"),
+        (HYBRID_DENSE, "linear_conv_kernel_dim", json!(0), "linear_conv_kernel_dim"),
+        (HYBRID_DENSE, "attn_output_gate", json!(false), "attn_output_gate"),
+        (HYBRID_DENSE, "output_gate_type", json!("sigmoid"), "output_gate_type"),
+        (HYBRID_MOE, "norm_topk_prob", json!(false), "norm_topk_prob"),
+        (HYBRID_GLM, "linear_attn_config", unbounded, "gate_lower_bound"),
+        (HYBRID_GLM, "qk_rope_head_dim", json!(16), "qk_rope_head_dim"),
+        (HYBRID_GLM, "hc_mult", json!(8), "hc_mult"),
+        (HYBRID_GLM, "hc_mult", json!(null), "hc_mult"),
+        (HYBRID_GLM, "hc_sinkhorn_iters", json!(0), "Sinkhorn"),
+        (HYBRID_GLM, "swiglu_limit", json!(-1), "swiglu_limit"),
+        (HYBRID_GLM, "index_topk", json!(2), "index_topk"),
+        (HYBRID_GLM, "index_kpool_always_select_tail", json!(false), "select_tail"),
+    ] {
+        let copy =
+            Copy::of(&checkpoint(name)).edit_json("config.json", |config| config["text_config"][key] = value);
+        assert_refused(copy.folder(), &[word]);
+    }
+    let awq = Copy::of(&checkpoint(HYBRID_DENSE))
+        .edit_json("config.json", |config| config["quantization_config"] = json!({"quant_method": "awq"}));
+    assert_refused(awq.folder(), &["awq"]);
+
+    let mut gguf = Gguf::of(HYBRID_GLM);
+    gguf.metadata.insert("glm5-next.swiglu_clamp_shexp".into(), Meta::Array(vec![Meta::F32(7.0); 6]));
+    assert_gguf_refused(gguf.bytes(), &["swiglu_clamp_shexp", "one limit"]);
 }
 
 #[test]

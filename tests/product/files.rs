@@ -11,6 +11,9 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 pub const FLASH: &str = "GLM-4.7-Flash";
+pub const HYBRID_DENSE: &str = "Qwen3.5-27B";
+pub const HYBRID_MOE: &str = "Qwen3.5-35B-A3B";
+pub const HYBRID_GLM: &str = "GLM-5.3-Flash";
 
 pub fn checkpoint(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/checkpoints").join(name)

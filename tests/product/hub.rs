@@ -199,12 +199,12 @@ fn doctor_plans_from_the_headers_as_it_does_from_the_files() {
 fn what_cannot_be_run_is_refused_before_its_weights_are_downloaded() {
     let mut gguf = Gguf::of(FLASH);
     gguf.set("deepseek2.expert_group_count", 8);
-    let unknown = Copy::of(&checkpoint(FLASH))
-        .edit_json("config.json", |config| config["model_type"] = "glm5_next".into());
+    let unknown =
+        Copy::of(&checkpoint(FLASH)).edit_json("config.json", |config| config["model_type"] = "qwen4".into());
     let mlx = Copy::of(&checkpoint(FLASH))
         .edit_json("config.json", |config| config["quantization"] = json!({"group_size": 64, "bits": 4}));
     for (files, word) in [
-        (folder(&unknown), "glm5_next"),
+        (folder(&unknown), "qwen4"),
         (folder(&mlx), "MLX"),
         (Files::from([("model-F32.gguf".into(), gguf.bytes())]), "group"),
     ] {

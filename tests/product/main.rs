@@ -13,6 +13,7 @@ mod engine;
 mod files;
 mod histories;
 mod hub;
+mod hybrid_files;
 mod launch;
 mod layouts;
 mod limits;

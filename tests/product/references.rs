@@ -66,6 +66,9 @@ references! {
     smollm3: "SmolLM3-3B", BOTH;
     qwen3: "Qwen3-0.6B", BOTH;
     qwen3_moe: "Qwen3-30B-A3B", BOTH;
+    qwen3_5: "Qwen3.5-27B", BOTH;
+    qwen3_5_moe: "Qwen3.5-35B-A3B", BOTH;
+    glm5_next: "GLM-5.3-Flash", BOTH;
     minimax_m2: "MiniMax-M2", [""];
     fp8_per_channel: "GLM-4.7-FP8", [""];
     fp8_per_block: "GLM-5-FP8", [""];

@@ -8,6 +8,7 @@ use crate::weights::Weights;
 
 pub struct Architecture {
     pub names: Names,
-    pub rotary: fn(&Checkpoint) -> Rotary,
+    /// `None` for a model with no position embedding.
+    pub rotary: Option<fn(&Checkpoint) -> Rotary>,
     pub block: fn(&Weights, &mut KvLayout) -> Result<Block>,
 }

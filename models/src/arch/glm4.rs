@@ -16,8 +16,9 @@ pub const ARCHITECTURE: Architecture = Architecture {
             ("post_self_attn_layernorm", "post_attention_norm"),
             ("post_mlp_layernorm", "post_ffw_norm"),
         ],
+        ..Names::USUAL
     },
-    rotary: |checkpoint| Rotary::front(&checkpoint.config, 0.5, true),
+    rotary: Some(|checkpoint| Rotary::front(&checkpoint.config, 0.5, true)),
     block,
 };
 

@@ -13,8 +13,9 @@ pub const ARCHITECTURE: Architecture = Architecture {
         gguf_name: "glm4moe",
         chat_format: "glm-4.7",
         gguf_tensors: &[("post_attention_layernorm", "post_attention_norm")],
+        ..Names::USUAL
     },
-    rotary: |checkpoint| Rotary::front(&checkpoint.config, 0.5, false),
+    rotary: Some(|checkpoint| Rotary::front(&checkpoint.config, 0.5, false)),
     block,
 };
 

@@ -12,12 +12,12 @@ pub const ARCHITECTURE: Architecture = Architecture {
         model_type: "glm4_moe_lite",
         gguf_name: "deepseek2",
         chat_format: "glm-4.7",
-        gguf_tensors: &[],
+        ..Names::USUAL
     },
-    rotary: |checkpoint| Rotary {
+    rotary: Some(|checkpoint| Rotary {
         dims: checkpoint.config.qk_rope_head_dim,
         interleaved: checkpoint.config.rope_interleave.unwrap_or(true),
-    },
+    }),
     block,
 };
 

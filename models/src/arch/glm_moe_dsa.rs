@@ -8,7 +8,7 @@ use crate::layers::{Block, FeedForward, Indexer, LatentAttention};
 use crate::weights::Weights;
 
 pub const ARCHITECTURE: Architecture = Architecture {
-    names: Names { model_type: "glm_moe_dsa", gguf_name: "glm-dsa", chat_format: "glm-5", gguf_tensors: &[] },
+    names: Names { model_type: "glm_moe_dsa", gguf_name: "glm-dsa", chat_format: "glm-5", ..Names::USUAL },
     rotary: super::glm4_moe_lite::ARCHITECTURE.rotary,
     block,
 };
@@ -19,7 +19,7 @@ fn block(w: &Weights, layout: &mut KvLayout) -> Result<Block> {
 }
 
 /// A layer without one reuses the selection of the last layer that has one.
-fn has_indexer(w: &Weights) -> bool {
+pub fn has_indexer(w: &Weights) -> bool {
     let c = w.config();
     let layer = w.index();
     // No list covers the draft layer. Without an indexer it attends to all, as no layer comes before it.
@@ -33,7 +33,7 @@ fn has_indexer(w: &Weights) -> bool {
         return pattern.as_bytes().get(layer) != Some(&b'S');
     }
     // Early GGUF files of GLM-5.2 do not say; only its context length tells it from GLM-5.1.
-    let is_glm_5_2 = w.is_gguf() && c.max_position_embeddings >= 1 << 20;
+    let is_glm_5_2 = w.is_gguf() && !c.pools_keys() && c.max_position_embeddings >= 1 << 20;
     let every = c.index_topk_freq.unwrap_or(if is_glm_5_2 { 4 } else { 1 });
     let from = c.index_skip_topk_offset.unwrap_or(if is_glm_5_2 { 3 } else { 2 });
     (layer + 1).saturating_sub(from).is_multiple_of(every.max(1))

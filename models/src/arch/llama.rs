@@ -8,9 +8,9 @@ use crate::layers::{Block, FeedForward, GroupedAttention, QkNorm, Rotary};
 use crate::weights::Weights;
 
 pub const ARCHITECTURE: Architecture = Architecture {
-    names: Names { model_type: "llama", gguf_name: "llama", chat_format: "chatml", gguf_tensors: &[] },
+    names: Names { model_type: "llama", gguf_name: "llama", chat_format: "chatml", ..Names::USUAL },
     // The GGUF converter reorders the rows of Q and K so that pairs are neighbours.
-    rotary: |checkpoint| Rotary::front(&checkpoint.config, 1.0, checkpoint.is_gguf()),
+    rotary: Some(|checkpoint| Rotary::front(&checkpoint.config, 1.0, checkpoint.is_gguf())),
     block,
 };
 

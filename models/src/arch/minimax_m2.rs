@@ -13,8 +13,9 @@ pub const ARCHITECTURE: Architecture = Architecture {
         gguf_name: "minimax-m2",
         chat_format: "minimax-m2",
         gguf_tensors: &[(MIXTURE.gate, "ffn_gate_inp"), (MIXTURE.bias, "exp_probs_b.bias")],
+        ..Names::USUAL
     },
-    rotary: |checkpoint| Rotary::front(&checkpoint.config, 1.0, false),
+    rotary: Some(|checkpoint| Rotary::front(&checkpoint.config, 1.0, false)),
     block,
 };
 

@@ -4,10 +4,13 @@ mod architecture;
 mod glm4;
 mod glm4_moe;
 mod glm4_moe_lite;
+mod glm5_next;
 mod glm_moe_dsa;
 mod llama;
 mod minimax_m2;
 mod qwen3;
+mod qwen3_5;
+mod qwen3_5_moe;
 mod qwen3_moe;
 mod smollm3;
 
@@ -19,10 +22,13 @@ const ALL: &[&Architecture] = &[
     &glm4::ARCHITECTURE,
     &glm4_moe::ARCHITECTURE,
     &glm4_moe_lite::ARCHITECTURE,
+    &glm5_next::ARCHITECTURE,
     &glm_moe_dsa::ARCHITECTURE,
     &llama::ARCHITECTURE,
     &minimax_m2::ARCHITECTURE,
     &qwen3::ARCHITECTURE,
+    &qwen3_5::ARCHITECTURE,
+    &qwen3_5_moe::ARCHITECTURE,
     &qwen3_moe::ARCHITECTURE,
     &smollm3::ARCHITECTURE,
 ];

@@ -8,8 +8,8 @@ use crate::layers::{Block, FeedForward, GroupedAttention, QkNorm, Rotary};
 use crate::weights::Weights;
 
 pub const ARCHITECTURE: Architecture = Architecture {
-    names: Names { model_type: "qwen3", gguf_name: "qwen3", chat_format: "qwen3", gguf_tensors: &[] },
-    rotary: |checkpoint| Rotary::front(&checkpoint.config, 1.0, false),
+    names: Names { model_type: "qwen3", gguf_name: "qwen3", chat_format: "qwen3", ..Names::USUAL },
+    rotary: Some(|checkpoint| Rotary::front(&checkpoint.config, 1.0, false)),
     block,
 };
 

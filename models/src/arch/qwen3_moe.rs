@@ -8,7 +8,7 @@ use crate::layers::{Block, FeedForward, GroupedAttention, QkNorm};
 use crate::weights::{MixtureNames, Weights};
 
 pub const ARCHITECTURE: Architecture = Architecture {
-    names: Names { model_type: "qwen3_moe", gguf_name: "qwen3moe", chat_format: "qwen3", gguf_tensors: &[] },
+    names: Names { model_type: "qwen3_moe", gguf_name: "qwen3moe", chat_format: "qwen3", ..Names::USUAL },
     rotary: super::qwen3::ARCHITECTURE.rotary,
     block,
 };

@@ -11,7 +11,7 @@ use crate::weights::Weights;
 const NO_ROPE_INTERVAL: usize = 4;
 
 pub const ARCHITECTURE: Architecture = Architecture {
-    names: Names { model_type: "smollm3", gguf_name: "smollm3", chat_format: "smollm3", gguf_tensors: &[] },
+    names: Names { model_type: "smollm3", gguf_name: "smollm3", chat_format: "smollm3", ..Names::USUAL },
     rotary: super::llama::ARCHITECTURE.rotary,
     block,
 };

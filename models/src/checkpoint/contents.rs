@@ -6,6 +6,7 @@ use serde::Deserialize;
 
 use super::names::Names;
 use super::tensors::Tensors;
+use super::{folder_names, gguf_names};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::tokenizer::Tokenizer;
@@ -89,6 +90,14 @@ impl Checkpoint {
 
     pub(crate) fn is_gguf(&self) -> bool {
         self.gguf
+    }
+
+    /// What the files call a tensor that a layer asks for.
+    pub(crate) fn tensor_name(&self, layer: Option<usize>, name: &str) -> String {
+        if self.gguf {
+            return gguf_names::tensor_name(self.names, layer, name);
+        }
+        folder_names::tensor_name(&self.tensors, self.config.num_hidden_layers, layer, name)
     }
 
     pub(crate) fn is_tied(&self) -> bool {

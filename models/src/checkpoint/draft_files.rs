@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::contents::{Checkpoint, DraftLayerUse};
 use super::tensors::{layer_of, map_file};
-use super::{folder, gguf, gguf_header};
+use super::{folder, gguf_config, gguf_header};
 use crate::error::{Error, Result};
 
 impl Checkpoint {
@@ -19,7 +19,7 @@ impl Checkpoint {
         match (self.find_draft_layer(), wanted) {
             (Ok(true), _) => self.draft_layer = wanted,
             (Ok(false), DraftLayerUse::Required) => {
-                let cause = "it has no draft (MTP) layer that ruminate runs; use `--draft auto`, a GLM that \
+                let cause = "it has no draft (MTP) layer that ruminate runs; use `--draft auto`, a model that \
                              kept its layer, or put that layer's `mtp-*.gguf` beside the model's GGUF";
                 return Err(Error::at(&self.place, cause));
             }
@@ -35,7 +35,7 @@ impl Checkpoint {
         self.tensors.end_fingerprint();
         if !self.gguf {
             folder::add_draft_shards(&self.draft_shards, &mut self.tensors)?;
-            return Ok(self.tensors.contains(&format!("model.layers.{layer}.eh_proj.weight")));
+            return Ok(self.tensors.contains(&self.tensor_name(Some(layer), "eh_proj.weight")));
         }
         let projection = format!("blk.{layer}.nextn.eh_proj.weight");
         if !self.tensors.contains(&projection)
@@ -51,13 +51,14 @@ impl Checkpoint {
         let bytes = map_file(file)?;
         let header = gguf_header::parse(&bytes).map_err(|error| blame(error.to_string()))?;
         bytes.release();
-        let (_, theirs) = gguf::parse_config(&header.metadata, &[self.names]).map_err(blame)?;
+        let (_, theirs) = gguf_config::parse(&header.metadata, &[self.names]).map_err(blame)?;
         let layer = self.config.num_hidden_layers;
         if (theirs.num_hidden_layers, theirs.hidden_size) != (layer, self.config.hidden_size) {
             return Err(blame("it is the draft layer of another model; move it to another folder".into()));
         }
         self.tensors.begin_file(file.display().to_string(), bytes);
-        for tensor in header.tensors.into_iter().filter(|tensor| layer_of(&tensor.name) == Some(layer)) {
+        for tensor in header.tensors.into_iter().filter(|tensor| layer_of(&tensor.name, layer) == Some(layer))
+        {
             self.tensors.add(tensor.name, tensor.format, tensor.dims, tensor.start, tensor.len)?;
         }
         Ok(())

@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use ruminate_kernels::{Blob, Format};
 use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::contents::{Checkpoint, DraftLayerUse, GenerationConfig};
+use super::folder_names::is_vision;
 use super::gguf;
 use super::names::{self, Names, Supported};
 use super::tensors::{Tensors, layer_of, map_file};
@@ -58,8 +59,21 @@ pub fn open_demo(supported: Supported) -> Result<Checkpoint> {
 /// Says whether a `config.json` can be honoured.
 pub fn parse_config(json: &Value, supported: Supported) -> Result<(&'static Names, Config), String> {
     let model_type = json["model_type"].as_str().ok_or("it names no `model_type`")?;
-    let names = names::find(supported, model_type, |names| names.model_type)?;
-    Ok((names, Config::parse(json.as_object().cloned().unwrap_or_default())?))
+    // A release without a vision tower has the type of its family's `text_config`.
+    let family = model_type.strip_suffix("_text").unwrap_or(model_type);
+    let names = names::find(supported, family, |names| names.model_type)?;
+    Ok((names, Config::parse(text_settings(json), names.is_hybrid)?))
+}
+
+/// A model with a vision tower nests the settings of its text model.
+fn text_settings(json: &Value) -> Map<String, Value> {
+    let outer = json.as_object().cloned().unwrap_or_default();
+    let Some(mut settings) = json["text_config"].as_object().cloned() else { return outer };
+    // The head and the format of the weights belong to the whole model.
+    let is_of_the_whole =
+        |key: &str| matches!(key, "tie_word_embeddings" | "quantization_config" | "quantization");
+    settings.extend(outer.into_iter().filter(|(key, value)| is_of_the_whole(key) && !value.is_null()));
+    settings
 }
 
 pub fn parse_json(bytes: &[u8]) -> Result<Value, String> {
@@ -70,10 +84,13 @@ fn without_bom(bytes: &[u8]) -> &[u8] {
     bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
 }
 
-/// The files that an index lists, or the single one.
+/// The files in which an index lists the text model, or the single one.
 pub fn weight_files(index: &Value) -> BTreeSet<&str> {
     match index["weight_map"].as_object() {
-        Some(map) => map.values().filter_map(Value::as_str).collect(),
+        Some(map) => {
+            let of_text = map.iter().filter(|(name, _)| !is_vision(name));
+            of_text.filter_map(|(_, file)| file.as_str()).collect()
+        }
         None => ["model.safetensors"].into(),
     }
 }
@@ -81,8 +98,8 @@ pub fn weight_files(index: &Value) -> BTreeSet<&str> {
 /// A shard that holds only the draft layer may be left out.
 fn is_needed(index: &Value, file: &str, layers: usize) -> bool {
     let tensors = index["weight_map"].as_object().into_iter().flatten();
-    let mut held = tensors.filter(|(_, shard)| *shard == file);
-    index.is_null() || held.any(|(name, _)| layer_of(name).is_none_or(|layer| layer < layers))
+    let mut held = tensors.filter(|(name, shard)| *shard == file && !is_vision(name));
+    index.is_null() || held.any(|(name, _)| layer_of(name, layers).is_none_or(|layer| layer < layers))
 }
 
 /// Adds those of the draft layer's shards that were downloaded.
@@ -172,8 +189,10 @@ impl Folder<'_> {
             token.as_str().or(token["content"].as_str()).map(str::to_owned)
         };
         let mut stop_tokens = listed_stop_tokens(&json);
+        stop_tokens.extend(listed_stop_tokens(&json["text_config"]));
         stop_tokens.extend(listed_stop_tokens(&generation));
         stop_tokens.extend(token("eos_token").and_then(|text| tokenizer.added_id(&text)));
+        stop_tokens.extend(names.end_of_turn.and_then(|text| tokenizer.added_id(text)));
         let chat_template = match self.read("chat_template.jinja")? {
             Some(bytes) => Some(String::from_utf8_lossy(without_bom(&bytes)).into_owned()),
             None => default_template(&tokenizer_config["chat_template"]),
@@ -203,7 +222,7 @@ impl Folder<'_> {
         let (header_len, header) =
             SafeTensors::read_metadata(&bytes).map_err(damaged).map_err(self.blame(file))?;
         tensors.begin_file(self.name(file), bytes);
-        for (name, info) in header.tensors() {
+        for (name, info) in header.tensors().into_iter().filter(|(name, _)| !is_vision(name)) {
             let format = match info.dtype {
                 Dtype::F32 => Ok(Format::F32),
                 Dtype::F16 => Ok(Format::F16),

@@ -18,6 +18,11 @@ const QWEN: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+",
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
+/// Combining marks stay with their letters.
+const QWEN_3_5: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+",
+    r"|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
 const GPT_2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
 const GPT_4O: &str = concat!(
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
@@ -48,6 +53,7 @@ const DIALECTS: &[Dialect] = &[
     },
     Dialect { names: &["chatglm-bpe"], splits: &[GLM], ignore_merges: false, composes_unicode: false },
     Dialect { names: &["qwen2"], splits: &[QWEN], ignore_merges: false, composes_unicode: true },
+    Dialect { names: &["qwen35"], splits: &[QWEN_3_5], ignore_merges: false, composes_unicode: true },
     Dialect { names: &["minimax-m2"], splits: &[GPT_4O], ignore_merges: false, composes_unicode: true },
     Dialect { names: &["smollm"], splits: &[r"\p{N}", GPT_2], ignore_merges: false, composes_unicode: false },
 ];

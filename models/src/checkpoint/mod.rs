@@ -3,8 +3,11 @@
 mod contents;
 mod draft_files;
 mod folder;
+mod folder_names;
 mod gguf;
+mod gguf_config;
 pub mod gguf_header;
+mod gguf_names;
 mod gguf_tokenizer;
 pub mod hub;
 mod names;
@@ -15,11 +18,10 @@ use std::path::Path;
 
 pub use contents::{Checkpoint, DraftLayerUse, GenerationConfig};
 pub(crate) use folder::open_demo;
-pub(crate) use gguf::tensor_name as gguf_tensor_name;
 pub(crate) use names::Names;
 use names::Supported;
 pub use outline::Outline;
-pub(crate) use outline::Role;
+pub(crate) use outline::{Kept, Role};
 
 use crate::error::{Error, Result};
 

@@ -9,6 +9,25 @@ pub struct Names {
     pub chat_format: &'static str,
     /// The tensors of a block whose GGUF names are not the usual ones.
     pub gguf_tensors: &'static [(&'static str, &'static str)],
+    /// A token that ends a reply, though the files may not list it.
+    pub end_of_turn: Option<&'static str>,
+    /// Whether some layers keep a recurrent state instead of attending.
+    pub is_hybrid: bool,
+    /// Whether safetensors store each norm's weight less one. GGUF has the one added.
+    pub norms_less_one: bool,
+}
+
+impl Names {
+    /// For the fields that few architectures need.
+    pub const USUAL: Self = Self {
+        model_type: "",
+        gguf_name: "",
+        chat_format: "",
+        gguf_tensors: &[],
+        end_of_turn: None,
+        is_hybrid: false,
+        norms_less_one: false,
+    };
 }
 
 /// The architectures that can be run. A checkpoint of any other is refused before it is read or fetched.

@@ -1,10 +1,11 @@
 //! What a model's headers say of its size. It can be had from the hub without any weights.
 
-use ruminate_kernels::{Format, RowShape};
+use ruminate_kernels::{Format, RowShape, StateShape};
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::contents::{Checkpoint, DraftLayerUse};
+use super::folder_names::is_vision;
 use super::gguf_header::Header;
 use super::tensors::layer_of;
 use crate::config::Config;
@@ -24,15 +25,25 @@ pub struct Shape {
     pub cols: usize,
 }
 
+/// What a layer keeps in the cache.
+#[derive(Clone)]
+pub struct Kept {
+    /// For each token.
+    pub rows: Vec<RowShape>,
+    /// For each sequence.
+    pub state: Option<StateShape>,
+}
+
 pub struct Outline {
     /// The file, folder or repository, for messages.
     pub(crate) place: String,
-    /// Those that will be loaded.
-    layers: usize,
+    /// Without the draft layer.
+    own_layers: usize,
+    /// Those that will be loaded, without their indexers.
+    layers: Vec<Kept>,
     positions: usize,
-    /// What every layer stores for a token.
-    rows: Vec<RowShape>,
-    indexer_width: usize,
+    /// What an indexer adds to its layer.
+    indexer_rows: Vec<RowShape>,
     /// `None` for a GGUF, which says so by having no head of its own.
     is_tied: Option<bool>,
     shapes: Vec<Shape>,
@@ -44,18 +55,29 @@ struct SafetensorsEntry {
     shape: Vec<usize>,
 }
 
-impl Outline {
-    pub(crate) fn new(place: String, config: &Config, is_gguf: bool) -> Self {
+impl Kept {
+    fn by(layer: usize, config: &Config) -> Self {
+        if config.is_recurrent(layer) {
+            return Self { rows: Vec::new(), state: Some(config.state_shape()) };
+        }
         let rows = match config.kv_lora_rank {
             0 => vec![RowShape { heads: config.num_key_value_heads, width: config.head_dim }; 2],
             rank => vec![RowShape { heads: 1, width: rank + config.qk_rope_head_dim }],
         };
+        Self { rows, state: None }
+    }
+}
+
+impl Outline {
+    pub(crate) fn new(place: String, config: &Config, is_gguf: bool) -> Self {
+        // One that pools keeps each token's gate beside its key.
+        let rows_of_indexer = if config.pools_keys() { 2 } else { 1 };
         Self {
             place,
-            layers: config.num_hidden_layers,
+            own_layers: config.num_hidden_layers,
+            layers: (0..config.num_hidden_layers).map(|layer| Kept::by(layer, config)).collect(),
             positions: config.max_position_embeddings,
-            rows,
-            indexer_width: config.index_head_dim,
+            indexer_rows: vec![RowShape { heads: 1, width: config.index_head_dim }; rows_of_indexer],
             is_tied: (!is_gguf).then_some(config.tie_word_embeddings),
             shapes: Vec::new(),
         }
@@ -75,7 +97,7 @@ impl Outline {
 
     pub(crate) fn add_safetensors(&mut self, header: &Value) -> Result<(), String> {
         let entries = header.as_object().into_iter().flatten();
-        for (name, entry) in entries.filter(|(name, _)| *name != "__metadata__") {
+        for (name, entry) in entries.filter(|(name, _)| *name != "__metadata__" && !is_vision(name)) {
             let entry =
                 SafetensorsEntry::deserialize(entry).map_err(|error| format!("it is damaged ({error})"))?;
             let format = match &*entry.dtype {
@@ -106,8 +128,8 @@ impl Outline {
         let is_tied = self.is_tied.unwrap_or_else(|| !has_head());
         self.shapes.iter().filter_map(move |shape| {
             let has = |word| shape.name.contains(word);
-            let role = match layer_of(&shape.name) {
-                Some(layer) if layer >= self.layers => return None,
+            let role = match layer_of(&shape.name, self.own_layers) {
+                Some(layer) if layer >= self.layers.len() => return None,
                 // The draft layer's copies of the embedding and the head.
                 Some(_) if has("embed_tokens") || has("shared_head") => return None,
                 Some(layer) if has("_exps.") || has(".experts.") => Role::Expert { layer },
@@ -120,14 +142,14 @@ impl Outline {
         })
     }
 
-    /// What each layer stores for a token.
-    pub(crate) fn cache_rows(&self) -> Vec<Vec<RowShape>> {
-        let mut layers = vec![self.rows.clone(); self.layers];
+    /// What each layer keeps in the cache.
+    pub(crate) fn kept(&self) -> Vec<Kept> {
+        let mut layers = self.layers.clone();
         for (role, shape) in self.matrices() {
             if let Role::Other { layer } = role
                 && ["indexer.wk.weight", "indexer.attn_k.weight"].iter().any(|key| shape.name.ends_with(key))
             {
-                layers[layer].push(RowShape { heads: 1, width: self.indexer_width });
+                layers[layer].rows.extend(&self.indexer_rows);
             }
         }
         layers
@@ -137,7 +159,9 @@ impl Outline {
 impl Checkpoint {
     pub fn outline(&self) -> Outline {
         let mut outline = Outline::new(self.place.clone(), &self.config, self.is_gguf());
-        outline.layers += usize::from(self.draft_layer != DraftLayerUse::Skipped);
+        if self.draft_layer != DraftLayerUse::Skipped {
+            outline.layers.push(Kept::by(self.config.num_hidden_layers, &self.config));
+        }
         for (name, format, rows, cols) in self.tensors.shapes() {
             outline.add(name.to_owned(), format, &[rows, cols]);
         }

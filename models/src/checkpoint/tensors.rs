@@ -109,7 +109,7 @@ impl Tensors {
         let rows = dims.iter().product::<usize>() / cols;
         let matrix = match &entry.format {
             Ok(Format::Fp8) => {
-                let scale = self.fp8_scales(name, rows, cols).map_err(invalid)?;
+                let scale = self.fp8_scales(name, dims).map_err(invalid)?;
                 Matrix::from_fp8(cols, &entry.bytes, scale)
             }
             Ok(format) => Matrix::new(*format, rows, cols, entry.bytes.clone()),
@@ -118,20 +118,21 @@ impl Tensors {
         matrix.map_err(|error| invalid(format!("is malformed: {error}")))
     }
 
-    /// There is one scale for the tensor, for each row, or for each 128 x 128 block.
-    fn fp8_scales(
-        &self,
-        name: &str,
-        rows: usize,
-        cols: usize,
-    ) -> Result<impl Fn(usize, usize) -> f32, String> {
+    /// There is one scale for a matrix, for each row, or for each 128 x 128 block. In a stack each matrix has its own.
+    fn fp8_scales(&self, name: &str, dims: &[usize]) -> Result<impl Fn(usize, usize) -> f32, String> {
+        let (count, rows, cols) = match *dims {
+            [count, rows, cols] => (count, rows, cols),
+            [rows, cols] => (1, rows, cols),
+            _ => (1, 1, dims.iter().product()),
+        };
         let found = [format!("{name}_scale_inv"), format!("{name}_scale")]
             .into_iter()
             .find_map(|name| self.entries.get_key_value(&name));
         let (name, entry) =
             found.filter(|(_, entry)| entry.format != Ok(Format::Fp8)).ok_or("is FP8 but has no scales")?;
-        let down = entry.dims.first().copied().unwrap_or(1);
-        let across = entry.dims.get(1).copied().unwrap_or(1);
+        let mut of_one = entry.dims.iter().copied().skip(usize::from(dims.len() == 3));
+        let down = of_one.next().unwrap_or(1);
+        let across = of_one.next().unwrap_or(1);
         let step = |len: usize, count: usize, steps: &[usize]| {
             let step = steps.iter().copied().find(|&step| len.div_ceil(step) == count);
             step.ok_or_else(|| {
@@ -140,9 +141,12 @@ impl Tensors {
         };
         let row_step = step(rows, down, &[1, FP8_BLOCK, rows])?;
         let col_step = step(cols, across, &[FP8_BLOCK, cols])?;
-        let scales = self.matrix(name, &[down, across]).and_then(|scales| Ok(scales.values()?));
+        let scales = self.matrix(name, &[count, down, across]).and_then(|scales| Ok(scales.values()?));
         let scales = scales.map_err(|error| format!("has unusable scales ({error})"))?;
-        Ok(move |row, col| scales[row / row_step * across + col / col_step])
+        Ok(move |row: usize, col: usize| {
+            let scale_row = row / rows * down + row % rows / row_step;
+            scales[scale_row * across + col / col_step]
+        })
     }
 
     pub fn settings(&self) -> &[u8] {
@@ -171,9 +175,10 @@ impl Tensors {
     }
 }
 
-/// The number in a tensor's name, if it belongs to a layer.
-pub fn layer_of(name: &str) -> Option<usize> {
-    name.split('.').find_map(|part| part.parse().ok())
+/// The layer that a tensor belongs to, in a model with this many. Draft layers come after those.
+pub fn layer_of(name: &str, layers: usize) -> Option<usize> {
+    let number: Option<usize> = name.split('.').find_map(|part| part.parse().ok());
+    if name.starts_with("mtp.") { Some(layers.saturating_add(number.unwrap_or(0))) } else { number }
 }
 
 /// Maps a file, and names the commonest reason that it is not what it should be.

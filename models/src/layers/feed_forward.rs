@@ -32,6 +32,23 @@ impl FeedForward {
     }
 
     pub fn mixture(w: &Weights, names: &MixtureNames, hidden: usize, normalize: bool) -> error::Result<Self> {
+        let count = w.config().n_shared_experts;
+        let shared = (count > 0).then(|| w.gated_mlp("mlp.shared_experts", hidden * count)).transpose()?;
+        Self::routed(w, names, hidden, normalize, shared)
+    }
+
+    /// The usual mixture, beside this shared expert.
+    pub fn beside(w: &Weights, shared: GatedMlp) -> error::Result<Self> {
+        Self::routed(w, &MixtureNames::USUAL, w.config().moe_intermediate_size, true, Some(shared))
+    }
+
+    fn routed(
+        w: &Weights,
+        names: &MixtureNames,
+        hidden: usize,
+        normalize: bool,
+        shared: Option<GatedMlp>,
+    ) -> error::Result<Self> {
         let c = w.config();
         let bias = w.has(names.bias).then(|| w.vector(names.bias, c.n_routed_experts)).transpose()?;
         // Flash's files do not name their scoring function; a router with a bias uses the sigmoid.
@@ -43,10 +60,8 @@ impl FeedForward {
             scale: c.routed_scaling_factor.unwrap_or(1.0),
         };
         let gate = w.stored(names.gate, c.n_routed_experts, c.hidden_size)?;
-        let shared =
-            (c.n_shared_experts > 0).then(|| w.gated_mlp("mlp.shared_experts", hidden * c.n_shared_experts));
         let router = Router::new(w.backend(), &gate, bias, config)?;
-        Ok(Self::Mixture(Box::new(Mixture::new(router, w.experts(names, hidden)?, shared.transpose()?))))
+        Ok(Self::Mixture(Box::new(Mixture::new(router, w.experts(names, hidden)?, shared))))
     }
 
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {

@@ -2,7 +2,7 @@
 
 use candle_core::Result;
 use ruminate_kernels::Tensor;
-use ruminate_kernels::ops::{Attention, Linear, RmsNorm};
+use ruminate_kernels::ops::{Attention, Linear, RmsNorm, SigmoidGate};
 
 use super::pass::{Pass, SelfAttention};
 use crate::error;
@@ -28,7 +28,10 @@ pub struct GroupedAttention {
     q_proj: Projection,
     k_proj: Projection,
     v_proj: Linear,
+    /// With one, `q_proj` gives each head's query and then its gate.
+    output_gate: Option<SigmoidGate>,
     o_proj: Linear,
+    heads: usize,
     head_dim: usize,
     rotates: bool,
     keys: RowsId,
@@ -37,6 +40,20 @@ pub struct GroupedAttention {
 
 impl GroupedAttention {
     pub fn load(w: &Weights, layout: &mut KvLayout, qk_norm: QkNorm) -> error::Result<Self> {
+        Self::with_gate(w, layout, qk_norm, None)
+    }
+
+    /// Gated attention (Qiu et al., 2025): a sigmoid of the input scales each value of the output.
+    pub fn gated(w: &Weights, layout: &mut KvLayout) -> error::Result<Self> {
+        Self::with_gate(w, layout, QkNorm::PerHead, Some(SigmoidGate::new(w.backend())))
+    }
+
+    fn with_gate(
+        w: &Weights,
+        layout: &mut KvLayout,
+        qk_norm: QkNorm,
+        output_gate: Option<SigmoidGate>,
+    ) -> error::Result<Self> {
         let c = w.config();
         let width = c.hidden_size;
         let head_dim = c.head_dim;
@@ -49,12 +66,15 @@ impl GroupedAttention {
                 .transpose()?;
             Ok(Projection { linear, norm: norm.map(|norm| (norm, span)) })
         };
-        let [q_proj, k_proj, v_proj] = w.qkv(heads * head_dim, kv_heads * head_dim)?;
+        let rows_per_head = if output_gate.is_some() { 2 * head_dim } else { head_dim };
+        let [q_proj, k_proj, v_proj] = w.qkv(heads * rows_per_head, kv_heads * head_dim)?;
         Ok(Self {
             q_proj: projection("q", q_proj, heads)?,
             k_proj: projection("k", k_proj, kv_heads)?,
             v_proj,
+            output_gate,
             o_proj: w.linear("self_attn.o_proj", width, heads * head_dim)?,
+            heads,
             head_dim,
             rotates: true,
             keys: layout.declare(kv_heads, head_dim),
@@ -68,19 +88,19 @@ impl GroupedAttention {
     }
 
     fn write(&self, k: &Tensor, v: &Tensor, pass: &mut Pass) -> Result<()> {
-        if self.rotates {
-            pass.angles.rotate_and_store(None, k, &mut pass.cache[self.keys])?;
-        } else {
-            pass.cache[self.keys].write(k, pass.step)?;
+        match &pass.angles {
+            Some(angles) if self.rotates => angles.rotate_and_store(None, k, &mut pass.cache[self.keys])?,
+            _ => pass.cache[self.keys].write(k, pass.step)?,
         }
         pass.cache[self.values].write(v, pass.step)
     }
 }
 
 impl Projection {
+    /// Maps `[tokens, heads, head_dim]` to the same.
     fn normed(&self, y: Tensor) -> Result<Tensor> {
         match &self.norm {
-            Some((norm, span)) => norm.forward(&y.split_heads(*span)?)?.join_heads(),
+            Some((norm, span)) => norm.forward(&y.split_heads(*span)?)?.reshape(y.shape()),
             None => Ok(y),
         }
     }
@@ -88,24 +108,30 @@ impl Projection {
 
 impl SelfAttention for GroupedAttention {
     fn forward(&self, x: &Tensor, pass: &mut Pass) -> Result<Tensor> {
-        let q = self.q_proj.linear.forward(x)?;
-        let k = self.k_proj.linear.forward(x)?;
+        let projected = self.q_proj.linear.forward(x)?.reshape((x.dim(0)?, self.heads, ()))?;
+        let k = self.k_proj.linear.forward(x)?.split_heads(self.head_dim)?;
         let v = self.v_proj.forward(x)?.split_heads(self.head_dim)?;
-        let mut q = self.q_proj.normed(q)?.split_heads(self.head_dim)?;
-        let k = self.k_proj.normed(k)?.split_heads(self.head_dim)?;
-        if self.rotates {
-            q = pass.angles.rotate(&q)?;
+        let mut q = self.q_proj.normed(projected.narrow(2, 0, self.head_dim)?)?;
+        let k = self.k_proj.normed(k)?;
+        if self.rotates
+            && let Some(angles) = &pass.angles
+        {
+            q = angles.rotate(&q)?;
         }
         self.write(&k, &v, pass)?;
 
         let scale = (self.head_dim as f32).powf(-0.5);
         let attention = Attention::grouped(&pass.cache[self.keys], &pass.cache[self.values], scale);
-        self.o_proj.forward(&attention.forward(&q, None, pass.step)?.join_heads()?)
+        let mut mixed = attention.forward(&q, None, pass.step)?;
+        if let Some(gate) = &self.output_gate {
+            mixed = gate.forward(&mixed, &projected.narrow(2, self.head_dim, self.head_dim)?)?;
+        }
+        self.o_proj.forward(&mixed.join_heads()?)
     }
 
     fn store(&self, x: &Tensor, pass: &mut Pass) -> Result<()> {
-        let k = self.k_proj.linear.forward(x)?;
+        let k = self.k_proj.linear.forward(x)?.split_heads(self.head_dim)?;
         let v = self.v_proj.forward(x)?.split_heads(self.head_dim)?;
-        self.write(&self.k_proj.normed(k)?.split_heads(self.head_dim)?, &v, pass)
+        self.write(&self.k_proj.normed(k)?, &v, pass)
     }
 }

@@ -12,7 +12,7 @@ use crate::error;
 use crate::kv_cache::{KvLayout, RowsId};
 use crate::weights::Weights;
 
-/// The reference implementation uses this for the two inner norms, whatever the config says.
+/// Before GLM-5.3-Flash, the reference uses this for the two inner norms, whatever the config says.
 const INNER_EPS: f32 = 1e-6;
 
 pub struct LatentAttention {
@@ -34,6 +34,15 @@ pub struct LatentAttention {
 
 impl LatentAttention {
     pub fn load(w: &Weights, layout: &mut KvLayout, indexer: Option<Indexer>) -> error::Result<Self> {
+        Self::with_inner_eps(w, layout, indexer, INNER_EPS)
+    }
+
+    pub fn with_inner_eps(
+        w: &Weights,
+        layout: &mut KvLayout,
+        indexer: Option<Indexer>,
+        eps: f32,
+    ) -> error::Result<Self> {
         let c = w.config();
         let width = c.hidden_size;
         let heads = c.num_attention_heads;
@@ -44,10 +53,10 @@ impl LatentAttention {
         let (k_up_transposed, v_up) = up_projections(w)?;
         Ok(Self {
             q_a_proj: w.linear("self_attn.q_a_proj", c.q_lora_rank, width)?,
-            q_a_layernorm: w.norm_with_eps("self_attn.q_a_layernorm", c.q_lora_rank, INNER_EPS)?,
+            q_a_layernorm: w.norm_with_eps("self_attn.q_a_layernorm", c.q_lora_rank, eps)?,
             q_b_proj: w.linear("self_attn.q_b_proj", heads * (nope + rope), c.q_lora_rank)?,
             kv_a_proj_with_mqa: w.linear("self_attn.kv_a_proj_with_mqa", rank + rope, width)?,
-            kv_a_layernorm: w.norm_with_eps("self_attn.kv_a_layernorm", rank, INNER_EPS)?,
+            kv_a_layernorm: w.norm_with_eps("self_attn.kv_a_layernorm", rank, eps)?,
             k_up_transposed,
             v_up,
             o_proj: w.linear("self_attn.o_proj", width, heads * c.v_head_dim)?,
@@ -58,6 +67,17 @@ impl LatentAttention {
             rope,
             scale: (gain * gain / ((nope + rope) as f64).sqrt()) as f32,
         })
+    }
+
+    /// A row is the normed latent and then, if the model has positions, the rotated rest of `compressed`.
+    fn write(&self, latent: &Tensor, compressed: &Tensor, pass: &mut Pass) -> Result<()> {
+        let rows = &mut pass.cache[self.rows];
+        match &pass.angles {
+            Some(angles) => {
+                angles.rotate_and_store(Some(latent), &compressed.narrow(2, self.rank, self.rope)?, rows)
+            }
+            None => rows.write(latent, pass.step),
+        }
     }
 }
 
@@ -92,23 +112,24 @@ impl SelfAttention for LatentAttention {
             pass.selection = indexer.forward(x, &self.q_a_layernorm.forward(&q_latent)?, pass)?;
         }
 
-        let q_pe = pass.angles.rotate(&q.narrow(2, self.nope, self.rope)?)?;
-        let k_pe = compressed.narrow(2, self.rank, self.rope)?;
-        pass.angles.rotate_and_store(Some(&latent), &k_pe, &mut pass.cache[self.rows])?;
+        let q_pe = match &pass.angles {
+            Some(angles) => Some(angles.rotate(&q.narrow(2, self.nope, self.rope)?)?),
+            None => None,
+        };
+        self.write(&latent, &compressed, pass)?;
 
         // q · (W_UK c) = (W_UKᵀ q) · c, so keys are never expanded.
         let q = self.k_up_transposed.forward(&q.narrow(2, 0, self.nope)?)?;
         let attention =
             Attention::latent(&pass.cache[self.rows], self.rank, self.scale, pass.selection.as_ref());
-        let mixed = attention.forward(&q, Some(&q_pe), pass.step)?; // [tokens, heads, rank]
+        let mixed = attention.forward(&q, q_pe.as_ref(), pass.step)?; // [tokens, heads, rank]
         self.o_proj.forward(&self.v_up.forward(&mixed)?.join_heads()?)
     }
 
     fn store(&self, x: &Tensor, pass: &mut Pass) -> Result<()> {
         let compressed = self.kv_a_proj_with_mqa.forward(x)?.split_heads(self.rank + self.rope)?;
         let latent = self.kv_a_layernorm.forward(&compressed.narrow(2, 0, self.rank)?)?;
-        let k_pe = compressed.narrow(2, self.rank, self.rope)?;
-        pass.angles.rotate_and_store(Some(&latent), &k_pe, &mut pass.cache[self.rows])?;
+        self.write(&latent, &compressed, pass)?;
         self.indexer.as_ref().map_or(Ok(()), |indexer| indexer.store(x, pass))
     }
 }

@@ -4,9 +4,9 @@
 
 use candle_core::Result;
 use ruminate_kernels::Tensor;
-use ruminate_kernels::ops::RmsNorm;
+use ruminate_kernels::ops::{HyperConnection, RmsNorm, Streams};
 
-/// `[tokens, width]`
+/// `[tokens, width]`, or `[tokens, streams, width]` between `spread` and `merge`.
 pub struct Residual {
     sum: Tensor,
     /// Not yet added.
@@ -21,6 +21,30 @@ impl Residual {
     /// `x += layer(norm(x))`
     pub fn add(&mut self, norm: &RmsNorm, layer: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<()> {
         self.pending = Some(layer(&self.normed(norm)?)?);
+        Ok(())
+    }
+
+    /// With hyper-connections: the layer reads a mix of the streams, and each takes its own share of the result.
+    pub fn mix(
+        &mut self,
+        connection: &HyperConnection,
+        norm: &RmsNorm,
+        layer: impl FnOnce(&Tensor) -> Result<Tensor>,
+    ) -> Result<()> {
+        let (x, streams) = connection.open(&self.sum)?;
+        self.sum = streams.close(&layer(&norm.forward(&x)?)?)?;
+        Ok(())
+    }
+
+    /// Makes several streams of the one.
+    pub fn spread(&mut self, streams: &Streams) -> Result<()> {
+        self.sum = streams.spread(&self.sum)?;
+        Ok(())
+    }
+
+    /// Makes one stream again, their mean.
+    pub fn merge(&mut self, streams: &Streams) -> Result<()> {
+        self.sum = streams.mean(&self.sum)?;
         Ok(())
     }
 

@@ -13,4 +13,4 @@ mod tests;
 pub use machine::{Card, Machine, WORKING_BYTES, gigabytes};
 pub use placement::{Mapped, Place, Plan, Request, Usage, default_cache_tokens};
 pub use refusal::{Advice, Refusal, plan};
-pub use sizes::{LayerSizes, Sizes};
+pub use sizes::{LEAST_STATE_SLOTS, LayerSizes, Sizes};

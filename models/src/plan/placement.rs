@@ -6,7 +6,7 @@
 use ruminate_kernels::PAGE_TOKENS;
 
 use super::machine::{Card, Machine, gigabytes};
-use super::sizes::Sizes;
+use super::sizes::{LEAST_STATE_SLOTS, Sizes};
 
 /// Enough for a coding agent. Experts leave the GPU to make room for this much.
 const USEFUL_TOKENS: u64 = 32_768;
@@ -58,6 +58,15 @@ pub struct Usage {
     pub weights: u64,
     /// The cache of one token.
     pub token: u64,
+    /// One slot of recurrent state.
+    pub state: u64,
+}
+
+impl Usage {
+    /// The cache of this many tokens, with the fewest slots of state.
+    pub fn cache(&self, tokens: u64) -> u64 {
+        tokens.saturating_mul(self.token).saturating_add(LEAST_STATE_SLOTS * self.state)
+    }
 }
 
 impl Plan {
@@ -68,6 +77,7 @@ impl Plan {
             if place.attention == device {
                 usage.weights += layer.attention;
                 usage.token += layer.token;
+                usage.state += layer.state;
             }
             if place.experts == device {
                 usage.weights += layer.experts;
@@ -97,7 +107,7 @@ pub fn place(sizes: &Sizes, machine: &Machine, request: Request) -> Result<Plan,
 }
 
 fn on_host(sizes: &Sizes, machine: &Machine, least_tokens: u64) -> Result<Plan, String> {
-    let cache = least_tokens.saturating_mul(sizes.token());
+    let cache = sizes.cache(least_tokens);
     if cache > machine.host {
         let free = gigabytes(machine.host);
         return Err(format!(
@@ -116,7 +126,8 @@ fn on_host(sizes: &Sizes, machine: &Machine, least_tokens: u64) -> Result<Plan, 
     } else {
         (Mapped::Everything, 0)
     };
-    let tokens = default_cache_tokens((machine.host - resident) / 2, sizes.token(), sizes.positions);
+    let spare = machine.host - resident - sizes.cache(0);
+    let tokens = default_cache_tokens(spare / 2, sizes.token(), sizes.positions);
     let layers = vec![Place { attention: None, experts: None }; sizes.layers.len()];
     Ok(Plan { layers, mapped, cache_tokens: tokens.max(least_tokens) })
 }
@@ -155,9 +166,9 @@ fn on_cards(sizes: &Sizes, machine: &Machine, request: Request, least_tokens: u6
     for card in cards.into_iter().filter(|&card| machine.cards[card].shares_host_memory) {
         // The host's programs need this memory too, so the cache takes half of what is left, as on a CPU.
         let usage = plan.usage(sizes, Some(card));
-        let spare = machine.cards[card].free.saturating_sub(usage.weights) / 2;
+        let spare = machine.cards[card].free.saturating_sub(usage.weights + usage.cache(0)) / 2;
         plan.cache_tokens = plan.cache_tokens.min(tokens_in(spare, usage.token).max(useful));
-        room = room.saturating_sub(usage.weights + plan.cache_tokens * usage.token);
+        room = room.saturating_sub(usage.weights + usage.cache(plan.cache_tokens));
     }
     if sizes.experts(cpu_moe) > room {
         if sizes.is_converted {
@@ -182,7 +193,8 @@ fn fill(
     for (index, layer) in sizes.layers.iter().enumerate() {
         let experts = if index < cpu_moe { 0 } else { layer.experts };
         let head = if index + 1 == sizes.layers.len() { sizes.head } else { 0 };
-        let needed = (layer.attention + experts + head).saturating_add(tokens.saturating_mul(layer.token));
+        let fixed = layer.attention + experts + head + LEAST_STATE_SLOTS * layer.state;
+        let needed = fixed.saturating_add(tokens.saturating_mul(layer.token));
         while needed > room {
             (card, room) = cards.next()?;
         }
@@ -219,7 +231,7 @@ fn card_shortage(sizes: &Sizes, cards: &[Card], tokens: u64) -> String {
         "even with every expert on the host, the model needs {} for weights and {} for a cache of {tokens} tokens, \
          and there is room for {}",
         gigabytes(sizes.without_experts()),
-        gigabytes(tokens.saturating_mul(sizes.token())),
+        gigabytes(sizes.cache(tokens)),
         rooms.join(" and ")
     )
 }

@@ -1,5 +1,8 @@
 //! What a model's parts take once they are loaded, in bytes.
 
+/// A plan leaves room for this many slots of recurrent state: two for a running sequence, and its snapshots.
+pub const LEAST_STATE_SLOTS: u64 = 8;
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct LayerSizes {
     /// With all else that every token uses: a dense MLP, a router, a shared expert.
@@ -8,6 +11,8 @@ pub struct LayerSizes {
     pub experts: u64,
     /// The cache of one token.
     pub token: u64,
+    /// One slot of recurrent state.
+    pub state: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -26,6 +31,16 @@ impl Sizes {
     /// The cache of one token, in all layers.
     pub fn token(&self) -> u64 {
         self.layers.iter().map(|layer| layer.token).sum()
+    }
+
+    /// One slot of recurrent state, in all layers.
+    pub fn state(&self) -> u64 {
+        self.layers.iter().map(|layer| layer.state).sum()
+    }
+
+    /// The cache of this many tokens, with the fewest slots of state.
+    pub fn cache(&self, tokens: u64) -> u64 {
+        tokens.saturating_mul(self.token()).saturating_add(LEAST_STATE_SLOTS * self.state())
     }
 
     pub fn weights(&self) -> u64 {

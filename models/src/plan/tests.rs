@@ -81,6 +81,7 @@ impl Published {
                 attention: bytes(self.attention + always_used, bits.max(4.5)),
                 experts: bytes(routed, bits),
                 token: 2 * self.cached_values,
+                state: 0,
             }
         };
         Sizes {
@@ -92,6 +93,14 @@ impl Published {
     }
 }
 
+/// Three layers in four get the state of GLM-5.3-Flash's, and no cache.
+fn make_hybrid(sizes: &mut Sizes) {
+    for (_, layer) in sizes.layers.iter_mut().enumerate().filter(|(index, _)| index % 4 != 3) {
+        layer.token = 0;
+        layer.state = 4 * (64 * 128 * 128 + 3 * 3 * 8192);
+    }
+}
+
 fn machine(cards: &[u64], host: u64) -> Machine {
     let cards = cards.iter().enumerate().map(|(ordinal, size)| Card::dedicated(ordinal, size * GB));
     Machine { cards: cards.collect(), host: host * GB }
@@ -100,6 +109,9 @@ fn machine(cards: &[u64], host: u64) -> Machine {
 fn random_case(rng: &mut Rng) -> (Sizes, Machine, Request) {
     let mut sizes = MODELS[rng.usize(..MODELS.len())].at([1.6, 2.3, 3.4, 4.8, 8.5, 16.0][rng.usize(..6)]);
     sizes.is_converted = rng.u8(..5) == 0;
+    if rng.u8(..4) == 0 {
+        make_hybrid(&mut sizes);
+    }
     let cards: Vec<u64> = (0..rng.usize(..=4)).map(|_| [8, 16, 24, 32, 48, 80, 96][rng.usize(..7)]).collect();
     let mut machine = machine(&cards, 16 << rng.u32(..6));
     for card in &mut machine.cards {
@@ -129,7 +141,7 @@ fn assert_fits(plan: &Plan, sizes: &Sizes, machine: &Machine, request: Request) 
     for (index, (place, layer)) in plan.layers.iter().zip(&sizes.layers).enumerate() {
         let home = place.attention.unwrap_or(host);
         let head = if index + 1 == sizes.layers.len() { sizes.head } else { 0 };
-        cache[home] += plan.cache_tokens.next_multiple_of(64) * layer.token;
+        cache[home] += plan.cache_tokens.next_multiple_of(64) * layer.token + 8 * layer.state;
         if home != host || plan.mapped != Mapped::Everything {
             weights[home] += layer.attention + head;
         }

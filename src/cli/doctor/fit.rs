@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use ruminate_models::Outline;
-use ruminate_models::plan::{Machine, Mapped, Place, Plan, Sizes, gigabytes};
+use ruminate_models::plan::{LEAST_STATE_SLOTS, Machine, Mapped, Place, Plan, Sizes, gigabytes};
 
 use crate::cli::terminal::table;
 use crate::{Options, sizing};
@@ -30,6 +30,13 @@ pub fn describe(model: &str, options: &Options) -> Result<String> {
         layers(&plan, &sizes, &machine),
         devices(&plan, &sizes, &machine, tokens)
     );
+    if sizes.state() > 0 {
+        let slot = sizes.state() as f64 / 1e6;
+        write!(
+            text,
+            "a recurrent state takes {slot:.1} MB, and the cache has room for {LEAST_STATE_SLOTS} or more\n\n"
+        )?;
+    }
     match plan.mapped {
         Mapped::Nothing => write!(text, "it fits")?,
         Mapped::Experts => write!(text, "it runs slowly, reading experts from its file as needed")?,
@@ -63,7 +70,7 @@ fn devices(plan: &Plan, sizes: &Sizes, machine: &Machine, tokens: u64) -> comfy_
     let cards = machine.cards.iter().enumerate().map(|(index, card)| (Some(index), card.free));
     for (device, free) in cards.chain([(None, machine.host)]) {
         let usage = plan.usage(sizes, device);
-        let [free, weights, cache] = [free, usage.weights, usage.token * tokens].map(gigabytes);
+        let [free, weights, cache] = [free, usage.weights, usage.cache(tokens)].map(gigabytes);
         table.add_row([name(machine, device), &free, &weights, &cache]);
     }
     table

@@ -14,7 +14,7 @@ use super::transfer::{self, Wanted};
 use crate::checkpoint::gguf_header::{self, Header, HeaderError};
 use crate::checkpoint::names::Supported;
 use crate::checkpoint::outline::Outline;
-use crate::checkpoint::{folder, gguf};
+use crate::checkpoint::{folder, gguf, gguf_config};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::plan::Machine;
@@ -125,7 +125,7 @@ impl<'a> Remote<'a> {
             let outline = match &mut outline {
                 Some(outline) => outline,
                 None => {
-                    let (_, config) = gguf::parse_config(&header.metadata, self.supported).map_err(blame)?;
+                    let (_, config) = gguf_config::parse(&header.metadata, self.supported).map_err(blame)?;
                     outline.insert(Outline::new(self.repository.to_string(), &config, true))
                 }
             };
