@@ -18,7 +18,8 @@ Json = dict[str, Any]
 FORMATS = {
     "glm-4.5": "GLM-4.5", "glm-4.7": "GLM-4.7-Flash", "glm-5": "GLM-5", "glm-5.1": "GLM-5.1",
     "glm-5.2": "GLM-5.2", "glm-5.3": "GLM-5.3", "qwen3": "Qwen3", "minimax-m2": "MiniMax-M2",
-    "smollm3": "SmolLM3-3B",
+    "smollm3": "SmolLM3-3B", "glm-5.3-flash": "GLM-5.3-Flash",
+    "qwen3.5": "Qwen3.5", "qwen3.5-small": "Qwen3.5", "qwen3.6": "Qwen3.6", "qwen3.8": "Qwen3.8",
 }  # fmt: skip
 PIECES = ["a", "Hi", " ", "\n", "\n\n", "\t", "é世🌍", '"', "\\", "<b>&'", "{{ x }}", "/nothink", "\x1f", "\ufdd0"]
 NUMBERS = [0, -7, 2.5, 1.0, 1e-05, 1e22, 0.0001, 10**15]
@@ -91,6 +92,20 @@ def as_smollm3_can_express(rng: random.Random, body: Json) -> Json:
     return body | {"messages": [first, *kept]}
 
 
+def as_qwen3_5_can_express(rng: random.Random, body: Json, name: str) -> Json:
+    """These templates refuse later system messages, and have their own words for the mode and the effort."""
+    first, *rest = body["messages"]
+    variables = body["chat_template_kwargs"]
+    if name.startswith("qwen3.5"):
+        variables.pop("clear_thinking", None)
+    elif "clear_thinking" in variables:
+        variables["preserve_thinking"] = not variables.pop("clear_thinking")
+    # Ours takes an effort for a wish to think, where thinking is off by default.
+    if variables.pop("reasoning_effort", None) and name != "qwen3.5-small":
+        variables["reasoning_effort"] = rng.choice(["low", "medium", "xhigh"])
+    return body | {"messages": [first, *(message for message in rest if message["role"] != "system")]}
+
+
 def main() -> None:
     templates = Path(sys.argv[1])
     cases = int(sys.argv[3]) if len(sys.argv) > 3 else 30
@@ -102,12 +117,16 @@ def main() -> None:
                 body = request(rng, name)
                 if name == "smollm3":
                     body = as_smollm3_can_express(rng, body)
+                if name.startswith("qwen3."):
+                    body = as_qwen3_5_can_express(rng, body, name)
+                # The small models' template is the large ones' with the other default.
+                defaults: Json = {"enable_thinking": False} if name == "qwen3.5-small" else {}
                 rendered, _ = render_jinja_template(
                     [body["messages"]],
                     tools=body["tools"] or None,
                     chat_template=source,
                     add_generation_prompt=body["add_generation_prompt"],
-                    **body["chat_template_kwargs"],
+                    **defaults | body["chat_template_kwargs"],
                 )
                 prompt = rendered[0].replace(time.strftime("%d %B %Y"), "TODAY")
                 print(json.dumps({"format": name, "request": body, "prompt": prompt}), file=out)

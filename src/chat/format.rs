@@ -32,12 +32,20 @@ pub struct Dialect {
     /// Tools are listed without their `function` wrapper.
     pub bare_tools: bool,
     pub always_thinks: bool,
-    /// The levels below `max`.
+    /// The levels below the highest.
     pub efforts: &'static [&'static str],
     /// In a turn that thinks, a message without reasoning has an empty one.
     pub fills_reasoning: bool,
     /// Tool results are put in the order of their calls.
     pub sorts_results: bool,
+    /// Thinking is off unless a request asks for it.
+    pub thinks_on_request: bool,
+    /// An argument that is a boolean or null is `True`, `False` or `None`.
+    pub python_words: bool,
+    /// Past turns have their think tags unless the template is told to clear them.
+    pub preserves_by_default: bool,
+    /// A system turn with nothing in it is left out.
+    pub drops_empty_system: bool,
 }
 
 const PLAIN: Dialect = Dialect {
@@ -50,6 +58,10 @@ const PLAIN: Dialect = Dialect {
     efforts: &[],
     fills_reasoning: false,
     sorts_results: false,
+    thinks_on_request: false,
+    python_words: false,
+    preserves_by_default: false,
+    drops_empty_system: false,
 };
 const GLM_5_2: Dialect =
     Dialect { verbatim: true, bare_tools: true, empty_pair: true, efforts: &["high"], ..PLAIN };
@@ -75,8 +87,17 @@ const CHATML: Format = Format {
     ..GLM
 };
 
+const QWEN3_5: Format = Format {
+    names: &["qwen3.5"],
+    source: include_str!("templates/qwen3_5.jinja"),
+    syntax: Some(CallSyntax::Function),
+    thinks: true,
+    dialect: Dialect { python_words: true, ..PLAIN },
+    ..CHATML
+};
+
 /// Every built-in format.
-pub const FORMATS: [Format; 9] = [
+pub const FORMATS: [Format; 13] = [
     Format {
         names: &["glm-4.5", "glm-4.6"],
         dialect: Dialect { newlines: true, nothink: true, empty_pair: true, ..PLAIN },
@@ -90,7 +111,7 @@ pub const FORMATS: [Format; 9] = [
     },
     Format { names: &["glm-5.2"], dialect: GLM_5_2, ..GLM },
     Format {
-        names: &["glm-5.3"],
+        names: &["glm-5.3", "glm-5.3-flash"],
         mode: ThinkingMode::Preserved,
         dialect: Dialect { always_thinks: true, sorts_results: true, efforts: &["low", "high"], ..GLM_5_2 },
         ..GLM
@@ -101,6 +122,24 @@ pub const FORMATS: [Format; 9] = [
         syntax: Some(CallSyntax::Json),
         thinks: true,
         ..CHATML
+    },
+    QWEN3_5,
+    Format {
+        names: &["qwen3.5-small"],
+        dialect: Dialect { thinks_on_request: true, ..QWEN3_5.dialect },
+        ..QWEN3_5
+    },
+    Format { names: &["qwen3.6"], dialect: PLAIN, ..QWEN3_5 },
+    Format {
+        names: &["qwen3.8"],
+        mode: ThinkingMode::Preserved,
+        dialect: Dialect {
+            efforts: &["low", "medium"],
+            preserves_by_default: true,
+            drops_empty_system: true,
+            ..PLAIN
+        },
+        ..QWEN3_5
     },
     Format {
         names: &["smollm3"],

@@ -23,6 +23,7 @@ pub use cache_miss::{CacheMiss, MissCause};
 pub use encoder::Encoder;
 pub(crate) use event::MessageBuilder;
 pub use event::{Event, Finish, Reply, Thinking, TokenLogprob, Usage};
+pub use format::Format;
 #[cfg(feature = "cli")]
 pub use history::lift_inline_reasoning;
 pub use ledger::Ledger;

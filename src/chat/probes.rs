@@ -59,7 +59,15 @@ pub fn tool_loop(with_calls: bool) -> Value {
     json!({"messages": messages, "add_generation_prompt": true, "tools": tools, "reasoning_effort": "low"})
 }
 
-/// Enough conversations to tell every built-in format from every other.
+/// A call with a boolean argument, which is all that tells Qwen3.5's format from Qwen3.6's.
+pub fn boolean_argument() -> Value {
+    let function = json!({"name": "look", "arguments": {"twice": true}});
+    let call = json!({"id": "a", "type": "function", "function": function});
+    let [question, ..] = dialogue();
+    json!({"messages": [question, {"role": "assistant", "content": "", "tool_calls": [call]}]})
+}
+
+/// A template must agree with a built-in format on all of these to be replaced by it.
 pub fn telling(with_calls: bool) -> [Value; 3] {
     let [question, answer, next] = dialogue();
     let instructed = json!([system(), question, answer, next]);

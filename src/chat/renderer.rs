@@ -249,7 +249,7 @@ impl Renderer {
         context["add_generation_prompt"] = add_generation_prompt.into();
         context["clear_thinking"] = (conversation.mode == ThinkingMode::Interleaved).into();
         context["preserve_thinking"] = (conversation.mode == ThinkingMode::Preserved).into();
-        if let Some(enabled) = request.enable_thinking {
+        if let Some(enabled) = self.template.thinking_switch(request) {
             context["enable_thinking"] = enabled.into();
         }
         if let Some(effort) = request.effort {

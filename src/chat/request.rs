@@ -31,6 +31,8 @@ impl ThinkingMode {
 pub enum Effort {
     /// The least.
     Low,
+    /// Qwen3.8's middle level.
+    Medium,
     /// GLM-5.2's lower level.
     High,
     /// The most, and GLM's default.

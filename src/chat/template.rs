@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::format::{FORMATS, Format};
 use super::jinja::Jinja;
 use super::probes;
-use crate::{Effort, Error, Result, ThinkingMode};
+use crate::{ChatRequest, Effort, Error, Result, ThinkingMode};
 
 /// A chat format, ready to render.
 pub struct Template {
@@ -24,6 +24,9 @@ pub struct Template {
     /// Whether it prints the date or the time.
     pub is_dated: bool,
     pub has_effort_levels: bool,
+    /// The names that it takes for levels of effort below the highest.
+    lower_efforts: Vec<&'static str>,
+    highest_effort: &'static str,
     /// The text that every assistant message starts with. Without one there is no replay.
     pub assistant_tag: Option<String>,
     /// Whether it shows the reasoning that it is given for turns before the last user message.
@@ -95,25 +98,44 @@ impl Template {
             is_built_in: true,
             is_dated: source.contains("strftime_now"),
             has_effort_levels: false,
+            lower_efforts: Vec::new(),
+            highest_effort: "max",
             assistant_tag: None,
             shows_past_reasoning: false,
             shows_running_reasoning: false,
         };
         template.assistant_tag = template.find_assistant_tag()?;
-        let at_effort = |level| template.probe(probes::effort(level)).ok();
-        template.has_effort_levels =
-            at_effort("low") != at_effort("high") || at_effort("high") != at_effort("max");
+        template.find_efforts();
         let preserved = probes::reasoning(Some(false));
         template.shows_past_reasoning = template.shows(preserved.clone(), probes::PAST_THOUGHT);
         template.shows_running_reasoning = template.shows(preserved, probes::RUNNING_THOUGHT);
         Ok(template)
     }
 
-    /// What a generation prompt and a past answer both start with.
+    /// A template refuses a level that it lacks, as Qwen3.8's does, or takes it for its highest, as GLM's do.
+    fn find_efforts(&mut self) {
+        let [low, medium, high, xhigh, max] =
+            ["low", "medium", "high", "xhigh", "max"].map(|level| self.probe(probes::effort(level)).ok());
+        self.has_effort_levels = low != high || high != max;
+        let has_medium = medium.is_some() && medium != max;
+        let lower = [("low", low.is_some()), ("medium", has_medium), ("high", high.is_some())];
+        self.lower_efforts =
+            lower.into_iter().filter_map(|(name, is_taken)| is_taken.then_some(name)).collect();
+        self.highest_effort = match (max, xhigh) {
+            (Some(_), _) => "max",
+            (None, Some(_)) => "xhigh",
+            (None, None) => "high",
+        };
+    }
+
+    /// What a generation prompt and a past answer, with its reasoning cleared, both start with.
     fn find_assistant_tag(&self) -> Result<Option<String>, minijinja::Error> {
         let dialogue = probes::dialogue();
         let render = |count: usize, prompts: bool| {
-            self.probe(json!({"messages": dialogue[..count], "add_generation_prompt": prompts}))
+            let messages = &dialogue[..count];
+            self.probe(
+                json!({"messages": messages, "add_generation_prompt": prompts, "preserve_thinking": false}),
+            )
         };
         let question = render(1, false)?;
         let prompted = render(1, true)?;
@@ -136,23 +158,31 @@ impl Template {
         let renderings =
             |template: &Self| probes::telling(shows_calls).map(|probe| template.probe(probe).ok());
         let own = renderings(self);
+        let boolean = |template: &Self| template.probe(probes::boolean_argument()).ok();
         let mut twin = FORMATS
             .into_iter()
             .filter_map(|format| Self::new(format, format.source, checkpoint).ok())
-            .find(|template| renderings(template) == own)?;
+            .filter(|template| renderings(template) == own)
+            .min_by_key(|template| boolean(template) != boolean(self))?;
         if self.format.mode == ThinkingMode::Preserved {
             twin.format.mode = ThinkingMode::Preserved;
         }
         Some(twin)
     }
 
-    /// The nearest level that a built-in format has. Another's template is told the level that was asked for.
+    /// The lowest level that the format has, of those that are at least `effort`.
     pub fn effort_level(&self, effort: Effort) -> &'static str {
-        let levels = self.format.dialect.efforts;
-        let is_offered = |name: &str| levels.is_empty() || levels.contains(&name);
-        let is_enough = |&(level, name): &(Effort, &str)| level >= effort && is_offered(name);
-        let names = [(Effort::Low, "low"), (Effort::High, "high")];
-        names.into_iter().find(is_enough).map_or("max", |(_, name)| name)
+        let known = self.format.dialect.efforts;
+        let offered = if known.is_empty() { &self.lower_efforts[..] } else { known };
+        let is_enough = |&(level, name): &(Effort, &str)| level >= effort && offered.contains(&name);
+        let names = [(Effort::Low, "low"), (Effort::Medium, "medium"), (Effort::High, "high")];
+        names.into_iter().find(is_enough).map_or(self.highest_effort, |(_, name)| name)
+    }
+
+    /// The template's `enable_thinking`. An effort turns thinking on, as OpenAI's clients have no other switch.
+    pub fn thinking_switch(&self, request: &ChatRequest) -> Option<bool> {
+        let is_implied = self.format.dialect.thinks_on_request && request.effort.is_some();
+        request.enable_thinking.or(is_implied.then_some(true))
     }
 
     pub fn render(&self, mut context: Value, now: DateTime) -> Result<String, minijinja::Error> {

@@ -69,8 +69,11 @@ impl Turn {
         });
         let parser = Parser::new(self.phase).continuing(has_begun);
         let may_call = !request.tools.is_empty() && !request.tool_choice.forbids_calls();
-        match self.chat.renderer.template.format.syntax.filter(|_| may_call) {
-            Some(syntax) => parser.with_calls(syntax, &request.tools),
+        let format = &self.chat.renderer.template.format;
+        match format.syntax.filter(|_| may_call) {
+            Some(syntax) => {
+                parser.with_calls(syntax, &request.tools).with_python_words(format.dialect.python_words)
+            }
             None => parser,
         }
     }

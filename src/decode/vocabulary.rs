@@ -44,7 +44,7 @@ impl Vocabulary {
             letters,
             hidden: control.filter(|token| !markers.contains_key(token)).collect(),
             markers,
-            grammars: Arc::new(Compiler::new(tokenizer.clone(), stop_tokens.clone(), syntax)),
+            grammars: Arc::new(Compiler::new(tokenizer.clone(), stop_tokens.clone(), &template.format)),
             tokenizer,
             stop_tokens,
             syntax,

@@ -98,7 +98,8 @@ fn effort(body: &Field, variables: &Field, enable: &mut Switch) -> Result<Option
             Effort::Low
         }
         "minimal" | "low" => Effort::Low,
-        "medium" | "high" => Effort::High,
+        "medium" => Effort::Medium,
+        "high" => Effort::High,
         "xhigh" | "max" => Effort::Max,
         _ => return Err(field.invalid("must be none, minimal, low, medium, high, xhigh or max")),
     }))

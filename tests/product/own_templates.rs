@@ -9,6 +9,7 @@ use crate::templates::{prompt, second_turn, thoughtful};
 
 const SHOW_MESSAGES: &str = "{% for m in messages %}{{ m.content }}{% endfor %}";
 const QWEN3: &str = include_str!("../../src/chat/templates/qwen3.jinja");
+const QWEN3_5: &str = include_str!("../../src/chat/templates/qwen3_5.jinja");
 
 fn serve_with(source: &str, flags: &[&str]) -> Server {
     let (_folder, file) = write(&[("own.jinja".into(), source.into())]);
@@ -44,6 +45,37 @@ fn a_checkpoints_template_that_agrees_with_a_built_in_one_is_replaced_by_it() {
     let model = Copy::of(&checkpoint(FLASH));
     std::fs::write(model.file("chat_template.jinja"), QWEN3).unwrap();
     assert_names(&Server::start(&["--model", text(model.folder())]).log(), &["chat format: qwen3"]);
+}
+
+#[test]
+fn the_releases_that_share_qwen3_5s_architecture_are_told_apart_by_their_templates() {
+    for (habits, logged) in [
+        ("{'python_words': true}", "qwen3.5, Interleaved"),
+        ("{'python_words': true, 'thinks_on_request': true}", "qwen3.5-small, Interleaved"),
+        ("{}", "qwen3.6, Interleaved"),
+        ("{'efforts': true, 'preserves_by_default': true}", "qwen3.8, Preserved"),
+    ] {
+        let model = Copy::of(&checkpoint(FLASH));
+        let source = format!("{{% set dialect = {habits} %}}{QWEN3_5}");
+        std::fs::write(model.file("chat_template.jinja"), source).unwrap();
+        let server = Server::start(&["--model", text(model.folder())]);
+        assert_names(&server.log(), &[&format!("chat format: {logged}")]);
+    }
+}
+
+#[test]
+fn a_template_is_told_only_levels_of_effort_that_it_knows() {
+    let refusing = "{% set level = reasoning_effort | default('xhigh') %}\
+        {{ level if level in ['low', 'medium', 'xhigh'] else raise_exception('No such level') }}";
+    let lenient = "{{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}";
+    for (source, levels) in
+        [(refusing, ["low", "medium", "xhigh", "xhigh"]), (lenient, ["low", "high", "high", "max"])]
+    {
+        let server = serve_with(&[source, SHOW_MESSAGES].concat(), &[]);
+        for (effort, level) in ["low", "medium", "high", "max"].into_iter().zip(levels) {
+            assert_eq!(prompt(&server, &ask("Q", json!({"reasoning_effort": effort}))), format!("{level}Q"));
+        }
+    }
 }
 
 #[test]

@@ -7,9 +7,14 @@ use serde_json::{Map, Value, json};
 
 use crate::parser_properties::{Parsed, join, parser, push_in_chunks};
 
-/// Each syntax, and whether its tags stand on lines of their own, as GLM-4.5's do.
-const FORMATS: [(CallSyntax, bool); 5] =
-    [(Glm, false), (Glm, true), (Json, true), (Invoke, true), (Function, true)];
+const FORMATS: [(CallSyntax, Style); 6] = [
+    (Glm, Style::Tight),
+    (Glm, Style::Spaced),
+    (Json, Style::Spaced),
+    (Invoke, Style::Spaced),
+    (Function, Style::Spaced),
+    (Function, Style::Python),
+];
 /// The markers that have tokens in the publishers' vocabularies.
 const TOKENS: [&str; 8] = [
     "<tool_call>",
@@ -24,6 +29,15 @@ const TOKENS: [&str; 8] = [
 const PLAIN: [&str; 13] = ["a", " ", "\n", "世🌍", "\"", "\\", "}", "<", "</", ">", "`", "1", "null"];
 
 type Call = (String, Value);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Style {
+    Tight,
+    /// Tags stand on lines of their own, as GLM-4.5's do.
+    Spaced,
+    /// The same, with Qwen3.5's `True`, `False` and `None`.
+    Python,
+}
 
 #[derive(Clone, Debug)]
 struct Part {
@@ -48,8 +62,9 @@ fn random_calls(letters: &[&str], rng: &mut Rng) -> Vec<Call> {
             return ("ping".to_owned(), json!({}));
         }
         let text: String = (0..rng.usize(..6)).map(|_| letters[rng.usize(..letters.len())]).collect();
+        let number = json!(rng.bool().then(|| rng.i32(..)));
         let others =
-            [("t", json!(text)), ("n", json!(rng.i32(..))), ("o", json!({"a": [text]})), ("b", json!(true))];
+            [("t", json!(text)), ("n", number), ("o", json!({"a": [text]})), ("b", json!(rng.bool()))];
         let mut arguments: Vec<_> = others.into_iter().filter(|_| rng.bool()).collect();
         arguments.push(("s", json!(format!("word{index}"))));
         rng.shuffle(&mut arguments);
@@ -61,10 +76,16 @@ fn random_calls(letters: &[&str], rng: &mut Rng) -> Vec<Call> {
 }
 
 /// As the publishers' templates write calls, with each tag between `«` and `»`. JSON's braces count as tags.
-fn write(syntax: CallSyntax, is_spaced: bool, calls: &[Call]) -> Vec<Part> {
-    let gap = if is_spaced { "\n" } else { "" };
+fn write(syntax: CallSyntax, style: Style, calls: &[Call]) -> Vec<Part> {
+    let gap = if style == Style::Tight { "" } else { "\n" };
     let argument = |(key, value): (&String, &Value)| {
-        let raw = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        let raw = match (value, style) {
+            (Value::String(text), _) => text.clone(),
+            (Value::Bool(true), Style::Python) => "True".into(),
+            (Value::Bool(false), Style::Python) => "False".into(),
+            (Value::Null, Style::Python) => "None".into(),
+            _ => value.to_string(),
+        };
         match syntax {
             Glm => format!("«<arg_key>»{key}«</arg_key>»{gap}«<arg_value>»{raw}«</arg_value>»{gap}"),
             Json if value.is_object() => format!("\"{key}\": «{{»{}«}}»", &raw[1..raw.len() - 1]),
@@ -141,11 +162,12 @@ fn parse(
 
 #[test]
 fn valid_calls_come_back_as_they_were_written() {
-    let letters = [&PLAIN[..], &["</tool_call>", "<think>", "</think>", "</invoke>"]].concat();
-    for (seed, (syntax, is_spaced)) in (0..1000).zip(FORMATS.into_iter().cycle()) {
+    let tags = ["</tool_call>", "<think>", "</think>", "</invoke>", "<function=f>", "</function>"];
+    let letters = [&PLAIN[..], &tags, &["True", "None"]].concat();
+    for (seed, (syntax, style)) in (0..1800).zip(FORMATS.into_iter().cycle()) {
         let mut rng = Rng::with_seed(seed);
         let calls = random_calls(&letters, &mut rng);
-        let parts = write(syntax, is_spaced, &calls);
+        let parts = write(syntax, style, &calls);
         let parsed = parse(syntax, &parts, rng.bool(), &Finish::Stop, 5);
         assert_eq!(parsed, (Parsed { calls, ..Parsed::default() }, 0), "{parts:?}");
     }
@@ -154,14 +176,14 @@ fn valid_calls_come_back_as_they_were_written() {
 #[test]
 fn a_damaged_call_is_the_intended_one_or_none_and_its_text_is_never_lost() {
     use Damage::*;
-    for (syntax, is_spaced) in FORMATS {
+    for (syntax, style) in FORMATS {
         let mut repaired = 0;
         for (seed, kind) in
             (0..1500).zip([Dropped, Doubled, Swapped, InBackticks, Spelled, Cut].into_iter().cycle())
         {
             let mut rng = Rng::with_seed(seed);
             let intended = random_calls(&PLAIN, &mut rng);
-            let mut parts = write(syntax, is_spaced, &intended);
+            let mut parts = write(syntax, style, &intended);
             damage(&mut parts, kind, &mut rng);
             let text: String = parts.iter().map(|part| part.text.as_str()).collect();
             let has_tokens = kind == Spelled || rng.bool();

@@ -16,7 +16,7 @@ use tempfile::TempDir;
 use crate::files::{read_json, text};
 use crate::server::Server;
 
-/// The format of Qwen3.5's calls, which only a model's own template has.
+/// A model's own template that has Qwen3.5's syntax of calls.
 pub const FUNCTION: &str = "function";
 const FUNCTION_TEMPLATE: &str = "{% if tools %}{{ tools | tojson }}<tool_call><function=NAME>{% endif %}\
     {% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}\
@@ -54,7 +54,7 @@ pub fn saying(script: &str, format: &str) -> Puppet {
 
 pub fn saying_with(script: &str, format: &str, flags: &[&str]) -> Puppet {
     let stop = match format {
-        "qwen3" | FUNCTION => "<|im_end|>",
+        "qwen3" | "qwen3.5" | "qwen3.6" | FUNCTION => "<|im_end|>",
         "minimax-m2" => "[e~[",
         _ => "<|observation|>",
     };

@@ -6,7 +6,7 @@ use crate::dialogue::{CHAT, Dialogue, ask, cached, count, message};
 use crate::puppet::{FUNCTION, saying};
 use crate::server::{Server, wait_for};
 
-pub const FORMATS: [&str; 5] = ["glm-4.7", "glm-4.5", "qwen3", "minimax-m2", FUNCTION];
+pub const FORMATS: [&str; 6] = ["glm-4.7", "glm-4.5", "qwen3", "qwen3.5", "minimax-m2", FUNCTION];
 
 pub fn function(name: &str, parameters: Value) -> Value {
     json!({"type": "function", "function": {"name": name, "parameters": parameters}})
@@ -123,6 +123,16 @@ fn a_string_stays_a_string_whatever_it_looks_like() {
         let script = thought("glm-4.7") + &call("glm-4.7", "note", &[("text", value), ("maybe", value)]);
         let expected = calls(&[("note", json!({"text": value, "maybe": value}))]);
         assert_eq!(hear_with_kit(&script, "glm-4.7").calls, expected);
+    }
+}
+
+/// Qwen3.5's template shows a null as `None`, and Qwen3.6's as `null`.
+#[test]
+fn pythons_words_are_read_beside_a_string_only_where_the_model_was_taught_them() {
+    for (format, maybe) in [("qwen3.5", json!(null)), ("qwen3.6", json!("None"))] {
+        let script = thought(format) + &call(format, "note", &[("text", "None"), ("maybe", "None")]);
+        let expected = calls(&[("note", json!({"text": "None", "maybe": maybe}))]);
+        assert_eq!(hear_with_kit(&script, format).calls, expected);
     }
 }
 
@@ -271,7 +281,7 @@ fn a_client_that_keeps_a_broken_call_from_the_stream_hits_the_cache_too() {
 
 #[test]
 fn the_start_of_the_next_turn_ends_a_reply() {
-    for format in ["qwen3", FUNCTION] {
+    for format in ["qwen3", "qwen3.5", FUNCTION] {
         let server = saying(&format!("{}Done.<|im_start|>user¦More?", thought(format)), format);
         let reply = server.post(CHAT, ask("Q", json!({"temperature": 0})));
         assert_eq!(message(&reply)["content"], "Done.", "{format}");
@@ -281,7 +291,9 @@ fn the_start_of_the_next_turn_ends_a_reply() {
 /// The publishers' templates show what stands before the tag.
 #[test]
 fn a_budget_ends_the_reasoning_as_the_model_would() {
-    for (format, has_newline) in [("glm-4.7", false), ("qwen3", true), ("minimax-m2", true)] {
+    for (format, has_newline) in
+        [("glm-4.7", false), ("qwen3", true), ("qwen3.5", true), ("minimax-m2", true)]
+    {
         let server = saying(&thinking(format, "one¦two¦three¦four¦five</think>Done."), format);
         let fields = json!({"temperature": 0, "thinking_budget": 4, "max_tokens": 8, "logprobs": true});
         let reply = server.post(CHAT, ask("Q", fields));

@@ -11,7 +11,7 @@ use crate::replies::{FORMATS, call, calls, function, hear, join, thinking, thoug
 use crate::server::{Server, assert_names};
 
 /// GLM-4.5's layout repeats a token, which the puppet cannot do under a grammar.
-const PUPPET_FORMATS: [&str; 4] = ["glm-4.7", "qwen3", "minimax-m2", FUNCTION];
+const PUPPET_FORMATS: [&str; 5] = ["glm-4.7", "qwen3", "qwen3.5", "minimax-m2", FUNCTION];
 
 fn object(properties: Value) -> Value {
     let required: Vec<_> = properties.as_object().unwrap().keys().cloned().collect();
@@ -82,6 +82,25 @@ fn a_strict_tool_is_held_to_its_schema_while_reasoning_and_prose_stay_free() {
         let loose = function("set", switch()["function"]["parameters"].clone());
         let beside = hear(&server, json!({"tools": [loose, strict("other", json!({}))]}));
         assert_eq!(beside.calls, calls(&[("set", json!({"to": "loud"}))]), "{format}");
+    }
+}
+
+#[test]
+fn a_grammar_lets_qwen3_5_write_pythons_words_for_the_values_that_the_schema_admits() {
+    let short_or_null = json!({"type": ["string", "null"], "maxLength": 2});
+    for (word, schema, expected, is_as_written) in [
+        ("True", json!({"type": "boolean"}), json!(true), true),
+        ("False", json!({"enum": [false, 1]}), json!(false), true),
+        ("None", short_or_null, json!(null), true),
+        ("False", json!({"const": true}), json!(true), false),
+    ] {
+        let server = saying(&(thought("qwen3.5") + &call("qwen3.5", "set", &[("to", word)])), "qwen3.5");
+        let tools = [strict("set", json!({"to": schema}))];
+        let fields = json!({"tools": tools, "parallel_tool_calls": false, "logprobs": true});
+        let reply = server.post(CHAT, ask("Hi", fields));
+        assert_eq!(join([message(&reply)]).calls, calls(&[("set", json!({"to": expected}))]), "{schema}");
+        let tokens = reply["choices"][0]["logprobs"]["content"].as_array().unwrap();
+        assert_eq!(tokens.iter().any(|token| token["token"] == word), is_as_written, "{schema}");
     }
 }
 

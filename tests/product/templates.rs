@@ -5,8 +5,9 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::dialogue::{CHAT, Dialogue, ask, cached, count, user};
+use crate::dialogue::{CHAT, Dialogue, ask, cached, computed, count, user};
 use crate::files::text;
+use crate::reuse::tokens_in;
 use crate::server::{Server, assert_names, ruminate};
 
 pub fn prompt(server: &Server, body: &Value) -> String {
@@ -33,7 +34,7 @@ fn every_format_is_byte_equal_to_its_publishers() {
     let cases: Vec<Value> =
         fs::read_to_string(file).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let formats: Vec<_> = cases.chunk_by(|a, b| a["format"] == b["format"]).collect();
-    assert_eq!(formats.len(), 9);
+    assert_eq!(formats.len(), 14);
     for cases in formats {
         let server = Server::start(&["--chat-template", cases[0]["format"].as_str().unwrap()]);
         for case in cases {
@@ -51,6 +52,7 @@ fn formats_whose_publishers_cannot_preserve_reasoning_do_here() {
     for (format, kept) in [
         ("GLM-4.6", "<|assistant|>\n<think>r</think>\nA<|user|>"),
         ("qwen3", "<|im_start|>assistant\n<think>\nr\n</think>\n\nA<|im_end|>"),
+        ("qwen3.5", "<|im_start|>assistant\n<think>\nr\n</think>\n\nA<|im_end|>"),
         ("smollm3", "<|im_start|>assistant\n<think>\nr\n</think>\nA<|im_end|>"),
         ("minimax-m2", "]~b]ai\n<think>\nr\n</think>\n\nA[e~["),
     ] {
@@ -133,6 +135,62 @@ fn effort_takes_the_nearest_level_and_an_ignored_switch_is_reported() {
 }
 
 #[test]
+fn qwen3_8_takes_every_effort() {
+    let server = Server::start(&["--chat-template", "qwen3.8"]);
+    let at = |effort| prompt(&server, &ask("Q", json!({"reasoning_effort": effort})));
+    for (effort, level) in [("minimal", "low"), ("high", "xhigh"), ("max", "xhigh")] {
+        assert_names(&at(effort), &[&format!("effort is set to {level}.")]);
+    }
+    assert_eq!(at("none"), "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n");
+}
+
+#[test]
+fn a_small_qwen3_5_thinks_only_when_it_is_asked_to() {
+    let server = Server::start(&["--chat-template", "qwen3.5-small"]);
+    for (mut fields, thinks) in [
+        (json!({}), false),
+        (json!({"reasoning_effort": "none"}), false),
+        (json!({"reasoning_effort": "high", "enable_thinking": false}), false),
+        (json!({"reasoning_effort": "high"}), true),
+        (json!({"thinking": {"type": "enabled"}}), true),
+    ] {
+        fields["max_tokens"] = 1.into();
+        assert_eq!(server.post(CHAT, ask("Q", fields.clone()))["thinking"]["enabled"], thinks, "{fields}");
+    }
+}
+
+#[test]
+fn qwens_hybrid_formats_render_what_their_publisher_refuses() {
+    let server = Server::start(&["--chat-template", "qwen3.6"]);
+    let [first, second] = ["A", "B"].map(|text| json!({"role": "developer", "content": text}));
+    assert_eq!(
+        prompt(&server, &json!({"messages": [first, second]})),
+        "<|im_start|>system\nA<|im_end|>\n<|im_start|>system\nB<|im_end|>\n<|im_start|>assistant\n<think>\n"
+    );
+}
+
+#[test]
+fn qwens_hybrid_formats_replay_and_prewarm_in_both_modes_thinking_or_not() {
+    for format in ["qwen3.5", "qwen3.8"] {
+        let server = Server::start(&["--chat-template", format]);
+        for (clear, thinks) in [(false, true), (true, true), (false, false), (true, false)] {
+            let fields = json!({"clear_thinking": clear, "enable_thinking": thinks, "max_tokens": 20});
+            let mut dialogue = Dialogue::new(fields);
+            dialogue.say(&server, "Say tiger.");
+            let closing = if clear { "" } else { "<|im_end|>\n<|im_start|>user\n" };
+            let opening = if thinks { "<think>\n" } else { "<think>\n\n</think>\n\n" };
+            let new = format!("{closing}Hi<|im_end|>\n<|im_start|>assistant\n{opening}");
+            for _ in 0..2 {
+                server.rest();
+                let reply = dialogue.say(&server, "Hi");
+                // A reply that was cut off is also closed.
+                assert!(computed(&reply) <= tokens_in(&server, &new) + 2, "{format}: {reply}");
+            }
+        }
+    }
+}
+
+#[test]
 fn an_effort_or_a_wish_to_think_that_the_format_cannot_meet_is_reported() {
     for (format, mut fields, words) in [
         ("glm-4.7", json!({"reasoning_effort": "low"}), "no levels of effort"),
@@ -207,7 +265,7 @@ fn a_switch_in_smollm3s_system_message_is_reported() {
 
 #[test]
 fn a_lone_closing_tag_in_a_past_answer_ends_its_reasoning() {
-    for format in ["glm-4.7", "qwen3", "smollm3", "minimax-m2"] {
+    for format in ["glm-4.7", "qwen3", "qwen3.5", "qwen3.8", "smollm3", "minimax-m2"] {
         let server = Server::start(&["--chat-template", format]);
         for clear in [true, false] {
             let shown = |reply| {

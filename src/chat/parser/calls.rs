@@ -41,6 +41,8 @@ pub struct Calls {
     pub events: Vec<Event>,
     pub tools: Arc<[Tool]>,
     pub id_prefix: String,
+    /// Whether `True`, `False` and `None` are read as such even where a string is allowed too.
+    pub python_words: bool,
     pub started: usize,
     pub ended: usize,
     /// The current call's name, until it goes out with the first argument or the call's end.
@@ -60,6 +62,7 @@ impl Calls {
             events: Vec::new(),
             tools,
             id_prefix: String::new(),
+            python_words: false,
             started: 0,
             ended: 0,
             unsent_name: None,
@@ -176,7 +179,8 @@ impl Calls {
     pub fn end_value(&mut self) {
         let Some(value) = self.undecided.take() else { return self.write_json("\"") };
         let mut text = value.trim();
-        if !self.value_may_be_string()
+        let is_own_word = self.python_words && matches!(text, "True" | "False" | "None");
+        if (is_own_word || !self.value_may_be_string())
             && let Some((_, json, _)) = WORDS.iter().find(|(word, ..)| word.eq_ignore_ascii_case(text))
         {
             text = json;

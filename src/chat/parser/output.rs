@@ -130,6 +130,12 @@ impl Parser {
         self
     }
 
+    /// For a model that writes `True`, `False` and `None` where others write `true`, `false` and `null`.
+    pub(crate) fn with_python_words(mut self, writes_them: bool) -> Self {
+        self.calls.python_words = writes_them;
+        self
+    }
+
     pub(crate) fn with_binding(self, binding: Binding) -> Self {
         Self { binding, ..self }
     }

@@ -16,6 +16,7 @@ use ruminate_models::Tokenizer;
 use super::lark;
 use super::spec::Spec;
 use crate::cache::{Hash, Memo};
+use crate::chat::Format;
 use crate::chat::parser::Binding;
 use crate::{CallSyntax, ChatRequest, Error, Result};
 
@@ -47,6 +48,7 @@ pub struct Compiler {
     tokenizer: Arc<Tokenizer>,
     stop_tokens: Vec<u32>,
     syntax: Option<CallSyntax>,
+    python_words: bool,
     /// Built on first use: most servers never see a grammar.
     factory: OnceLock<Result<ParserFactory>>,
     /// Refusals too, as they can take as long.
@@ -67,13 +69,14 @@ impl Drop for Seat {
 }
 
 impl Compiler {
-    pub fn new(tokenizer: Arc<Tokenizer>, stop_tokens: Vec<u32>, syntax: Option<CallSyntax>) -> Self {
+    pub fn new(tokenizer: Arc<Tokenizer>, stop_tokens: Vec<u32>, format: &Format) -> Self {
         let (occupy, vacate) = flume::bounded(THREADS);
         let cache = Memo::new(CACHE_BYTES);
         Self {
             tokenizer,
             stop_tokens,
-            syntax,
+            syntax: format.syntax,
+            python_words: format.dialect.python_words,
             factory: OnceLock::new(),
             cache,
             occupy,
@@ -152,7 +155,8 @@ impl Compiler {
     fn compile(&self, spec: &Spec) -> Result<(Constraint, usize)> {
         let factory = self.factory.get_or_init(|| self.new_factory()).as_ref().map_err(Error::clone)?;
         // Without a syntax there are no tools, and any will do.
-        let written = lark::write(spec, &self.tokenizer, self.syntax.unwrap_or(CallSyntax::Json))?;
+        let syntax = self.syntax.unwrap_or(CallSyntax::Json);
+        let written = lark::write(spec, &self.tokenizer, syntax, self.python_words)?;
         let blame = |error: String| self.blame(spec, &error, written.contradiction.as_deref());
         let parser = factory.create_parser(written.grammar).map_err(|error| blame(error.to_string()))?;
         let mut matcher = Matcher::new(Ok(parser));
@@ -235,7 +239,8 @@ mod tests {
 
     fn compiler(deadline: Duration) -> Arc<Compiler> {
         let demo = Checkpoint::open("demo").unwrap();
-        let compiler = Compiler::new(demo.tokenizer.clone(), demo.stop_tokens.clone(), Some(CallSyntax::Glm));
+        let format = Format::named("glm-4.7").unwrap();
+        let compiler = Compiler::new(demo.tokenizer.clone(), demo.stop_tokens.clone(), &format);
         Arc::new(Compiler { deadline, ..compiler })
     }
 

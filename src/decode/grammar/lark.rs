@@ -27,8 +27,8 @@ pub struct Written {
     pub contradiction: Option<String>,
 }
 
-pub fn write(spec: &Spec, tokenizer: &Tokenizer, syntax: CallSyntax) -> Result<Written> {
-    let mut writer = Writer { tokenizer, syntax, rules: Vec::new(), tally: Tally::default() };
+pub fn write(spec: &Spec, tokenizer: &Tokenizer, syntax: CallSyntax, python_words: bool) -> Result<Written> {
+    let mut writer = Writer { tokenizer, syntax, python_words, rules: Vec::new(), tally: Tally::default() };
     let mut passed_over = Vec::new();
     let mut choices = Vec::new();
     if let Some(form) = &spec.form {
@@ -83,10 +83,23 @@ fn arguments<'a>(branch: &Branch<'a>) -> Vec<(&'a str, bool)> {
     keys.map(|key| (key, required.contains(key))).collect()
 }
 
+/// Those of Python's words whose values the branch admits.
+fn python_words(branch: &Branch) -> Vec<String> {
+    let listed = branch.values();
+    let admits = |value: &Value| match &listed {
+        Some(values) => values.contains(&value),
+        None => branch.types().has(Types::of(value)),
+    };
+    let words = [("True", json!(true)), ("False", json!(false)), ("None", Value::Null)];
+    words.iter().filter(|(_, value)| admits(value)).map(|(word, _)| quoted(word)).collect()
+}
+
 /// Each method adds rules, and returns an expression for them.
 struct Writer<'a> {
     tokenizer: &'a Tokenizer,
     syntax: CallSyntax,
+    /// Whether the model writes `True`, `False` and `None`.
+    python_words: bool,
     rules: Vec<String>,
     tally: Tally,
 }
@@ -291,6 +304,9 @@ impl Writer<'_> {
         let mut typed = Vec::new();
         for branch in branches {
             let types = branch.types();
+            if self.python_words {
+                literals.extend(python_words(branch));
+            }
             if let Some(values) = branch.values() {
                 let spell = |value: &Value| value.as_str().map_or_else(|| quoted(&value.to_string()), quoted);
                 literals.extend(values.into_iter().map(spell));
