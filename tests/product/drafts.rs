@@ -74,7 +74,7 @@ fn the_layer_keeps_its_rows_in_memory_and_on_disk() {
 }
 
 /// The GGUF without its draft layer, and that layer as llama.cpp's converter writes it alone.
-fn split_gguf() -> [(String, Vec<u8>); 2] {
+pub fn split_gguf() -> [(String, Vec<u8>); 2] {
     let mut model = Gguf::of(DEMO);
     let mut layer = model.clone();
     layer.tensors.retain(|name, _| name.starts_with("blk.3.") || !name.starts_with("blk."));

@@ -6,10 +6,11 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use serde_json::json;
 
+use crate::drafts::split_gguf;
 use crate::files::{Copy, FLASH, Gguf, checkpoint};
 use crate::mock_hub::{Fault, Files, Hub, TOKEN, folder};
 use crate::references::assert_serves;
-use crate::server::{assert_names, failure, wait_for};
+use crate::server::{Server, assert_names, failure, wait_for};
 
 const WEIGHTS: &str = "model-F32.gguf";
 
@@ -200,11 +201,11 @@ fn what_cannot_be_run_is_refused_before_its_weights_are_downloaded() {
     let mut gguf = Gguf::of(FLASH);
     gguf.set("deepseek2.expert_group_count", 8);
     let unknown = Copy::of(&checkpoint(FLASH))
-        .edit_json("config.json", |config| config["model_type"] = "glm5_next".into());
+        .edit_json("config.json", |config| config["model_type"] = "glm9_next".into());
     let mlx = Copy::of(&checkpoint(FLASH))
         .edit_json("config.json", |config| config["quantization"] = json!({"group_size": 64, "bits": 4}));
     for (files, word) in [
-        (folder(&unknown), "glm5_next"),
+        (folder(&unknown), "glm9_next"),
         (folder(&mlx), "MLX"),
         (Files::from([("model-F32.gguf".into(), gguf.bytes())]), "group"),
     ] {
@@ -226,6 +227,42 @@ fn a_quant_is_found_inside_a_name_and_after_a_commit_and_is_never_a_draft_head()
     assert_serves(&hub.serve("acme/many:Q8_0"), "GLM-4.7");
     hub.state.is_down.store(true, SeqCst);
     assert_serves(&hub.serve("acme/many:Q4_K_M"), FLASH);
+}
+
+#[test]
+fn a_draft_head_comes_with_a_model_that_lacks_the_layer_and_goes_with_the_last_one() {
+    let [(_, model), (_, head)] = split_gguf();
+    let hub = Hub::with(Files::from([
+        ("demo-Q4_K_M.gguf".into(), model.clone()),
+        ("demo-Q8_0.gguf".into(), model),
+        ("demo-F32.gguf".into(), Gguf::of("demo-mtp").bytes()),
+        ("mtp-demo-Q8_0.gguf".into(), head.clone()),
+        ("mtp-other.gguf".into(), head.clone()),
+        ("old/mtp-demo-Q4_K_M.gguf".into(), head),
+    ]));
+    hub.output(&["pull", "acme/demo:F32"]);
+    hub.output(&["rm", "acme/demo"]);
+    assert_eq!(hub.downloads(), ["demo-F32.gguf"]);
+
+    // The flag refuses a model without the layer.
+    let serve = |model| Server::spawn(hub.run("serve", model).args(["--draft", "mtp"]));
+    drop(serve("acme/demo:Q4_K_M"));
+    assert_eq!(hub.downloads()[1..], ["demo-Q4_K_M.gguf", "mtp-demo-Q8_0.gguf"]);
+    hub.output(&["pull", "acme/demo:Q8_0"]);
+    hub.output(&["rm", "acme/demo:Q4_K_M"]);
+    hub.state.is_down.store(true, SeqCst);
+    drop(serve("acme/demo:Q8_0"));
+    hub.output(&["rm", "acme/demo"]);
+    assert!(!hub.cache().join("models--acme--demo").exists());
+}
+
+#[test]
+fn a_draft_head_that_cannot_be_run_is_not_downloaded_and_the_model_is() {
+    let [(_, model), _] = split_gguf();
+    let hub =
+        Hub::with(Files::from([(WEIGHTS.into(), model), ("mtp-model.gguf".into(), b"no model".to_vec())]));
+    assert_names(&hub.serve("acme/flash").log(), &["the draft layer is left out", "mtp-model.gguf"]);
+    assert_eq!(hub.downloads(), [WEIGHTS]);
 }
 
 #[test]

@@ -46,6 +46,23 @@ pub fn candidates(listing: &Listing) -> Vec<Candidate<'_>> {
     whole.collect()
 }
 
+/// The draft head that loading would take: the `mtp-*.gguf` beside `model` whose name goes on most like its own.
+pub fn draft_head<'a>(listing: &'a Listing, model: &str) -> Option<&'a str> {
+    let (folder, own) = folder_and_name(model);
+    let likeness = |path: &'a String| {
+        let (place, name) = folder_and_name(path);
+        let rest = name.strip_prefix("mtp-").filter(|rest| place == folder && rest.ends_with(".gguf"))?;
+        Some((rest.bytes().zip(own.bytes()).take_while(|(a, b)| a == b).count(), path.as_str()))
+    };
+    listing.keys().filter_map(likeness).max().map(|(_, path)| path)
+}
+
+/// The name is in lower case.
+fn folder_and_name(path: &str) -> (&str, String) {
+    let (folder, name) = path.rsplit_once('/').unwrap_or(("", path));
+    (folder, name.to_lowercase())
+}
+
 /// Chooses, and tells the user what and why. `among` says where the candidates are.
 pub fn choose<'a>(
     candidates: &[Candidate<'a>],

@@ -1,6 +1,7 @@
 //! What the cache holds of models that ruminate runs, and how to remove one.
 //!
 //! Invariant: removal takes a model's own links, and the blobs in its repository that nothing else links to.
+//! A draft head belongs to each model that would load it, and goes with the last of them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -67,7 +68,12 @@ pub fn remove(repository: &Repository, supported: Supported) -> Result<Vec<Downl
             folder.try_lock(&blob.file_stem().unwrap_or_default().to_string_lossy()).map_err(failed)?;
         locks.push(lock.ok_or_else(|| repository.error("it is being downloaded; stop that first"))?);
     }
+    let mut staying = held(repository, supported);
+    staying.retain(|other| chosen.iter().all(|model| model.kind != other.kind));
+    let mut spared: BTreeSet<PathBuf> = staying.into_iter().flat_map(|model| model.files).collect();
     for model in &mut chosen {
+        // A file that two of the chosen share is deleted once.
+        model.files.retain(|file| spared.insert(file.clone()));
         model.bytes = delete(&folder, &model.files).map_err(failed)?;
     }
     let has_files = |name| !files_below(&folder.path.join(name)).is_empty();
@@ -117,8 +123,11 @@ fn held(repository: &Repository, supported: Supported) -> Vec<Downloaded> {
             } else {
                 continue;
             };
+            let is_first = first.as_deref() == Some(file);
+            let head = is_first.then(|| choice::draft_head(&snapshot.listing, file)).flatten();
             let model = models.entry(first).or_default();
             model.0.push(snapshot.path.join(file));
+            model.0.extend(head.map(|head| snapshot.path.join(head)));
             model.1 |= is_whole;
         }
     }

@@ -33,6 +33,12 @@ pub struct Remote<'a> {
     supported: Supported<'a>,
 }
 
+/// What the headers of a GGUF's files say.
+struct Survey {
+    outline: Outline,
+    has_draft_layer: bool,
+}
+
 impl<'a> Remote<'a> {
     pub fn open(repository: &Repository<'a>, machine: &Machine, supported: Supported<'a>) -> Result<Self> {
         if cache::is_on("HF_HUB_OFFLINE") {
@@ -59,8 +65,12 @@ impl<'a> Remote<'a> {
     /// The checkpoint's folder, or its first GGUF file. What cannot be run is refused before any weights come.
     pub fn download(&self) -> Result<PathBuf> {
         if let Some(first) = &self.gguf {
-            self.gguf_outline(first)?;
-            return Ok(self.fetch(gguf::parts(first))?.join(first));
+            let mut files = gguf::parts(first);
+            if !self.survey(first)?.has_draft_layer {
+                // It comes last, as the model runs without it.
+                files.extend(self.draft_head(first));
+            }
+            return Ok(self.fetch(files)?.join(first));
         }
         self.config()?;
         self.size("tokenizer.json")?;
@@ -73,7 +83,7 @@ impl<'a> Remote<'a> {
     /// Reads only headers, and keeps nothing.
     pub fn outline(&self) -> Result<Outline> {
         if let Some(first) = &self.gguf {
-            return self.gguf_outline(first);
+            return Ok(self.survey(first)?.outline);
         }
         let mut outline = Outline::new(self.repository.to_string(), &self.config()?, false);
         for file in folder::weight_files(&self.index()?) {
@@ -117,8 +127,16 @@ impl<'a> Remote<'a> {
         }
     }
 
-    fn gguf_outline(&self, first: &str) -> Result<Outline> {
+    /// The file of this model's draft layer, if there is one that can be run.
+    fn draft_head(&self, first: &str) -> Option<String> {
+        let head = choice::draft_head(&self.listing, first)?;
+        self.survey(head).inspect_err(|error| tracing::warn!("the draft layer is left out: {error}")).ok()?;
+        Some(head.to_owned())
+    }
+
+    fn survey(&self, first: &str) -> Result<Survey> {
         let mut outline = None;
+        let mut has_draft_layer = false;
         for part in gguf::parts(first) {
             let header = self.gguf_header(&part)?;
             let blame = |cause| self.error(&part, cause);
@@ -130,9 +148,10 @@ impl<'a> Remote<'a> {
                 }
             };
             gguf::check_tensors(&header).map_err(blame)?;
+            has_draft_layer |= header.tensors.iter().any(|tensor| tensor.name.contains(".nextn.eh_proj."));
             outline.add_gguf(header);
         }
-        Ok(outline.expect("a model has at least one file"))
+        Ok(Survey { outline: outline.expect("a model has at least one file"), has_draft_layer })
     }
 
     fn gguf_header(&self, file: &str) -> Result<Header> {
