@@ -32,6 +32,15 @@ pub fn reasoning(clear: Option<bool>) -> Value {
     }
 }
 
+/// The prompt for a first answer. Without `enable_thinking`, the template's default holds.
+pub fn question(enable_thinking: Option<bool>) -> Value {
+    let mut probe = json!({"messages": dialogue()[..1], "add_generation_prompt": true});
+    if let Some(enabled) = enable_thinking {
+        probe["enable_thinking"] = enabled.into();
+    }
+    probe
+}
+
 pub fn effort(level: &str) -> Value {
     json!({"messages": dialogue(), "add_generation_prompt": true, "reasoning_effort": level})
 }
@@ -69,10 +78,10 @@ pub fn boolean_argument() -> Value {
 
 /// A template must agree with a built-in format on all of these to be replaced by it.
 pub fn telling(with_calls: bool) -> [Value; 3] {
-    let [question, answer, next] = dialogue();
-    let instructed = json!([system(), question, answer, next]);
+    let [first, answer, next] = dialogue();
+    let instructed = json!([system(), first, answer, next]);
     [
-        json!({"messages": [question], "add_generation_prompt": true}),
+        question(None),
         json!({"messages": instructed, "add_generation_prompt": true, "enable_thinking": false}),
         tool_loop(with_calls),
     ]

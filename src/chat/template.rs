@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::format::{FORMATS, Format};
 use super::jinja::Jinja;
 use super::probes;
-use crate::{ChatRequest, Effort, Error, Result, ThinkingMode};
+use crate::{ChatRequest, Effort, Error, Phase, Result, ThinkingMode};
 
 /// A chat format, ready to render.
 pub struct Template {
@@ -85,7 +85,17 @@ impl Template {
         if template.shows(probes::reasoning(None), probes::PAST_THOUGHT) {
             template.format.mode = ThinkingMode::Preserved;
         }
+        template.format.dialect.python_words = template.shows(probes::boolean_argument(), "\nTrue\n");
+        template.format.dialect.thinks_on_request = template.thinks_only_on_request();
         Ok(template)
+    }
+
+    fn thinks_only_on_request(&self) -> bool {
+        let starts_answering = |enable_thinking| {
+            let prompt = self.probe(probes::question(enable_thinking));
+            prompt.is_ok_and(|prompt| Phase::after(&prompt) == Phase::Answer)
+        };
+        starts_answering(None) && !starts_answering(Some(true))
     }
 
     fn new(format: Format, source: &str, checkpoint: &Checkpoint) -> Result<Self, minijinja::Error> {

@@ -4,6 +4,8 @@ use serde_json::json;
 
 use crate::dialogue::{CHAT, Dialogue, ask, cached, count, message, tool};
 use crate::files::{Copy, FLASH, checkpoint, text, write};
+use crate::puppet::{FUNCTION, saying};
+use crate::replies::{call, calls, function, hear, thought};
 use crate::server::{Server, assert_names, failure, ruminate};
 use crate::templates::{prompt, second_turn, thoughtful};
 
@@ -61,6 +63,17 @@ fn the_releases_that_share_qwen3_5s_architecture_are_told_apart_by_their_templat
         let server = Server::start(&["--model", text(model.folder())]);
         assert_names(&server.log(), &[&format!("chat format: {logged}")]);
     }
+}
+
+#[test]
+fn a_template_that_only_resembles_a_small_qwen3_5s_is_found_to_have_its_habits() {
+    let source =
+        format!("{{% set dialect = {{'python_words': true, 'thinks_on_request': true}} %}}Mine{QWEN3_5}");
+    let (_folder, file) = write(&[("own.jinja".into(), source.into())]);
+    let script = thought(FUNCTION) + &call(FUNCTION, "note", &[("maybe", "None")]) + "<|im_end|>";
+    let tools = [function("note", json!({"properties": {"maybe": {"type": ["string", "null"]}}}))];
+    let heard = hear(&saying(&script, text(&file)), json!({"tools": tools, "reasoning_effort": "high"}));
+    assert_eq!((&*heard.reasoning, heard.calls), ("hm", calls(&[("note", json!({"maybe": null}))])));
 }
 
 #[test]

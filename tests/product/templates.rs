@@ -170,6 +170,19 @@ fn qwens_hybrid_formats_render_what_their_publisher_refuses() {
 }
 
 #[test]
+fn qwens_hybrid_formats_do_not_trim_a_message_that_is_to_go_on() {
+    let server = Server::start(&["--chat-template", "qwen3.5"]);
+    for (content, end) in [("", "<think>\nr "), ("A ", "<think>\nr\n</think>\n\nA ")] {
+        let begun = json!({"role": "assistant", "content": content, "reasoning_content": "r "});
+        let body = json!({"messages": [user("Q"), begun], "continue_final_message": true});
+        assert_eq!(
+            prompt(&server, &body),
+            format!("<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n{end}")
+        );
+    }
+}
+
+#[test]
 fn qwens_hybrid_formats_replay_and_prewarm_in_both_modes_thinking_or_not() {
     for format in ["qwen3.5", "qwen3.8"] {
         let server = Server::start(&["--chat-template", format]);
