@@ -23,13 +23,16 @@ pub enum Op {
     Rope,
     Attention,
     Indexer,
+    Delta,
+    Gate,
+    Streams,
     Logits,
     /// Moves rows and pages within a device. It has no other body.
     Copy,
 }
 
 impl Op {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 12] = [
         Self::Linear,
         Self::Experts,
         Self::Router,
@@ -37,6 +40,9 @@ impl Op {
         Self::Rope,
         Self::Attention,
         Self::Indexer,
+        Self::Delta,
+        Self::Gate,
+        Self::Streams,
         Self::Logits,
         Self::Copy,
     ];

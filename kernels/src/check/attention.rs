@@ -8,7 +8,7 @@ use fastrand::Rng;
 use super::random::{noise, random_tensor};
 use crate::backend::Backend;
 use crate::kv::KvRows;
-use crate::ops::{Attention, Rope, Selection, index_scores, select_tokens};
+use crate::ops::{Attention, KeyPools, Rope, Selection, pool_scores, select_tokens};
 use crate::prepared::PreparedStep;
 use crate::step::{PAGE_TOKENS, RowShape, Step};
 use crate::tensor::Tensor;
@@ -139,7 +139,7 @@ pub fn indexer_scores(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
     let weights = sequences.random_heads(backend, heads, 1, rng)?.join_heads()?;
     let step = PreparedStep::new(backend, &sequences.step)?;
     let mut all = Vec::new();
-    index_scores(&queries, &weights, &keys, &step, 10, |_, scores| all.extend_from_slice(scores))?;
+    pool_scores(&queries, &weights, &keys, &step, 10, 1, |_, scores| all.extend_from_slice(scores))?;
     Ok(all)
 }
 
@@ -162,4 +162,70 @@ pub fn indexer_choice(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
     let selection = select_tokens(&queries, &weights, &rows, &step, TOP_K)?;
     let choices = selection.map(|selection| selection.choices(&step)).transpose()?.unwrap_or_default();
     Ok(choices.concat().into_iter().map(|position| (position % 10) as f32).collect())
+}
+
+/// Pools begin in one step and end in the next. Their keys show in their scores.
+pub fn pooled_scores(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
+    const SIZE: usize = 4;
+    const HEADS: usize = 5;
+    let sequences = Sequences::new([67..68, 61..70, 0..9, 0..2], rng);
+    let shape = RowShape { heads: 1, width: rng.usize(20..70) };
+    let pools = KeyPools::new(backend, noise(SIZE * shape.width, rng), SIZE)?;
+    let mut keys = KvRows::new(backend, shape, sequences.pages)?;
+    let mut gates = KvRows::new(backend, shape, sequences.pages)?;
+    for step in [&sequences.whole, &sequences.step] {
+        let both = random_tensor(backend, &[step.tokens().len(), 2, shape.width], rng)?;
+        let step = PreparedStep::new(backend, step)?;
+        pools.store(&both.narrow(1, 0, 1)?, &both.narrow(1, 1, 1)?, [&mut keys, &mut gates], &step)?;
+    }
+    let queries = sequences.random_heads(backend, HEADS, shape.width, rng)?;
+    let weights = sequences.random_heads(backend, HEADS, 1, rng)?.join_heads()?;
+    let step = PreparedStep::new(backend, &sequences.step)?;
+    let mut all = Vec::new();
+    pool_scores(&queries, &weights, &keys, &step, SIZE - 1, SIZE, |_, scores| all.extend_from_slice(scores))?;
+    Ok(all)
+}
+
+/// The pools' scores are far apart, so that no rounding changes the choice. Attention over latents with no rotated
+/// part then shows what each token was given, with every length of tail.
+pub fn pooled_choice(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
+    const SIZE: usize = 4;
+    const WIDTH: usize = 8;
+    const RANK: usize = 24;
+    let sequences = Sequences::new([74..79, 0..18], rng);
+    let mut keys = Vec::new();
+    for span in sequences.whole.spans() {
+        let mut sizes: Vec<f32> = (1..=span.end().div_ceil(SIZE)).map(|rank| rank as f32).collect();
+        rng.shuffle(&mut sizes);
+        keys.extend((0..span.end()).flat_map(|position| [sizes[position / SIZE]; WIDTH]));
+    }
+    let keys = sequences.rows(backend, &Tensor::new(backend, keys, ((), 1, WIDTH))?)?;
+    let tokens = sequences.step.tokens().len();
+    let ones = Tensor::new(backend, vec![1.0; tokens * WIDTH], (tokens, 1, WIDTH))?;
+    let step = PreparedStep::new(backend, &sequences.step)?;
+    let pools = KeyPools::new(backend, vec![0.0; SIZE * WIDTH], SIZE)?;
+    let selection = pools.select(&ones, &ones.narrow(2, 0, 1)?.join_heads()?, &keys, &step, 3 * SIZE + 1)?;
+
+    let rows = sequences.random_rows(backend, RowShape { heads: 1, width: RANK }, rng)?;
+    let queries = sequences.random_heads(backend, 2, RANK, rng)?;
+    Attention::latent(&rows, RANK, 0.5, selection.as_ref()).forward(&queries, None, &step)?.to_vec()
+}
+
+/// Qwen3.5's heads: 256 wide, a quarter of that rotated, and each query beside its gate.
+pub fn wide_grouped(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
+    const SHAPE: RowShape = RowShape { heads: 2, width: 256 };
+    let sequences = Sequences::new([40..41, 0..3], rng);
+    let mut keys = sequences.random_rows(backend, SHAPE, rng)?;
+    let values = sequences.random_rows(backend, SHAPE, rng)?;
+    let rope = Rope::new(backend, noise(SHAPE.width / 8, rng), 1.0, false)?;
+    let step = PreparedStep::new(backend, &sequences.step)?;
+    let angles = rope.angles(&step);
+    angles.rotate_and_store(
+        None,
+        &sequences.random_heads(backend, SHAPE.heads, SHAPE.width, rng)?,
+        &mut keys,
+    )?;
+    let queries = sequences.random_heads(backend, 4 * SHAPE.heads, 2 * SHAPE.width, rng)?;
+    let queries = angles.rotate(&queries.narrow(2, 0, SHAPE.width)?)?;
+    Attention::grouped(&keys, &values, 0.25).forward(&queries, None, &step)?.to_vec()
 }

@@ -1,8 +1,9 @@
 //! The inputs that each op is checked on.
 
 use super::case::Case;
-use super::{attention, products, rows};
+use super::{attention, delta, products, rows, streams};
 use crate::backend::{Backend, Op};
+use crate::delta_rule::{Decay, HeadOrder};
 use crate::format::Format;
 use crate::options::KvDtype;
 use crate::routing::Gating;
@@ -40,6 +41,8 @@ pub fn cases(backend: &Backend, formats: &[Format]) -> Vec<Case> {
     let widest = if backend.kv_dtype == KvDtype::F32 { 352 } else { 512 };
     cases.extend([
         Case::new(Op::Experts, "in host memory", products::offloaded),
+        Case::new(Op::Experts, "limited and gated, few tokens", |b, rng| products::limited(b, 3, rng)),
+        Case::new(Op::Experts, "limited and gated, a tile", |b, rng| products::limited(b, 9, rng)),
         Case::new(Op::Router, "sigmoid", |b, rng| products::router(b, Gating::Sigmoid, rng)),
         Case::new(Op::Router, "softmax", |b, rng| products::router(b, Gating::Softmax, rng)),
         Case::new(Op::Norm, "rms", rows::norm),
@@ -51,12 +54,25 @@ pub fn cases(backend: &Backend, formats: &[Format]) -> Vec<Case> {
         Case::new(Op::Attention, "storing keys", |b, rng| attention::rotate_and_store(b, false, rng)),
         Case::new(Op::Attention, "storing latents", |b, rng| attention::rotate_and_store(b, true, rng)),
         Case::new(Op::Attention, "grouped", attention::grouped),
+        Case::new(Op::Attention, "wide heads", attention::wide_grouped),
         Case::new(Op::Attention, "latent", |b, rng| attention::latent(b, false, rng)),
         Case::new(Op::Attention, "sparse", |b, rng| attention::latent(b, true, rng)),
         Case::new(Op::Attention, "a deep decode", |b, rng| attention::decode(b, 4500, 3, 24, rng)),
         Case::new(Op::Attention, "a wide decode", move |b, rng| attention::decode(b, 200, 20, widest, rng)),
         Case::new(Op::Indexer, "scores", attention::indexer_scores),
         Case::new(Op::Indexer, "choice", attention::indexer_choice),
+        Case::new(Op::Indexer, "pooled scores", attention::pooled_scores),
+        Case::new(Op::Indexer, "pooled choice", attention::pooled_choice),
+        Case::new(Op::Delta, "a decay for each head", |b, rng| {
+            delta::ragged(b, Decay::PerHead, HeadOrder::Grouped, rng)
+        }),
+        Case::new(Op::Delta, "a decay for each channel", |b, rng| {
+            delta::ragged(b, Decay::PerChannel { lower_bound: -5.0 }, HeadOrder::Tiled, rng)
+        }),
+        Case::new(Op::Delta, "a wide head", delta::wide),
+        Case::new(Op::Gate, "sigmoid", rows::gate),
+        Case::new(Op::Streams, "four", |b, rng| streams::residual(b, 4, 9, rng)),
+        Case::new(Op::Streams, "three", |b, rng| streams::residual(b, 3, 2, rng)),
         Case::new(Op::Logits, "the best", rows::best_logits),
         Case::new(Op::Copy, "rows", rows::copies),
     ]);

@@ -3,10 +3,14 @@
 mod attention;
 mod case;
 mod cases;
+mod delta;
+#[cfg(test)]
+mod delta_tests;
 mod products;
 mod random;
 mod rows;
 mod start;
+mod streams;
 #[cfg(test)]
 mod tests;
 

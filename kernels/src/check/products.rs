@@ -8,6 +8,9 @@ use crate::backend::Backend;
 use crate::format::Format;
 use crate::ops::{Experts, GatedMlp, Gating, Linear, Mixture, RmsNorm, Router, RouterConfig};
 
+/// Below the size of a typical product.
+const LIMIT: f32 = 0.3;
+
 pub fn linear(
     backend: &Backend,
     format: Format,
@@ -81,6 +84,21 @@ pub fn mixture(
     random_mixture(backend, format, width, has_shared, rng)?.forward(&x)?.to_vec()
 }
 
+/// With a limit that many products pass, and a gate on the shared expert.
+pub fn limited(backend: &Backend, tokens: usize, rng: &mut Rng) -> Result<Vec<f32>> {
+    const EXPERTS: usize = 4;
+    const WIDTH: usize = 32;
+    let mut stack = || random_stack(Format::F16, EXPERTS, WIDTH, WIDTH, rng);
+    let experts = Experts::new(backend, [stack()?, stack()?, stack()?])?.with_limit(Some(LIMIT));
+    let gate = random_matrix(Format::BF16, 1, WIDTH, rng)?;
+    let shared =
+        random_mlp(backend, WIDTH, rng)?.with_limit(Some(2.0 * LIMIT)).with_output_gate(backend, &gate)?;
+    let router = random_router(backend, Gating::Softmax, EXPERTS, WIDTH, rng)?;
+    Mixture::new(router, experts, Some(shared))
+        .forward(&random_tensor(backend, &[tokens, WIDTH], rng)?)?
+        .to_vec()
+}
+
 /// A step that is long enough to bring the experts to a GPU, and one that is not.
 pub fn offloaded(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
     const EXPERTS: usize = 3;
@@ -89,8 +107,8 @@ pub fn offloaded(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
     let stacks =
         [stack(Format::Q5_0, 32, WIDTH)?, stack(Format::MXFP4, 32, WIDTH)?, stack(Format::F16, WIDTH, 32)?];
     let router = random_router(backend, Gating::Sigmoid, EXPERTS, WIDTH, rng)?;
-    let mixture =
-        Mixture::new(router, Experts::offloaded(backend, stacks)?, Some(random_mlp(backend, WIDTH, rng)?));
+    let experts = Experts::offloaded(backend, stacks)?.with_limit(Some(LIMIT));
+    let mixture = Mixture::new(router, experts, Some(random_mlp(backend, WIDTH, rng)?));
     let mut run = |tokens| mixture.forward(&random_tensor(backend, &[tokens, WIDTH], rng)?)?.to_vec();
     Ok([run(100)?, run(5)?].concat())
 }

@@ -5,7 +5,7 @@ use fastrand::Rng;
 
 use super::random::{noise, random_tensor};
 use crate::backend::Backend;
-use crate::ops::{LayerNorm, Logits, RmsNorm, Rope};
+use crate::ops::{LayerNorm, Logits, RmsNorm, Rope, SigmoidGate};
 use crate::prepared::PreparedStep;
 use crate::reduced::{BEST_LOGITS, Reduced};
 use crate::step::{PAGE_TOKENS, Step};
@@ -40,6 +40,16 @@ pub fn rope(backend: &Backend, interleaved: bool, rng: &mut Rng) -> Result<Vec<f
     let x = random_tensor(backend, &[tokens, 3, 2 * pairs + 8 * rng.usize(0..2)], rng)?;
     let rope = Rope::new(backend, noise(pairs, rng), 1.1, interleaved)?;
     rope.angles(&PreparedStep::new(backend, &step)?).rotate(&x)?.to_vec()
+}
+
+/// The gate is the second half of each head of a wider tensor, and reaches where the sigmoid saturates.
+pub fn gate(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
+    let tokens = rng.usize(1..20);
+    let width = rng.usize(2..100);
+    let x = random_tensor(backend, &[tokens, 3, width], rng)?;
+    let gates = noise(tokens * 3 * 2 * width, rng).iter().map(|gate| 100.0 * gate.powi(5)).collect();
+    let gates = Tensor::new(backend, gates, (tokens, 3, 2 * width))?.narrow(2, width, width)?;
+    SigmoidGate::new(backend).forward(&x, &gates)?.to_vec()
 }
 
 /// In steps of an eighth, so that the last places are tied.

@@ -14,14 +14,14 @@ use crate::cpu::simd::Isa;
 use crate::format::Format;
 use crate::kv::KvRows;
 use crate::matrix::Matrix;
-use crate::ops::{Attention, Linear, index_scores};
+use crate::ops::{Attention, Linear, pool_scores};
 use crate::options::{DeviceChoice, KvDtype};
 use crate::prepared::PreparedStep;
 use crate::step::{PAGE_TOKENS, RowShape, Step};
 use crate::tensor::Tensor;
 
 /// `KvDtype::F32` stands for full precision throughout.
-fn on_threads(threads: usize, isa: Isa, kv_dtype: KvDtype) -> Backend {
+pub(super) fn on_threads(threads: usize, isa: Isa, kv_dtype: KvDtype) -> Backend {
     let exact = kv_dtype == KvDtype::F32;
     let options = BackendOptions {
         device: DeviceChoice::Cpu,
@@ -56,7 +56,7 @@ fn assert_agrees(backend: &Backend, ops: &[Op]) {
     }
 }
 
-fn bits(values: Vec<f32>) -> Vec<u32> {
+pub(super) fn bits(values: Vec<f32>) -> Vec<u32> {
     values.into_iter().map(f32::to_bits).collect()
 }
 
@@ -180,7 +180,7 @@ fn on_every_instruction_set_a_token_attends_the_same_in_any_chunk() -> Result<()
                 let mixed = Attention::latent(&rows, 32, 0.7, None).forward(&queries, None, &step)?;
                 let mut results: Vec<_> =
                     bits(mixed.to_vec()?).chunks(heads * 32).map(<[u32]>::to_vec).collect();
-                index_scores(&queries, &weights, &rows, &step, 0, |token, scores| {
+                pool_scores(&queries, &weights, &rows, &step, 0, 1, |token, scores| {
                     results[token].extend(scores.iter().map(|score| score.to_bits()));
                 })?;
                 Ok(results)

@@ -69,12 +69,15 @@ impl Cpu {
     }
 
     /// For each token, the sum over its experts of `weight * down(silu(gate x) * up x)`.
+    ///
+    /// `gate x` is first capped at `limit`, and `up x` at that on both sides.
     pub fn experts(
         &self,
         [gate, up, down]: [&Panels; 3],
         x: View,
         experts: &[u32],
         weights: &[f32],
+        limit: f32,
     ) -> Vec<f32> {
         let work = Assignments::new(experts, weights, experts.len() / x.rows);
         let mut out = vec![0.0; x.rows * down.rows];
@@ -90,7 +93,7 @@ impl Cpu {
                 self.multiply(up, *expert, band, &x, &work.tokens[pairs.clone()], ups);
                 with_simd!(self.isa, s => for (index, pair) in pairs.clone().enumerate() {
                     // SAFETY: this task alone has this band of this expert's pairs.
-                    copy(unsafe { band_of(&shared, gate, pair, band) }, &swiglu(s, gates[index], ups[index]));
+                    copy(unsafe { band_of(&shared, gate, pair, band) }, &swiglu(s, gates[index], ups[index], limit));
                 });
             });
         });
@@ -157,10 +160,12 @@ fn copy(target: &mut [f32], product: &[f32; BAND]) {
 }
 
 #[inline(always)]
-fn swiglu<S: Simd>(s: S, gate: [f32; BAND], up: [f32; BAND]) -> [f32; BAND] {
+fn swiglu<S: Simd>(s: S, gate: [f32; BAND], up: [f32; BAND], limit: f32) -> [f32; BAND] {
     let mut gate: [S::Floats; 2] = cast(gate);
-    let up: [S::Floats; 2] = cast(up);
+    let mut up: [S::Floats; 2] = cast(up);
     for half in 0..2 {
+        gate[half] = s.min(s.splat(limit), gate[half]);
+        up[half] = s.min(s.splat(limit), s.max(s.splat(-limit), up[half]));
         let decay = s.exp2(s.mul(gate[half], s.splat(-std::f32::consts::LOG2_E)));
         gate[half] = s.div(s.mul(gate[half], up[half]), s.add(decay, s.splat(1.0)));
     }

@@ -28,11 +28,16 @@ pub enum Kernel {
     IndexScores,
     IndexScoresExact,
     SelectBest,
+    PoolKeys,
+    DeltaRecords,
+    DeltaStrips,
+    StreamShares,
+    MixStreams,
 }
 
 impl Kernel {
     /// With their names in the source, in the order of the variants.
-    pub const ALL: [(Self, &str); 12] = [
+    pub const ALL: [(Self, &str); 17] = [
         (Self::JobsOfOneToken, "jobs_of_one_token"),
         (Self::JobsOfFewTokens, "jobs_of_few_tokens"),
         (Self::SmallTiles, "small_tiles"),
@@ -45,6 +50,11 @@ impl Kernel {
         (Self::IndexScores, "index_scores"),
         (Self::IndexScoresExact, "index_scores_exact"),
         (Self::SelectBest, "select_best"),
+        (Self::PoolKeys, "pool_keys"),
+        (Self::DeltaRecords, "delta_records"),
+        (Self::DeltaStrips, "delta_strips"),
+        (Self::StreamShares, "stream_shares"),
+        (Self::MixStreams, "mix_streams"),
     ];
 }
 

@@ -10,11 +10,13 @@ use candle_core::{Result, bail};
 
 use super::args::{self, JobKind, Mode};
 use super::driver::{Kernel, WARPS};
+use super::gate::gated;
 use super::product::{DeviceLinear, FEW_TOKENS, Product, Stack, most_tiles, tile_tokens};
 use super::queue::{Buffer, Gpu, address_of};
 use super::recording::Job;
 use super::tensor::DeviceTensor;
 use crate::cpu::{Cpu, Panels};
+use crate::delta_rule::OutputGate;
 use crate::matrix::Matrix;
 use crate::routing::{Gating, RouterConfig};
 
@@ -161,8 +163,14 @@ impl Stacks {
         Ok(())
     }
 
-    fn up<'a>(&'a self, x: &'a DeviceTensor, hidden: &'a DeviceTensor, is_exact: bool) -> Product<'a> {
-        Product { gate: Some(&self.0[0]), ..Product::dense(&self.0[1], x, hidden, is_exact) }
+    fn up<'a>(
+        &'a self,
+        x: &'a DeviceTensor,
+        hidden: &'a DeviceTensor,
+        limit: f32,
+        is_exact: bool,
+    ) -> Product<'a> {
+        Product { gate: Some(&self.0[0]), limit, ..Product::dense(&self.0[1], x, hidden, is_exact) }
     }
 
     fn down<'a>(&'a self, hidden: &'a DeviceTensor, out: &'a DeviceTensor, is_exact: bool) -> Product<'a> {
@@ -173,17 +181,23 @@ impl Stacks {
 pub struct DeviceMlp {
     stacks: Stacks,
     is_exact: bool,
+    /// Caps `gate x`, and `up x` on both sides.
+    pub limit: f32,
+    /// One row, the sigmoid of whose product scales the output.
+    pub output_gate: Option<DeviceLinear>,
 }
 
 /// An MLP between its two products.
 pub struct Started<'a> {
     mlp: &'a DeviceMlp,
     hidden: DeviceTensor,
+    output_gate: Option<DeviceTensor>,
 }
 
 impl DeviceMlp {
     pub fn new(gpu: &Gpu, weights: &[Matrix; 3], is_exact: bool) -> Result<Self> {
-        Ok(Self { stacks: Stacks::load(gpu, weights.each_ref().map(std::slice::from_ref))?, is_exact })
+        let stacks = Stacks::load(gpu, weights.each_ref().map(std::slice::from_ref))?;
+        Ok(Self { stacks, is_exact, limit: f32::MAX, output_gate: None })
     }
 
     pub fn gpu(&self) -> &Gpu {
@@ -195,30 +209,37 @@ impl DeviceMlp {
         self.stacks.check(x)?;
         let hidden = DeviceTensor::empty(self.gpu(), (x.by_head().0, self.stacks.hidden()))?;
         // SAFETY: `x` was checked, and `hidden` was made to fit.
-        unsafe { self.stacks.up(x, &hidden, self.is_exact).launch() };
-        Ok(Started { mlp: self, hidden })
+        unsafe { self.stacks.up(x, &hidden, self.limit, self.is_exact).launch() };
+        let output_gate = self.output_gate.as_ref().map(|gate| gate.forward(x, None)).transpose()?;
+        Ok(Started { mlp: self, hidden, output_gate })
     }
 }
 
 impl Started<'_> {
     pub fn finish(self) -> Result<DeviceTensor> {
-        let DeviceMlp { stacks, is_exact } = self.mlp;
+        let DeviceMlp { stacks, is_exact, .. } = self.mlp;
         let out = DeviceTensor::empty(stacks.gpu(), (self.hidden.by_head().0, stacks.0[2].rows))?;
         // SAFETY: both tensors were made to fit.
         unsafe { stacks.down(&self.hidden, &out, *is_exact).launch() };
-        Ok(out)
+        match &self.output_gate {
+            Some(gate) => gated(&out, gate, OutputGate::Sigmoid),
+            None => Ok(out),
+        }
     }
 }
 
-pub struct DeviceExperts(DeviceMlp);
+pub struct DeviceExperts {
+    stacks: Stacks,
+    is_exact: bool,
+}
 
 impl DeviceExperts {
     pub fn new(gpu: &Gpu, stacks: &[Vec<Matrix>; 3], is_exact: bool) -> Result<Self> {
-        Ok(Self(DeviceMlp { stacks: Stacks::load(gpu, stacks.each_ref().map(Vec::as_slice))?, is_exact }))
+        Ok(Self { stacks: Stacks::load(gpu, stacks.each_ref().map(Vec::as_slice))?, is_exact })
     }
 
     pub fn gpu(&self) -> &Gpu {
-        self.0.gpu()
+        self.stacks.gpu()
     }
 
     /// The weighted sum of each token's experts, plus the shared expert's result.
@@ -227,11 +248,12 @@ impl DeviceExperts {
         x: &DeviceTensor,
         routing: &DeviceRouting,
         shared: Option<&DeviceMlp>,
+        limit: f32,
     ) -> Result<DeviceTensor> {
-        let DeviceMlp { stacks, is_exact } = &self.0;
+        let Self { stacks, is_exact } = self;
         let shared = shared.map(|shared| shared.start(x)).transpose()?;
         let pass = Pass::new(x, routing, stacks.0[0].count, stacks.hidden(), *is_exact)?;
-        pass.up(stacks, 0)?;
+        pass.up(stacks, 0, limit)?;
         let shared = shared.map(Started::finish).transpose()?;
         pass.down(stacks, 0, shared.as_ref());
         pass.finish(shared.as_ref())
@@ -244,6 +266,7 @@ impl DeviceExperts {
         x: &DeviceTensor,
         routing: &DeviceRouting,
         shared: Option<&DeviceMlp>,
+        limit: f32,
         is_exact: bool,
     ) -> Result<DeviceTensor> {
         let count = panels[0].count;
@@ -261,7 +284,7 @@ impl DeviceExperts {
             let [gate, up, down] =
                 panels.each_ref().map(|part| upload(part, first..count.min(first + batch)));
             let stacks = Stacks::new([gate?, up?, down?])?;
-            pass.up(&stacks, first)?;
+            pass.up(&stacks, first, limit)?;
             pass.down(&stacks, first, None);
         }
         pass.finish(shared.map(|shared| shared.start(x)?.finish()).transpose()?.as_ref())
@@ -312,9 +335,10 @@ impl<'a> Pass<'a> {
         Product { mode, tokens: self.routing.tokens(), extras, ..product }
     }
 
-    fn up(&self, stacks: &Stacks, first: usize) -> Result<()> {
+    fn up(&self, stacks: &Stacks, first: usize, limit: f32) -> Result<()> {
         stacks.check(self.x)?;
-        let mut product = self.routed(Mode::RoutedUp, first, stacks.up(self.x, &self.hidden, self.is_exact));
+        let mut product =
+            self.routed(Mode::RoutedUp, first, stacks.up(self.x, &self.hidden, limit, self.is_exact));
         product.extra_reads = [Some(self.routing.logits.buffer()), self.groups.as_ref(), None, None];
         product.extra_writes = self.routing.choice();
         // SAFETY: `x` was checked, and `new` made the rest to fit.

@@ -22,20 +22,28 @@ pub struct DeviceIndexer<'a> {
     pub weights: DeviceTensor,
     pub keys: &'a DeviceRows,
     pub step: &'a DeviceStep,
+    /// Tokens are chosen in pools of this many, each scored by the key of its last.
+    pub pool: usize,
 }
 
 impl DeviceIndexer<'_> {
-    pub fn select(&self, top_k: usize) -> Result<DeviceSelection> {
+    /// The best `budget` pools, and the tokens after the last complete one.
+    pub fn select(&self, budget: usize) -> Result<DeviceSelection> {
         let tokens = self.step.tokens();
-        let selection = DeviceSelection::empty(self.step.gpu(), tokens, top_k)?;
+        let selection = DeviceSelection::empty(self.step.gpu(), tokens, (budget + 1) * self.pool - 1)?;
         let at_once = (SCORES / self.stride()).max(1);
         for first in (0..tokens).step_by(at_once) {
-            selection.choose(&self.scores(first..tokens.min(first + at_once))?, first, self.step)?;
+            selection.choose(
+                &self.scores(first..tokens.min(first + at_once))?,
+                first,
+                self.pool,
+                self.step,
+            )?;
         }
         Ok(selection)
     }
 
-    /// A row for each of these tokens, of which only the scores up to its own position are defined.
+    /// A row for each of these tokens, of which only the scores of its complete pools are defined.
     pub fn scores(&self, tokens: Range<usize>) -> Result<DeviceTensor> {
         let gpu = self.step.gpu();
         let keys = self.keys.args(self.step)?;
@@ -65,14 +73,16 @@ impl DeviceIndexer<'_> {
             heads: heads as u32,
             splits: splits as u32,
             stride: self.stride() as u32,
+            pool: self.pool as u32,
+            unused: 0,
         };
-        // SAFETY: the shapes and the pages were checked, and a row of scores is as long as any context.
+        // SAFETY: the shapes and the pages were checked, and a row of scores has room for the pools of any context.
         unsafe { gpu.launch(kernel, tokens.len() * splits, shared_bytes, args) };
         Ok(scores)
     }
 
     /// A power of two, so that a growing context seldom needs a new graph.
     fn stride(&self) -> usize {
-        self.step.longest_context().next_power_of_two()
+        (self.step.longest_context() / self.pool).next_power_of_two()
     }
 }

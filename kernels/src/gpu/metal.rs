@@ -178,7 +178,11 @@ impl Driver for Metal {
                         launch.args.len(),
                         0,
                     );
-                    encoder.setThreadgroupMemoryLength_atIndex(launch.shared_bytes.next_multiple_of(16), 0);
+                    // Every kernel declares the memory, so one that uses none must be given some too.
+                    encoder.setThreadgroupMemoryLength_atIndex(
+                        launch.shared_bytes.max(1).next_multiple_of(16),
+                        0,
+                    );
                 }
                 encoder.dispatchThreadgroups_threadsPerThreadgroup(along_x(launch.blocks), along_x(THREADS));
             }

@@ -83,6 +83,8 @@ impl Stack {
 pub(super) struct Product<'a> {
     pub weights: &'a Stack,
     pub gate: Option<&'a Stack>,
+    /// Caps `gate x`, and `weights x` on both sides.
+    pub limit: f32,
     pub x: &'a DeviceTensor,
     pub out: &'a DeviceTensor,
     pub mode: Mode,
@@ -100,6 +102,7 @@ impl<'a> Product<'a> {
         Self {
             weights,
             gate: None,
+            limit: f32::MAX,
             x,
             out,
             mode: Mode::Dense,
@@ -127,6 +130,7 @@ impl<'a> Product<'a> {
             heads: if self.mode == Mode::Dense { self.weights.count as u32 } else { 1 },
             rows: self.weights.rows as u32,
             cols: self.weights.cols as u32,
+            limit: self.limit,
             ..self.extras
         };
         let job = if self.tokens <= FEW_TOKENS { self.matvec(args) } else { self.tiles(args) };

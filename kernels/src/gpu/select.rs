@@ -44,11 +44,20 @@ impl DeviceSelection {
         self.words.gpu()
     }
 
-    /// Fills in the tokens from `first` on, from a row of scores for each.
-    pub(super) fn choose(&self, scores: &DeviceTensor, first: usize, step: &DeviceStep) -> Result<()> {
+    /// Fills in the tokens from `first` on, from a row for each with the scores of its pools of `pool` tokens.
+    pub(super) fn choose(
+        &self,
+        scores: &DeviceTensor,
+        first: usize,
+        pool: usize,
+        step: &DeviceStep,
+    ) -> Result<()> {
         let (tokens, stride) = scores.shape().dims2()?;
         let row_bytes = self.stride() * size_of::<u32>();
-        if stride < step.longest_context() || self.tokens != step.tokens() {
+        if stride < step.longest_context() / pool
+            || !self.stride().is_multiple_of(pool)
+            || self.tokens != step.tokens()
+        {
             bail!("scores of {:?} do not fit the step", scores.shape());
         }
         let args = args::Select {
@@ -57,11 +66,13 @@ impl DeviceSelection {
             out: self.words.range(first * row_bytes, tokens * row_bytes)?,
             first_token: first as u32,
             stride: scores.rows().token_stride,
-            top_k: self.top_k as u32,
+            top_k: (self.top_k / pool) as u32,
+            pool: pool as u32,
             out_stride: self.stride() as u32,
             ..Default::default()
         };
-        // SAFETY: a row of scores is as long as any context, and the rows written were checked.
+        // SAFETY: a row of scores has room for the pools of any context. The rows written were checked, and each
+        // has room for a count, the pools that are kept, and one that is incomplete.
         unsafe { self.gpu().launch(Kernel::SelectBest, tokens, SHARED_BYTES, args) };
         Ok(())
     }
@@ -92,6 +103,7 @@ pub fn best_logits(logits: &DeviceTensor, count: usize, step: &DeviceStep) -> Re
         out: out.address(),
         stride: vocabulary as u32,
         top_k: count as u32,
+        pool: 1,
         out_stride: out_stride as u32,
         ..Default::default()
     };

@@ -11,8 +11,10 @@ use super::driver::Address;
 use super::queue::{Buffer, Gpu};
 use crate::step::{PAGE_TOKENS, Span, Step};
 
-const TOKEN_WORDS: usize = 3;
+const TOKEN_WORDS: usize = 6;
 const SPAN_WORDS: usize = 2;
+/// Stands for no slot of recurrent state.
+const NO_SLOT: u32 = 0x7fff_ffff;
 /// Page tables have room for this many pages at least, so that a growing context keeps its buffer and graph.
 const LEAST_PAGES: usize = 1 << 14;
 /// A span of at most this many tokens is a decode, perhaps with drafts.
@@ -26,6 +28,8 @@ pub struct DeviceStep {
     temperatures: usize,
     /// One more than the highest page that the step uses.
     pages: usize,
+    /// The same for the slots of recurrent state.
+    state_slots: usize,
     longest_context: usize,
 }
 
@@ -35,9 +39,16 @@ impl DeviceStep {
         let tables_start = tokens * TOKEN_WORDS + step.spans().len() * SPAN_WORDS + temperatures.len();
         let mut words = Vec::new();
         let mut tables = Vec::new();
+        let mut state_slots = 0;
         for span in step.spans() {
-            for position in span.start..span.end() {
-                words.extend([position, span.slot(position), tables_start + tables.len()]);
+            let mut saves = span.state.saves.iter().peekable();
+            for (in_span, position) in (span.start..span.end()).enumerate() {
+                let save = saves.next_if(|save| save.tokens == in_span + 1).map(|save| save.slot);
+                words.extend([position, span.slot(position), tables_start + tables.len(), in_span]);
+                for slot in [span.state.from, save] {
+                    words.push(slot.unwrap_or(NO_SLOT) as usize);
+                    state_slots = state_slots.max(slot.map_or(0, |slot| slot as usize + 1));
+                }
             }
             tables.extend(
                 (0..span.end()).step_by(PAGE_TOKENS).map(|position| span.slot(position) / PAGE_TOKENS),
@@ -57,6 +68,7 @@ impl DeviceStep {
             span_lengths: spans.iter().map(|span| span.rows.len()).collect(),
             temperatures: temperatures.len(),
             pages: tables.iter().max().map_or(0, |page| page + 1),
+            state_slots,
             longest_context: spans.iter().map(|span| span.end()).max().unwrap_or(0),
         })
     }
@@ -95,6 +107,15 @@ impl DeviceStep {
 
     pub(super) fn pages(&self) -> usize {
         self.pages
+    }
+
+    pub(super) fn state_slots(&self) -> usize {
+        self.state_slots
+    }
+
+    /// Their address, and their number.
+    pub(super) fn spans(&self) -> (Address, usize) {
+        (self.span_address(0), self.span_lengths.len())
     }
 
     /// The short spans and the long ones, each as its address and its spans' lengths. Attention splits the two

@@ -4,17 +4,20 @@ use std::sync::Arc;
 
 use candle_core::{Device, Result, bail};
 
-use super::linear::product;
+use super::linear::{Linear, product};
 use super::router::Routing;
 use crate::backend::{Backend, Body, Op};
 use crate::cpu::{Cpu, Panels, on_host, with_view};
-use crate::gpu::{DeviceExperts, DeviceMlp};
+use crate::format::Format;
+use crate::gpu::{DeviceExperts, DeviceLinear, DeviceMlp};
 use crate::matrix::Matrix;
 use crate::tensor::Tensor;
 
 /// With this many tokens for each expert, a step sends host experts to the card and computes there. At 12 GB/s
 /// a weight of 4.5 bits travels for as long as a desktop CPU takes to multiply it by about so many values.
 const STREAMING_TOKENS: usize = 32;
+/// Finite, as Metal's fast maths assumes that all values are.
+const NO_LIMIT: f32 = f32::MAX;
 
 /// Gate, up and down, in that order.
 #[allow(clippy::large_enum_variant, reason = "there is one for each layer")]
@@ -34,13 +37,20 @@ impl OnHost {
         ))
     }
 
-    fn forward(&self, x: &Tensor, experts: &[u32], weights: &[f32]) -> Result<candle_core::Tensor> {
+    fn forward(
+        &self,
+        x: &Tensor,
+        experts: &[u32],
+        weights: &[f32],
+        limit: f32,
+    ) -> Result<candle_core::Tensor> {
         let x = x.on_host()?;
         match self {
-            Self::Cpu(cpu, panels) => {
-                on_host(with_view(&x, |x| cpu.experts(panels.each_ref(), x, experts, weights))?, x.shape())
-            }
-            Self::Portable(stacks) => portable(stacks, &x, experts, weights),
+            Self::Cpu(cpu, panels) => on_host(
+                with_view(&x, |x| cpu.experts(panels.each_ref(), x, experts, weights, limit))?,
+                x.shape(),
+            ),
+            Self::Portable(stacks) => portable(stacks, &x, experts, weights, limit),
         }
     }
 }
@@ -50,6 +60,7 @@ fn portable(
     x: &candle_core::Tensor,
     experts: &[u32],
     weights: &[f32],
+    limit: f32,
 ) -> Result<candle_core::Tensor> {
     use candle_core::Tensor;
     let per_token = experts.len() / x.dim(0)?;
@@ -63,7 +74,8 @@ fn portable(
         let weights =
             Tensor::from_iter(pairs.iter().map(|&pair| weights[pair]), &Device::Cpu)?.unsqueeze(1)?;
         let x = x.contiguous()?.index_select(&tokens, 0)?;
-        let hidden = (product(&x, &gate[expert])?.silu()? * product(&x, &up[expert])?)?;
+        let gates = product(&x, &gate[expert])?.minimum(limit)?;
+        let hidden = (gates.silu()? * product(&x, &up[expert])?.clamp(-limit, limit)?)?;
         y = y.index_add(&tokens, &product(&hidden, &down[expert])?.broadcast_mul(&weights)?, 0)?;
     }
     Ok(y)
@@ -80,32 +92,42 @@ enum Routed {
 }
 
 /// For each token, the weighted sum of its experts' `down(silu(gate x) * up x)`.
-pub struct Experts(Routed);
+pub struct Experts {
+    weights: Routed,
+    limit: f32,
+}
 
 impl Experts {
     pub fn new(backend: &Backend, stacks: [Vec<Matrix>; 3]) -> Result<Self> {
-        Ok(Self(match backend.body(Op::Experts) {
+        let weights = match backend.body(Op::Experts) {
             Body::Gpu(gpu) => Routed::Gpu(DeviceExperts::new(gpu, &stacks, backend.exact)?),
             Body::Cpu | Body::Portable => Routed::Host(OnHost::new(backend, stacks)?),
-        }))
+        };
+        Ok(Self { weights, limit: NO_LIMIT })
     }
 
     /// Keeps the weights in host memory, whatever the backend.
     pub fn offloaded(backend: &Backend, stacks: [Vec<Matrix>; 3]) -> Result<Self> {
         let host = OnHost::new(backend, stacks)?;
-        Ok(Self(match backend.body(Op::Experts) {
+        let weights = match backend.body(Op::Experts) {
             Body::Gpu(_) => Routed::Offloaded { host, is_exact: backend.exact },
             Body::Cpu | Body::Portable => Routed::Host(host),
-        }))
+        };
+        Ok(Self { weights, limit: NO_LIMIT })
+    }
+
+    /// The same with `silu(min(gate x, limit)) * clamp(up x, -limit, limit)`, if there is a limit.
+    pub fn with_limit(self, limit: Option<f32>) -> Self {
+        Self { limit: limit.unwrap_or(NO_LIMIT), ..self }
     }
 
     /// Maps `[tokens, width]` to the same, and adds the shared expert's result.
     pub(super) fn forward(&self, x: &Tensor, routing: Routing, shared: Option<&GatedMlp>) -> Result<Tensor> {
         let shared_on_device = shared.and_then(GatedMlp::on_device);
         let is_all_on_device = shared.is_some() == shared_on_device.is_some();
-        match (&self.0, routing) {
+        match (&self.weights, routing) {
             (Routed::Gpu(experts), Routing::Device(routing)) if is_all_on_device => {
-                Ok(experts.forward(&x.on_gpu(experts.gpu())?, &routing, shared_on_device)?.into())
+                Ok(experts.forward(&x.on_gpu(experts.gpu())?, &routing, shared_on_device, self.limit)?.into())
             }
             (Routed::Gpu(_), _) => {
                 bail!("experts on a GPU need their router and their shared expert there too")
@@ -114,12 +136,13 @@ impl Experts {
                 if is_all_on_device && routing.pairs() >= STREAMING_TOKENS * panels[0].count =>
             {
                 let x = x.on_gpu(routing.gpu())?;
-                Ok(DeviceExperts::stream(cpu, panels, &x, &routing, shared_on_device, *is_exact)?.into())
+                Ok(DeviceExperts::stream(cpu, panels, &x, &routing, shared_on_device, self.limit, *is_exact)?
+                    .into())
             }
             (Routed::Host(host) | Routed::Offloaded { host, .. }, routing) => {
                 let shared = shared.map(|shared| shared.forward(x)).transpose()?;
                 let (experts, weights) = routing.into_host()?;
-                let routed = host.forward(x, &experts, &weights)?;
+                let routed = host.forward(x, &experts, &weights, self.limit)?;
                 match shared {
                     Some(shared) => Ok((routed + shared.on_host()?)?.into()),
                     None => Ok(routed.into()),
@@ -129,9 +152,14 @@ impl Experts {
     }
 }
 
+#[allow(clippy::large_enum_variant, reason = "there is one for each layer")]
 enum Dense {
     /// One expert that every token goes to.
-    Host(OnHost),
+    Host {
+        weights: OnHost,
+        limit: f32,
+        output_gate: Option<Linear>,
+    },
     Gpu(DeviceMlp),
 }
 
@@ -143,15 +171,44 @@ impl GatedMlp {
         Ok(Self(match backend.body(Op::Experts) {
             Body::Gpu(gpu) => Dense::Gpu(DeviceMlp::new(gpu, &weights, backend.exact)?),
             Body::Cpu | Body::Portable => {
-                Dense::Host(OnHost::new(backend, weights.map(|weight| vec![weight]))?)
+                let weights = OnHost::new(backend, weights.map(|weight| vec![weight]))?;
+                Dense::Host { weights, limit: NO_LIMIT, output_gate: None }
             }
         }))
+    }
+
+    /// As [`Experts::with_limit`].
+    pub fn with_limit(mut self, new_limit: Option<f32>) -> Self {
+        let (Dense::Host { limit, .. } | Dense::Gpu(DeviceMlp { limit, .. })) = &mut self.0;
+        *limit = new_limit.unwrap_or(NO_LIMIT);
+        self
+    }
+
+    /// The same times `sigmoid(gate x)`, where `gate` has one row: Qwen3.5's shared expert.
+    pub fn with_output_gate(mut self, backend: &Backend, gate: &Matrix) -> Result<Self> {
+        if gate.rows() != 1 {
+            bail!("the gate on an MLP's output has one row, not {}", gate.rows());
+        }
+        let gate = backend.convert(gate, Format::F32)?;
+        match &mut self.0 {
+            Dense::Host { output_gate, .. } => *output_gate = Some(Linear::new(&backend.host(), gate)?),
+            Dense::Gpu(mlp) => mlp.output_gate = Some(DeviceLinear::new(mlp.gpu(), &[gate], None, true)?),
+        }
+        Ok(self)
     }
 
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let tokens = x.dim(0)?;
         Ok(match &self.0 {
-            Dense::Host(host) => host.forward(x, &vec![0; tokens], &vec![1.0; tokens])?.into(),
+            Dense::Host { weights, limit, output_gate } => {
+                let scales = match output_gate {
+                    Some(gate) => {
+                        gate.forward(x)?.to_vec()?.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())).collect()
+                    }
+                    None => vec![1.0; tokens],
+                };
+                weights.forward(x, &vec![0; tokens], &scales, *limit)?.into()
+            }
             Dense::Gpu(mlp) => mlp.start(&x.on_gpu(mlp.gpu())?)?.finish()?.into(),
         })
     }
@@ -159,7 +216,7 @@ impl GatedMlp {
     fn on_device(&self) -> Option<&DeviceMlp> {
         match &self.0 {
             Dense::Gpu(mlp) => Some(mlp),
-            Dense::Host(_) => None,
+            Dense::Host { .. } => None,
         }
     }
 }

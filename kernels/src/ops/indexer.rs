@@ -75,19 +75,40 @@ pub fn select_tokens(
     step: &PreparedStep,
     top_k: usize,
 ) -> Result<Option<Selection>> {
-    if step.step.positions().all(|position| position < top_k) {
+    select_pools(queries, weights, keys, step, top_k, 1)
+}
+
+/// The same for the best `budget` pools of `pool` tokens, each scored by the key of its last. The tokens after the
+/// last complete pool are always kept.
+pub(super) fn select_pools(
+    queries: &Tensor,
+    weights: &Tensor,
+    keys: &KvRows,
+    step: &PreparedStep,
+    budget: usize,
+    pool: usize,
+) -> Result<Option<Selection>> {
+    // The position that completes one pool too many.
+    let first_choice = budget.saturating_add(1).saturating_mul(pool) - 1;
+    if step.step.positions().all(|position| position < first_choice) {
         return Ok(None);
     }
     if let Store::Device(keys) = &keys.store {
-        return Ok(Some(Selection(Place::Device(on_device(queries, weights, keys, step)?.select(top_k)?))));
+        return Ok(Some(Selection(Place::Device(
+            on_device(queries, weights, keys, step, pool)?.select(budget)?,
+        ))));
     }
-    let mut chosen = vec![None; step.step.tokens().len()];
-    index_scores(queries, weights, keys, step, top_k, |token, scores| {
-        let mut positions: Vec<u32> = (0..scores.len() as u32).collect();
-        positions.select_nth_unstable_by(top_k, |&a, &b| scores[b as usize].total_cmp(&scores[a as usize]));
-        let mut best = positions[..top_k].to_vec();
+    let positions: Vec<usize> = step.step.positions().collect();
+    let mut chosen = vec![None; positions.len()];
+    pool_scores(queries, weights, keys, step, first_choice, pool, |token, scores| {
+        let mut best: Vec<u32> = (0..scores.len() as u32).collect();
+        best.select_nth_unstable_by(budget, |&a, &b| scores[b as usize].total_cmp(&scores[a as usize]));
+        best.truncate(budget);
         best.sort_unstable();
-        chosen[token] = Some(best);
+        let size = pool as u32;
+        let tail = scores.len() as u32 * size..positions[token] as u32 + 1;
+        chosen[token] =
+            Some(best.iter().flat_map(|best| best * size..(best + 1) * size).chain(tail).collect());
     })?;
     Selection::new(chosen, keys, step).map(Some)
 }
@@ -97,25 +118,28 @@ fn on_device<'a>(
     weights: &Tensor,
     keys: &'a DeviceRows,
     step: &'a PreparedStep,
+    pool: usize,
 ) -> Result<DeviceIndexer<'a>> {
     let queries = queries.on_gpu(keys.gpu())?;
     let weights = weights.on_gpu(keys.gpu())?;
-    Ok(DeviceIndexer { queries, weights, keys, step: step.on_device()? })
+    Ok(DeviceIndexer { queries, weights, keys, step: step.on_device()?, pool })
 }
 
-/// Gives `visit` each token at position `from` or later, with the scores of the keys up to its own.
-pub(crate) fn index_scores(
+/// Gives `visit` each token at position `from` or later, with the scores of the pools that are complete by then.
+/// `from` is no earlier than the first pool's end.
+pub(crate) fn pool_scores(
     queries: &Tensor,
     weights: &Tensor,
     keys: &KvRows,
     step: &PreparedStep,
     from: usize,
+    pool: usize,
     mut visit: impl FnMut(usize, &[f32]),
 ) -> Result<()> {
     if let Store::Device(keys) = &keys.store {
-        let scores = on_device(queries, weights, keys, step)?.scores(0..queries.dim(0)?)?;
+        let scores = on_device(queries, weights, keys, step, pool)?.scores(0..queries.dim(0)?)?;
         for (token, position) in step.step.positions().enumerate().filter(|&(_, position)| position >= from) {
-            visit(token, &scores.narrow(0, token, 1)?.narrow(1, 0, position + 1)?.download()?);
+            visit(token, &scores.narrow(0, token, 1)?.narrow(1, 0, (position + 1) / pool)?.download()?);
         }
         return Ok(());
     }
@@ -127,20 +151,23 @@ pub(crate) fn index_scores(
         let score: &dyn Fn(Range<usize>) -> Result<Vec<Vec<f32>>> = match &keys.store {
             Store::Host(keys) => &move |tokens| {
                 with_views(queries, weights, |queries, weights| {
-                    cpu::index_scores(queries, weights, keys, span, tokens)
+                    cpu::index_scores(queries, weights, keys, span, tokens, pool)
                 })
             },
             _ => {
-                let keys = keys.read(&step.contexts[index].slots)?.squeeze(1)?;
+                let slots = step.contexts[index].slots.narrow(0, 0, span.end() / pool * pool)?;
+                let last_slots =
+                    slots.reshape(((), pool))?.narrow(1, pool - 1, 1)?.flatten_all()?.contiguous()?;
+                let keys = keys.read(&last_slots)?.squeeze(1)?;
                 &move |tokens| portable(queries, weights, &keys, tokens)
             }
         };
-        let per_chunk = (PRODUCTS / (heads * span.end())).max(1);
+        let per_chunk = (PRODUCTS * pool / (heads * span.end())).max(1);
         let first = span.rows.start + from.saturating_sub(span.start);
         for start in (first..span.rows.end).step_by(per_chunk) {
             let tokens = start..span.rows.end.min(start + per_chunk);
             for (token, scores) in tokens.clone().zip(score(tokens)?) {
-                visit(token, &scores[..=span.position(token)]);
+                visit(token, &scores[..(span.position(token) + 1) / pool]);
             }
         }
     }

@@ -16,7 +16,7 @@ use crate::step::Span;
 /// Keys in a task.
 const RUN: usize = 16 * TILE;
 
-/// For each of a span's `tokens`, `Σ weight · relu(query · key)` for every key up to its own.
+/// For each of a span's `tokens`, `Σ weight · relu(query · key)` for the last key of each `pool` up to its own.
 ///
 /// The rows of `queries` are the step's tokens times heads, and those of `weights` its tokens.
 pub fn index_scores(
@@ -25,13 +25,17 @@ pub fn index_scores(
     keys: &HostRows,
     span: &Span,
     tokens: Range<usize>,
+    pool: usize,
 ) -> Vec<Vec<f32>> {
     let cpu = &keys.cpu;
     // This scale undoes the queries' change to units of log 2.
     let scale = std::f32::consts::LN_2;
     let job =
         Attention { queries: &[queries], heads: weights.cols, keys, values: keys, value_width: 0, scale };
-    let block = |token| Block { span, tokens: token..token + 1, kv_head: 0, chosen: None };
+    let ends: Option<Vec<u32>> =
+        (pool > 1).then(|| (pool as u32 - 1..span.end() as u32).step_by(pool).collect());
+    let chosen = |token| ends.as_ref().map(|ends| &ends[..(span.position(token) + 1) / pool]);
+    let block = |token| Block { span, tokens: token..token + 1, kv_head: 0, chosen: chosen(token) };
     let blocks: Vec<Block> = tokens.map(block).collect();
     let queries = cpu.pool.map(blocks.len(), |index| Queries::new(&job, &blocks[index]));
 

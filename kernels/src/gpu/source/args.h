@@ -11,8 +11,10 @@ enum RowFormat { ROWS_F32, ROWS_F16, ROWS_Q8 };
 struct Cache { Address start; uint format; uint row_bytes; uint heads; uint width; };
 
 // A step starts with a `Token` for each token. `pages` is where its page table is, in words from that start.
-enum { PAGE_TOKENS = 64 };
-struct Token { uint position; uint slot; uint pages; };
+// `in_span` counts the tokens before it in its span. `from` is the slot of recurrent state that its span starts from,
+// and `save` the one that takes the state after it.
+enum { PAGE_TOKENS = 64, NO_SLOT = 0x7fffffff };
+struct Token { uint position; uint slot; uint pages; uint in_span; uint from; uint save; };
 struct Span { uint first_token; uint tokens; };
 
 struct Route {
@@ -50,6 +52,8 @@ struct Product {
   uint lanes, passes, window;  // See `matvec.h`.
   uint first_expert, experts;  // Those that the weights hold. Tiles of the others are left alone.
   float eps;
+  float limit;  // It caps GATE x, and MAIN x on both sides. Without a GATE it is the largest float.
+  uint unused;
 };
 
 struct Norm {
@@ -75,10 +79,15 @@ struct WeightedSum { Address x, weights, addend, out; uint top_k, width; };
 // Strides and lengths are in bytes, and even.
 struct Gather { Address from, indexes, to; uint from_stride, to_stride, rows, row_bytes; };
 
-enum JobKind { PRODUCT, NORM, ROTATE, ROUTE, WEIGHTED_SUM, GATHER };
+// Each value of x times the sigmoid or the SiLU of its own gate, or of its row's.
+struct Gate { Rows x, gate; Address out; uint tokens, heads, width, is_per_value, is_silu, unused; };
+
+enum JobKind { PRODUCT, NORM, ROTATE, ROUTE, WEIGHTED_SUM, GATHER, APPLY_GATE };
 struct Job {
   uint kind, blocks;
-  union { Product product; Norm norm; Rotate rotation; Route route; WeightedSum weighted_sum; Gather gather; };
+  union {
+    Product product; Norm norm; Rotate rotation; Route route; WeightedSum weighted_sum; Gather gather; Gate gate;
+  };
 };
 struct Jobs { Job jobs[4]; };
 
@@ -101,6 +110,7 @@ struct Index {
   Address step;
   Address scores;  // [tokens from first_token on, stride]
   uint first_token, heads, splits, stride;
+  uint pool, unused;  // The last of each `pool` keys is scored.
 };
 
 // With a step, a row ends at its token's position. With temperatures it is a row of logits.
@@ -108,4 +118,39 @@ struct Select {
   Address values, step, temperatures;
   Address out;  // For each row a count and the indexes; for logits, then their values and what the rest weigh.
   uint first_token, stride, top_k, out_stride;
+  uint pool, unused;  // A value stands for `pool` indexes. Those after the last whole pool are always kept.
 };
+
+struct Pools {
+  Rows own_keys;
+  Cache keys, gates;
+  Address bias;  // [size, width]
+  Address step;
+  Address out;   // [tokens, width]
+  uint tokens, size;
+};
+
+enum Part { QUERY_PART, KEY_PART, VALUE_PART };
+struct Delta {
+  Rows parts[3], decay, beta;  // [tokens, _]
+  Address convolution;         // [taps, channels]
+  Address rates, bias;
+  Address step, spans;
+  Address states, slot_bytes;
+  Address records;  // See `delta.h`.
+  Address out;      // [tokens, value_heads, value_width]
+  uint tokens, key_heads, value_heads, key_width, value_width, taps, is_tiled, is_per_channel;
+  float lower_bound, unit_eps;
+};
+
+struct Shares {
+  Rows x;            // [tokens, width]: all streams.
+  Address products;  // [tokens, shares]
+  Address base, scale;
+  Address out;       // [tokens, shares]
+  uint tokens, width, streams, rounds;
+  float eps, norm_eps;
+};
+
+// A token's shares are [rows, sums], where the rows are its update, if any, and then its streams.
+struct Mix { Rows x, update, shares; Address out; uint tokens, streams, sums, width; };

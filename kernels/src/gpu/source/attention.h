@@ -42,7 +42,7 @@ INLINE uint token_of(RowBlock block, uint row) { return block.first_token + (blo
 INLINE uint head_of(RowBlock block, uint row) { return block.kv_head * block.group + (block.first_row + row) % block.group; }
 
 INLINE KeyList keys_of(CONSTANT Attend& args, RowBlock block, uint row) {
-  KeyList list = keys_up_to(args.step, token_of(block, row));
+  KeyList list = keys_up_to(args.step, token_of(block, row), 1);
   if (args.selection) {
     const Address chosen = advance<uint>(args.selection, token_of(block, row) * args.selection_stride);
     list.count = *at<uint>(chosen);

@@ -9,10 +9,13 @@ INLINE uint div_ceil(uint a, uint b) { return (a + b - 1) / b; }
 INLINE uint round_up(uint a, uint b) { return div_ceil(a, b) * b; }
 INLINE float sigmoid(float x) { return inverse(1 + exponential(-x)); }
 INLINE float silu(float x) { return x * sigmoid(x); }
+// Unlike `larger`, these keep a NaN.
+INLINE float capped(float x, float limit) { return x > limit ? limit : x; }
+INLINE float clamped(float x, float limit) { return x < -limit ? -limit : capped(x, limit); }
 INLINE float sum_of(float4 x) { return x.x + x.y + (x.z + x.w); }
 
 // What f16 cannot hold becomes its largest value. A NaN stays one.
-INLINE uint to_half(float x) { return half_bits(x > 65504 ? 65504 : x < -65504 ? -65504 : x); }
+INLINE uint to_half(float x) { return half_bits(clamped(x, 65504)); }
 
 // Integers that compare as the floats do.
 INLINE uint ordered(float x) { return bits_of(x) ^ (uint(int(bits_of(x)) >> 31) | 0x80000000); }

@@ -1,9 +1,10 @@
-// The indexer's score of each key for a token: the sum over its heads of `weight * relu(query . key)`.
+// The indexer: the pooling of its keys, and a token's score of each, which is the sum over its heads of
+// `weight * relu(query . key)`.
 
 // A block does one split of one token's keys, `ROWS` heads at a time.
 template <class T, uint ROWS, uint KEYS> INLINE void score_keys(CONSTANT Index& args, Place place) {
   const uint token = args.first_token + place.block / args.splits;
-  const KeyList list = keys_up_to(args.step, token);
+  const KeyList list = keys_up_to(args.step, token, args.pool);
   const uint first_key = place.block % args.splits * split_length(list.count, args.splits);
   const uint end_key = least(list.count, first_key + split_length(list.count, args.splits));
   if (first_key >= end_key) return;
@@ -38,4 +39,40 @@ template <class T, uint ROWS, uint KEYS> INLINE void score_keys(CONSTANT Index& 
       scores[first + key] = first_head == 0 ? sum : scores[first + key] + sum;
     }
   }
+}
+
+// One value of a cache of one head.
+INLINE float cached_value(CONSTANT Cache& cache, Address slot, uint col) {
+  const Address row = cache.start + slot * cache.row_bytes;
+  if (cache.format == ROWS_F32) return at<float>(row)[col];
+  if (cache.format == ROWS_F16) return half_value(at<ushort>(row)[col]);
+  return at<float>(row + q8_scales_offset(cache))[col / GROUP] * signed_bytes(at<uchar>(row)[col]).x;
+}
+
+// A thread does one channel of a token: its pool's key if it completes one, and otherwise its own.
+INLINE void pool_channel(CONSTANT Pools& args, Place place) {
+  const uint task = place.block * THREADS + place.index;
+  const uint token = task / args.keys.width;
+  const uint col = task % args.keys.width;
+  if (token >= args.tokens) return;
+  const KeyList list = keys_up_to(args.step, token, 1);
+  if (list.count % args.size != 0) {
+    at<float>(args.out)[task] = at<float>(row_address(args.own_keys, token, 0))[col];
+    return;
+  }
+  // An online softmax.
+  float peak = LOWEST;
+  float total = 0;
+  float sum = 0;
+  for (uint member = 0; member < args.size; member++) {
+    const Address slot = slot_of(list, list.count - args.size + member);
+    const float logit = cached_value(args.gates, slot, col) + at<float>(args.bias)[member * args.keys.width + col];
+    const float new_peak = larger(peak, logit);
+    const float keep = member == 0 ? 0 : exponential(peak - new_peak);
+    const float share = exponential(logit - new_peak);
+    total = total * keep + share;
+    sum = sum * keep + share * cached_value(args.keys, slot, col);
+    peak = new_peak;
+  }
+  at<float>(args.out)[task] = sum * inverse(total);
 }

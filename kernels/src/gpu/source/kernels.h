@@ -14,6 +14,8 @@
 #include "attention.h"
 #include "indexer.h"
 #include "select.h"
+#include "delta.h"
+#include "streams.h"
 
 // The job that this block works on. Its `block` is then counted from that job's first.
 INLINE uint find_job(CONSTANT Jobs& launch, THREAD Place& place) {
@@ -31,6 +33,7 @@ template <uint TOKENS> INLINE void run_job(CONSTANT Jobs& launch, Place place) {
     case ROUTE: return route_tokens(job.route, place);
     case WEIGHTED_SUM: return weighted_sum(job.weighted_sum, place);
     case GATHER: return gather_rows(job.gather, place);
+    case APPLY_GATE: return apply_gate(job.gate, place);
   }
 }
 
@@ -51,3 +54,8 @@ KERNEL(merge_splits, Attend, merge_row, 1)
 KERNEL(index_scores, Index, (score_keys<half, WIDE_ROWS, WIDE_KEYS>), 2)
 KERNEL(index_scores_exact, Index, (score_keys<float, EXACT_ROWS, EXACT_KEYS>), 2)
 KERNEL(select_best, Select, select_highest, 1)
+KERNEL(pool_keys, Pools, pool_channel, 2)
+KERNEL(delta_records, Delta, fill_records, 2)
+KERNEL(delta_strips, Delta, advance_strip, 2)
+KERNEL(stream_shares, Shares, find_shares, 2)
+KERNEL(mix_streams, Mix, mix_rows, 2)

@@ -205,7 +205,7 @@ template <uint TOKENS, class Inputs> INLINE void matvec_with(CONSTANT Product& p
         UNROLL for (uint i = 0; i < TEAM_ROWS; i++) {
           float sum = lanes_sum(sums.of[other][i], p.lanes);
           if (p.norm) sum *= header->norm_factors[other];
-          if (other == token) results[i] *= which == GATE ? silu(sum) : sum;
+          if (other == token) results[i] *= which == GATE ? silu(capped(sum, p.limit)) : clamped(sum, p.limit);
         }
       }
     }

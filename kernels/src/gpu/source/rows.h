@@ -1,4 +1,4 @@
-// The jobs that treat each row alone: norms, rotations with the write to the cache, and copies.
+// The jobs that treat each row alone: norms, rotations with the write to the cache, gates, and copies.
 
 // A warp or the whole block does a row. Only a warp can centre it.
 INLINE void normalize_rows(CONSTANT Norm& args, Place place) {
@@ -83,6 +83,18 @@ INLINE void rotate_rows(CONSTANT Rotate& args, Place place) {
     else if (col < args.out.width) value = rotated_value(args, x, col - args.plain_width, token.position);
     store_values(args.out, out, col, value);
   }
+}
+
+// A thread does a value.
+INLINE void apply_gate(CONSTANT Gate& args, Place place) {
+  const uint index = place.block * THREADS + place.index;
+  const uint token = index / args.width / args.heads;
+  const uint head = index / args.width % args.heads;
+  const uint col = index % args.width;
+  if (token >= args.tokens) return;
+  const float gate = at<float>(row_address(args.gate, token, head))[args.is_per_value ? col : 0];
+  const float factor = args.is_silu ? silu(gate) : sigmoid(gate);
+  at<float>(args.out)[index] = at<float>(row_address(args.x, token, head))[col] * factor;
 }
 
 // A block copies up to 4 KB of a row.

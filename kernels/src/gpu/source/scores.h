@@ -48,17 +48,23 @@ INLINE void store_eight(SHARED half* to, THREAD const float* v) {
   *reinterpret_cast<SHARED uint4*>(to) = make_uint4(words[0], words[1], words[2], words[3]);
 }
 
-// The keys that a block goes through: `count` positions from zero, or those of a list.
+// The keys that a block goes through: those of a list, or the last of each `pool` positions from zero.
 struct KeyList {
   Address pages;
   Address positions;
   uint count;
+  uint pool;
 };
 
-INLINE KeyList keys_up_to(Address step, uint token) {
+INLINE KeyList keys_up_to(Address step, uint token, uint pool) {
   DEVICE const Token& found = at<Token>(step)[token];
-  const KeyList list = {advance<uint>(step, found.pages), 0, found.position + 1};
+  const KeyList list = {advance<uint>(step, found.pages), 0, (found.position + 1) / pool, pool};
   return list;
+}
+
+INLINE Address slot_of(KeyList list, uint key) {
+  const uint position = list.positions ? at<uint>(list.positions)[key] : (key + 1) * list.pool - 1;
+  return Address(at<uint>(list.pages)[position / PAGE_TOKENS]) * PAGE_TOKENS + position % PAGE_TOKENS;
 }
 
 // Split i has the keys from i times this on. A split has a page at least, so a short context leaves some empty.
@@ -97,9 +103,7 @@ INLINE void load_cached(CONSTANT Cache& cache, uint head, KeyList list, uint fir
       for (uint col = 8 * place.lane; col < round_up(width, 16); col += 8 * LANES) store_eight(tile + key * stride + col, zeros);
       continue;
     }
-    const uint position = list.positions ? at<uint>(list.positions)[first + key] : first + key;
-    const Address slot = Address(at<uint>(list.pages)[position / PAGE_TOKENS]) * PAGE_TOKENS + position % PAGE_TOKENS;
-    const Address row = cache.start + (slot * cache.heads + head) * cache.row_bytes;
+    const Address row = cache.start + (slot_of(list, first + key) * cache.heads + head) * cache.row_bytes;
     for (uint col = 8 * place.lane; col < round_up(width, 16); col += 8 * LANES) {
       load_eight(cache, row, col, tile + key * stride + col);
     }

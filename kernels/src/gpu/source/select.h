@@ -48,9 +48,11 @@ INLINE void select_highest(CONSTANT Select& args, Place place) {
   SHARED Tallies* tallies = shared_at<Tallies>(place, 0);
   DEVICE const float* values = at<float>(args.values) + place.block * args.stride;
   DEVICE uint* out = at<uint>(args.out) + place.block * args.out_stride;
-  const uint length = args.step ? keys_up_to(args.step, args.first_token + place.block).count : args.stride;
+  const uint indexes = args.step ? keys_up_to(args.step, args.first_token + place.block, 1).count : args.stride;
+  const uint length = indexes / args.pool;
   const uint wanted = least(args.top_k, length);
-  const Threshold threshold = find_threshold(values, length, wanted, tallies, place);
+  Threshold threshold = {0, 0};
+  if (wanted > 0) threshold = find_threshold(values, length, wanted, tallies, place);
 
   // Each warp has a run of the row. It counts what it will keep, so that the later warps know where to write.
   const uint run = round_up(div_ceil(length, WARPS), LANES);
@@ -90,7 +92,7 @@ INLINE void select_highest(CONSTANT Select& args, Place place) {
     const uint tied_before = tied + ones(lanes_tied & earlier_lanes);
     if (is_above || (is_tied && tied_before < threshold.ties)) {
       const uint rank = above + ones(lanes_above & earlier_lanes) + least(tied_before, threshold.ties);
-      out[1 + rank] = i;
+      for (uint member = 0; member < args.pool; member++) out[1 + rank * args.pool + member] = i * args.pool + member;
       if (args.temperatures) out[1 + wanted + rank] = bits_of(value);
     } else if (i < length && args.temperatures) {
       rest += exponential((value - highest) * coldness);
@@ -98,9 +100,13 @@ INLINE void select_highest(CONSTANT Select& args, Place place) {
     above += ones(lanes_above);
     tied += ones(lanes_tied);
   }
-  if (place.index == 0) out[0] = wanted;
+  const uint pooled = wanted * args.pool;
+  const uint tail = indexes % args.pool;
+  if (place.index == 0) out[0] = pooled + tail;
   if (!args.temperatures) {
-    for (uint i = 1 + wanted + place.index; i < args.out_stride; i += THREADS) out[i] = 0;
+    for (uint i = place.index; 1 + pooled + i < args.out_stride; i += THREADS) {
+      out[1 + pooled + i] = i < tail ? indexes - tail + i : 0;
+    }
     return;
   }
   rest = block_sum(rest, tallies->rests, place);

@@ -144,7 +144,9 @@ template <uint TOKENS> INLINE void multiply_tile(CONSTANT Product& p, Place plac
     DEVICE float* out = at<float>(p.out) + output_row(p, tile, slot) * p.rows + tile.first_row;
     for (uint row = place.lane; row < rows; row += LANES) {
       float result = results[slot * RESULT_STRIDE + row];
-      if (is_gated(p)) result = silu(result) * results[slot * RESULT_STRIDE + TILE_ROWS / 2 + row];
+      if (is_gated(p)) {
+        result = silu(capped(result, p.limit)) * clamped(results[slot * RESULT_STRIDE + TILE_ROWS / 2 + row], p.limit);
+      }
       out[row] = p.bias ? result + at<float>(p.bias)[tile.first_row + row] : result;
     }
   }

@@ -1,0 +1,34 @@
+//! A gate on attention's output.
+
+use candle_core::{Result, bail};
+
+use crate::backend::{Backend, Body, Op};
+use crate::cpu::{on_host, with_views};
+use crate::delta_rule::OutputGate;
+use crate::gpu;
+use crate::tensor::Tensor;
+
+/// `x * sigmoid(gate)`
+pub struct SigmoidGate(Backend);
+
+impl SigmoidGate {
+    pub fn new(backend: &Backend) -> Self {
+        Self(backend.clone())
+    }
+
+    /// Both have one shape. Either may be narrowed from wider heads, which costs no copy.
+    pub fn forward(&self, x: &Tensor, gate: &Tensor) -> Result<Tensor> {
+        if x.dims() != gate.dims() {
+            bail!("{:?} cannot gate {:?}", gate.shape(), x.shape());
+        }
+        Ok(match self.0.body(Op::Gate) {
+            Body::Cpu => {
+                let y =
+                    with_views(&x.on_host()?, &gate.on_host()?, |x, gate| self.0.cpu.sigmoid_gate(x, gate))?;
+                on_host(y, x.shape())?.into()
+            }
+            Body::Gpu(gpu) => gpu::gated(&x.on_gpu(gpu)?, &gate.on_gpu(gpu)?, OutputGate::Sigmoid)?.into(),
+            Body::Portable => (x.on_host()? * candle_nn::ops::sigmoid(&gate.on_host()?)?)?.into(),
+        })
+    }
+}
