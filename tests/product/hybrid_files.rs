@@ -201,9 +201,9 @@ fn doctor_counts_a_cache_for_the_attending_layers_and_a_state_for_the_others() {
     let model = checkpoint(HYBRID_DENSE);
     let output =
         ruminate(&["doctor", "--model", text(&model), "--device", "cpu", "--dtype", "f32"]).output().unwrap();
-    // Two layers keep a key and a value in 2 heads of 32, and three keep 6 x 32 x 32 + 3 x 320 values.
+    // Two layers keep a key and a value in 2 heads, each 32 values and a scale. Three keep 6 x 32 x 32 + 3 x 320.
     assert_names(
         &String::from_utf8(output.stdout).unwrap(),
-        &["1.0 KB of cache a token", "state takes 0.1 MB"],
+        &["1.1 KB of cache a token", "state takes 0.1 MB"],
     );
 }
