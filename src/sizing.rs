@@ -1,8 +1,8 @@
 //! Decides the context length, and the size of the cache: its KV pages and its slots for recurrent state.
 
 use ruminate_kernels::PAGE_TOKENS;
-use ruminate_models::Model;
 use ruminate_models::plan::{WORKING_BYTES, default_cache_tokens};
+use ruminate_models::{DeviceShare, Model};
 
 use crate::engine::LEAST_STATE_SLOTS;
 use crate::{Error, Options, Result};

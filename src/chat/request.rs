@@ -31,6 +31,8 @@ impl ThinkingMode {
 pub enum Effort {
     /// The least.
     Low,
+    /// Qwen3.8's middle level.
+    Medium,
     /// GLM-5.2's lower level.
     High,
     /// The most, and GLM's default.
@@ -159,7 +161,7 @@ pub struct ChatRequest {
     pub template_variables: Map<String, Value>,
     /// How tokens are chosen.
     pub sampling: Sampling,
-    /// Ends the prompt with the last message. Only for counting and showing tokens.
+    /// Ends the prompt with the last message. What the model then writes is not remembered as a reply.
     pub omit_generation_prompt: bool,
     /// Set it from another thread to give up a request that still waits for its grammar to be compiled.
     /// A reply that has started is cancelled by dropping its stream.

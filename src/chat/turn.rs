@@ -9,7 +9,7 @@ use super::misses::{Comparison, Misses, Trace, explain};
 use super::renderer::{Ending, Prompt, Renderer};
 use super::resume_points::resume_points;
 use crate::cache::Hash;
-use crate::{ChatRequest, Message, Parser, Phase, Result, Thinking, ThinkingMode};
+use crate::{ChatRequest, Message, Parser, Phase, Result, Role, Thinking, ThinkingMode};
 
 /// Gives a prompt's tokens, or nothing if it cannot be served.
 type RenderLater = dyn FnOnce() -> Option<Vec<u32>> + Send;
@@ -70,8 +70,11 @@ impl Turn {
         });
         let parser = Parser::new(self.phase).continuing(has_begun);
         let may_call = !request.tools.is_empty() && !request.tool_choice.forbids_calls();
-        match self.chat.renderer.template.format.syntax.filter(|_| may_call) {
-            Some(syntax) => parser.with_calls(syntax, &request.tools),
+        let format = &self.chat.renderer.template.format;
+        match format.syntax.filter(|_| may_call) {
+            Some(syntax) => {
+                parser.with_calls(syntax, &request.tools).with_python_words(format.dialect.python_words)
+            }
             None => parser,
         }
     }
@@ -103,7 +106,7 @@ impl Turn {
     /// prompt: tokens, plain text after them, and a closing marker.
     pub fn record(&self, reply: &Message, computed: &[u32], exact: Option<(&[u32], &str, &str)>) {
         let conversation = &self.conversation;
-        if conversation.continues.is_some() {
+        if conversation.continues.is_some() || self.request().omit_generation_prompt {
             return;
         }
         let renderer = &self.chat.renderer;
@@ -123,13 +126,18 @@ impl Turn {
     pub fn prewarm(self: Arc<Self>, reply: Message, context_length: usize) -> Option<Box<RenderLater>> {
         let will_clear =
             self.conversation.mode == ThinkingMode::Interleaved && self.chat.renderer.template.format.thinks;
-        let is_over = reply.tool_calls.is_empty() && self.conversation.continues.is_none();
-        if !self.chat.prewarm || !will_clear || !is_over {
+        // With no generation prompt, what the model wrote is no message of its own.
+        let reply = Some(reply).filter(|_| !self.request().omit_generation_prompt);
+        let last = reply.as_ref().or(self.request().messages.last())?;
+        let is_over = last.role == Role::Assistant && last.tool_calls.is_empty();
+        if !self.chat.prewarm || !will_clear || !is_over || self.conversation.continues.is_some() {
             return None;
         }
         Some(Box::new(move || {
             let mut next = self.conversation.clone();
-            next.push(reply);
+            if let Some(reply) = reply {
+                next.push(reply);
+            }
             next.push(Message::user(""));
             let tokens = self.chat.renderer.render(&next, Ending::BeforeLastText).ok()?.tokens;
             (tokens.len() < context_length).then_some(tokens)

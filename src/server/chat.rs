@@ -15,7 +15,7 @@ use super::protocol::{Frames, Protocol, finish_reason, logprob_json};
 use super::request::Reading;
 use super::sampling;
 use super::tools::{Form, custom_input};
-use crate::{Event, Reply};
+use crate::{Event, Reply, Role};
 
 pub fn read(app: &App, body: &Field) -> Result<Reading> {
     let mut history = History::default();
@@ -32,10 +32,11 @@ pub fn read(app: &App, body: &Field) -> Result<Reading> {
 
 pub fn create(app: &App, body: &Field) -> Result<Plan> {
     let mut reading = read(app, body)?;
-    if reading.request.omit_generation_prompt && !reading.request.continue_final_message {
+    let ends_with_reply = reading.request.messages.last().is_some_and(|last| last.role == Role::Assistant);
+    if reading.request.omit_generation_prompt && !ends_with_reply {
         return Err(body
             .get("add_generation_prompt")
-            .invalid("can be false only with `continue_final_message`"));
+            .invalid("can be false only after an assistant message"));
     }
     if body.get("store").is_set()? {
         body.get("store").warn("has no effect: only /v1/responses stores replies");

@@ -9,7 +9,7 @@ use crate::dialogue::{Dialogue, cached, computed, count, tool};
 use crate::files::{Copy, FLASH, checkpoint, read_json, text, write};
 use crate::server::{Server, assert_names, failure, ruminate};
 
-const SMALL: [&str; 6] = ["--turns", "3", "--reasoning-tokens", "20", "--tool-result-tokens", "20"];
+pub const SMALL: [&str; 6] = ["--turns", "3", "--reasoning-tokens", "20", "--tool-result-tokens", "20"];
 
 fn output(command: &mut Command) -> String {
     let output = command.output().unwrap();
@@ -17,7 +17,7 @@ fn output(command: &mut Command) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-fn bench(trace: Option<&str>, flags: &[&str]) -> Value {
+pub fn bench(trace: Option<&str>, flags: &[&str]) -> Value {
     let (folder, file) = write(&[("trace".into(), trace.unwrap_or_default().into())]);
     let results = folder.path().join("results.json");
     output(
@@ -29,7 +29,7 @@ fn bench(trace: Option<&str>, flags: &[&str]) -> Value {
 }
 
 /// Computed, cached and pre-warmed tokens.
-fn counts(results: &Value, policy: &str) -> [usize; 3] {
+pub fn counts(results: &Value, policy: &str) -> [usize; 3] {
     ["computed_tokens", "cached_tokens", "prewarm_tokens"].map(|key| count(&results["policies"][policy][key]))
 }
 

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use crate::commands::{SMALL, bench, counts};
 use crate::dialogue::{CHAT, Dialogue, cached, computed, count, tool, user};
 use crate::files::{checkpoint, text};
 use crate::reuse::tokens_in;
@@ -173,4 +174,16 @@ fn a_miss_says_when_a_snapshot_was_lacking() {
 
     let refusal = failure(&mut ruminate(&["serve", "--cache-snapshots", "3"]));
     assert_names(&refusal, &["--cache-snapshots 3", "4 to 4096"]);
+}
+
+#[test]
+fn bench_over_http_counts_what_the_engine_itself_would_compute() {
+    let model = checkpoint(QWEN);
+    let server = serve(QWEN, &[]);
+    let local = bench(None, &[&SMALL[..], &["--model", text(&model)]].concat());
+    let remote = bench(None, &[&SMALL[..], &["--url", &server.url, "--pause", "1"]].concat());
+    for policy in ["preserved", "interleaved"] {
+        let [local, remote] = [&local, &remote].map(|results| counts(results, policy)[0]);
+        assert!((local * 3 / 4..=local).contains(&remote), "{policy}: {remote} for {local}");
+    }
 }

@@ -1,6 +1,6 @@
 //! Plays a session on any OpenAI-compatible server, going by its reported usage and our clock.
 //!
-//! Such a server cannot be made to write a recorded reply. So after each timed request, an untimed one shows it
+//! Such a server cannot be made to write a recorded reply. So after each timed request, untimed ones show it
 //! that reply, which leaves its cache as if it had.
 
 use std::time::{Duration, Instant};
@@ -59,11 +59,12 @@ impl Remote {
     ) -> Result<Option<Cost>> {
         let mut list: Vec<Value> = messages.iter().map(messages::to_json).collect();
         list[0]["content"] = format!("{}{}", self.nonce, messages[0].content).into();
+        let preserves = policy == Policy::Preserved;
         // No `ignore_eos`: llama.cpp refuses it beside tools, and a reply that ends early still times decoding.
         let mut body = json!({
             "model": self.model,
             "messages": list,
-            "chat_template_kwargs": {"clear_thinking": policy != Policy::Preserved},
+            "chat_template_kwargs": {"clear_thinking": !preserves, "preserve_thinking": preserves},
             "cache_salt": self.salt,
             "max_tokens": max_tokens,
             "temperature": 0,
@@ -72,6 +73,9 @@ impl Remote {
         });
         if !session.tools.is_empty() {
             body["tools"] = session.tools.iter().map(|tool| tool.definition().clone()).collect();
+        }
+        if messages.last().is_some_and(|last| last.role == Role::Assistant) {
+            body["add_generation_prompt"] = false.into();
         }
         let started = Instant::now();
         let mut response = self.client.chat(&body)?;
@@ -151,6 +155,8 @@ impl Player for Remote {
         let Some(cost) = self.send(session, &session.messages[..index], policy, self.decode_tokens)? else {
             return Ok(None);
         };
+        // A hybrid model can resume only where a prompt has ended. Not every server takes this request.
+        _ = self.send(session, &session.messages[..=index], policy, 1);
         // A tool result follows, as a user message would clear the reasoning.
         let call_id = session.messages[index].tool_calls.first().map_or("none", |call| &call.id);
         let with_reply = [&session.messages[..=index], &[Message::tool_result(call_id, "")]].concat();
