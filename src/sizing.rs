@@ -1,14 +1,13 @@
 //! Decides the context length, and the size of the cache: its KV pages and its slots for recurrent state.
 
 use ruminate_kernels::PAGE_TOKENS;
-use ruminate_models::plan::{WORKING_BYTES, default_cache_tokens};
-use ruminate_models::{DeviceShare, Model};
+use ruminate_models::Model;
+use ruminate_models::plan::{LEAST_STATE_SLOTS, USEFUL_TOKENS, WORKING_BYTES, default_cache_tokens};
 
-use crate::engine::LEAST_STATE_SLOTS;
+use crate::engine::SLOTS_TO_RUN;
 use crate::{Error, Options, Result};
 
-/// The default lies between these. The most are enough for some fifty conversations.
-const FEWEST_DEFAULT_SLOTS: usize = 8;
+/// Enough for some fifty conversations.
 const MOST_DEFAULT_SLOTS: usize = 256;
 /// Each step looks through all slots.
 const MOST_STATE_SLOTS: usize = 4096;
@@ -33,12 +32,12 @@ impl Memory {
         bytes / self.page_bytes * PAGE_TOKENS
     }
 
-    /// Half of the spare memory, unless the pages that were asked for leave less.
+    /// Half of the spare memory, unless the pages that the load plan counted on leave less.
     fn default_slots(&self, options: &Options) -> Option<usize> {
-        let tokens = options.cache_tokens.or(options.context_length).unwrap_or(0);
+        let tokens = options.cache_tokens.or(options.context_length).unwrap_or(USEFUL_TOKENS as usize);
         let asked = tokens.div_ceil(PAGE_TOKENS).saturating_mul(self.page_bytes);
         let slots = (self.spare / 2).min(self.spare.saturating_sub(asked)).checked_div(self.state_bytes)?;
-        Some(slots.clamp(FEWEST_DEFAULT_SLOTS, MOST_DEFAULT_SLOTS))
+        Some(slots.clamp(LEAST_STATE_SLOTS as usize, MOST_DEFAULT_SLOTS))
     }
 
     fn set_aside_slots(&mut self, slots: usize) -> Result<()> {
@@ -61,10 +60,10 @@ impl Memory {
 /// What can be refused before the weights are read.
 pub fn check(options: &Options, positions: usize) -> Result<()> {
     if let Some(slots) = options.cache_snapshots
-        && !(LEAST_STATE_SLOTS..=MOST_STATE_SLOTS).contains(&slots)
+        && !(SLOTS_TO_RUN..=MOST_STATE_SLOTS).contains(&slots)
     {
         return Err(Error::load(format_args!(
-            "`--cache-snapshots {slots}` is out of range; give {LEAST_STATE_SLOTS} to {MOST_STATE_SLOTS}"
+            "`--cache-snapshots {slots}` is out of range; give {SLOTS_TO_RUN} to {MOST_STATE_SLOTS}"
         )));
     }
     let problem = match (options.context_length, options.cache_tokens) {

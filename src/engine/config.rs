@@ -1,5 +1,5 @@
 /// A reply and a pre-warm each read one slot and write another.
-pub const LEAST_STATE_SLOTS: usize = 4;
+pub const SLOTS_TO_RUN: usize = 4;
 /// Two to run on, and one for its snapshots.
 const SLOTS_A_REPLY: usize = 3;
 
@@ -7,7 +7,7 @@ const SLOTS_A_REPLY: usize = 3;
 pub struct EngineConfig {
     /// The size of the KV cache. Any one sequence must fit in it.
     pub pages: usize,
-    /// The slots for recurrent state: none if the model has no such state, and else [`LEAST_STATE_SLOTS`] at least.
+    /// The slots for recurrent state: none if the model has no such state, and else [`SLOTS_TO_RUN`] at least.
     pub state_slots: usize,
     /// Prompt tokens in one step.
     pub prefill_chunk: usize,

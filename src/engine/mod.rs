@@ -25,6 +25,6 @@ mod sequence;
 pub mod tests;
 mod worker;
 
-pub use config::{EngineConfig, LEAST_STATE_SLOTS};
+pub use config::{EngineConfig, SLOTS_TO_RUN};
 pub use handle::Engine;
 pub use job::{Client, Cost, Drafter, Job, Prewarm};

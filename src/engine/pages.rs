@@ -24,7 +24,7 @@ pub struct Pages {
 pub struct Restored {
     pub tokens: usize,
     pub bytes: usize,
-    /// Whether the budget ran out before the disk's pages did.
+    /// Whether it must go on in a later step, as when the budget ran out before the disk's pages did.
     pub has_more: bool,
 }
 

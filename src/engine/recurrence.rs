@@ -56,14 +56,17 @@ fn resume(sequence: &mut Sequence, pages: &mut Pages, budget: usize) -> Restored
         }
         if sequence.path.len() < len {
             matched = sequence.path.len();
+            // For want of a page it waits, as the next snapshot may be far back.
+            if !pages.tree.reserve(&mut sequence.path, matched + 1) {
+                return Restored { has_more: true, ..restored };
+            }
             known.tokens = &known.tokens[..matched];
             continue;
         }
         let Some(point) = point else { break };
         let mut state = pages.snapshots.take(&point);
         if state.is_none() && restored.bytes >= budget {
-            restored.has_more = true;
-            return restored;
+            return Restored { has_more: true, ..restored };
         }
         state = state.or_else(|| pages.restore_state(&point, &mut restored));
         if state.is_some() {

@@ -206,6 +206,13 @@ impl Scheduler {
                 count(&self.metrics.disk_tokens, restored.tokens);
             }
         }
+        // A restore gets its next page as a prefill would, so that those behind it cannot hold it up.
+        for index in 0..self.queue.sequences.len() {
+            let sequence = &self.queue.sequences[index];
+            if sequence.is_restoring && sequence.pending() > 0 {
+                self.queue.reserve(index, sequence.path.len() + 1, &mut self.pages);
+            }
+        }
     }
 
     /// Computes these parts together, and appends their rows to `computed`.

@@ -24,7 +24,8 @@ fn serve(model: &str, flags: &[&str]) -> Server {
 
 fn dialogue(clear: bool) -> Dialogue {
     let mut dialogue = Dialogue::new(json!({
-        "tools": [tool("add")], "clear_thinking": clear, "logprobs": true, "top_logprobs": 1,
+        "tools": [tool("add")], "clear_thinking": clear, "cache_salt": clear.to_string(),
+        "logprobs": true, "top_logprobs": 1,
         "max_tokens": 24, "thinking_budget": 10, "ignore_eos": true, "temperature": 1, "seed": 5,
     }));
     dialogue.messages().push(json!({"role": "system", "content": "Answer in plain words."}));

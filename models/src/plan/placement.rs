@@ -9,7 +9,7 @@ use super::machine::{Card, Machine, gigabytes};
 use super::sizes::{LEAST_STATE_SLOTS, Sizes};
 
 /// Enough for a coding agent. Experts leave the GPU to make room for this much.
-const USEFUL_TOKENS: u64 = 32_768;
+pub const USEFUL_TOKENS: u64 = 32_768;
 /// A plan with less than this is not worth running, unless it was asked for.
 const LEAST_TOKENS: u64 = 2048;
 /// Without `--cache-tokens`, more than this is taken only for a longer context.

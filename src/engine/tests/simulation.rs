@@ -11,7 +11,7 @@ use super::fake::{Ask, Guesses, PAGE_BYTES, Transcript};
 use super::rig::Rig;
 use crate::Error;
 use crate::cache::Disk;
-use crate::engine::config::{EngineConfig, LEAST_STATE_SLOTS};
+use crate::engine::config::{EngineConfig, SLOTS_TO_RUN};
 
 const GUESSES: [Guesses; 4] = [Guesses::Right(1.0), Guesses::Right(0.0), Guesses::Right(0.6), Guesses::Layer];
 
@@ -151,6 +151,6 @@ fn any_interleaving_gives_exactly_the_logits_of_a_run_alone() {
 
 #[test]
 fn so_it_does_with_recurrent_state() {
-    let seen = simulate_all(&[LEAST_STATE_SLOTS, 6, 12, 40, 200]);
+    let seen = simulate_all(&[SLOTS_TO_RUN, 6, 12, 40, 200]);
     assert!((5_000..seen.draft_tokens * 2 / 3).contains(&seen.accepted_draft_tokens), "{seen:?}");
 }

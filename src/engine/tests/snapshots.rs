@@ -105,6 +105,23 @@ fn a_reply_that_gives_up_its_place_or_is_cancelled_loses_nothing() {
 }
 
 #[test]
+fn a_restore_takes_pages_from_those_behind_it_and_computes_nothing() {
+    let folder = TempDir::new().unwrap();
+    let mut rig = rig_with_disk(&folder);
+    rig.prefill(&text(1, 500));
+    rig.restart(EngineConfig { pages: 10, ..HYBRID });
+    rig.scheduler.restore_bytes = 1;
+    let restoring = rig.submit(Ask::new(text(1, 500), 1));
+    let later = [2, 3, 4].map(|seed| rig.submit(Ask::new(text(seed, 20), 40)));
+    rig.drain();
+    assert_eq!(restoring.exact_cost().prefilled, 1);
+    assert!(rig.scheduler.queue.preemptions > 0);
+    for reply in later {
+        reply.exact_cost();
+    }
+}
+
+#[test]
 fn drafts_take_only_their_share_of_the_slots() {
     let mut rig = Rig::new(EngineConfig { draft_tokens: Some(20), ..HYBRID });
     let cost =
@@ -140,6 +157,7 @@ fn a_state_that_gave_nan_is_dropped_from_memory_and_disk() {
         let prompt = text(1, 3 * HYBRID.prefill_chunk);
         rig.probe.glitch.store(true, Relaxed);
         rig.serve(Ask { resume_points: vec![100, 200], ..Ask::new(prompt.clone(), 1) }).error();
+        rig.scheduler.pages.save_all();
         if restarts {
             rig.restart(HYBRID);
         }
