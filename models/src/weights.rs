@@ -178,6 +178,11 @@ impl<'a> Weights<'a> {
         self.linear_part(module, rows, cols, 0..rows)
     }
 
+    /// A small projection that `--quantize` leaves alone, as its errors would count for much.
+    pub fn unrounded(&self, module: &str, rows: usize, cols: usize) -> Result<Linear> {
+        Ok(Linear::new(self.backend(), self.stored(module, rows, cols)?)?)
+    }
+
     /// Some rows of a module that joins several.
     fn linear_part(&self, module: &str, rows: usize, cols: usize, part: Range<usize>) -> Result<Linear> {
         let weight = self.quantized(self.stored(module, rows, cols)?.slice(part.clone()), false)?;

@@ -40,6 +40,18 @@ fn a_release_without_a_vision_tower_has_a_flat_config_and_plain_names() {
 }
 
 #[test]
+fn the_outer_config_may_tie_the_head_to_the_embedding() {
+    let tied = Copy::of(&checkpoint(HYBRID_DENSE))
+        .edit_tensors(|tensors| _ = tensors.remove("lm_head.weight"))
+        .edit_json("config.json", |config| config["tie_word_embeddings"] = true.into());
+    let copied = Copy::of(&checkpoint(HYBRID_DENSE)).edit_tensors(|tensors| {
+        let embedding = tensors["model.language_model.embed_tokens.weight"].clone();
+        tensors.insert("lm_head.weight".into(), embedding);
+    });
+    assert_eq!(prompt_logprobs(tied.folder(), HYBRID_DENSE), prompt_logprobs(copied.folder(), HYBRID_DENSE));
+}
+
+#[test]
 fn the_shards_of_the_vision_tower_and_the_draft_layer_need_not_be_there() {
     let copy = Copy::of(&checkpoint(HYBRID_DENSE)).sharded(|name| match name {
         _ if name.starts_with("model.visual.") => "vision.safetensors",
@@ -72,7 +84,7 @@ fn qwens_experts_may_come_one_by_one() {
     assert_matches(copy.folder(), HYBRID_MOE);
 }
 
-/// A weight's FP8 codes, a scale for each `block_rows` rows of each of its matrices, and the values that they stand for.
+/// A weight's FP8 codes, a scale for each `block_rows` rows of each matrix in it, and the values they stand for.
 fn to_fp8(weight: &Tensor, block_rows: usize) -> candle_core::Result<[Tensor; 3]> {
     let weight = weight.to_dtype(DType::F32)?;
     let row_axis = weight.rank() - 2;
@@ -158,7 +170,7 @@ fn glms_gguf_may_have_the_other_architecture_name_and_fewer_keys() {
     assert_gguf_matches(&gguf, HYBRID_GLM);
 }
 
-fn strings<'a>(gguf: &'a mut Gguf, key: &str) -> &'a mut Vec<Meta> {
+fn list<'a>(gguf: &'a mut Gguf, key: &str) -> &'a mut Vec<Meta> {
     let Some(Meta::Array(list)) = gguf.metadata.get_mut(key) else { panic!("{key} is no list") };
     list
 }
@@ -179,7 +191,7 @@ fn qwens_turn_ends_at_im_end_though_the_files_do_not_say_so() {
     assert!(stop_tokens.contains(&ID) && stop_tokens.contains(&686), "{stop_tokens:?}");
 
     let mut gguf = Gguf::of(HYBRID_DENSE);
-    strings(&mut gguf, "tokenizer.ggml.tokens")[ID as usize] = Meta::String("<|im_end|>".into());
+    list(&mut gguf, "tokenizer.ggml.tokens")[ID as usize] = Meta::String("<|im_end|>".into());
     assert!(open(&gguf).stop_tokens.contains(&ID));
 }
 
@@ -187,8 +199,8 @@ fn qwens_turn_ends_at_im_end_though_the_files_do_not_say_so() {
 fn qwen35_splitting_keeps_a_mark_with_its_letter() {
     let mut gguf = Gguf::of(HYBRID_DENSE);
     // This joins `q` to the first byte of U+0301, if they are in one word.
-    strings(&mut gguf, "tokenizer.ggml.tokens")[679] = Meta::String("qÌ".into());
-    *strings(&mut gguf, "tokenizer.ggml.merges") = vec![Meta::String("q Ì".into())];
+    list(&mut gguf, "tokenizer.ggml.tokens")[679] = Meta::String("qÌ".into());
+    *list(&mut gguf, "tokenizer.ggml.merges") = vec![Meta::String("q Ì".into())];
     for (splitting, is_joined) in [("qwen35", true), ("qwen2", false)] {
         gguf.metadata.insert("tokenizer.ggml.pre".into(), Meta::String(splitting.into()));
         let tokens = open(&gguf).tokenizer.encode_plain("q\u{301}").unwrap();

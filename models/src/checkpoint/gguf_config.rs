@@ -139,7 +139,9 @@ fn recurrent_settings<'a>(get: impl Fn(&str) -> Option<&'a Value>) -> Map<String
     let mut json = Map::new();
     // A recurrent layer has no KV heads.
     if let Some(heads) = list("attention.head_count_kv") {
-        json.insert("layer_types".into(), heads.iter().map(|heads| kind(*heads == 0)).collect());
+        if heads.contains(&json!(0)) {
+            json.insert("layer_types".into(), heads.iter().map(|heads| kind(*heads == 0)).collect());
+        }
         json.insert("num_key_value_heads".into(), json!(heads.iter().filter_map(Value::as_u64).max()));
     }
     if let Some(flags) = list("attention.recurrent_layers") {

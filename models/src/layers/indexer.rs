@@ -64,10 +64,7 @@ impl Indexer {
                 w.vector("self_attn.indexer.k_norm.bias", head_dim)?,
                 1e-6,
             )?,
-            weights_proj: Linear::new(
-                w.backend(),
-                w.stored("self_attn.indexer.weights_proj", heads, c.hidden_size)?,
-            )?,
+            weights_proj: w.unrounded("self_attn.indexer.weights_proj", heads, c.hidden_size)?,
             keys: layout.declare(1, head_dim),
             pooling: c.pools_keys().then(|| Pooling::load(w, layout)).transpose()?,
             head_dim,
