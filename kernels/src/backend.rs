@@ -66,7 +66,7 @@ pub struct BackendOptions {
     pub device: DeviceChoice,
     /// CUDA devices to spread a model over, after `device`.
     pub further_cards: Vec<usize>,
-    /// By default the physical cores, within the cgroup's quota.
+    /// By default the physical performance cores, within the cgroup's quota.
     pub threads: Option<usize>,
     /// By default the best that this CPU runs.
     pub isa: Option<Isa>,
@@ -94,8 +94,6 @@ pub struct Backend {
 
 impl Backend {
     pub fn new(options: &BackendOptions) -> Result<Self> {
-        let cores = || num_cpus::get_physical().min(num_cpus::get());
-        let threads = options.threads.unwrap_or_else(cores).max(1);
         if options.kv_dtype == KvDtype::Q8 && options.exact {
             candle_core::bail!("`--kv-dtype q8` needs `--dtype auto`; drop one of the flags");
         }
@@ -112,7 +110,7 @@ impl Backend {
             gpu,
             further_gpus,
             spreads: !options.further_cards.is_empty(),
-            cpu: Arc::new(Cpu::new(options.isa.unwrap_or_else(Isa::best), threads)?),
+            cpu: Arc::new(Cpu::new(options.isa.unwrap_or_else(Isa::best), options.threads)?),
             exact: options.exact,
             kv_dtype: if options.exact { KvDtype::F32 } else { options.kv_dtype },
             repack: true,
@@ -174,6 +172,10 @@ impl Backend {
     /// As its maker calls it.
     pub fn gpu_name(&self) -> Option<&str> {
         self.gpu.as_ref().map(|gpu| gpu.card().name.as_str())
+    }
+
+    pub fn threads(&self) -> usize {
+        self.cpu.pool.threads()
     }
 
     pub fn is_exact(&self) -> bool {

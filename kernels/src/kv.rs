@@ -116,7 +116,7 @@ impl KvRows {
         let mut out = Vec::new();
         for run in all.chunk_by(Self::shares_gpu).filter(|_| tokens > 0) {
             match &run[0].store {
-                Store::Host(host) => out.extend_from_slice(host.bytes(slots.clone())),
+                Store::Host(host) => host.export(slots.clone(), &mut out),
                 Store::Device(_) => out.extend(DeviceRows::export(&Self::on_device(run), slots.clone())?),
                 Store::Portable(store) => store.narrow(0, slots.start, tokens)?.write_bytes(&mut out)?,
             }
@@ -131,7 +131,7 @@ impl KvRows {
             let len = tokens * run.iter().map(|rows| rows.slot_bytes).sum::<usize>();
             let Some(bytes) = bytes.split_off(..len) else { bail!("a KV page is cut short") };
             match &mut run[0].store {
-                Store::Host(host) => host.bytes_mut(slots.clone()).copy_from_slice(bytes),
+                Store::Host(host) => host.import(slots.clone(), bytes),
                 Store::Device(_) => DeviceRows::import(&Self::on_device(run), slots.clone(), bytes)?,
                 Store::Portable(store) => {
                     let dims = [tokens, store.dim(1)?];

@@ -7,6 +7,7 @@ use bytemuck::cast;
 
 use crate::backend::Backend;
 use crate::cpu::PREFETCH;
+pub use crate::cpu::Recording;
 use crate::cpu::simd::{LANES, Simd, with_simd};
 
 #[derive(Clone, Copy, Debug)]
@@ -64,13 +65,18 @@ pub fn bandwidth(backend: &Backend) -> std::io::Result<f64> {
     const BYTES: usize = 1 << 30;
     const PIECE: usize = 1 << 20;
     let cpu = &backend.cpu;
-    let mut memory = cpu.arena.allocate(BYTES)?;
-    memory.bytes_mut().fill(1);
+    let pieces = BYTES / PIECE / cpu.arenas.len();
+    let mut shares = Vec::new();
+    for arena in &cpu.arenas {
+        let mut memory = arena.allocate(pieces * PIECE)?;
+        memory.bytes_mut().fill(1);
+        shares.push(memory);
+    }
     let seconds = fastest(|| {
-        cpu.pool.run(BYTES / PIECE, |piece| {
+        cpu.pool.run(shares.len() * pieces, |piece| {
             with_simd!(cpu.isa, s => {
                 let mut sum = s.splat_bits(0);
-                for line in memory.bytes()[piece * PIECE..][..PIECE].as_chunks::<64>().0 {
+                for line in shares[piece / pieces].bytes()[piece % pieces * PIECE..][..PIECE].as_chunks::<64>().0 {
                     s.prefetch(line.as_ptr().wrapping_add(PREFETCH));
                     sum = s.or(sum, cast(*line));
                 }
@@ -78,7 +84,12 @@ pub fn bandwidth(backend: &Backend) -> std::io::Result<f64> {
             });
         });
     });
-    Ok(BYTES as f64 / seconds)
+    Ok((shares.len() * pieces * PIECE) as f64 / seconds)
+}
+
+/// Runs `work` on this thread alone, cut up as it is for the backend's threads, and times each task.
+pub fn record(backend: &Backend, work: impl FnOnce()) -> Recording {
+    backend.cpu.pool.record(work)
 }
 
 /// The shortest of a few runs, in seconds.

@@ -18,10 +18,11 @@ pub struct DeviceArgs {
     /// auto, cpu, cuda[:N], metal, or several cards as in cuda:0,cuda:1; auto takes as many as it needs
     #[arg(long, default_value = "auto", value_delimiter = ',', action = clap::ArgAction::Set)]
     device: Vec<DeviceChoice>,
-    /// CPU threads [default: the physical cores, within the cgroup's quota]
+    /// CPU threads [default: the physical performance cores, within the cgroup's quota]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
-    /// Force the CPU kernels: scalar, avx2, avx512, neon or neon-i8mm [default: the best that this CPU runs]
+    /// Force the CPU kernels: scalar, avx2, avx-vnni, avx512bw, avx512 (with VNNI), neon or neon-i8mm [default: the
+    /// best that this CPU runs]
     #[arg(long, value_name = "NAME")]
     isa: Option<Isa>,
 }

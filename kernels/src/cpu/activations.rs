@@ -4,6 +4,7 @@ use bytemuck::{Pod, Zeroable, cast};
 
 use super::context::Cpu;
 use super::simd::{LANES, Simd, with_simd};
+use super::tokenwise::TASK_VALUES;
 use super::view::View;
 
 /// Columns that share one scale.
@@ -29,9 +30,9 @@ pub struct Activations<'a> {
 impl<'a> Activations<'a> {
     pub fn new(cpu: &Cpu, floats: View<'a>, quantize: bool) -> Self {
         let per_row = floats.cols / GROUP;
-        let mut groups = bytemuck::zeroed_vec(if quantize { floats.rows * per_row } else { 0 });
-        let rows_per_task = 8192_usize.div_ceil(floats.cols);
-        cpu.pool.chunks(&mut groups, rows_per_task * per_row.max(1), |task, groups| {
+        let count = if quantize { floats.rows * per_row } else { 0 };
+        let rows_per_task = TASK_VALUES.div_ceil(floats.cols);
+        let groups = cpu.pool.fill(count, rows_per_task * per_row.max(1), |task, groups| {
             with_simd!(cpu.isa, s => for (row, groups) in groups.chunks_mut(per_row).enumerate() {
                 let values = floats.row(task * rows_per_task + row);
                 for (group, values) in groups.iter_mut().zip(values.as_chunks().0) {
@@ -39,6 +40,11 @@ impl<'a> Activations<'a> {
                 }
             })
         });
+        Self { floats, groups }
+    }
+
+    /// From groups that are rounded already, if there are any. `floats` then needs only its width.
+    pub fn with_groups(floats: View<'a>, groups: Vec<Group>) -> Self {
         Self { floats, groups }
     }
 
@@ -50,7 +56,7 @@ impl<'a> Activations<'a> {
 }
 
 #[inline(always)]
-fn round_group<S: Simd>(s: S, values: &[f32; GROUP]) -> Group {
+pub fn round_group<S: Simd>(s: S, values: &[f32; GROUP]) -> Group {
     // Compared as bits, a NaN is the largest, so it reaches the scale and is not rounded away.
     let mut peak = 0;
     for value in values {

@@ -6,12 +6,17 @@ use std::sync::{Arc, Mutex};
 
 use memmap2::{MmapMut, MmapRaw};
 
-const CHUNK: usize = 256 << 20;
-const CACHE_LINE: usize = 64;
+use super::simd::CACHE_LINE;
+use super::topology::Team;
 
-/// The newest chunk, and how much of it is handed out. What is never written is never resident.
-#[derive(Default)]
-pub struct Arena(Mutex<Option<(Arc<MmapRaw>, usize)>>);
+const CHUNK: usize = 256 << 20;
+
+/// Memory near one team of threads.
+pub struct Arena {
+    team: Team,
+    /// The newest chunk, and how much of it is handed out. What is never written is never resident.
+    newest: Mutex<Option<(Arc<MmapRaw>, usize)>>,
+}
 
 /// Zeroed bytes that no other `Allocation` overlaps.
 pub struct Allocation {
@@ -21,14 +26,19 @@ pub struct Allocation {
 }
 
 impl Arena {
+    pub fn new(team: Team) -> Self {
+        Self { team, newest: Mutex::new(None) }
+    }
+
     pub fn allocate(&self, len: usize) -> io::Result<Allocation> {
-        let mut newest = self.0.lock().expect("nothing panics under this lock");
+        let mut newest = self.newest.lock().expect("nothing panics under this lock");
         let (chunk, start) = match newest.take().filter(|(chunk, used)| used + len <= chunk.len()) {
             Some(roomy) => roomy,
             None => {
                 let map = MmapMut::map_anon(len.max(CHUNK))?;
                 #[cfg(target_os = "linux")]
                 let _ = map.advise(memmap2::Advice::HugePage); // only a hint
+                self.team.attract(&map);
                 (Arc::new(map.into()), 0)
             }
         };

@@ -1,95 +1,12 @@
 //! How to read each quantised format from a panel.
-//!
-//! In all of them a weight is `scale * (code - ZERO) + offset`. A *group* is 32 columns, which share
-//! one activation scale, and a *quad* is four columns, which one lane multiplies at once.
-
-use std::marker::PhantomData;
 
 use bytemuck::cast;
 
 use super::activations::GROUP;
 use super::panels::Fields;
-use super::simd::{LANES, Simd};
+use super::quant::{Expanded, Quant};
+use super::simd::Simd;
 use crate::format::{FP4_DOUBLED, Format, IQ4_VALUES};
-
-/// One format's blocks.
-pub trait Quant {
-    /// The bytes of one row's block, and the groups in it.
-    const BYTES: usize;
-    const GROUPS: usize;
-    /// Bits in a code. Eight-bit codes are signed.
-    const BITS: u32;
-    /// Zero or a power of two.
-    const ZERO: u32 = 0;
-    const HAS_OFFSET: bool = false;
-    /// Scales in a group: one, or one for each half.
-    const PARTS: usize = 1;
-    /// Whether it is read from memory, and not from a copy in the cache.
-    const IS_COLD: bool = true;
-
-    fn codes<S: Simd>(block: Fields<S>, group: usize, quad: usize) -> S::Ints;
-
-    /// `part` counts from the start of the block.
-    #[inline(always)]
-    fn scale<S: Simd>(block: Fields<S>, _part: usize) -> S::Floats {
-        block.f16(0)
-    }
-
-    #[inline(always)]
-    fn offset<S: Simd>(block: Fields<S>, _part: usize) -> S::Floats {
-        block.f16(2)
-    }
-}
-
-/// The same weights with the reading done: a block is one group's codes, and then each part's scale and
-/// offset.
-pub struct Unpacked<B>(PhantomData<B>);
-
-impl<B: Quant> Unpacked<B> {
-    /// `out` takes a vector for each four bytes of a row.
-    #[inline(always)]
-    pub fn fill<S: Simd>(s: S, panels: &[u8], out: &mut [S::Ints]) {
-        let mut groups = out.chunks_exact_mut(Self::BYTES / 4);
-        for block in panels.chunks_exact(LANES * B::BYTES) {
-            for (group, out) in (0..B::GROUPS).zip(&mut groups) {
-                for quad in 0..8 {
-                    out[quad] = B::codes(Fields(s, block), group, quad);
-                }
-                for part in 0..B::PARTS {
-                    out[8 + 2 * part] = cast(B::scale(Fields(s, block), group * B::PARTS + part));
-                    if B::HAS_OFFSET {
-                        out[9 + 2 * part] = cast(B::offset(Fields(s, block), group * B::PARTS + part));
-                    }
-                }
-            }
-        }
-    }
-}
-
-impl<B: Quant> Quant for Unpacked<B> {
-    const BYTES: usize = GROUP + 8 * B::PARTS;
-    const GROUPS: usize = 1;
-    const IS_COLD: bool = false;
-    const BITS: u32 = B::BITS;
-    const ZERO: u32 = B::ZERO;
-    const HAS_OFFSET: bool = B::HAS_OFFSET;
-    const PARTS: usize = B::PARTS;
-
-    #[inline(always)]
-    fn codes<S: Simd>(block: Fields<S>, _group: usize, quad: usize) -> S::Ints {
-        block.word(4 * quad)
-    }
-
-    #[inline(always)]
-    fn scale<S: Simd>(block: Fields<S>, part: usize) -> S::Floats {
-        cast(block.word(GROUP + 8 * part))
-    }
-
-    #[inline(always)]
-    fn offset<S: Simd>(block: Fields<S>, part: usize) -> S::Floats {
-        cast(block.word(GROUP + 8 * part + 4))
-    }
-}
 
 /// Defines a format's reader from its constants and the bodies of its functions.
 macro_rules! block {
@@ -99,6 +16,8 @@ macro_rules! block {
         pub struct $name;
 
         impl Quant for $name {
+            type Expanded = Expanded<{ $name::BITS }, { $name::ZERO }, { $name::HAS_OFFSET }, { $name::PARTS }>;
+
             const BYTES: usize = Format::$format.block_bytes();
             const GROUPS: usize = Format::$format.block_len() / GROUP;
             $(const $constant: $type = $value;)+

@@ -1,127 +1,96 @@
-//! Whole matrix products and routed experts, shared out among threads a band at a time.
+//! Matrix products, shared out among threads. A task is one band of weights times a block of tokens.
 
 use std::cell::RefCell;
 use std::ops::Range;
 
-use bytemuck::cast;
-
 use super::activations::Activations;
 use super::context::Cpu;
 use super::panels::{BAND, Panels};
-use super::pool::Disjoint;
-use super::simd::{Simd, with_simd};
+use super::pool::Unwritten;
 use super::view::View;
 use super::{low_bit, tiles};
 
-type Products = Vec<[f32; BAND]>;
+/// A block's activations stay in the second-level cache while its bands go by.
+const BLOCK_VALUES: usize = 256 << 10;
+/// Blocks are multiples of every tile's tokens.
+const BLOCK_STEP: usize = 12;
+/// Fewer tokens than this would not pay for unpacking a band again.
+const SMALLEST_BLOCK: usize = 4 * BLOCK_STEP;
+const TASKS_PER_THREAD: usize = 8;
 
-thread_local!(static PRODUCTS: RefCell<[Products; 2]> = RefCell::default());
+pub type Products = Vec<[f32; BAND]>;
 
-/// The (token, expert) pairs of a step, grouped by expert.
-struct Assignments {
-    tokens: Vec<u32>,
-    weights: Vec<f32>,
-    /// Each expert in use, with its run of pairs.
-    experts: Vec<(usize, Range<usize>)>,
-}
+thread_local!(pub static PRODUCTS: RefCell<[Products; 2]> = RefCell::default());
 
-impl Assignments {
-    fn new(experts: &[u32], weights: &[f32], per_token: usize) -> Self {
-        let mut pairs: Vec<usize> = (0..experts.len()).collect();
-        pairs.sort_by_key(|&pair| experts[pair]);
-        let mut end = 0;
-        let runs = pairs.chunk_by(|&a, &b| experts[a] == experts[b]).map(|run| {
-            end += run.len();
-            (experts[run[0]] as usize, end - run.len()..end)
-        });
-        Self {
-            experts: runs.collect(),
-            tokens: pairs.iter().map(|pair| (pair / per_token) as u32).collect(),
-            weights: pairs.iter().map(|&pair| weights[pair]).collect(),
-        }
-    }
+/// One matrix of a stack, and the run of a list of rows that it multiplies.
+#[derive(Clone)]
+pub struct Block {
+    pub matrix: usize,
+    pub rows: Range<usize>,
 }
 
 impl Cpu {
     /// Row `i` of `x` times matrix `i % count` of the stack.
     pub fn linear(&self, stack: &Panels, x: View) -> Vec<f32> {
         let tokens = x.rows / stack.count;
-        let bands = stack.bands();
         let x = Activations::new(self, x, stack.format.is_quantized());
-        let rows: Vec<u32> = (0..stack.count)
-            .flat_map(|matrix| (0..tokens).map(move |t| (t * stack.count + matrix) as u32))
-            .collect();
-        let mut out = vec![0.0; rows.len() * stack.rows];
-        let shared = Disjoint::new(&mut out);
-        self.pool.run(stack.count * bands, |task| {
-            let matrix = task / bands;
-            let band = task % bands;
-            let rows = &rows[matrix * tokens..][..tokens];
-            PRODUCTS.with_borrow_mut(|[products, _]| {
-                self.multiply(stack, matrix, band, &x, rows, products);
-                for (&row, product) in rows.iter().zip(products.iter()) {
-                    // SAFETY: this task alone has this band of this matrix's rows.
-                    copy(unsafe { band_of(&shared, stack, row as usize, band) }, product);
-                }
-            });
-        });
-        out
+        let mut rows = Vec::with_capacity(tokens * stack.count);
+        let mut whole = Vec::new();
+        for matrix in 0..stack.count {
+            whole.push(Block { matrix, rows: rows.len()..rows.len() + tokens });
+            rows.extend((0..tokens).map(|token| (token * stack.count + matrix) as u32));
+        }
+        self.products(stack, &self.cut(stack, &whole), &x, &rows)
     }
 
-    /// For each token, the sum over its experts of `weight * down(silu(gate x) * up x)`.
-    pub fn experts(
+    /// Cuts blocks until their activations fit in the cache, and there are tasks for every thread.
+    pub(super) fn cut(&self, stack: &Panels, blocks: &[Block]) -> Vec<Block> {
+        let rows: usize = blocks.iter().map(|block| block.rows.len()).sum();
+        let for_threads = (rows * stack.bands()).div_ceil(TASKS_PER_THREAD * self.pool.threads());
+        // Floats are never unpacked.
+        let smallest = if stack.format.is_quantized() { SMALLEST_BLOCK } else { BLOCK_STEP };
+        let most = for_threads.min(BLOCK_VALUES / stack.cols).max(smallest);
+        let mut parts = Vec::with_capacity(blocks.len());
+        for Block { matrix, rows } in blocks.iter().filter(|block| !block.rows.is_empty()) {
+            let len = rows.len().div_ceil(rows.len().div_ceil(most)).next_multiple_of(BLOCK_STEP);
+            let part = |start| Block { matrix: *matrix, rows: start..rows.end.min(start + len) };
+            parts.extend(rows.clone().step_by(len).map(part));
+        }
+        parts
+    }
+
+    /// Each row of `x` times its block's matrix. `rows` must name each row once, and the blocks cover it in order.
+    pub(super) fn products(
         &self,
-        [gate, up, down]: [&Panels; 3],
-        x: View,
-        experts: &[u32],
-        weights: &[f32],
+        stack: &Panels,
+        blocks: &[Block],
+        x: &Activations,
+        rows: &[u32],
     ) -> Vec<f32> {
-        let work = Assignments::new(experts, weights, experts.len() / x.rows);
-        let mut out = vec![0.0; x.rows * down.rows];
-        let x = Activations::new(self, x, gate.format.is_quantized() || up.format.is_quantized());
+        assert!(
+            blocks.iter().flat_map(|block| block.rows.clone()).eq(0..rows.len()),
+            "blocks cover the rows"
+        );
+        let mut is_named = vec![false; rows.len()];
+        assert!(rows.iter().all(|&row| !std::mem::replace(&mut is_named[row as usize], true)), "rows differ");
 
-        let mut hidden = vec![0.0; work.tokens.len() * gate.rows];
-        let shared = Disjoint::new(&mut hidden);
-        self.pool.run(work.experts.len() * gate.bands(), |task| {
-            let (expert, pairs) = &work.experts[task / gate.bands()];
-            let band = task % gate.bands();
-            PRODUCTS.with_borrow_mut(|[gates, ups]| {
-                self.multiply(gate, *expert, band, &x, &work.tokens[pairs.clone()], gates);
-                self.multiply(up, *expert, band, &x, &work.tokens[pairs.clone()], ups);
-                with_simd!(self.isa, s => for (index, pair) in pairs.clone().enumerate() {
-                    // SAFETY: this task alone has this band of this expert's pairs.
-                    copy(unsafe { band_of(&shared, gate, pair, band) }, &swiglu(s, gates[index], ups[index]));
-                });
-            });
-        });
-
-        let hidden = Activations::new(self, View::new(&hidden, gate.rows), down.format.is_quantized());
-        let rows: Vec<u32> = (0..work.tokens.len() as u32).collect();
-        let shared = Disjoint::new(&mut out);
-        // A task adds up every expert for some bands, so sums need no lock, and a token's experts are
-        // added in the order of their indices, whatever else is in the step.
-        let per_task = (down.bands() / (4 * self.pool.threads())).clamp(1, 4);
-        self.pool.run(down.bands().div_ceil(per_task), |task| {
+        let out = Unwritten::new(rows.len() * stack.rows);
+        self.pool.grid(blocks.len(), stack.bands(), |block, band| {
+            let block = &blocks[block];
+            let rows = &rows[block.rows.clone()];
             PRODUCTS.with_borrow_mut(|[products, _]| {
-                for (expert, pairs) in &work.experts {
-                    for band in task * per_task..down.bands().min((task + 1) * per_task) {
-                        self.multiply(down, *expert, band, &hidden, &rows[pairs.clone()], products);
-                        for (pair, product) in pairs.clone().zip(products.iter()) {
-                            // SAFETY: this task alone has this band, of every token.
-                            let sums = unsafe { band_of(&shared, down, work.tokens[pair] as usize, band) };
-                            let weight = work.weights[pair];
-                            for (sum, value) in sums.iter_mut().zip(product) {
-                                *sum += weight * value;
-                            }
-                        }
-                    }
+                self.multiply(stack, block.matrix, band, x, rows, products);
+                for (&row, product) in rows.iter().zip(products.iter()) {
+                    // SAFETY: each row is in one block, as was asserted, so this task alone has this band of it.
+                    unsafe { write_band(&out, stack.rows, row as usize, band, product) };
                 }
             });
         });
-        out
+        // SAFETY: the tasks have written every band of every row.
+        unsafe { out.finish() }
     }
 
-    fn multiply(
+    pub(super) fn multiply(
         &self,
         stack: &Panels,
         matrix: usize,
@@ -137,32 +106,18 @@ impl Cpu {
     }
 }
 
-/// One band of one row of a product with `stack`.
+/// Writes one band of one row of a product whose rows have `width` values.
 ///
 /// # Safety
 /// No other task may use this band of this row.
-#[allow(clippy::mut_from_ref, reason = "exclusivity is the caller's promise")]
 #[inline(always)]
-unsafe fn band_of<'a>(out: &'a Disjoint<f32>, stack: &Panels, row: usize, band: usize) -> &'a mut [f32] {
+pub unsafe fn write_band(out: &Unwritten<f32>, width: usize, row: usize, band: usize, values: &[f32; BAND]) {
+    let start = row * width + band * BAND;
     // SAFETY: the caller has these elements to itself.
-    unsafe { out.part(row * stack.rows + band * BAND, BAND.min(stack.rows - band * BAND)) }
-}
-
-#[inline(always)]
-fn copy(target: &mut [f32], product: &[f32; BAND]) {
-    match target.first_chunk_mut() {
-        Some(whole) => *whole = *product,
-        None => target.copy_from_slice(&product[..target.len()]),
+    unsafe {
+        match width - band * BAND {
+            BAND.. => out.write(start, values),
+            len => out.write(start, &values[..len]),
+        }
     }
-}
-
-#[inline(always)]
-fn swiglu<S: Simd>(s: S, gate: [f32; BAND], up: [f32; BAND]) -> [f32; BAND] {
-    let mut gate: [S::Floats; 2] = cast(gate);
-    let up: [S::Floats; 2] = cast(up);
-    for half in 0..2 {
-        let decay = s.exp2(s.mul(gate[half], s.splat(-std::f32::consts::LOG2_E)));
-        gate[half] = s.div(s.mul(gate[half], up[half]), s.add(decay, s.splat(1.0)));
-    }
-    cast(gate)
 }

@@ -6,18 +6,22 @@
 //! a *band*, the unit of work.
 
 use std::cell::RefCell;
+use std::ops::Range;
 
 use bytemuck::{cast, pod_read_unaligned};
 use candle_core::{Result, bail};
 
 use super::arena::Allocation;
 use super::context::Cpu;
+use super::pool::Disjoint;
 use super::simd::{LANES, Simd};
 use crate::format::Format;
 use crate::matrix::Matrix;
 
 /// Rows in a band.
 pub const BAND: usize = 2 * LANES;
+/// How far ahead of the arithmetic the weights are asked for, in bytes.
+pub const PREFETCH: usize = 8192;
 
 #[derive(Clone, Copy)]
 pub struct Packing {
@@ -27,8 +31,14 @@ pub struct Packing {
     pub repack: bool,
 }
 
+struct Share {
+    bands: Range<usize>,
+    bytes: Allocation,
+}
+
 enum Backing {
-    Packed(Allocation),
+    /// For each team of threads, its bands of every matrix.
+    Packed(Vec<Share>),
     /// Packed a band at a time, at each use.
     Mapped(Vec<Matrix>),
 }
@@ -70,7 +80,10 @@ impl Panels {
         thread_local!(static SCRATCH: RefCell<Vec<u8>> = RefCell::default());
         let len = BAND * self.format.row_bytes(self.cols);
         match &self.backing {
-            Backing::Packed(packed) => read(&packed.bytes()[(matrix * self.bands() + band) * len..][..len]),
+            Backing::Packed(shares) => {
+                let Share { bands, bytes } = &shares[band / shares[0].bands.len()];
+                read(&bytes.bytes()[(matrix * bands.len() + band - bands.start) * len..][..len]);
+            }
             Backing::Mapped(stack) => SCRATCH.with_borrow_mut(|scratch| {
                 let rows = stack[matrix].slice(band * BAND..self.rows.min((band + 1) * BAND));
                 scratch.resize(len, 0);
@@ -86,29 +99,37 @@ impl Panels {
     }
 }
 
-fn pack_all(cpu: &Cpu, stack: &[Matrix]) -> Result<Allocation> {
+fn pack_all(cpu: &Cpu, stack: &[Matrix]) -> Result<Vec<Share>> {
     // The source is let go of in pieces, so that the two copies are never resident together.
     const PIECE: usize = 16 << 20;
     let format = stack[0].format();
     let rows = stack[0].rows();
     let cols = stack[0].cols();
     let band_bytes = BAND * format.row_bytes(cols);
-    let bands: Vec<Matrix> = stack.iter().flat_map(|matrix| matrix.chunks(BAND)).collect();
-    let mut packed = cpu.arena.allocate(bands.len() * band_bytes)?;
-    let per_matrix = rows.div_ceil(BAND);
+    let bands = rows.div_ceil(BAND);
     let per_piece = PIECE.div_ceil(band_bytes);
-    cpu.pool.chunks(packed.bytes_mut(), band_bytes, |index, out| {
-        pack(format, cols, bands[index].bytes(), out);
-        let matrix = &stack[index / per_matrix];
-        let done = index % per_matrix + 1;
-        if done == per_matrix || done.is_multiple_of(per_piece) {
-            matrix.slice(done.saturating_sub(per_piece) * BAND..rows.min(done * BAND)).bytes().release();
+    let mut shares = Vec::new();
+    for (team, arena) in cpu.arenas.iter().enumerate() {
+        let bands = cpu.pool.columns_of(team, bands);
+        shares.push(Share { bytes: arena.allocate(stack.len() * bands.len() * band_bytes)?, bands });
+    }
+    let parts: Vec<_> =
+        shares.iter_mut().map(|Share { bands, bytes }| (&*bands, Disjoint::new(bytes.bytes_mut()))).collect();
+    cpu.pool.grid(stack.len(), bands, |matrix, band| {
+        let (bands, bytes) = &parts[band / parts[0].0.len()];
+        let source = |first: usize| stack[matrix].slice(first * BAND..rows.min((band + 1) * BAND));
+        let index = band - bands.start;
+        // SAFETY: this task alone has this band of this matrix.
+        let out = unsafe { bytes.part((matrix * bands.len() + index) * band_bytes, band_bytes) };
+        pack(format, cols, source(band).bytes(), out);
+        if band + 1 == bands.end || (index + 1).is_multiple_of(per_piece) {
+            source(band - index.min(per_piece - 1)).bytes().release();
         }
     });
     for matrix in stack {
         matrix.bytes().release();
     }
-    Ok(packed)
+    Ok(shares)
 }
 
 /// Packs up to a band of rows. Missing rows repeat the last one, and their results are dropped.

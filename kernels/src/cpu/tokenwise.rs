@@ -1,14 +1,15 @@
 //! The ops that treat each token alone: norms, rotations and routing.
 
 use super::context::Cpu;
-use super::pool::Disjoint;
+use super::pool::{Disjoint, Unwritten};
 use super::simd::LANES;
 use super::view::View;
 use crate::routing::{Gating, RouterConfig};
 
 /// Values in a task: enough to be worth another thread's while.
-const TASK_VALUES: usize = 8192;
+pub const TASK_VALUES: usize = 8192;
 
+#[inline(always)]
 pub fn sum_of_squares(values: &[f32]) -> f32 {
     let (vectors, rest) = values.as_chunks::<LANES>();
     let mut sums = [0.0; LANES];
@@ -55,17 +56,17 @@ impl Cpu {
 
     /// The sum of `x` and `update`, and the norm of that sum.
     pub fn add_norm(&self, x: View, update: View, weight: &[f32], eps: f32) -> (Vec<f32>, Vec<f32>) {
-        let mut sums = vec![0.0; x.rows * x.cols];
-        let shared = Disjoint::new(&mut sums);
+        let sums = Unwritten::new(x.rows * x.cols);
         let normed = self.map_rows(x, |index, row, out| {
             // SAFETY: `map_rows` visits each row once.
-            let sum = unsafe { shared.part(index * x.cols, x.cols) };
+            let sum = unsafe { sums.zeroed(index * x.cols, x.cols) };
             for ((sum, value), update) in sum.iter_mut().zip(row).zip(update.row(index)) {
                 *sum = value + update;
             }
             normalize(sum, weight, eps, out);
         });
-        (sums, normed)
+        // SAFETY: `map_rows` has visited every row.
+        (unsafe { sums.finish() }, normed)
     }
 
     /// The rows of `x` are tokens times heads.
@@ -76,36 +77,42 @@ impl Cpu {
 
     /// Each token's experts and their weights.
     pub fn route(&self, logits: View, bias: &[f32], config: &RouterConfig) -> (Vec<u32>, Vec<f32>) {
-        let scores = self.map_rows(logits, |_, row, out| match config.gating {
-            Gating::Sigmoid => sigmoid(row, out),
-            Gating::Softmax => softmax(row, out),
+        let top_k = config.top_k;
+        let rows_per_task = (TASK_VALUES / 8).div_ceil(logits.cols);
+        let mut experts = vec![0; logits.rows * top_k];
+        let shared = Disjoint::new(&mut experts);
+        let weights = self.pool.fill(logits.rows * top_k, rows_per_task * top_k, |task, weights| {
+            let mut scores = vec![0.0; logits.cols];
+            let mut order = Vec::with_capacity(logits.cols);
+            for (row, weights) in (task * rows_per_task..).zip(weights.chunks_mut(top_k)) {
+                match config.gating {
+                    Gating::Sigmoid => sigmoid(logits.row(row), &mut scores),
+                    Gating::Softmax => softmax(logits.row(row), &mut scores),
+                }
+                order.clear();
+                order.extend(0..logits.cols as u32);
+                let rank = |expert: u32| scores[expert as usize] + bias[expert as usize];
+                order.select_nth_unstable_by(top_k - 1, |&a, &b| rank(b).total_cmp(&rank(a)));
+                let chosen = &order[..top_k];
+                let total = chosen.iter().map(|&expert| scores[expert as usize]).sum::<f32>() + 1e-20;
+                let scale = if config.normalize { config.scale / total } else { config.scale };
+                for (weight, &expert) in weights.iter_mut().zip(chosen) {
+                    *weight = scores[expert as usize] * scale;
+                }
+                // SAFETY: each row is in one task.
+                unsafe { shared.part(row * top_k, top_k) }.copy_from_slice(chosen);
+            }
         });
-        let mut experts = Vec::new();
-        let mut weights = Vec::new();
-        let mut order = Vec::new();
-        for scores in scores.chunks(logits.cols) {
-            order.clear();
-            order.extend(0..scores.len());
-            let rank = |expert: usize| scores[expert] + bias[expert];
-            order.select_nth_unstable_by(config.top_k - 1, |&a, &b| rank(b).total_cmp(&rank(a)));
-            let chosen = &order[..config.top_k];
-            let total = chosen.iter().map(|&expert| scores[expert]).sum::<f32>() + 1e-20;
-            let scale = if config.normalize { config.scale / total } else { config.scale };
-            experts.extend(chosen.iter().map(|&expert| expert as u32));
-            weights.extend(chosen.iter().map(|&expert| scores[expert] * scale));
-        }
         (experts, weights)
     }
 
     fn map_rows(&self, x: View, task: impl Fn(usize, &[f32], &mut [f32]) + Sync) -> Vec<f32> {
         let rows_per_task = TASK_VALUES.div_ceil(x.cols);
-        let mut out = vec![0.0; x.rows * x.cols];
-        self.pool.chunks(&mut out, rows_per_task * x.cols, |index, out| {
+        self.pool.fill(x.rows * x.cols, rows_per_task * x.cols, |index, out| {
             for (row, out) in (index * rows_per_task..).zip(out.chunks_mut(x.cols)) {
                 task(row, x.row(row), out);
             }
-        });
-        out
+        })
     }
 }
 

@@ -75,13 +75,13 @@ impl Format {
         }
     }
 
-    /// A block's fields in order, as runs of (bytes in a field, number of fields). Codes count as
-    /// four-byte words.
+    /// A block's fields in order, as runs of (bytes in a field, number of fields). Integer codes
+    /// count as four-byte words.
     pub(crate) const fn fields(self) -> &'static [(usize, usize)] {
         match self {
             F32 => &[(4, 1)],
             F16 | BF16 => &[(2, 1)],
-            Fp8 => &[(4, 33)],
+            Fp8 => &[(4, 1), (1, 128)],
             Q4_0 | IQ4_NL => &[(2, 1), (4, 4)],
             Q4_1 => &[(2, 2), (4, 4)],
             Q5_0 => &[(2, 1), (4, 5)],

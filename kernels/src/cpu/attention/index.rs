@@ -5,11 +5,12 @@ use std::ops::Range;
 use bytemuck::{cast, zeroed_vec};
 
 use super::job::{Attention, Block, TILE};
+use super::lookahead::Lookahead;
 use super::queries::Queries;
 use super::scores::Scorer;
 use super::tile::{Tile, uses_shorts};
 use crate::cpu::rows::HostRows;
-use crate::cpu::simd::{LANES, Simd, Vector, scoped, with_simd};
+use crate::cpu::simd::{LANES, Simd, Vector, with_simd};
 use crate::cpu::view::View;
 use crate::step::Span;
 
@@ -46,9 +47,9 @@ pub fn index_scores(
         let queries = &queries[index];
         let weights = weights.row(block.tokens.start);
         with_simd!(cpu.isa, s => if uses_shorts(s, keys) {
-            score_run(Scorer::<_, true> { s, store: keys, block, queries }, weights, run)
+            score_run(Scorer::<_, true> { s, queries }, keys, block, weights, run)
         } else {
-            score_run(Scorer::<_, false> { s, store: keys, block, queries }, weights, run)
+            score_run(Scorer::<_, false> { s, queries }, keys, block, weights, run)
         })
     });
 
@@ -62,6 +63,8 @@ pub fn index_scores(
 #[inline(always)]
 fn score_run<S: Simd, const SHORT: bool>(
     scorer: Scorer<S, SHORT>,
+    store: &HostRows,
+    block: &Block,
     weights: &[f32],
     run: Range<usize>,
 ) -> Vec<f32> {
@@ -73,19 +76,20 @@ fn score_run<S: Simd, const SHORT: bool>(
     }
     let mut products: Vec<Vector> = zeroed_vec(scorer.queries.vectors() * TILE);
     let mut scratch = Vec::new();
+    let mut ahead = Lookahead::new(s, &[store], block, run.clone());
     let mut scores = Vec::with_capacity(run.len());
     for start in run.clone().step_by(TILE) {
         let tile = start..run.end.min(start + TILE);
-        let next = tile.end..run.end.min(tile.end + TILE);
-        let keys = Tile::load::<SHORT>(scorer.store, scorer.block, tile.clone(), &mut scratch);
-        scoped!(s, scorer.score(&keys, next, &mut products));
+        let keys = Tile::load::<SHORT>(store, block, tile.clone(), &mut scratch);
+        scorer.score(&keys, &mut ahead, 16, &mut products);
+        let scales = keys.scales();
         for key in 0..tile.len() {
             let mut sums = s.splat(0.0);
             for (vector, factors) in factors.as_chunks::<LANES>().0.iter().enumerate() {
                 let relu = s.max(s.splat(0.0), cast(products[vector * TILE + key]));
                 sums = s.mul_add(relu, cast(*factors), sums);
             }
-            scores.push(cast::<_, [f32; LANES]>(sums).iter().sum::<f32>() * keys.scales[key]);
+            scores.push(cast::<_, [f32; LANES]>(sums).iter().sum::<f32>() * scales[key]);
         }
     }
     scores

@@ -84,8 +84,8 @@ pub fn segments(keys: Range<usize>) -> impl Iterator<Item = Range<usize>> {
         let len = match start {
             ..512 => 128,
             512..1024 => 256,
-            1024..4096 => 512,
-            4096.. => 1024,
+            1024..32_768 => 512,
+            32_768.. => 1024,
         };
         let segment = start..keys.end.min(start + len);
         start = segment.end;

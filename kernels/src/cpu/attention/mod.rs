@@ -6,6 +6,7 @@
 
 mod index;
 mod job;
+mod lookahead;
 mod partial;
 mod pass;
 mod queries;

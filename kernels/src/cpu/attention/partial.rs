@@ -16,7 +16,7 @@ pub struct Partial {
     /// By lane: the highest score, and the sum of the shares relative to it.
     pub peaks: Vec<f32>,
     pub totals: Vec<f32>,
-    /// `[chunk][query]`. With `short`, a chunk has its even values first and then its odd ones.
+    /// `[chunk][query]`. With `short`, a chunk's values go to its two vectors in turns of four.
     pub mixed: Vec<[Vector; 2]>,
     /// Padded to a multiple of [`QUERY_STEP`].
     pub queries: usize,
@@ -94,13 +94,14 @@ impl Partial {
         later.totals.fill(0.0);
     }
 
-    /// Writes one query's result, over this partial's keys and then those of the `later` segments.
+    /// Writes one query's result from value `first` on, over this partial's keys and then those of the `later`
+    /// segments. `first` must begin a chunk.
     #[inline(always)]
-    pub fn write(&self, later: &[Self], query: usize, out: &mut [f32]) {
+    pub fn write(&self, later: &[Self], query: usize, first: usize, out: &mut [f32]) {
         let mut normalizer = self.normalizer(query);
         let factors: Vec<_> = later.iter().map(|later| normalizer.join(later.normalizer(query))).collect();
         let scale = normalizer.total.recip();
-        for (chunk, out) in out.chunks_mut(CHUNK).enumerate() {
+        for (chunk, out) in (first / CHUNK..).zip(out.chunks_mut(CHUNK)) {
             let index = chunk * self.queries + query;
             let mut mixed = self.mixed[index];
             for (later, factors) in later.iter().zip(&factors) {
@@ -108,8 +109,8 @@ impl Partial {
             }
             let mut values: [f32; CHUNK] = cast(mixed);
             if self.short {
-                let [even, odd]: [[f32; LANES]; 2] = cast(values);
-                values = cast(std::array::from_fn::<_, LANES, _>(|lane| [even[lane], odd[lane]]));
+                let [first, second]: [[[f32; 4]; 4]; 2] = cast(values);
+                values = cast(std::array::from_fn::<_, 4, _>(|four| [first[four], second[four]]));
             }
             for (out, value) in out.iter_mut().zip(values) {
                 *out = value * scale;

@@ -6,6 +6,7 @@ use std::ops::Range;
 use bytemuck::{cast, cast_slice, pod_read_unaligned, zeroed_vec};
 
 use super::job::{Attention, Block, MASKED, QUERY_STEP, TILE, segments};
+use super::lookahead::Lookahead;
 use super::partial::{CHUNK, Partial};
 use super::queries::Queries;
 use super::scores::Scorer;
@@ -16,40 +17,60 @@ use crate::cpu::simd::{LANES, Simd, Vector, scoped, with_simd};
 /// `keys` must be one segment, or start at the first key.
 pub fn attend(job: &Attention, block: &Block, queries: &Queries, keys: Range<usize>) -> Partial {
     with_simd!(job.keys.cpu.isa, s => if uses_shorts(s, job.keys) {
-        Pass::<_, true>::new(s, job, block, queries).run(keys)
+        Pass::<_, true>::new(s, job, block, queries, keys.clone()).run(keys)
     } else {
-        Pass::<_, false>::new(s, job, block, queries).run(keys)
+        Pass::<_, false>::new(s, job, block, queries, keys.clone()).run(keys)
     })
 }
 
-struct Pass<'a, S, const SHORT: bool> {
+/// Rounds of a loop between two requests for upcoming rows.
+const RUN: usize = 8;
+/// The sixteenths of a tile's rows that each phase asks for, roughly by its time in decode.
+const FETCHED_IN_SCORES: usize = 6;
+const FETCHED_IN_SOFTMAX: usize = 3;
+const FETCHED_IN_MIX: usize = 7;
+
+struct Pass<'a, S: Simd, const SHORT: bool> {
     s: S,
     job: &'a Attention<'a>,
     block: &'a Block<'a>,
     queries: &'a Queries,
     /// `[vector][key]`: scores, and then each key's (or pair of keys') weight.
     scores: Vec<Vector>,
+    /// One chunk of the values of each key, or pair of keys.
+    columns: Vec<[S::Ints; 2]>,
     /// By how much each query's old sums, and the tile's, count.
     keep: Vec<f32>,
     gain: Vec<f32>,
     /// Of the segment in hand.
     partial: Partial,
+    ahead: Lookahead<'a>,
 }
 
 impl<'a, S: Simd, const SHORT: bool> Pass<'a, S, SHORT> {
     const STEPS: usize = TILE / values_per_word(SHORT);
 
     #[inline(always)]
-    fn new(s: S, job: &'a Attention<'a>, block: &'a Block<'a>, queries: &'a Queries) -> Self {
+    fn new(
+        s: S,
+        job: &'a Attention<'a>,
+        block: &'a Block<'a>,
+        queries: &'a Queries,
+        keys: Range<usize>,
+    ) -> Self {
+        let stores: &[_] =
+            if std::ptr::eq(job.keys, job.values) { &[job.keys] } else { &[job.keys, job.values] };
         Self {
             s,
             job,
             block,
             queries,
             scores: zeroed_vec(queries.vectors() * TILE),
+            columns: zeroed_vec(Self::STEPS),
             keep: vec![0.0; queries.vectors() * LANES],
             gain: vec![0.0; queries.vectors() * LANES],
             partial: Partial::new(queries.count, job.value_width, SHORT),
+            ahead: Lookahead::new(s, stores, block, keys),
         }
     }
 
@@ -61,8 +82,7 @@ impl<'a, S: Simd, const SHORT: bool> Pass<'a, S, SHORT> {
         for segment in segments(keys.clone()) {
             for start in segment.clone().step_by(TILE) {
                 let tile = start..segment.end.min(start + TILE);
-                let next = tile.end..keys.end.min(tile.end + TILE);
-                self.add_tile(tile, next, &mut scratch);
+                self.add_tile(tile, &mut scratch);
             }
             if let Some(joined) = &mut joined {
                 scoped!(s, joined.absorb(&mut self.partial));
@@ -75,21 +95,20 @@ impl<'a, S: Simd, const SHORT: bool> Pass<'a, S, SHORT> {
     }
 
     #[inline(always)]
-    fn add_tile(&mut self, tile: Range<usize>, next: Range<usize>, scratch: &mut [Vec<u32>; 2]) {
+    fn add_tile(&mut self, tile: Range<usize>, scratch: &mut [Vec<u32>; 2]) {
         let Self { s, job, block, queries, .. } = *self;
         let [key_scratch, value_scratch] = scratch;
         let keys = Tile::load::<SHORT>(job.keys, block, tile.clone(), key_scratch);
+        Scorer::<S, SHORT> { s, queries }.score(&keys, &mut self.ahead, FETCHED_IN_SCORES, &mut self.scores);
         let values = if std::ptr::eq(job.keys, job.values) {
             &keys
         } else {
             &Tile::load::<SHORT>(job.values, block, tile.clone(), value_scratch)
         };
-        let scorer = Scorer::<S, SHORT> { s, store: job.keys, block, queries };
-        scoped!(s, scorer.score(&keys, next, &mut self.scores));
         if block.sees_all(&tile) {
-            scoped!(s, self.online_softmax::<false>(tile, &keys.scales, &values.scales));
+            scoped!(s, self.online_softmax::<false>(tile, &keys.scales(), &values.scales()));
         } else {
-            scoped!(s, self.online_softmax::<true>(tile, &keys.scales, &values.scales));
+            scoped!(s, self.online_softmax::<true>(tile, &keys.scales(), &values.scales()));
         }
         scoped!(s, self.mix(values));
     }
@@ -103,6 +122,7 @@ impl<'a, S: Simd, const SHORT: bool> Pass<'a, S, SHORT> {
         value_scales: &[f32; TILE],
     ) {
         let s = self.s;
+        self.ahead.pace(FETCHED_IN_SOFTMAX, self.queries.vectors() * TILE / RUN);
         let mut positions = [1e8; TILE];
         if MASK {
             for (position, key) in positions.iter_mut().zip(tile) {
@@ -127,6 +147,9 @@ impl<'a, S: Simd, const SHORT: bool> Pass<'a, S, SHORT> {
             let mut total = s.splat(0.0);
             let mut weight_total = s.splat(1e-12);
             for key in 0..TILE {
+                if key % RUN == 0 {
+                    self.ahead.step(s);
+                }
                 let score = cast(scores[key]);
                 let mut share = s.exp2(s.sub(score, peak));
                 if MASK {
@@ -157,19 +180,25 @@ impl<'a, S: Simd, const SHORT: bool> Pass<'a, S, SHORT> {
     #[inline(always)]
     fn mix(&mut self, values: &Tile) {
         let s = self.s;
-        let mut columns = [[s.splat_bits(0); 2]; TILE];
-        for chunk in 0..self.job.value_width.div_ceil(CHUNK) {
-            for step in 0..Self::STEPS {
-                columns[step] = if SHORT {
+        let chunks = self.job.value_width.div_ceil(CHUNK);
+        let passes = if S::ROOMY { self.partial.queries.div_ceil(8) } else { self.partial.queries / 2 };
+        let mut columns = std::mem::take(&mut self.columns);
+        self.ahead.pace(FETCHED_IN_MIX, chunks * (1 + passes) * Self::STEPS / RUN);
+        for chunk in 0..chunks {
+            for (run, columns) in columns.as_chunks_mut::<RUN>().0.iter_mut().enumerate() {
+                self.ahead.step(s);
+                if SHORT {
                     // A word must pair two keys' values, where a row pairs two neighbouring values.
-                    let a: S::Ints =
-                        pod_read_unaligned(cast_slice(&values.words[2 * step][chunk * LANES..][..LANES]));
-                    let b: S::Ints =
-                        pod_read_unaligned(cast_slice(&values.words[2 * step + 1][chunk * LANES..][..LANES]));
-                    [s.or(s.bits(a, 0, 0xffff), s.shl(b, 16)), s.or(s.shr(a, 16), s.bits(b, 0, 0xffff_0000))]
+                    let rows = values.lines::<{ 2 * RUN }>(2 * RUN * run, chunk, 1);
+                    for step in 0..RUN {
+                        columns[step] = s.zip_shorts(cast(rows[2 * step][0]), cast(rows[2 * step + 1][0]));
+                    }
                 } else {
-                    pod_read_unaligned(cast_slice(&values.words[step][chunk * CHUNK..][..CHUNK]))
-                };
+                    let rows = values.lines::<RUN>(RUN * run, 2 * chunk, 2);
+                    for step in 0..RUN {
+                        columns[step] = [cast(rows[step][0]), cast(rows[step][1])];
+                    }
+                }
             }
             let mut query = 0;
             while query < self.partial.queries {
@@ -180,13 +209,14 @@ impl<'a, S: Simd, const SHORT: bool> Pass<'a, S, SHORT> {
                 };
             }
         }
+        self.columns = columns;
     }
 
     /// `Q` queries against `V` vectors of values at a time. Returns `Q`.
     #[inline(always)]
     fn mix_queries<const Q: usize, const V: usize>(
         &mut self,
-        columns: &[[S::Ints; 2]; TILE],
+        columns: &[[S::Ints; 2]],
         chunk: usize,
         first: usize,
     ) -> usize {
@@ -198,11 +228,16 @@ impl<'a, S: Simd, const SHORT: bool> Pass<'a, S, SHORT> {
         let gain = &self.gain[first..][..Q];
         for half in 0..2 / V {
             let mut sums = [[s.splat_bits(0); V]; Q];
-            for step in 0..Self::STEPS {
-                for q in 0..Q {
-                    let weight = s.splat_bits(weights[step].0[lane + q]);
-                    for v in 0..V {
-                        sums[q][v] = multiply_add::<S, SHORT>(s, sums[q][v], columns[step][half + v], weight);
+            let runs = columns.as_chunks::<RUN>().0.iter().zip(weights.as_chunks::<RUN>().0);
+            for (columns, weights) in runs {
+                self.ahead.step(s);
+                for step in 0..RUN {
+                    for q in 0..Q {
+                        let weight = s.splat_bits(weights[step].0[lane + q]);
+                        for v in 0..V {
+                            sums[q][v] =
+                                multiply_add::<S, SHORT>(s, sums[q][v], columns[step][half + v], weight);
+                        }
                     }
                 }
             }

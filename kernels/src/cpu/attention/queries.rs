@@ -5,17 +5,19 @@ use bytemuck::{cast_slice, cast_slice_mut, zeroed_vec};
 use super::job::{Attention, Block, QUERY_STEP};
 use super::tile::{uses_shorts, values_per_word};
 use crate::cpu::rows::round_row;
-use crate::cpu::simd::{LANES, Vector, with_simd};
+use crate::cpu::simd::{LANES, Simd, Vector, with_simd};
 
 pub struct Queries {
     pub count: usize,
-    /// The words in one query.
+    /// The words in one query, padded with zeros to a multiple of sixteen.
     pub width: usize,
     /// `[vector][word]`
     pub words: Vec<Vector>,
-    /// The words of the [stragglers](Self::has_stragglers) once more, as `[part of a row][query]`. Only for
-    /// integers, whose sums are the same in any order.
-    pub stragglers: Vec<[Vector; QUERY_STEP]>,
+    /// How many queries come last, and are not worth a vector of sixteen.
+    pub stragglers: usize,
+    /// Their words once more, as `[four words][four queries]`. Only for integers, whose sums are the same in any
+    /// order.
+    pub straggler_words: Vec<Vector>,
     /// By lane: what one unit of a score is worth, in units of log 2.
     pub scales: Vec<f32>,
     /// By lane: the position of the query's token.
@@ -24,25 +26,31 @@ pub struct Queries {
 
 impl Queries {
     pub fn new(job: &Attention, block: &Block) -> Self {
-        with_simd!(job.keys.cpu.isa, s => Self::gather(job, block, uses_shorts(s, job.keys)))
+        with_simd!(job.keys.cpu.isa, s => Self::gather(s, job, block))
     }
 
     #[inline(always)]
-    fn gather(job: &Attention, block: &Block, short: bool) -> Self {
+    fn gather<S: Simd>(s: S, job: &Attention, block: &Block) -> Self {
+        let short = uses_shorts(s, job.keys);
         let count = job.query_count(block);
         let vectors = count.div_ceil(LANES);
-        let width = job.keys.shape.width.div_ceil(values_per_word(short));
+        let width = job.keys.shape.width.div_ceil(values_per_word(short)).next_multiple_of(LANES);
+        let stragglers = match count {
+            // With registers for them all, these take one pass over the keys instead of two.
+            9..=12 | 17..=20 if short && S::ROOMY => count,
+            _ if count % LANES <= 2 * QUERY_STEP => count % LANES,
+            _ => 0,
+        };
+        let straggler_vectors = if short { stragglers.div_ceil(QUERY_STEP) } else { 0 };
         let mut queries = Self {
             count,
             width,
             words: zeroed_vec(vectors * width),
-            stragglers: Vec::new(),
+            stragglers,
+            straggler_words: zeroed_vec(straggler_vectors * width / 4),
             scales: vec![0.0; vectors * LANES],
             positions: vec![0.0; vectors * LANES],
         };
-        if short && queries.has_stragglers() {
-            queries.stragglers = zeroed_vec(width.div_ceil(LANES));
-        }
         let mut values = Vec::with_capacity(job.keys.shape.width);
         let mut rounded = vec![0u32; width];
         for query in 0..count {
@@ -64,9 +72,10 @@ impl Queries {
         for (vector, word) in self.words[query / LANES * self.width..].iter_mut().zip(words) {
             vector.0[lane] = *word;
         }
-        if query >= self.count / LANES * LANES {
-            for (part, words) in self.stragglers.iter_mut().zip(words.chunks(LANES)) {
-                part[lane].0[..words.len()].copy_from_slice(words);
+        if let Some(straggler) = (query + self.stragglers).checked_sub(self.count) {
+            let steps = self.straggler_words.chunks_mut(self.stragglers.div_ceil(QUERY_STEP));
+            for (vectors, four) in steps.zip(words.as_chunks::<4>().0) {
+                vectors[straggler / QUERY_STEP].0.as_chunks_mut().0[straggler % QUERY_STEP] = *four;
             }
         }
     }
@@ -77,9 +86,9 @@ impl Queries {
         self.count.div_ceil(LANES)
     }
 
-    /// Whether the last few queries would leave most of a vector's lanes empty.
+    /// The vectors before the stragglers'.
     #[inline(always)]
-    pub fn has_stragglers(&self) -> bool {
-        (1..=QUERY_STEP).contains(&(self.count % LANES))
+    pub fn full_vectors(&self) -> usize {
+        (self.count - self.stragglers).div_ceil(LANES)
     }
 }

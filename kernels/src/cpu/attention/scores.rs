@@ -3,71 +3,84 @@
 //! A score is the same in whichever lane its query is: integer sums are exact, and f32 sums always run
 //! from the first word to the last.
 
-use std::ops::Range;
-
 use bytemuck::cast;
 
-use super::job::{Block, QUERY_STEP, TILE};
+use super::job::{QUERY_STEP, TILE};
+use super::lookahead::Lookahead;
 use super::queries::Queries;
 use super::tile::{Tile, multiply_add, to_floats};
-use crate::cpu::rows::HostRows;
-use crate::cpu::simd::{LANES, Simd, Vector};
+use crate::cpu::simd::{LANES, Simd, Vector, scoped, unrolled};
 
 pub struct Scorer<'a, S, const SHORT: bool> {
     pub s: S,
-    pub store: &'a HostRows,
-    pub block: &'a Block<'a>,
     pub queries: &'a Queries,
 }
 
 impl<S: Simd, const SHORT: bool> Scorer<'_, S, SHORT> {
-    /// Fills `scores`, which is `[vector][key]` and not yet scaled. The `next` tile is fetched meanwhile.
+    /// Fills `scores`, which is `[vector][key]` and not yet scaled. Meanwhile, `sixteenths` of a tile are fetched.
     #[inline(always)]
-    pub fn score(&self, keys: &Tile, mut next: Range<usize>, scores: &mut [Vector]) {
-        let full = self.queries.vectors() - usize::from(self.queries.has_stragglers());
+    pub fn score(&self, keys: &Tile, ahead: &mut Lookahead, sixteenths: usize, scores: &mut [Vector]) {
+        let s = self.s;
+        let full = self.queries.full_vectors();
+        let keys_at_once = if S::ROOMY && self.queries.stragglers <= LANES { 8 } else { 4 };
+        let passes = full.div_ceil(2) + usize::from(self.queries.stragglers > 0);
+        ahead.pace(sixteenths, passes * TILE / keys_at_once * self.queries.width / LANES);
         let mut vector = 0;
         while vector < full {
-            let ahead = std::mem::take(&mut next);
             vector += match full - vector {
-                1 if S::ROOMY => self.score_vectors::<8, 1, LANES>(keys, vector, ahead, scores),
-                _ if S::ROOMY => self.score_vectors::<8, 2, LANES>(keys, vector, ahead, scores),
-                _ => self.score_vectors::<4, 1, LANES>(keys, vector, ahead, scores),
+                1 if S::ROOMY => scoped!(s, self.score_vectors::<8, 1, LANES>(keys, vector, ahead, scores)),
+                _ if S::ROOMY => scoped!(s, self.score_vectors::<8, 2, LANES>(keys, vector, ahead, scores)),
+                _ => scoped!(s, self.score_vectors::<4, 1, LANES>(keys, vector, ahead, scores)),
             };
         }
-        if !self.queries.has_stragglers() {
-            return;
-        }
-        if SHORT {
-            self.score_stragglers(keys, next, &mut scores[full * TILE..][..TILE]);
-        } else {
-            self.score_vectors::<8, 1, QUERY_STEP>(keys, full, next, scores);
+        match self.queries.stragglers.div_ceil(QUERY_STEP) {
+            0 => {}
+            1 if SHORT && S::ROOMY => scoped!(s, self.score_stragglers::<8, 1>(keys, ahead, scores)),
+            2 if SHORT && S::ROOMY => scoped!(s, self.score_stragglers::<8, 2>(keys, ahead, scores)),
+            3 if SHORT && S::ROOMY => scoped!(s, self.score_stragglers::<8, 3>(keys, ahead, scores)),
+            _ if SHORT && S::ROOMY => scoped!(s, self.score_stragglers::<4, 5>(keys, ahead, scores)),
+            1 if SHORT => scoped!(s, self.score_stragglers::<4, 1>(keys, ahead, scores)),
+            _ if SHORT => scoped!(s, self.score_stragglers::<2, 2>(keys, ahead, scores)),
+            1 => drop(scoped!(s, self.score_vectors::<8, 1, QUERY_STEP>(keys, full, ahead, scores))),
+            _ => drop(scoped!(s, self.score_vectors::<8, 1, { 2 * QUERY_STEP }>(keys, full, ahead, scores))),
         }
     }
 
+    /// With four lanes for each query, which costs a sum across them but wastes none.
     #[inline(always)]
-    fn address(&self, key: usize) -> *const u8 {
-        self.store.raw_row(self.block.slot(key), self.block.kv_head).as_ptr()
-    }
-
-    /// With the lanes along the row, which costs a sum across them but wastes none.
-    #[inline(always)]
-    fn score_stragglers(&self, keys: &Tile, mut next: Range<usize>, scores: &mut [Vector]) {
+    fn score_stragglers<const K: usize, const V: usize>(
+        &self,
+        keys: &Tile,
+        ahead: &mut Lookahead,
+        scores: &mut [Vector],
+    ) {
         let s = self.s;
-        for (row, out) in keys.words.iter().zip(scores) {
-            let ahead = next.next().map_or(row.as_ptr().cast(), |key| self.address(key));
-            let mut sums = [s.splat_bits(0); QUERY_STEP];
-            let parts = row.as_chunks::<LANES>().0.iter().zip(&self.queries.stragglers);
-            for (index, (part, queries)) in parts.enumerate() {
-                s.prefetch(ahead.wrapping_add(index * size_of::<Vector>()));
-                for q in 0..QUERY_STEP {
-                    sums[q] = s.dot_shorts(sums[q], cast(*part), cast(queries[q]));
+        let lines = self.queries.width / LANES;
+        let queries = &self.queries.straggler_words.as_chunks::<V>().0.as_chunks::<4>().0[..lines];
+        let scores = &mut scores[self.queries.full_vectors() * TILE..][..V.div_ceil(4) * TILE];
+        for group in 0..TILE / K {
+            let rows = keys.lines::<K>(group * K, 0, lines);
+            let mut sums = [[s.splat_bits(0); V]; K];
+            for line in 0..lines {
+                ahead.step(s);
+                unrolled!(part in 4, if S::ROOMY, {
+                    for k in 0..K {
+                        let key = s.splat_four(rows[k][line].as_chunks::<4>().0[part]);
+                        for v in 0..V {
+                            sums[k][v] = s.dot_shorts(sums[k][v], cast(queries[line][part][v]), key);
+                        }
+                    }
+                });
+            }
+            for k in 0..K {
+                let mut totals = [[[0; 4]; 4]; 2];
+                for v in 0..V {
+                    totals[v / 4][v % 4] = s.sum_fours(sums[k][v]);
+                }
+                for vector in 0..V.div_ceil(4) {
+                    scores[vector * TILE + group * K + k] = cast(s.to_floats(cast(totals[vector])));
                 }
             }
-            let mut scores = [0.0; LANES];
-            for q in 0..QUERY_STEP {
-                scores[q] = cast::<_, [i32; LANES]>(sums[q]).into_iter().fold(0, i32::wrapping_add) as f32;
-            }
-            *out = cast(scores);
         }
     }
 
@@ -78,37 +91,32 @@ impl<S: Simd, const SHORT: bool> Scorer<'_, S, SHORT> {
         &self,
         keys: &Tile,
         first: usize,
-        mut next: Range<usize>,
+        ahead: &mut Lookahead,
         scores: &mut [Vector],
     ) -> usize {
         let s = self.s;
-        let len = self.queries.width;
-        let mut queries: [&[Vector]; V] = [&[]; V];
+        let lines = self.queries.width / LANES;
+        let mut queries: [&[[Vector; LANES]]; V] = [&[]; V];
         for v in 0..V {
-            queries[v] = &self.queries.words[(first + v) * len..][..len];
+            queries[v] = &self.queries.words.as_chunks().0[(first + v) * lines..][..lines];
         }
-        for (group, rows) in keys.words.as_chunks::<K>().0.iter().enumerate() {
-            let mut rows = *rows;
-            for k in 0..K {
-                rows[k] = &rows[k][..len];
-            }
+        for group in 0..TILE / K {
+            let rows = keys.lines::<K>(group * K, 0, lines);
             let mut sums = [[s.splat_bits(0); V]; K];
-            let mut ahead = [rows[0].as_ptr().cast::<u8>(); K];
-            for (ahead, key) in ahead.iter_mut().zip(&mut next) {
-                *ahead = self.address(key);
-            }
-            for word in 0..len {
-                s.prefetch(ahead[word % K].wrapping_add(4 * word));
-                let mut vectors = [s.splat_bits(0); V];
-                for v in 0..V {
-                    vectors[v] = cast(queries[v][word]);
-                }
-                for k in 0..K {
-                    let key = s.splat_bits(rows[k][word]);
+            for line in 0..lines {
+                ahead.step(s);
+                unrolled!(word in LANES, if SHORT && S::ROOMY, {
+                    let mut vectors = [s.splat_bits(0); V];
                     for v in 0..V {
-                        sums[k][v] = multiply_add::<S, SHORT>(s, sums[k][v], vectors[v], key);
+                        vectors[v] = cast(queries[v][line][word]);
                     }
-                }
+                    for k in 0..K {
+                        let key = s.splat_bits(rows[k][line][word]);
+                        for v in 0..V {
+                            sums[k][v] = multiply_add::<S, SHORT>(s, sums[k][v], vectors[v], key);
+                        }
+                    }
+                });
             }
             for k in 0..K {
                 for v in 0..V {

@@ -6,10 +6,10 @@
 use std::ops::Range;
 
 use super::job::{Attention, Block, segments};
-use super::partial::Partial;
+use super::partial::{CHUNK, Partial};
 use super::pass::attend;
 use super::queries::Queries;
-use crate::cpu::pool::Disjoint;
+use crate::cpu::pool::Unwritten;
 use crate::cpu::simd::with_simd;
 use crate::selection::HostSelection;
 use crate::step::{Span, Step};
@@ -18,6 +18,10 @@ use crate::step::{Span, Step};
 const BLOCK_QUERIES: usize = 160;
 /// A block is split if it is more than one in this many of a thread's work.
 const TASKS_PER_THREAD: usize = 4;
+/// Segments for each thread between two merges, which bounds the memory that their sums take.
+const SEGMENTS_PER_THREAD: usize = 16;
+/// Values of one query in a task of the merge.
+const MERGED_VALUES: usize = 4 * CHUNK;
 
 enum Task<'a> {
     Whole(&'a Block<'a>),
@@ -28,28 +32,42 @@ enum Task<'a> {
 impl Attention<'_> {
     /// `[tokens, heads, value_width]`
     pub fn run(&self, step: &Step, selection: Option<&HostSelection>) -> Vec<f32> {
-        let pool = &self.keys.cpu.pool;
+        let threads = self.keys.cpu.pool.threads();
         let blocks: Vec<Block> = step.spans().iter().flat_map(|span| self.blocks(span, selection)).collect();
         let work = |block: &Block| block.tokens.len() * block.key_count();
-        let share = blocks.iter().map(work).sum::<usize>().div_ceil(TASKS_PER_THREAD * pool.threads());
-        let is_split = |block: &Block| work(block) > share && segments(0..block.key_count()).count() > 1;
-        let (split, whole): (Vec<&Block>, Vec<&Block>) = blocks.iter().partition(|block| is_split(block));
+        let share = blocks.iter().map(work).sum::<usize>().div_ceil(TASKS_PER_THREAD * threads);
+        let segment_count = |block: &Block| segments(0..block.key_count()).count();
+        // A little over its share, a block is not worth the merge.
+        let is_split = |block: &Block| work(block) > share + share / 8 && segment_count(block) > 1;
+        let (split, mut whole): (Vec<&Block>, Vec<&Block>) = blocks.iter().partition(|block| is_split(block));
 
+        let out = Unwritten::new(step.tokens().len() * self.heads * self.value_width);
+        let most_segments = split.iter().map(|block| segment_count(block)).max().unwrap_or(1);
+        for split in split.chunks((SEGMENTS_PER_THREAD * threads).div_ceil(most_segments)) {
+            self.run_blocks(split, &std::mem::take(&mut whole), &out);
+        }
+        self.run_blocks(&[], &whole, &out);
+        // SAFETY: the blocks cover every head of every token, and each has been run.
+        unsafe { out.finish() }
+    }
+
+    /// Writes all the values of these blocks' queries.
+    fn run_blocks(&self, split: &[&Block], whole: &[&Block], out: &Unwritten<f32>) {
+        let pool = &self.keys.cpu.pool;
         let mut tasks = Vec::new();
         for (index, block) in split.iter().enumerate() {
             tasks.extend(segments(0..block.key_count()).map(|keys| Task::Segment(index, keys)));
         }
-        tasks.extend(whole.into_iter().map(Task::Whole));
+        tasks.extend(whole.iter().map(|block| Task::Whole(block)));
         // Later keys and later tokens are the longer tasks; ending on the short ones evens the threads out.
         tasks.reverse();
 
-        let mut out = vec![0.0; step.tokens().len() * self.heads * self.value_width];
-        let shared = Disjoint::new(&mut out);
-        let finish = |block: &Block, partials: &[Partial], query: usize| {
-            // SAFETY: no two blocks share a query, and each query of a block is finished once: below by the
+        let finish = |block: &Block, partials: &[Partial], query: usize, values: Range<usize>| {
+            // SAFETY: no two blocks share a query, and each value of a query is finished once: below by the
             // block's only task if it is whole, and else by the merge.
-            let out = unsafe { shared.part(self.row(block, query) * self.value_width, self.value_width) };
-            with_simd!(self.keys.cpu.isa, _s => partials[0].write(&partials[1..], query, out));
+            let out =
+                unsafe { out.zeroed(self.row(block, query) * self.value_width + values.start, values.len()) };
+            with_simd!(self.keys.cpu.isa, _s => partials[0].write(&partials[1..], query, values.start, out));
         };
 
         let split_queries = pool.map(split.len(), |index| Queries::new(self, split[index]));
@@ -57,7 +75,7 @@ impl Attention<'_> {
             Task::Whole(block) => {
                 let partials = [attend(self, block, &Queries::new(self, block), 0..block.key_count())];
                 for query in 0..self.query_count(block) {
-                    finish(block, &partials, query);
+                    finish(block, &partials, query, 0..self.value_width);
                 }
                 None
             }
@@ -74,11 +92,12 @@ impl Attention<'_> {
         for (index, queries) in split_queries.iter().enumerate() {
             merges.extend((0..queries.count).map(|query| (index, query)));
         }
-        pool.run(merges.len(), |merge| {
-            let (index, query) = merges[merge];
-            finish(split[index], &partials[index], query);
+        let parts = self.value_width.div_ceil(MERGED_VALUES);
+        pool.run(parts * merges.len(), |task| {
+            let (index, query) = merges[task % merges.len()];
+            let first = task / merges.len() * MERGED_VALUES;
+            finish(split[index], &partials[index], query, first..self.value_width.min(first + MERGED_VALUES));
         });
-        out
     }
 
     /// A token with keys of its own choosing is a block by itself.

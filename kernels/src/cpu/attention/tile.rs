@@ -4,11 +4,11 @@
 
 use std::ops::Range;
 
-use bytemuck::{cast, cast_slice_mut};
+use bytemuck::{cast, cast_slice, cast_slice_mut};
 
 use super::job::{Block, TILE};
 use crate::cpu::rows::{HostRows, padded};
-use crate::cpu::simd::Simd;
+use crate::cpu::simd::{LANES, Simd};
 use crate::options::KvDtype;
 
 /// Whether these rows are multiplied as pairs of i16.
@@ -31,14 +31,16 @@ pub fn to_floats<S: Simd, const SHORT: bool>(s: S, sums: S::Ints) -> S::Floats {
     if SHORT { s.to_floats(sums) } else { cast(sums) }
 }
 
-/// Each row's words, and what one unit of it is worth. Rows past the end are zero.
+/// [`TILE`] evenly spaced rows.
 pub struct Tile<'a> {
-    pub words: [&'a [u32]; TILE],
-    pub scales: [f32; TILE],
+    /// As in the cache, a row's words come after one for its scale.
+    rows: &'a [u32],
+    stride: usize,
+    count: usize,
 }
 
 impl<'a> Tile<'a> {
-    /// Borrows the rows from their pages if they are stored as these words, else converts them.
+    /// Borrows the rows from their page if they are stored there as these words, else gathers them.
     #[inline(always)]
     pub fn load<const SHORT: bool>(
         store: &'a HostRows,
@@ -46,25 +48,53 @@ impl<'a> Tile<'a> {
         keys: Range<usize>,
         scratch: &'a mut Vec<u32>,
     ) -> Self {
-        let len = padded(store.shape.width) / values_per_word(SHORT);
-        let is_direct = store.dtype == if SHORT { KvDtype::Auto } else { KvDtype::F32 };
-        scratch.resize(if is_direct { len } else { (TILE + 1) * len }, 0);
-        let (zeros, mut spare) = scratch.split_at_mut(len);
-        let mut tile = Self { words: [zeros; TILE], scales: [0.0; TILE] };
-        for (index, key) in keys.enumerate() {
-            let (scale, words) = store.row(block.slot(key), block.kv_head);
-            tile.scales[index] = scale;
-            tile.words[index] = words;
-            if !is_direct {
-                let out = spare.split_off_mut(..len).expect("the scratch has a row for each key");
-                if SHORT {
-                    store.expand::<i16>(words, cast_slice_mut(out));
+        let stride = 1 + padded(store.shape.width) / values_per_word(SHORT);
+        let is_as_stored = store.dtype == if SHORT { KvDtype::Auto } else { KvDtype::F32 };
+        // Whatever else is in the page adds nothing if it is an integer, but a float might be a NaN.
+        let rows = if is_as_stored && block.chosen.is_none() && (SHORT || keys.len() == TILE) {
+            cast_slice(store.rows(block.slot(keys.start), TILE, block.kv_head))
+        } else {
+            scratch.resize(TILE * stride, 0);
+            for (key, out) in keys.clone().zip(scratch.chunks_exact_mut(stride)) {
+                let (scale, words) = store.row(block.slot(key), block.kv_head);
+                out[0] = scale.to_bits();
+                if is_as_stored {
+                    out[1..].copy_from_slice(words);
+                } else if SHORT {
+                    store.expand::<i16>(words, cast_slice_mut(&mut out[1..]));
                 } else {
-                    store.expand::<f32>(words, cast_slice_mut(out));
+                    store.expand::<f32>(words, cast_slice_mut(&mut out[1..]));
                 }
-                tile.words[index] = out;
             }
+            scratch[keys.len() * stride..].fill(0);
+            &scratch[..]
+        };
+        Self { rows, stride, count: keys.len() }
+    }
+
+    /// What one unit of each row is worth. Rows past the end are worth nothing.
+    #[inline(always)]
+    pub fn scales(&self) -> [f32; TILE] {
+        let mut scales = [0.0; TILE];
+        for key in 0..self.count {
+            scales[key] = f32::from_bits(self.rows[key * self.stride]);
         }
-        tile
+        scales
+    }
+
+    /// The words of `K` rows from `first` on, in `lines` pieces of sixteen from the piece at `line`.
+    #[inline(always)]
+    pub fn lines<const K: usize>(&self, first: usize, line: usize, lines: usize) -> [&'a [[u32; LANES]]; K] {
+        let rows = &self.rows[first * self.stride..][..K * self.stride];
+        let start = 1 + line * LANES;
+        assert!(start + lines * LANES <= self.stride);
+        let mut pieces: [&[[u32; LANES]]; K] = [&[]; K];
+        for k in 0..K {
+            // SAFETY: the piece ends within its row, as was asserted, and `rows` has `K` rows.
+            pieces[k] = unsafe {
+                std::slice::from_raw_parts(rows.as_ptr().add(k * self.stride + start).cast(), lines)
+            };
+        }
+        pieces
     }
 }

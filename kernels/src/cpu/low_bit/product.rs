@@ -1,43 +1,21 @@
 //! One band of low-bit weights times some tokens.
 
-use std::cell::RefCell;
-
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 
 use super::readers::{self, LowBit};
 use super::runs::ZERO;
-use crate::cpu::activations::{Activations, GROUP};
-use crate::cpu::blocks::Quant;
-use crate::cpu::panels::{BAND, Fields};
-use crate::cpu::simd::{Isa, LANES, Simd, Vector, with_simd};
-use crate::cpu::tiles::{self, IntegerTile, PREFETCH};
+use crate::cpu::activations::Activations;
+use crate::cpu::dots::add_group;
+use crate::cpu::expanded;
+use crate::cpu::panels::{BAND, Fields, PREFETCH};
+use crate::cpu::quant;
+use crate::cpu::simd::{CACHE_LINE, Isa, LANES, Simd, with_simd};
 use crate::format::Format;
 
 /// Groups in a block.
 const GROUPS: usize = 8;
-const CACHE_LINE: usize = 64;
 
-/// A group once it is read: eight quads of codes, and then each part's scale.
-struct Expanded<const PARTS: usize>;
-
-impl<const PARTS: usize> Quant for Expanded<PARTS> {
-    const BYTES: usize = GROUP + 4 * PARTS;
-    const GROUPS: usize = 1;
-    const IS_COLD: bool = false;
-    const BITS: u32 = 7;
-    const ZERO: u32 = ZERO as u32;
-    const PARTS: usize = PARTS;
-
-    #[inline(always)]
-    fn codes<S: Simd>(block: Fields<S>, _group: usize, quad: usize) -> S::Ints {
-        block.word(4 * quad)
-    }
-
-    #[inline(always)]
-    fn scale<S: Simd>(block: Fields<S>, part: usize) -> S::Floats {
-        cast(block.word(GROUP + 4 * part))
-    }
-}
+type Expanded<const PARTS: usize> = quant::Expanded<7, { ZERO as u32 }, false, PARTS>;
 
 /// Sets `out[i]` to the band's rows times row `tokens[i]` of `x`.
 pub fn multiply(
@@ -70,32 +48,16 @@ fn product<B: LowBit<PARTS>, const PARTS: usize>(
     tokens: &[u32],
     out: &mut [[f32; BAND]],
 ) {
-    thread_local!(static SCRATCH: RefCell<Vec<Vector>> = RefCell::default());
     if let &[token] = tokens {
         return with_simd!(isa, s => for (half, panel) in band.chunks_exact(band.len() / 2).enumerate() {
             out[0].as_chunks_mut::<LANES>().0[half] = cast(lone::<_, B, PARTS>(s, panel, x, token));
         });
     }
-    SCRATCH.with_borrow_mut(|scratch| {
-        let len = 2 * x.floats.cols / GROUP * Expanded::<PARTS>::BYTES / 4;
-        scratch.resize(scratch.len().max(len), Vector([0; LANES]));
-        with_simd!(isa, s => expand::<_, B, PARTS>(s, band, cast_slice_mut(&mut scratch[..len])));
-        several::<PARTS>(isa, cast_slice(&scratch[..len]), x, tokens, out);
-    });
+    let expand = |out: &mut [_]| with_simd!(isa, s => expand::<_, B, PARTS>(s, band, cast_slice_mut(out)));
+    expanded::multiply::<Expanded<PARTS>>(isa, band, &expand, x, tokens, out);
 }
 
-#[inline(never)]
-fn several<const PARTS: usize>(
-    isa: Isa,
-    band: &[u8],
-    x: &Activations,
-    tokens: &[u32],
-    out: &mut [[f32; BAND]],
-) {
-    with_simd!(isa, s => tiles::tiled::<_, IntegerTile<Expanded<PARTS>>>(s, band, x, tokens, out))
-}
-
-/// Does the arithmetic of [`several`], so that a token has the same result in any company.
+/// Does the arithmetic of [`expanded::multiply`], so that a token has the same result in any company.
 #[inline(always)]
 fn lone<S: Simd, B: LowBit<PARTS>, const PARTS: usize>(
     s: S,
@@ -110,10 +72,7 @@ fn lone<S: Simd, B: LowBit<PARTS>, const PARTS: usize>(
             let mut vectors = [s.splat_bits(0); 10];
             read::<S, B, PARTS>(Fields(s, block), group, &mut vectors);
             let fields = [Fields(s, cast_slice(&vectors))];
-            tiles::add_part::<S, Expanded<PARTS>, 1, 1, 0>(fields, 0, [&inputs[group]], &mut sums);
-            if PARTS == 2 {
-                tiles::add_part::<S, Expanded<PARTS>, 1, 1, 1>(fields, 0, [&inputs[group]], &mut sums);
-            }
+            add_group::<S, Expanded<PARTS>, 1, 1>(fields, 0, [&inputs[group]], &mut sums);
         }
     }
     sums[0][0]

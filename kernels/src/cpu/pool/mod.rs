@@ -1,38 +1,59 @@
 //! A thread pool for ops that last microseconds: workers spin between ops and sleep when idle.
 
+mod deal;
 mod disjoint;
 #[cfg(test)]
 mod model;
+mod recording;
 mod sync;
 #[cfg(test)]
 mod tests;
+mod unwritten;
 mod workers;
 
+use std::cell::RefCell;
+use std::ops::Range;
 use std::sync::OnceLock;
+use std::time::Instant;
 
+use bytemuck::Pod;
+use deal::Claim;
 pub use disjoint::Disjoint;
-use workers::{Claim, Workers};
+use recording::Dispatch;
+pub use recording::Recording;
+pub use unwritten::Unwritten;
+use workers::Workers;
 
-pub struct Pool(Workers);
+use super::topology::Team;
+
+thread_local! {
+    /// The dispatches so far, while this thread is in [`Pool::record`].
+    static RECORDED: RefCell<Option<Vec<Dispatch>>> = const { RefCell::new(None) };
+}
+
+pub struct Pool {
+    workers: Workers,
+    teams: usize,
+}
 
 impl Pool {
-    pub fn new(threads: usize) -> std::io::Result<Self> {
-        Workers::new(threads).map(Self)
+    pub fn new(threads: usize, teams: &[Team]) -> std::io::Result<Self> {
+        Ok(Self { workers: Workers::new(threads, teams)?, teams: teams.len() })
     }
 
     pub fn threads(&self) -> usize {
-        self.0.threads()
+        self.workers.threads()
     }
 
     /// Calls `task` once for each index below `count`. A task must not use the pool.
     pub fn run(&self, count: usize, task: impl Fn(usize) + Sync) {
-        self.0.run(count, Claim::Runs, task);
+        self.dispatch(count, Claim::Runs, &task);
     }
 
     /// The results of `task`, in order. For long tasks, which threads take one at a time.
     pub fn map<T: Send + Sync>(&self, count: usize, task: impl Fn(usize) -> T + Sync) -> Vec<T> {
         let results: Vec<OnceLock<T>> = (0..count).map(|_| OnceLock::new()).collect();
-        self.0.run(count, Claim::Singly, |index| drop(results[index].set(task(index))));
+        self.dispatch(count, Claim::Singly, &|index| drop(results[index].set(task(index))));
         results.into_iter().filter_map(OnceLock::into_inner).collect()
     }
 
@@ -44,5 +65,56 @@ impl Pool {
             // SAFETY: each index is run once, and the runs of two indices do not overlap.
             task(index, unsafe { items.part(index * len, len.min(total - index * len)) });
         });
+    }
+
+    /// The same on `total` new items. Each run is zeroed by the thread that then fills it.
+    pub fn fill<T: Pod + Send>(
+        &self,
+        total: usize,
+        len: usize,
+        task: impl Fn(usize, &mut [T]) + Sync,
+    ) -> Vec<T> {
+        let items = Unwritten::new(total);
+        self.run(total.div_ceil(len), |index| {
+            // SAFETY: each index is run once, and the runs of two indices do not overlap.
+            task(index, unsafe { items.zeroed(index * len, len.min(total - index * len)) });
+        });
+        // SAFETY: the runs cover the items.
+        unsafe { items.finish() }
+    }
+
+    /// Calls `task` with each row and column. A team has [the same columns](Self::columns_of) in every row, and
+    /// in every grid that is as wide, so what a column reads can lie on that team's memory node.
+    pub fn grid(&self, rows: usize, columns: usize, task: impl Fn(usize, usize) + Sync) {
+        let width = columns.div_ceil(self.teams);
+        self.run(self.teams * rows * width, |index| {
+            let column = index / (rows * width) * width + index % width;
+            if column < columns {
+                task(index / width % rows, column);
+            }
+        });
+    }
+
+    pub fn columns_of(&self, team: usize, columns: usize) -> Range<usize> {
+        let width = columns.div_ceil(self.teams);
+        columns.min(team * width)..columns.min((team + 1) * width)
+    }
+
+    /// Runs `work` with every task on this thread, and times them.
+    pub fn record(&self, work: impl FnOnce()) -> Recording {
+        RECORDED.set(Some(Vec::new()));
+        let start = Instant::now();
+        work();
+        Recording::new(self.threads(), start.elapsed().as_secs_f64(), RECORDED.take().unwrap_or_default())
+    }
+
+    fn dispatch(&self, count: usize, claim: Claim, task: &(dyn Fn(usize) + Sync)) {
+        match RECORDED.take() {
+            None => self.workers.run(count, claim, task),
+            Some(mut dispatches) => {
+                dispatches.push(Dispatch::time(count, claim, task));
+                RECORDED.set(Some(dispatches));
+            }
+        }
     }
 }

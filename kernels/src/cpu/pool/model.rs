@@ -18,7 +18,10 @@ mod sync {
 }
 
 use loom::cell::UnsafeCell;
-use modelled::{Claim, Workers};
+use modelled::Workers;
+
+use super::deal::Claim;
+use crate::cpu::topology::Team;
 
 /// A count that is not atomic.
 #[derive(Default)]
@@ -37,30 +40,30 @@ impl Counter {
     }
 }
 
-fn explore(threads: usize, preemptions: usize, jobs: &'static [Claim]) {
+fn explore(threads: usize, teams: usize, preemptions: usize, jobs: &'static [Claim]) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = Some(preemptions);
     builder.check(move || {
-        let workers = Workers::new(threads).unwrap();
+        let workers = Workers::new(threads, &vec![Team::default(); teams]).unwrap();
         for &claim in jobs {
-            let counters: [Counter; 2] = Default::default();
+            let counters: [Counter; 3] = Default::default();
             for counter in &counters {
                 counter.increment();
             }
-            workers.run(counters.len(), claim, |task| {
+            workers.run(counters.len(), claim, &|task| {
                 counters[task].increment();
             });
-            assert_eq!(counters.each_ref().map(Counter::increment), [3, 3]);
+            assert_eq!(counters.each_ref().map(Counter::increment), [3, 3, 3]);
         }
     });
 }
 
 #[test]
 fn a_late_worker_never_takes_one_job_for_the_next() {
-    explore(2, 3, &[Claim::Runs, Claim::Singly]);
+    explore(2, 1, 3, &[Claim::Runs, Claim::Singly]);
 }
 
 #[test]
 fn two_workers_run_each_task_once_and_then_end() {
-    explore(3, 2, &[Claim::Runs]);
+    explore(3, 2, 2, &[Claim::Runs]);
 }

@@ -9,6 +9,9 @@ const SPIN: Duration = Duration::from_millis(2);
 
 /// False if [`SPIN`] passed first.
 pub fn spin_until(done: impl Fn() -> bool) -> bool {
+    if done() {
+        return true;
+    }
     let start = Instant::now();
     while start.elapsed() < SPIN {
         for _ in 0..200 {

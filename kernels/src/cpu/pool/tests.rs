@@ -1,13 +1,21 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Barrier;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::Pool;
+use super::deal::{Claim, Deal};
+use super::recording::{DISPATCH_SECONDS, Dispatch, Recording};
+use crate::cpu::topology::Team;
 
 const THREADS: usize = 64;
 
+fn pool(teams: usize) -> Pool {
+    Pool::new(THREADS, &vec![Team::default(); teams]).unwrap()
+}
+
 #[test]
 fn sixty_four_threads_run_each_task_once_for_several_callers() {
-    let pool = &Pool::new(THREADS).unwrap();
+    let pool = &pool(3);
     std::thread::scope(|scope| {
         for seed in 0..3 {
             scope.spawn(move || {
@@ -31,7 +39,7 @@ fn sixty_four_threads_run_each_task_once_for_several_callers() {
 /// No task ends until all have begun, so each must be on a thread of its own.
 #[test]
 fn every_worker_takes_part() {
-    let pool = Pool::new(THREADS).unwrap();
+    let pool = pool(1);
     let barrier = Barrier::new(THREADS);
     for _ in 0..3 {
         let leaders = pool.map(THREADS, |_| barrier.wait().is_leader());
@@ -41,8 +49,56 @@ fn every_worker_takes_part() {
 
 #[test]
 fn a_panic_reaches_the_caller_and_leaves_the_pool_working() {
-    let pool = Pool::new(THREADS).unwrap();
+    let pool = pool(1);
     let run = || pool.run(500, |index| assert_ne!(index, 321));
     assert!(catch_unwind(AssertUnwindSafe(run)).is_err());
     assert_eq!(pool.map(4, |index| index * index), [0, 1, 4, 9]);
+}
+
+#[test]
+fn a_deal_covers_each_task_once() {
+    let mut rng = fastrand::Rng::with_seed(0);
+    for _ in 0..2000 {
+        let count = rng.usize(1..400);
+        let claim = if rng.bool() { Claim::Runs } else { Claim::Singly };
+        let deal = Deal::new(count, claim, rng.usize(1..100), rng.usize(1..9));
+        let mut tasks: Vec<usize> = (0..deal.threads).flat_map(|thread| deal.first_run(thread)).collect();
+        for team in 0..deal.teams {
+            let runs = (deal.members(team)..).map(|number| deal.run(team, number));
+            tasks.extend(runs.take_while(|run| !run.is_empty()).flatten());
+        }
+        tasks.sort_unstable();
+        assert!(tasks.into_iter().eq(0..count));
+    }
+}
+
+#[test]
+fn a_grid_visits_each_cell_once_with_any_number_of_teams() {
+    for teams in 1..6 {
+        let pool = pool(teams);
+        for (rows, columns) in [(1, 1), (7, 2), (3, 48), (20, 7)] {
+            let visits: Vec<AtomicUsize> = (0..rows * columns).map(|_| AtomicUsize::new(0)).collect();
+            pool.grid(rows, columns, |row, column| {
+                visits[row * columns + column].fetch_add(1, Ordering::Relaxed);
+            });
+            assert!(visits.into_iter().all(|count| count.into_inner() == 1));
+        }
+    }
+}
+
+#[test]
+fn the_model_charges_for_serial_work_and_for_the_longest_task() {
+    let even = Dispatch { claim: Claim::Runs, seconds: vec![1.0; 64] };
+    let uneven = Dispatch { claim: Claim::Singly, seconds: vec![9.0, 1.0, 1.0] };
+    let recording = Recording { threads: 16, serial_seconds: 2.0, dispatches: vec![even, uneven] };
+    let expected = 2.0 + 4.0 + 9.0 + 2.0 * DISPATCH_SECONDS;
+    assert!((recording.modelled_seconds() - expected).abs() < 1e-9);
+}
+
+#[test]
+fn a_recording_runs_and_times_every_task() {
+    let pool = pool(1);
+    let recording = pool.record(|| assert_eq!(pool.map(3, |index| index), [0, 1, 2]));
+    assert_eq!(recording.dispatches.len(), 1);
+    assert_eq!(recording.dispatches[0].seconds.len(), 3);
 }

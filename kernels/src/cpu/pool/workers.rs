@@ -1,58 +1,62 @@
 //! Lends a job on the caller's stack to the worker threads.
 //!
-//! Invariant: a worker touches the job only while it is counted in the gate, and only if the gate was open
-//! when it came in. [`Workers::run`] does not return until it has shut the gate and the count is zero. The
-//! caller works too and never waits for a worker that has not started, so a descheduled worker delays
-//! nothing that it has not begun.
+//! Each worker spins on a mailbox of its own, which is empty, holds a job, or says that the worker is busy.
+//!
+//! Invariant: a worker touches a job only after it has swapped that job for the busy mark, and until it empties
+//! its mailbox. [`Workers::run`] does not return until every mailbox is empty. The caller works too, and takes
+//! the job back from a worker that has not started, so a descheduled worker delays nothing that it has not begun.
 //!
 //! `model.rs` compiles this file against loom, which explores its interleavings.
 
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr;
 use std::sync::PoisonError;
+
+use crossbeam_utils::CachePadded;
 
 use super::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use super::sync::{Arc, Mutex, spin_until, thread};
+use crate::cpu::pool::deal::{Claim, Deal};
+use crate::cpu::topology::Team;
 
-/// The gate's lowest bit says whether it is open, and the others count the workers inside.
-const OPEN: usize = 1;
-const WORKER: usize = 2;
-
-/// How many tasks a thread takes at a time.
-#[derive(Clone, Copy)]
-pub enum Claim {
-    /// Long runs first, so that a thread streams through memory; short ones last, to finish together.
-    Runs,
-    Singly,
-}
+const EMPTY: *mut Job = ptr::null_mut();
+const BUSY: *mut Job = ptr::dangling_mut();
 
 struct Job<'a> {
     task: &'a (dyn Fn(usize) + Sync),
-    count: usize,
-    /// A thread takes one in this many of the tasks that are left.
-    divisor: usize,
-    next: AtomicUsize,
+    deal: Deal,
     panicked: AtomicBool,
 }
 
 impl Job<'_> {
-    fn work(&self) {
-        let end = |start: usize| start + (self.count - start).div_ceil(self.divisor);
-        let claim = |start| (start < self.count).then(|| end(start));
-        while let Ok(start) = self.next.fetch_update(Relaxed, Relaxed, claim) {
-            if catch_unwind(AssertUnwindSafe(|| (start..end(start)).for_each(self.task))).is_err() {
-                self.panicked.store(true, Relaxed);
+    fn run(&self, tasks: Range<usize>) {
+        if catch_unwind(AssertUnwindSafe(|| tasks.for_each(self.task))).is_err() {
+            self.panicked.store(true, Relaxed);
+        }
+    }
+
+    /// A thread helps the other teams only when its own has nothing left.
+    fn work(&self, thread: usize, shared: &Shared) {
+        self.run(self.deal.first_run(thread));
+        for team in (thread..thread + self.deal.teams).map(|team| team % self.deal.teams) {
+            loop {
+                let tasks = self.deal.run(team, shared.next_runs[team].fetch_add(1, Relaxed));
+                if tasks.is_empty() {
+                    break;
+                }
+                self.run(tasks);
             }
         }
     }
 }
 
-#[derive(Default)]
 struct Shared {
-    job: AtomicPtr<Job<'static>>,
-    gate: AtomicUsize,
-    /// Rises with each job, and at the end.
-    generation: AtomicUsize,
+    /// Of thread 1 and those after it. The caller is thread 0.
+    mailboxes: Vec<CachePadded<AtomicPtr<Job<'static>>>>,
+    /// By team.
+    next_runs: Vec<CachePadded<AtomicUsize>>,
     closed: AtomicBool,
 }
 
@@ -65,12 +69,21 @@ pub struct Workers {
 
 impl Workers {
     /// `threads` counts the caller.
-    pub fn new(threads: usize) -> std::io::Result<Self> {
-        let mut workers = Self { shared: Arc::default(), threads: Vec::new(), turn: Mutex::new(()) };
+    pub fn new(threads: usize, teams: &[Team]) -> std::io::Result<Self> {
+        let shared = Shared {
+            mailboxes: (1..threads).map(|_| CachePadded::new(AtomicPtr::new(EMPTY))).collect(),
+            next_runs: teams.iter().map(|_| CachePadded::default()).collect(),
+            closed: AtomicBool::new(false),
+        };
+        let mut workers = Self { shared: Arc::new(shared), threads: Vec::new(), turn: Mutex::new(()) };
         for index in 1..threads {
             let shared = workers.shared.clone();
-            let builder = thread::Builder::new().name(format!("kernel-{index}"));
-            workers.threads.push(builder.spawn(move || serve(&shared))?.thread().clone());
+            let team = teams[index % teams.len()].clone();
+            let worker = thread::Builder::new().name(format!("kernel-{index}")).spawn(move || {
+                team.pin_this_thread();
+                serve(index, &shared);
+            })?;
+            workers.threads.push(worker.thread().clone());
         }
         Ok(workers)
     }
@@ -80,57 +93,64 @@ impl Workers {
     }
 
     /// Calls `task` once for each index below `count`.
-    pub fn run(&self, count: usize, claim: Claim, task: impl Fn(usize) + Sync) {
+    pub fn run(&self, count: usize, claim: Claim, task: &(dyn Fn(usize) + Sync)) {
         if count <= 1 || self.threads.is_empty() {
             return (0..count).for_each(task);
         }
-        let divisor = match claim {
-            Claim::Runs => 2 * self.threads(),
-            Claim::Singly => count,
-        };
-        let next = AtomicUsize::new(0);
-        let job = Job { task: &task, count, divisor, next, panicked: AtomicBool::new(false) };
+        let shared = &*self.shared;
+        let deal = Deal::new(count, claim, self.threads(), shared.next_runs.len());
+        let job = Job { task, deal, panicked: AtomicBool::new(false) };
+        let address = ptr::from_ref(&job).cast_mut().cast();
+        let mailboxes = &shared.mailboxes[..deal.threads - 1];
 
         let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
-        self.shared.job.store(std::ptr::from_ref(&job).cast_mut().cast(), Relaxed);
-        self.shared.gate.fetch_add(OPEN, Release);
-        self.wake();
-        job.work();
-        self.shared.gate.fetch_sub(OPEN, Relaxed);
-        while !spin_until(|| self.shared.gate.load(Acquire) == 0) {
-            thread::yield_now();
+        for (team, next_run) in shared.next_runs.iter().enumerate() {
+            next_run.store(deal.members(team), Relaxed);
+        }
+        // All stores first, so that their cache misses overlap. To unpark a spinning thread costs no miss.
+        for mailbox in mailboxes {
+            mailbox.store(address, Release);
+        }
+        for thread in &self.threads[..mailboxes.len()] {
+            thread.unpark();
+        }
+        job.work(0, shared);
+        for (thread, mailbox) in (1..).zip(mailboxes) {
+            let is_unread = mailbox.load(Relaxed) == address;
+            if is_unread && mailbox.compare_exchange(address, EMPTY, Relaxed, Relaxed).is_ok() {
+                job.run(deal.first_run(thread));
+            }
+        }
+        for mailbox in mailboxes {
+            while !spin_until(|| mailbox.load(Acquire) == EMPTY) {
+                thread::yield_now();
+            }
         }
         assert!(!job.panicked.load(Relaxed), "a kernel task panicked");
     }
+}
 
-    fn wake(&self) {
-        self.shared.generation.fetch_add(1, Release);
+impl Drop for Workers {
+    fn drop(&mut self) {
+        self.shared.closed.store(true, Release);
         for thread in &self.threads {
             thread.unpark();
         }
     }
 }
 
-impl Drop for Workers {
-    fn drop(&mut self) {
-        self.shared.closed.store(true, Relaxed);
-        self.wake();
-    }
-}
-
-fn serve(shared: &Shared) {
-    let mut seen = 0;
-    while !shared.closed.load(Relaxed) {
-        if !spin_until(|| shared.generation.load(Relaxed) != seen) {
+fn serve(thread: usize, shared: &Shared) {
+    let mailbox = &shared.mailboxes[thread - 1];
+    while !shared.closed.load(Acquire) {
+        if !spin_until(|| mailbox.load(Relaxed) != EMPTY) {
             thread::park();
             continue;
         }
-        seen = shared.generation.load(Acquire);
-        if shared.gate.fetch_add(WORKER, Acquire) & OPEN != 0 {
-            // SAFETY: the pointer was stored before the gate opened, and `run` keeps the job alive until
-            // this worker has left the gate.
-            unsafe { &*shared.job.load(Relaxed) }.work();
+        if let Ok(job) = mailbox.fetch_update(Acquire, Relaxed, |job| (job != EMPTY).then_some(BUSY)) {
+            // SAFETY: only this worker marks its mailbox busy, so what it took out is a job. `run` keeps that
+            // job alive until the mailbox is empty.
+            unsafe { &*job }.work(thread, shared);
+            mailbox.store(EMPTY, Release);
         }
-        shared.gate.fetch_sub(WORKER, Release);
     }
 }

@@ -1,4 +1,4 @@
-//! AVX2 with FMA and F16C: Intel since Haswell, AMD since Zen.
+//! AVX2 with FMA and F16C: Intel since Haswell, AMD since Zen. With AVX-VNNI: Intel since Alder Lake.
 
 use std::arch::x86_64::*;
 
@@ -10,33 +10,40 @@ type Floats = [__m256; 2];
 type Ints = [__m256i; 2];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Avx2(());
+pub struct Avx2<const VNNI: bool>(());
 
-impl Avx2 {
+impl<const VNNI: bool> Avx2<VNNI> {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
-            && is_x86_feature_detected!("f16c");
+            && is_x86_feature_detected!("f16c")
+            && (!VNNI || is_x86_feature_detected!("avxvnni"));
         present.then_some(Self(()))
     }
 }
 
-impl Simd for Avx2 {
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type Floats = Floats;
     type Ints = Ints;
 
-    const SHORT_SUMS: bool = true;
+    const SHORT_SUMS: bool = !VNNI;
+    const SIGNED_BIAS: u32 = if VNNI { 128 } else { 0 };
     const FAST_SHORTS: bool = true;
 
     #[inline(always)]
     fn scoped<R>(self, body: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "avx2,fma,f16c")]
         #[inline(never)]
-        fn enabled<R>(body: impl FnOnce() -> R) -> R {
+        fn plain<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
-        // SAFETY: `self` proves that the CPU has these features.
-        unsafe { enabled(body) }
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        #[inline(never)]
+        fn with_vnni<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: `self` proves that the CPU has these features, and AVX-VNNI if `VNNI`.
+        unsafe { if VNNI { with_vnni(body) } else { plain(body) } }
     }
 
     per_register! {
@@ -58,15 +65,55 @@ impl Simd for Avx2 {
         shr(a: Ints; bits) -> Ints = _mm256_srlv_epi32(a, cast([bits; 8]));
         settle(totals: Ints, sums: Ints) -> Ints =
             pinned(_mm256_add_epi32(totals, _mm256_madd_epi16(sums, _mm256_set1_epi16(1))));
-        dot(sums: Ints, codes: Ints; x) -> Ints =
-            pinned(_mm256_add_epi16(sums, _mm256_maddubs_epi16(codes, cast([x; 8]))));
-        // The multiplier takes one unsigned side, so the codes' signs move over to `x`.
-        dot_signed(sums: Ints, codes: Ints; x) -> Ints = _mm256_add_epi16(
-            sums,
-            _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(cast([x; 8]), codes)),
-        );
-        dot_shorts(sums: Ints, pairs: Ints, x: Ints) -> Ints =
-            _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, x));
+    }
+
+    #[inline(always)]
+    fn dot(self, mut sums: Ints, codes: Ints, x: u32) -> Ints {
+        let x = cast([x; 8]);
+        for half in 0..2 {
+            // SAFETY: `self` proves that the CPU has AVX2, and AVX-VNNI if `VNNI`.
+            sums[half] = unsafe {
+                if VNNI {
+                    pinned(_mm256_dpbusd_avx_epi32(sums[half], codes[half], x))
+                } else {
+                    pinned(_mm256_add_epi16(sums[half], _mm256_maddubs_epi16(codes[half], x)))
+                }
+            };
+        }
+        sums
+    }
+
+    /// The multiplier takes one unsigned side. So the codes are raised, or else their signs move over to `x`.
+    #[inline(always)]
+    fn dot_signed(self, mut sums: Ints, mut codes: Ints, x: u32) -> Ints {
+        for half in 0..2 {
+            // SAFETY: `self` proves that the CPU has AVX2.
+            unsafe {
+                if VNNI {
+                    codes[half] = _mm256_xor_si256(codes[half], _mm256_set1_epi8(i8::MIN));
+                } else {
+                    let x = _mm256_sign_epi8(cast([x; 8]), codes[half]);
+                    sums[half] =
+                        _mm256_add_epi16(sums[half], _mm256_maddubs_epi16(_mm256_abs_epi8(codes[half]), x));
+                }
+            }
+        }
+        if VNNI { self.dot(sums, codes, x) } else { sums }
+    }
+
+    #[inline(always)]
+    fn dot_shorts(self, mut sums: Ints, pairs: Ints, x: Ints) -> Ints {
+        for half in 0..2 {
+            // SAFETY: `self` proves that the CPU has AVX2, and AVX-VNNI if `VNNI`.
+            sums[half] = unsafe {
+                if VNNI {
+                    fused_dot_shorts(sums[half], pairs[half], x[half])
+                } else {
+                    pinned(_mm256_add_epi32(sums[half], _mm256_madd_epi16(pairs[half], x[half])))
+                }
+            };
+        }
+        sums
     }
 
     #[inline(always)]
@@ -91,6 +138,31 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn zip_shorts(self, a: Self::Ints, b: Self::Ints) -> [Self::Ints; 2] {
+        // SAFETY: `self` proves that the CPU has AVX2.
+        unsafe {
+            let first = [_mm256_unpacklo_epi16(a[0], b[0]), _mm256_unpacklo_epi16(a[1], b[1])];
+            [first, [_mm256_unpackhi_epi16(a[0], b[0]), _mm256_unpackhi_epi16(a[1], b[1])]]
+        }
+    }
+
+    #[inline(always)]
+    fn splat_four(self, words: [u32; 4]) -> Self::Ints {
+        // SAFETY: `self` proves that the CPU has AVX2.
+        unsafe { [_mm256_broadcastsi128_si256(cast(words)); 2] }
+    }
+
+    #[inline(always)]
+    fn sum_fours(self, [low, high]: Self::Ints) -> [u32; 4] {
+        // SAFETY: `self` proves that the CPU has AVX2.
+        unsafe {
+            let pairs = _mm256_hadd_epi32(low, high);
+            let [even, odd]: [__m128i; 2] = cast(_mm256_hadd_epi32(pairs, pairs));
+            cast(_mm_unpacklo_epi32(even, odd))
+        }
+    }
+
+    #[inline(always)]
     fn prefetch(self, address: *const u8) {
         // SAFETY: a prefetch never faults.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
@@ -104,5 +176,19 @@ impl Simd for Avx2 {
 fn pinned(mut sums: __m256i) -> __m256i {
     // SAFETY: the template is a comment.
     unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) sums, options(nomem, nostack, preserves_flags)) };
+    sums
+}
+
+/// In assembly because LLVM splits the intrinsic into a multiply and an add.
+#[target_feature(enable = "avx2,avxvnni")]
+#[inline]
+fn fused_dot_shorts(mut sums: __m256i, a: __m256i, b: __m256i) -> __m256i {
+    // SAFETY: the instruction is covered by this function's features and touches only its registers.
+    unsafe {
+        std::arch::asm!(
+            "{{vex}} vpdpwssd {0}, {1}, {2}", inout(ymm_reg) sums, in(ymm_reg) a, in(ymm_reg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
     sums
 }

@@ -1,4 +1,4 @@
-//! AVX-512 with VNNI: Intel since Cascade Lake, AMD since Zen 4.
+//! AVX-512: Intel since Skylake-SP. With VNNI: Intel since Cascade Lake, AMD since Zen 4.
 
 use std::arch::x86_64::*;
 
@@ -10,39 +10,45 @@ type Floats = [__m512; 1];
 type Ints = [__m512i; 1];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Avx512(());
+pub struct Avx512<const VNNI: bool>(());
 
-impl Avx512 {
+impl<const VNNI: bool> Avx512<VNNI> {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512vl")
-            && is_x86_feature_detected!("avx512vnni");
+            && (!VNNI || is_x86_feature_detected!("avx512vnni"));
         present.then_some(Self(()))
     }
 }
 
-impl Simd for Avx512 {
+impl<const VNNI: bool> Simd for Avx512<VNNI> {
     type Floats = Floats;
     type Ints = Ints;
 
     const ROOMY: bool = true;
-    const SIGNED_BIAS: u32 = 128;
+    const SHORT_SUMS: bool = !VNNI;
+    const SIGNED_BIAS: u32 = if VNNI { 128 } else { 0 };
     const FAST_SHORTS: bool = true;
 
     #[inline(always)]
     fn scoped<R>(self, body: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
         #[inline(never)]
-        fn enabled<R>(body: impl FnOnce() -> R) -> R {
+        fn plain<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
-        // SAFETY: `self` proves that the CPU has these features.
-        unsafe { enabled(body) }
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
+        #[inline(never)]
+        fn with_vnni<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: `self` proves that the CPU has these features, and VNNI if `VNNI`.
+        unsafe { if VNNI { with_vnni(body) } else { plain(body) } }
     }
 
     per_register! {
-        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")] 1;
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl")] 1;
         add(a: Floats, b: Floats) -> Floats = _mm512_add_ps(a, b);
         sub(a: Floats, b: Floats) -> Floats = _mm512_sub_ps(a, b);
         mul(a: Floats, b: Floats) -> Floats = _mm512_mul_ps(a, b);
@@ -58,10 +64,51 @@ impl Simd for Avx512 {
         or(a: Ints, b: Ints) -> Ints = _mm512_or_si512(a, b);
         shl(a: Ints; bits) -> Ints = _mm512_sllv_epi32(a, cast([bits; LANES]));
         shr(a: Ints; bits) -> Ints = _mm512_srlv_epi32(a, cast([bits; LANES]));
-        dot(sums: Ints, codes: Ints; x) -> Ints = _mm512_dpbusd_epi32(sums, codes, cast([x; LANES]));
-        dot_signed(sums: Ints, codes: Ints; x) -> Ints =
-            _mm512_dpbusd_epi32(sums, _mm512_xor_si512(codes, _mm512_set1_epi8(i8::MIN)), cast([x; LANES]));
-        dot_shorts(sums: Ints, pairs: Ints, x: Ints) -> Ints = fused_dot_shorts(sums, pairs, x);
+    }
+
+    #[inline(always)]
+    fn dot(self, [sums]: Ints, [codes]: Ints, x: u32) -> Ints {
+        let x = cast([x; LANES]);
+        // SAFETY: `self` proves that the CPU has AVX-512BW, and VNNI if `VNNI`.
+        unsafe {
+            if VNNI {
+                [_mm512_dpbusd_epi32(sums, codes, x)]
+            } else {
+                [pinned(_mm512_add_epi16(sums, _mm512_maddubs_epi16(codes, x)))]
+            }
+        }
+    }
+
+    /// The multiplier takes one unsigned side. So the codes are raised, or else their signs move over to `x`.
+    #[inline(always)]
+    fn dot_signed(self, sums: Ints, [codes]: Ints, x: u32) -> Ints {
+        // SAFETY: `self` proves that the CPU has AVX-512BW.
+        unsafe {
+            if VNNI {
+                return self.dot(sums, [_mm512_xor_si512(codes, _mm512_set1_epi8(i8::MIN))], x);
+            }
+            let x = cast([x; LANES]);
+            let x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(codes), _mm512_setzero_si512(), x);
+            [_mm512_add_epi16(sums[0], _mm512_maddubs_epi16(_mm512_abs_epi8(codes), x))]
+        }
+    }
+
+    #[inline(always)]
+    fn settle(self, [totals]: Ints, [sums]: Ints) -> Ints {
+        // SAFETY: `self` proves that the CPU has AVX-512BW.
+        unsafe { [pinned(_mm512_add_epi32(totals, _mm512_madd_epi16(sums, _mm512_set1_epi16(1))))] }
+    }
+
+    #[inline(always)]
+    fn dot_shorts(self, [sums]: Ints, [pairs]: Ints, [x]: Ints) -> Ints {
+        // SAFETY: `self` proves that the CPU has AVX-512BW, and VNNI if `VNNI`.
+        unsafe {
+            if VNNI {
+                [fused_dot_shorts(sums, pairs, x)]
+            } else {
+                [pinned(_mm512_add_epi32(sums, _mm512_madd_epi16(pairs, x)))]
+            }
+        }
     }
 
     #[inline(always)]
@@ -105,6 +152,28 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn zip_shorts(self, [a]: Self::Ints, [b]: Self::Ints) -> [Self::Ints; 2] {
+        // SAFETY: `self` proves that the CPU has AVX-512BW.
+        unsafe { [[_mm512_unpacklo_epi16(a, b)], [_mm512_unpackhi_epi16(a, b)]] }
+    }
+
+    #[inline(always)]
+    fn splat_four(self, words: [u32; 4]) -> Self::Ints {
+        // SAFETY: `self` proves that the CPU has AVX-512F.
+        unsafe { [_mm512_broadcast_i32x4(cast(words))] }
+    }
+
+    #[inline(always)]
+    fn sum_fours(self, [a]: Self::Ints) -> [u32; 4] {
+        // SAFETY: `self` proves that the CPU has AVX-512F.
+        unsafe {
+            let pairs = _mm512_add_epi32(a, _mm512_shuffle_epi32::<0b01_00_11_10>(a));
+            let fours = _mm512_add_epi32(pairs, _mm512_shuffle_epi32::<0b10_11_00_01>(pairs));
+            cast(_mm512_castsi512_si128(_mm512_permutexvar_epi32(cast([[0, 4, 8, 12]; 4]), fours)))
+        }
+    }
+
+    #[inline(always)]
     fn prefetch(self, address: *const u8) {
         // SAFETY: a prefetch never faults.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
@@ -122,5 +191,15 @@ fn fused_dot_shorts(mut sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
             options(pure, nomem, nostack, preserves_flags),
         );
     }
+    sums
+}
+
+/// Keeps running sums in the order written. The optimiser would otherwise finish one sum before it
+/// starts the next, and run out of registers.
+#[target_feature(enable = "avx512f")]
+#[inline]
+fn pinned(mut sums: __m512i) -> __m512i {
+    // SAFETY: the template is a comment.
+    unsafe { std::arch::asm!("/* {0} */", inout(zmm_reg) sums, options(nomem, nostack, preserves_flags)) };
     sums
 }

@@ -13,9 +13,13 @@ use super::{avx2, avx512};
 pub(crate) enum Kind {
     Scalar(scalar::Scalar),
     #[cfg(target_arch = "x86_64")]
-    Avx2(avx2::Avx2),
+    Avx2(avx2::Avx2<false>),
     #[cfg(target_arch = "x86_64")]
-    Avx512(avx512::Avx512),
+    AvxVnni(avx2::Avx2<true>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512Bw(avx512::Avx512<false>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512<true>),
     #[cfg(target_arch = "aarch64")]
     Neon(neon::Neon<false>),
     #[cfg(target_arch = "aarch64")]
@@ -33,6 +37,10 @@ impl Isa {
             Some(Kind::Scalar(scalar::Scalar)),
             #[cfg(target_arch = "x86_64")]
             avx2::Avx2::detect().map(Kind::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect().map(Kind::AvxVnni),
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(Kind::Avx512Bw),
             #[cfg(target_arch = "x86_64")]
             avx512::Avx512::detect().map(Kind::Avx512),
             #[cfg(target_arch = "aarch64")]
@@ -54,6 +62,10 @@ impl fmt::Display for Isa {
             Kind::Scalar(_) => "scalar",
             #[cfg(target_arch = "x86_64")]
             Kind::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Kind::AvxVnni(_) => "avx-vnni",
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512Bw(_) => "avx512bw",
             #[cfg(target_arch = "x86_64")]
             Kind::Avx512(_) => "avx512",
             #[cfg(target_arch = "aarch64")]
@@ -84,6 +96,10 @@ macro_rules! with_simd {
             Kind::Scalar($s) => $crate::cpu::simd::scoped!($s, $body),
             #[cfg(target_arch = "x86_64")]
             Kind::Avx2($s) => $crate::cpu::simd::scoped!($s, $body),
+            #[cfg(target_arch = "x86_64")]
+            Kind::AvxVnni($s) => $crate::cpu::simd::scoped!($s, $body),
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512Bw($s) => $crate::cpu::simd::scoped!($s, $body),
             #[cfg(target_arch = "x86_64")]
             Kind::Avx512($s) => $crate::cpu::simd::scoped!($s, $body),
             #[cfg(target_arch = "aarch64")]

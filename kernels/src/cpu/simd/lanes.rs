@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable, cast};
 
 pub const LANES: usize = 16;
+pub const CACHE_LINE: usize = 64;
 
 /// A vector in memory, on a cache line of its own.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -15,6 +16,8 @@ pub trait Simd: Copy + Send + Sync {
 
     /// Whether there are registers for 32 vectors, and so for the larger tiles.
     const ROOMY: bool = false;
+    /// Whether a vector is few enough registers that loops over vectors are worth unrolling.
+    const UNROLLS: bool = true;
     /// Whether byte products pile up in 16-bit halves, which [`Self::settle`] must widen in time.
     const SHORT_SUMS: bool = false;
     /// What [`Self::dot_signed`] adds to each code.
@@ -101,9 +104,38 @@ pub trait Simd: Copy + Send + Sync {
         cast(sums)
     }
 
+    /// Pairs each i16 of `a` with that of `b`. In each four lanes, the first result has those of the first two.
+    #[inline(always)]
+    fn zip_shorts(self, a: Self::Ints, b: Self::Ints) -> [Self::Ints; 2] {
+        let a: [[u16; 8]; 4] = cast(a);
+        let b: [[u16; 8]; 4] = cast(b);
+        let mut pairs = [[[[0; 2]; 4]; 4]; 2];
+        for four in 0..4 {
+            for index in 0..8 {
+                pairs[index / 4][four][index % 4] = [a[four][index], b[four][index]];
+            }
+        }
+        cast(pairs)
+    }
+
+    /// The sum of each four neighbouring lanes.
+    #[inline(always)]
+    fn sum_fours(self, a: Self::Ints) -> [u32; 4] {
+        cast::<_, [[u32; 4]; 4]>(a).map(|four| four.into_iter().fold(0, u32::wrapping_add))
+    }
+
     /// A hint; any address will do.
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}
+
+    #[inline(always)]
+    fn prefetch_all(self, start: *const u8, len: usize) {
+        let mut offset = 0;
+        while offset < len {
+            self.prefetch(start.wrapping_add(offset));
+            offset += CACHE_LINE;
+        }
+    }
 
     #[inline(always)]
     fn splat(self, value: f32) -> Self::Floats {
@@ -113,6 +145,11 @@ pub trait Simd: Copy + Send + Sync {
     #[inline(always)]
     fn splat_bits(self, bits: u32) -> Self::Ints {
         cast([bits; LANES])
+    }
+
+    #[inline(always)]
+    fn splat_four(self, words: [u32; 4]) -> Self::Ints {
+        cast([words; 4])
     }
 
     /// `(a >> shift) & mask`
@@ -167,3 +204,24 @@ macro_rules! per_register {
 }
 
 pub(super) use per_register;
+
+/// A loop of up to sixteen rounds. If the constant condition holds, each round is compiled apart.
+macro_rules! unrolled {
+    ($index:ident in $count:expr, if $condition:expr, $body:block) => {
+        if const { $condition && $count > 1 } {
+            unrolled!(@rounds $index, $count, $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
+        } else {
+            for $index in 0..$count $body
+        }
+    };
+    (@rounds $index:ident, $count:expr, $body:block, $($round:literal)*) => {$(
+        if const { $round < $count } {
+            let $index: usize = $round;
+            $body
+            // Or the optimiser gathers the rounds' loads and prefetches, and runs out of registers.
+            std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+        }
+    )*};
+}
+
+pub(crate) use unrolled;

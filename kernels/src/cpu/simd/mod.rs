@@ -16,4 +16,5 @@ mod scalar;
 
 pub use isa::Isa;
 pub(crate) use isa::{Kind, scoped, with_simd};
-pub use lanes::{LANES, Simd, Vector};
+pub(crate) use lanes::unrolled;
+pub use lanes::{CACHE_LINE, LANES, Simd, Vector};

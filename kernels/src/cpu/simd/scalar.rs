@@ -14,6 +14,8 @@ impl Simd for Scalar {
     type Floats = Floats;
     type Ints = Ints;
 
+    const UNROLLS: bool = false;
+
     #[inline(never)]
     fn scoped<R>(self, body: impl FnOnce() -> R) -> R {
         body()

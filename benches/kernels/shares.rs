@@ -1,15 +1,11 @@
-//! The CPU kernels at GLM-4.7-Flash's sizes, as a share of what this machine was just measured to do.
-//!
-//! `cargo bench --bench kernels -- [ISA] [WORD]` runs the rows whose name has WORD in it.
+//! Each kernel as a share of what this machine was just measured to do.
 
 use candle_core::Result;
 use fastrand::Rng;
 use ruminate_kernels::check::{random_matrix, random_tensor};
 use ruminate_kernels::ops::{Attention, Experts, Gating, Linear, Mixture, Router, RouterConfig};
 use ruminate_kernels::peak::{self, Operands};
-use ruminate_kernels::{
-    Backend, BackendOptions, DeviceChoice, Format, Isa, KvRows, PAGE_TOKENS, PreparedStep, RowShape, Step,
-};
+use ruminate_kernels::{Backend, BackendOptions, Format, KvRows, PAGE_TOKENS, PreparedStep, RowShape, Step};
 
 const WIDTH: usize = 2048;
 const DEPTH: usize = 8192;
@@ -23,8 +19,8 @@ struct AttentionKind {
     value_width: usize,
 }
 
-/// Those of GLM-4.7-Flash, GLM-4.5-Air and SmolLM3.
-const ATTENTION_KINDS: [AttentionKind; 3] = [
+/// Those of GLM-4.7-Flash, GLM-4.5-Air, SmolLM3 and Qwen3.5-35B-A3B.
+const ATTENTION_KINDS: [AttentionKind; 4] = [
     AttentionKind { name: "latent", heads: 20, shape: RowShape { heads: 1, width: 576 }, value_width: 512 },
     AttentionKind { name: "grouped", heads: 96, shape: RowShape { heads: 8, width: 128 }, value_width: 128 },
     AttentionKind {
@@ -33,17 +29,35 @@ const ATTENTION_KINDS: [AttentionKind; 3] = [
         shape: RowShape { heads: 4, width: 128 },
         value_width: 128,
     },
+    AttentionKind {
+        name: "wide grouped",
+        heads: 16,
+        shape: RowShape { heads: 2, width: 256 },
+        value_width: 256,
+    },
+];
+
+struct ExpertsKind {
+    name: &'static str,
+    count: usize,
+    hidden: usize,
+    top_k: usize,
+}
+
+/// Those of GLM-4.7-Flash and Qwen3.5-35B-A3B.
+const EXPERTS_KINDS: [ExpertsKind; 2] = [
+    ExpertsKind { name: "experts", count: 64, hidden: 1536, top_k: 4 },
+    ExpertsKind { name: "small experts", count: 256, hidden: 512, top_k: 8 },
 ];
 
 struct Bench {
     backend: Backend,
-    word: String,
-    bandwidth: f64,
+    words: String,
 }
 
 impl Bench {
     fn wants(&self, name: &str) -> bool {
-        name.contains(&self.word)
+        self.words.split('|').any(|word| name.contains(word))
     }
 
     /// A kernel is bound by its arithmetic or by memory, whichever takes longer at the peak.
@@ -60,9 +74,9 @@ impl Bench {
         let rate = products as f64 / seconds;
         let traffic = bytes as f64 / seconds;
         let rate_share = 100.0 * rate / peak::arithmetic(&self.backend, operands);
-        let traffic_share = 100.0 * traffic / self.bandwidth;
+        let traffic_share = 100.0 * traffic / peak::bandwidth(&self.backend)?;
         println!(
-            "| {name:34} | {:7.1} | {rate_share:4.0}% | {:5.1} | {traffic_share:4.0}% |",
+            "| {name:36} | {:7.1} | {rate_share:4.0}% | {:5.1} | {traffic_share:4.0}% |",
             rate / 1e9,
             traffic / 1e9,
         );
@@ -88,25 +102,23 @@ impl Bench {
         })
     }
 
-    fn experts(&self, tokens: usize) -> Result<()> {
-        const HIDDEN: usize = 1536;
-        const COUNT: usize = 64;
-        const TOP_K: usize = 4;
-        let name = format!("experts Q4_K, batch {tokens}");
+    fn experts(&self, kind: &ExpertsKind, tokens: usize) -> Result<()> {
+        let ExpertsKind { count, hidden, top_k, .. } = *kind;
+        let name = format!("{} Q4_K, batch {tokens}", kind.name);
         if !self.wants(&name) {
             return Ok(());
         }
         let rng = &mut Rng::with_seed(0);
-        let up = vec![random_matrix(Format::Q4_K, HIDDEN, WIDTH, rng)?; COUNT];
-        let down = vec![random_matrix(Format::Q4_K, WIDTH, HIDDEN, rng)?; COUNT];
+        let up = vec![random_matrix(Format::Q4_K, hidden, WIDTH, rng)?; count];
+        let down = vec![random_matrix(Format::Q4_K, WIDTH, hidden, rng)?; count];
         let experts = Experts::new(&self.backend, [up.clone(), up, down])?;
-        let config = RouterConfig { gating: Gating::Sigmoid, top_k: TOP_K, normalize: true, scale: 1.8 };
-        let gate = random_matrix(Format::F32, COUNT, WIDTH, rng)?;
+        let config = RouterConfig { gating: Gating::Sigmoid, top_k, normalize: true, scale: 1.8 };
+        let gate = random_matrix(Format::F32, count, WIDTH, rng)?;
         let mixture = Mixture::new(Router::new(&self.backend, &gate, None, config)?, experts, None);
-        let inputs = (0..COUNT.div_ceil(tokens)).map(|_| random_tensor(&self.backend, &[tokens, WIDTH], rng));
+        let inputs = (0..count.div_ceil(tokens)).map(|_| random_tensor(&self.backend, &[tokens, WIDTH], rng));
         let inputs = inputs.collect::<Result<Vec<_>>>()?;
-        let products = inputs.len() * tokens * TOP_K * 3 * HIDDEN * WIDTH;
-        let bytes = inputs.len() * COUNT.min(TOP_K * tokens) * 3 * HIDDEN * Format::Q4_K.row_bytes(WIDTH);
+        let products = inputs.len() * tokens * top_k * 3 * hidden * WIDTH;
+        let bytes = inputs.len() * count.min(top_k * tokens) * 3 * hidden * Format::Q4_K.row_bytes(WIDTH);
         self.report(&name, products, Operands::Bytes, bytes, || {
             inputs.iter().try_for_each(|x| mixture.forward(x).map(drop))
         })
@@ -148,17 +160,9 @@ impl Bench {
     }
 }
 
-fn main() -> Result<()> {
-    let mut options = BackendOptions::default();
-    options.device = DeviceChoice::Cpu;
-    let mut words = Vec::new();
-    for arg in std::env::args().skip(1).filter(|arg| arg != "--bench") {
-        match arg.parse::<Isa>() {
-            Ok(isa) => options.isa = Some(isa),
-            Err(_) => words.push(arg),
-        }
-    }
-    let backend = Backend::new(&options)?;
+/// Runs the rows whose name has one of the `words` in it, which are separated by `|`.
+pub fn run(options: &BackendOptions, words: String) -> Result<()> {
+    let backend = Backend::new(options)?;
     let bandwidth = peak::bandwidth(&backend)?;
     let peak = |operands| peak::arithmetic(&backend, operands) / 1e9;
     println!(
@@ -168,13 +172,15 @@ fn main() -> Result<()> {
         peak(Operands::Floats),
         bandwidth / 1e9
     );
-    println!("| {:34} |  GMAC/s | share |  GB/s | share |\n|---|--:|--:|--:|--:|", "kernel");
-    let bench = Bench { backend, word: words.join(" "), bandwidth };
+    println!("| {:36} |  GMAC/s | share |  GB/s | share |\n|---|--:|--:|--:|--:|", "kernel");
+    let bench = Bench { backend, words };
     for tokens in [1, 512] {
         for format in Format::ALL {
             bench.linear(format, tokens)?;
         }
-        bench.experts(tokens)?;
+        for kind in &EXPERTS_KINDS {
+            bench.experts(kind, tokens)?;
+        }
         for kind in &ATTENTION_KINDS {
             bench.attention(kind, tokens)?;
         }

@@ -1,0 +1,43 @@
+//! The CPU kernels at GLM-4.7-Flash's sizes. After `cargo bench --bench kernels --`:
+//!
+//! - `[ISA] [WORD]` times each kernel whose name has WORD in it, as a share of this machine's peak.
+//! - `[ISA] threads [MODEL]` times whole steps on 1, 2, 4 and more threads.
+//! - `[ISA] schedule [MODEL]` models the same steps on 16 and 64 cores.
+//!
+//! Without a model, the last two write 3.2 GB of random weights to a temporary folder.
+
+mod shares;
+mod steps;
+
+use std::error::Error;
+
+use ruminate_kernels::{BackendOptions, DeviceChoice, Isa};
+use ruminate_models::{Checkpoint, write_random_flash};
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+const LAYERS: u32 = 8;
+
+fn main() -> Result<()> {
+    let mut options = BackendOptions::default();
+    options.device = DeviceChoice::Cpu;
+    let mut words = Vec::new();
+    for arg in std::env::args().skip(1).filter(|arg| arg != "--bench") {
+        match arg.parse::<Isa>() {
+            Ok(isa) => options.isa = Some(isa),
+            Err(_) => words.push(arg),
+        }
+    }
+    let run = match words.first().map(String::as_str) {
+        Some("threads") => steps::sweep,
+        Some("schedule") => steps::model,
+        _ => return Ok(shares::run(&options, words.join(" "))?),
+    };
+    if let Some(model) = words.get(1) {
+        return run(&options, &Checkpoint::open(model)?);
+    }
+    let folder = tempfile::tempdir()?;
+    let file = folder.path().join("flash.gguf");
+    write_random_flash(&file, LAYERS)?;
+    run(&options, &Checkpoint::open(&file.to_string_lossy())?)
+}

@@ -1,0 +1,68 @@
+//! Asks for cached rows a few lines at a time, in the order in which they will be read, so that memory and
+//! arithmetic work at once.
+//!
+//! It keeps only a little ahead. Rows that arrive too early leave the first-level cache again, and the loads that
+//! bring them back queue behind the requests to memory.
+
+use std::ops::Range;
+
+use super::job::{Block, TILE};
+use crate::cpu::rows::HostRows;
+use crate::cpu::simd::{CACHE_LINE, Simd};
+
+/// How many bytes it is ahead when a tile begins, beyond that tile's keys.
+const LEAD: usize = 8192;
+
+pub struct Lookahead<'a> {
+    run: &'a [u8],
+    later: std::vec::IntoIter<&'a [u8]>,
+    /// Of one tile in all stores.
+    tile_bytes: usize,
+    /// Those left to ask for in this phase of the tile.
+    bytes: usize,
+    bytes_per_step: usize,
+}
+
+impl<'a> Lookahead<'a> {
+    /// For each tile of `keys`, in each of `stores` in turn.
+    #[inline(always)]
+    pub fn new<S: Simd>(s: S, stores: &[&'a HostRows], block: &Block, keys: Range<usize>) -> Self {
+        let mut runs = Vec::new();
+        for start in keys.clone().step_by(TILE) {
+            let tile = start..keys.end.min(start + TILE);
+            let neighbours = if block.chosen.is_some() { 1 } else { tile.len() };
+            for store in stores {
+                let run = |key| store.rows(block.slot(key), neighbours, block.kv_head);
+                runs.extend(tile.clone().step_by(neighbours).map(run));
+            }
+        }
+        let bytes_of = |store: &&HostRows| store.rows(0, TILE, 0).len();
+        let bytes = bytes_of(&stores[0]) + LEAD;
+        let tile_bytes = stores.iter().map(bytes_of).sum();
+        let mut ahead = Self { run: &[], later: runs.into_iter(), tile_bytes, bytes, bytes_per_step: bytes };
+        ahead.step(s);
+        ahead
+    }
+
+    /// The next `steps` steps are to ask for this many sixteenths of a tile.
+    #[inline(always)]
+    pub fn pace(&mut self, sixteenths: usize, steps: usize) {
+        self.bytes += self.tile_bytes * sixteenths / 16;
+        self.bytes_per_step = self.bytes.div_ceil(steps.max(1)).next_multiple_of(CACHE_LINE);
+    }
+
+    #[inline(always)]
+    pub fn step<S: Simd>(&mut self, s: S) {
+        let mut bytes = self.bytes_per_step.min(self.bytes);
+        self.bytes -= bytes;
+        while bytes > self.run.len() {
+            s.prefetch_all(self.run.as_ptr(), self.run.len());
+            bytes -= self.run.len();
+            self.run = &[];
+            let Some(run) = self.later.next() else { return };
+            self.run = run;
+        }
+        s.prefetch_all(self.run.as_ptr(), bytes);
+        self.run = &self.run[bytes..];
+    }
+}

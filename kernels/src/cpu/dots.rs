@@ -1,0 +1,117 @@
+//! The arithmetic on one group of quantised weights. Every tile goes through here, so a token's sums are the
+//! same in all of them.
+
+use super::activations::Group;
+use super::panels::Fields;
+use super::quant::Quant;
+use super::simd::Simd;
+
+/// Adds one group of `P` panels times `T` tokens.
+#[inline(always)]
+pub fn add_group<S: Simd, B: Quant, const P: usize, const T: usize>(
+    fields: [Fields<S>; P],
+    group: usize,
+    x: [&Group; T],
+    sums: &mut [[S::Floats; P]; T],
+) {
+    add_part::<S, B, P, T, 0>(fields, group, x, sums);
+    if B::PARTS == 2 {
+        add_part::<S, B, P, T, 1>(fields, group, x, sums);
+    }
+}
+
+/// Adds the columns of a group that share one weight scale.
+#[inline(always)]
+fn add_part<S: Simd, B: Quant, const P: usize, const T: usize, const PART: usize>(
+    fields: [Fields<S>; P],
+    group: usize,
+    x: [&Group; T],
+    sums: &mut [[S::Floats; P]; T],
+) {
+    let s = fields[0].0;
+    let dots = part_dots::<S, B, P, T, PART>(fields, group, x);
+    for p in 0..P {
+        let scale = B::scale(fields[p], group * B::PARTS + PART);
+        for t in 0..T {
+            sums[t][p] = s.mul_add(s.to_floats(dots[t][p]), s.mul(scale, s.splat(x[t].scale)), sums[t][p]);
+        }
+        if B::HAS_OFFSET {
+            let offset = B::offset(fields[p], group * B::PARTS + PART);
+            for t in 0..T {
+                let total =
+                    if B::PARTS == 1 { x[t].total } else { -x[t].scale * x[t].negated_sums[PART] as f32 };
+                sums[t][p] = s.mul_add(offset, s.splat(total), sums[t][p]);
+            }
+        }
+    }
+}
+
+/// The sum of `(code - ZERO) * activation code` over a part.
+#[inline(always)]
+fn part_dots<S: Simd, B: Quant, const P: usize, const T: usize, const PART: usize>(
+    fields: [Fields<S>; P],
+    group: usize,
+    x: [&Group; T],
+) -> [[S::Ints; P]; T] {
+    let s = fields[0].0;
+    let quads = 8 / B::PARTS;
+    let signed = B::BITS == 8;
+    let nothing = s.splat_bits(0);
+    let zero = if signed { S::SIGNED_BIAS } else { B::ZERO };
+    let mut totals = [[nothing; P]; T];
+    if zero != 0 {
+        for t in 0..T {
+            let negated_sum = x[t].negated_sums[if B::PARTS == 1 { 2 } else { PART }];
+            totals[t] = [s.shl(s.splat_bits(negated_sum as u32), zero.trailing_zeros()); P];
+        }
+    }
+    if S::MATRIX_UNIT && T.is_multiple_of(2) {
+        for p in 0..P {
+            for pair in 0..T / 2 {
+                let first = x[2 * pair];
+                let second = x[2 * pair + 1];
+                let mut sums = [nothing; 2];
+                for step in 0..quads / 2 {
+                    let quad = PART * quads + 2 * step;
+                    let codes = [B::codes(fields[p], group, quad), B::codes(fields[p], group, quad + 1)];
+                    let x = [
+                        [first.quads[quad], first.quads[quad + 1]],
+                        [second.quads[quad], second.quads[quad + 1]],
+                    ];
+                    sums = s.dot_two_by_two(sums, codes, x);
+                }
+                for (t, sums) in (2 * pair..).zip(s.untangle(sums)) {
+                    totals[t][p] = s.add_ints(totals[t][p], sums);
+                }
+            }
+        }
+        return totals;
+    }
+    // A 16-bit sum holds this many quads of the largest codes.
+    let run = if S::SHORT_SUMS { (128 >> B::BITS.min(7)).min(quads) } else { quads };
+    let mut sums = if S::SHORT_SUMS { [[nothing; P]; T] } else { totals };
+    macro_rules! unrolled {
+        ($($step:literal)*) => {$(if $step < quads {
+            let quad = (PART * quads + $step) % 8;
+            let mut codes = [nothing; P];
+            for p in 0..P {
+                codes[p] = B::codes(fields[p], group, quad);
+            }
+            for t in 0..T {
+                for p in 0..P {
+                    sums[t][p] = if signed {
+                        s.dot_signed(sums[t][p], codes[p], x[t].quads[quad])
+                    } else {
+                        s.dot(sums[t][p], codes[p], x[t].quads[quad])
+                    };
+                    if S::SHORT_SUMS && ($step + 1) % run == 0 {
+                        totals[t][p] = s.settle(totals[t][p], sums[t][p]);
+                        sums[t][p] = nothing;
+                    }
+                }
+            }
+        })*};
+    }
+    unrolled!(0 1 2 3 4 5 6 7);
+    if S::SHORT_SUMS { totals } else { sums }
+}
