@@ -7,7 +7,7 @@ use candle_core::{Device, Result, bail};
 use super::linear::{Linear, product};
 use super::router::Routing;
 use crate::backend::{Backend, Body, Op};
-use crate::cpu::{Cpu, Panels, on_host, with_view};
+use crate::cpu::{Cpu, Panels, on_host, with_view, with_views};
 use crate::format::Format;
 use crate::gpu::{DeviceExperts, DeviceLinear, DeviceMlp};
 use crate::matrix::Matrix;
@@ -51,6 +51,13 @@ impl OnHost {
                 x.shape(),
             ),
             Self::Portable(stacks) => portable(stacks, &x, experts, weights, limit),
+        }
+    }
+
+    fn add(&self, x: &candle_core::Tensor, update: &candle_core::Tensor) -> Result<candle_core::Tensor> {
+        match self {
+            Self::Cpu(cpu, _) => on_host(with_views(x, update, |x, update| cpu.add(x, update))?, x.shape()),
+            Self::Portable(_) => x + update,
         }
     }
 }
@@ -144,7 +151,7 @@ impl Experts {
                 let (experts, weights) = routing.into_host()?;
                 let routed = host.forward(x, &experts, &weights, self.limit)?;
                 match shared {
-                    Some(shared) => Ok((routed + shared.on_host()?)?.into()),
+                    Some(shared) => Ok(host.add(&routed, &shared.on_host()?)?.into()),
                     None => Ok(routed.into()),
                 }
             }
