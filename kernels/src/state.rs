@@ -36,9 +36,7 @@ impl States {
         };
         let store = match backend.body(Op::Delta) {
             Body::Gpu(gpu) => StateStore::Device(DeviceStates::new(gpu, len)?),
-            Body::Cpu | Body::Portable => {
-                StateStore::Host(MmapOptions::new().len(len).no_reserve_swap().map_anon()?)
-            }
+            Body::Cpu | Body::Portable => StateStore::Host(reserve(len, shape)?),
         };
         Ok(Self { shape, store, slots })
     }
@@ -103,4 +101,14 @@ impl States {
         let len = self.shape.slot_bytes();
         Ok(slot * len..(slot + 1) * len)
     }
+}
+
+fn reserve(len: usize, shape: StateShape) -> Result<MmapMut> {
+    let memory = MmapOptions::new().len(len).no_reserve_swap().map_anon()?;
+    // Decode goes through two whole slots a token. A small slot is not worth the huge page that it would take.
+    if shape.slot_bytes() >= 1 << 20 {
+        #[cfg(target_os = "linux")]
+        let _ = memory.advise(memmap2::Advice::HugePage); // only a hint
+    }
+    Ok(memory)
 }

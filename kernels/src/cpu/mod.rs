@@ -29,6 +29,7 @@ mod tiles;
 mod tokenwise;
 mod topology;
 mod unpack;
+mod vectors;
 mod view;
 
 pub use attention::{Attention, index_scores};

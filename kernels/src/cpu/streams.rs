@@ -1,15 +1,10 @@
 //! Hyper-connections: each token's shares, and the sums of its residual streams.
 
-use bytemuck::cast;
-
 use super::context::Cpu;
-use super::gates::TASK_VALUES;
-use super::simd::{LANES, Simd, with_simd};
+use super::simd::with_simd;
+use super::vectors::{TASK_VALUES, dot};
 use super::view::View;
 use crate::stream_mixing::StreamMixing;
-
-/// Sums that a dot product keeps apart, so that no addition waits for the last.
-const CHAINS: usize = 4;
 
 impl Cpu {
     /// `[tokens, shares]`, from a row of all streams for each token and a row of `projection` for each share.
@@ -60,22 +55,6 @@ impl Cpu {
         });
         out
     }
-}
-
-#[inline(always)]
-fn dot<S: Simd>(s: S, left: &[f32], right: &[f32]) -> f32 {
-    let (left, left_rest) = left.as_chunks::<{ CHAINS * LANES }>();
-    let (right, right_rest) = right.as_chunks::<{ CHAINS * LANES }>();
-    let mut sums = [s.splat(0.0); CHAINS];
-    for (left, right) in left.iter().zip(right) {
-        let left: [S::Floats; CHAINS] = cast(*left);
-        let right: [S::Floats; CHAINS] = cast(*right);
-        for chain in 0..CHAINS {
-            sums[chain] = s.mul_add(left[chain], right[chain], sums[chain]);
-        }
-    }
-    let rest: f32 = left_rest.iter().zip(right_rest).map(|(left, right)| left * right).sum();
-    cast::<_, [f32; CHAINS * LANES]>(sums).iter().sum::<f32>() + rest
 }
 
 /// Turns one token's logits into its shares.

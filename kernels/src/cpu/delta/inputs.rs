@@ -3,20 +3,19 @@
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
+use bytemuck::cast;
+
 use super::slots::Sequence;
-use crate::cpu::gates::{apply_sigmoid, combine, sigmoid};
-use crate::cpu::simd::Simd;
-use crate::cpu::tokenwise::sum_of_squares;
+use crate::cpu::simd::{LANES, Simd};
+use crate::cpu::vectors::{combine, dot, padded, sigmoid, write_front};
 use crate::cpu::view::View;
 use crate::delta_rule::{Decay, DeltaInputs, DeltaRule, UNIT_EPS};
 
-/// One of the convolution's three inputs.
-#[derive(Clone, Copy)]
-pub struct Part<'a> {
-    rows: View<'a>,
-    pub first_channel: usize,
-    pub width: usize,
-}
+/// Vectors that are convolved at a time.
+const VECTORS: usize = 2;
+const CHUNK: usize = VECTORS * LANES;
+/// A head's inputs lie pages apart, where no CPU's own prefetcher follows. They are asked for this many tokens early.
+const AHEAD: usize = 4;
 
 pub struct Inputs<'a> {
     pub rule: &'a DeltaRule,
@@ -25,129 +24,185 @@ pub struct Inputs<'a> {
     pub projected: DeltaInputs<View<'a>>,
 }
 
-impl<'a> Inputs<'a> {
-    /// Queries, keys and values.
-    #[inline(always)]
-    pub fn parts(&self) -> [Part<'a>; 3] {
-        let DeltaInputs { queries, keys, values, .. } = self.projected;
-        let part = |rows: View<'a>, first_channel| Part { rows, first_channel, width: rows.cols };
-        [part(queries, 0), part(keys, queries.cols), part(values, queries.cols + keys.cols)]
-    }
+/// One head of one of the convolution's three inputs.
+#[derive(Clone, Copy)]
+struct Piece<'a> {
+    rows: View<'a>,
+    first_column: usize,
+    first_channel: usize,
+    width: usize,
+}
 
-    /// Counts a sequence's inputs from the oldest that its state holds. `None` stands for zeros.
+/// Some tokens of a sequence, counted from its span's first.
+pub struct Run<'a> {
+    pub inputs: &'a Inputs<'a>,
+    pub sequence: &'a Sequence<'a>,
+    pub tokens: Range<usize>,
+}
+
+impl<'a> Run<'a> {
+    /// Fills a *key record* for each token: the head's query, and then its key.
+    ///
+    /// # Safety
+    /// No other task may have these tokens of this head, as their saves are made here.
     #[inline(always)]
-    pub fn window(&self, sequence: &Sequence<'a>, part: Part<'a>, index: usize) -> Option<&'a [f32]> {
-        let shape = self.rule.shape;
-        if let Some(token) = index.checked_sub(shape.taps - 1) {
-            return Some(part.rows.row(sequence.span.rows.start + token));
+    pub unsafe fn key_records<S: Simd>(&self, s: S, head: usize, out: &mut [f32]) {
+        let DeltaInputs { queries, keys, .. } = self.inputs.projected;
+        let width = self.inputs.rule.shape.key_width;
+        let first_column = head * width;
+        for (part, (rows, length)) in
+            [(queries, (width as f32).sqrt().recip()), (keys, 1.0)].into_iter().enumerate()
+        {
+            let piece =
+                Piece { rows, first_column, first_channel: part * queries.cols + first_column, width };
+            self.convolve(s, piece, &mut out[part * width..], 2 * width);
+            for record in out.chunks_exact_mut(2 * width) {
+                to_length(s, &mut record[part * width..][..width], length);
+            }
+            // SAFETY: the caller has these tokens of this head to itself.
+            unsafe { self.save_windows(piece) };
         }
-        Some(
-            &sequence.from?[shape.matrices_len() + index * shape.channels() + part.first_channel..]
-                [..part.width],
-        )
     }
 
-    /// Fills a *key record* for each of these tokens of a sequence: the head's query, and then its key.
+    /// Fills a *value record* for each token: the head's value, its decays, and beta.
+    ///
+    /// # Safety
+    /// As for [`Self::key_records`].
     #[inline(always)]
-    pub fn key_records<S: Simd>(
-        &self,
-        s: S,
-        sequence: &Sequence<'a>,
-        head: usize,
-        tokens: Range<usize>,
-        out: &mut [f32],
-    ) {
-        let width = self.rule.shape.key_width;
-        let [queries, keys, _] = self.parts();
-        let query_length = (width as f32).sqrt().recip();
-        let mut sums = vec![0.0; width];
-        for (token, record) in tokens.zip(out.chunks_exact_mut(2 * width)) {
-            let (query, key) = record.split_at_mut(width);
-            for (part, length, out) in [(queries, query_length, query), (keys, 1.0, key)] {
-                self.convolve(s, sequence, part, token, head * width, &mut sums, out);
-                let factor = length / (sum_of_squares(out) + UNIT_EPS).sqrt();
-                for value in out {
-                    *value *= factor;
+    pub unsafe fn value_records<S: Simd>(&self, s: S, head: usize, out: &mut [f32]) {
+        let Inputs { rule, projected, .. } = self.inputs;
+        let width = rule.shape.value_width;
+        let first_column = head * width;
+        let first_channel = 2 * projected.keys.cols + first_column;
+        let piece = Piece { rows: projected.values, first_column, first_channel, width };
+        let len = value_record_len(rule);
+        self.convolve(s, piece, out, len);
+        for (token, record) in self.tokens.clone().zip(out.chunks_exact_mut(len)) {
+            let row = self.sequence.span.rows.start + token;
+            self.decays(s, row, head, &mut record[width..len - 1]);
+            record[len - 1] = 1.0 / (1.0 + (-projected.beta.row(row)[head]).exp());
+        }
+        // SAFETY: the caller has these tokens of this head to itself.
+        unsafe { self.save_windows(piece) };
+    }
+
+    /// Counts the sequence's inputs from the oldest that its state holds. Zeros are left out.
+    #[inline(always)]
+    fn window(&self, piece: Piece<'a>, index: usize) -> Option<&'a [f32]> {
+        let shape = self.inputs.rule.shape;
+        let from_start = match index.checked_sub(shape.taps - 1) {
+            Some(token) => &piece.rows.row(self.sequence.span.rows.start + token)[piece.first_column..],
+            None => {
+                &self.sequence.from?[shape.matrices_len() + index * shape.channels() + piece.first_channel..]
+            }
+        };
+        Some(&from_start[..piece.width])
+    }
+
+    /// Writes each token's values, after the SiLU, `stride` apart.
+    #[inline(always)]
+    fn convolve<S: Simd>(&self, s: S, piece: Piece<'a>, out: &mut [f32], stride: usize) {
+        let shape = self.inputs.rule.shape;
+        let mut terms = Vec::with_capacity(shape.taps);
+        for (token, out) in self.tokens.clone().zip(out.chunks_mut(stride)) {
+            prefetch_ahead(
+                s,
+                piece.rows,
+                self.sequence.span.rows.start + token,
+                piece.first_column,
+                piece.width,
+            );
+            terms.clear();
+            for tap in 0..shape.taps {
+                let weights =
+                    &self.inputs.convolution[tap * shape.channels() + piece.first_channel..][..piece.width];
+                if let Some(inputs) = self.window(piece, token + tap) {
+                    terms.push((inputs, weights));
+                }
+            }
+            for first in (0..piece.width).step_by(CHUNK) {
+                let mut sums = [s.splat(0.0); VECTORS];
+                for (inputs, weights) in &terms {
+                    let inputs: [S::Floats; VECTORS] = cast(padded::<CHUNK>(&inputs[first..]));
+                    let weights: [S::Floats; VECTORS] = cast(padded::<CHUNK>(&weights[first..]));
+                    for vector in 0..VECTORS {
+                        sums[vector] = s.mul_add(inputs[vector], weights[vector], sums[vector]);
+                    }
+                }
+                for vector in 0..VECTORS {
+                    sums[vector] = s.mul(sums[vector], sigmoid(s, sums[vector]));
+                }
+                write_front::<CHUNK>(&mut out[first..piece.width], cast(sums));
+            }
+        }
+    }
+
+    /// Saves the convolution's last inputs, after those of the tokens that ask for it.
+    ///
+    /// # Safety
+    /// No other task may have these tokens of this piece.
+    unsafe fn save_windows(&self, piece: Piece<'a>) {
+        let shape = self.inputs.rule.shape;
+        for save in self.sequence.saves.iter().filter(|save| self.tokens.contains(&(save.tokens - 1))) {
+            for age in 0..shape.taps - 1 {
+                let first = shape.matrices_len() + age * shape.channels() + piece.first_channel;
+                // SAFETY: a slot is saved to after one token only, and the caller has these channels of it.
+                let out = unsafe { save.slot.part(first, piece.width) };
+                match self.window(piece, save.tokens + age) {
+                    Some(inputs) => out.copy_from_slice(inputs),
+                    None => out.fill(0.0),
                 }
             }
         }
     }
 
-    /// Fills a *value record* for each of these tokens of a sequence: the head's value, its decays, and beta.
-    #[inline(always)]
-    pub fn value_records<S: Simd>(
-        &self,
-        s: S,
-        sequence: &Sequence<'a>,
-        head: usize,
-        tokens: Range<usize>,
-        out: &mut [f32],
-    ) {
-        let width = self.rule.shape.value_width;
-        let [.., values] = self.parts();
-        let mut sums = vec![0.0; width];
-        for (token, record) in tokens.zip(out.chunks_exact_mut(value_record_len(self.rule))) {
-            let row = sequence.span.rows.start + token;
-            let (value, rest) = record.split_at_mut(width);
-            let (decays, beta) = rest.split_at_mut(self.rule.decays_per_head());
-            self.convolve(s, sequence, values, token, head * width, &mut sums, value);
-            self.decays(s, row, head, decays);
-            beta[0] = 1.0 / (1.0 + (-self.projected.beta.row(row)[head]).exp());
-        }
-    }
-
-    /// A token's channels from `first` on, after the SiLU.
-    #[inline(always)]
-    #[allow(clippy::too_many_arguments, reason = "it is inlined into its two callers")]
-    fn convolve<S: Simd>(
-        &self,
-        s: S,
-        sequence: &Sequence<'a>,
-        part: Part<'a>,
-        token: usize,
-        first: usize,
-        sums: &mut [f32],
-        out: &mut [f32],
-    ) {
-        let shape = self.rule.shape;
-        sums.fill(0.0);
-        for tap in 0..shape.taps {
-            let Some(inputs) = self.window(sequence, part, token + tap) else { continue };
-            let weights = &self.convolution[tap * shape.channels() + part.first_channel + first..];
-            for ((sum, input), weight) in sums.iter_mut().zip(&inputs[first..]).zip(weights) {
-                *sum += input * weight;
-            }
-        }
-        out.copy_from_slice(sums);
-        apply_sigmoid(s, out, sums);
-    }
-
     #[inline(always)]
     fn decays<S: Simd>(&self, s: S, row: usize, head: usize, out: &mut [f32]) {
+        let Inputs { rule, projected, .. } = self.inputs;
         let own = head * out.len()..(head + 1) * out.len();
-        let projected = &self.projected.decay.row(row)[own.clone()];
-        let bias = &self.rule.decay_bias[own];
-        let rate = self.rule.decay_rates[head];
-        match self.rule.decay {
+        let logits = &projected.decay.row(row)[own.clone()];
+        let bias = &rule.decay_bias[own.clone()];
+        let rate = rule.decay_rates[head];
+        match rule.decay {
             Decay::PerHead => {
-                let z = projected[0] + bias[0];
+                let z = logits[0] + bias[0];
                 let softplus = z.max(0.0) + (-z.abs()).exp().ln_1p();
                 // With the floor of `exp2`, so that the state does not turn subnormal, which is slow.
                 out[0] = (-rate * softplus * LOG2_E).max(-60.0).exp2();
             }
             Decay::PerChannel { lower_bound } => {
-                out.copy_from_slice(projected);
+                prefetch_ahead(s, projected.decay, row, own.start, own.len());
+                out.copy_from_slice(logits);
                 combine::<S>(
                     out,
                     bias,
                     #[inline(always)]
-                    |projected, bias| {
-                        let share = sigmoid(s, s.mul(s.add(projected, bias), s.splat(rate)));
+                    |logit, bias| {
+                        let share = sigmoid(s, s.mul(s.add(logit, bias), s.splat(rate)));
                         s.exp2(s.mul(share, s.splat(lower_bound * LOG2_E)))
                     },
                 );
             }
         }
+    }
+}
+
+#[inline(always)]
+fn prefetch_ahead<S: Simd>(s: S, rows: View, row: usize, first_column: usize, width: usize) {
+    if row + AHEAD < rows.rows {
+        let start = rows.row(row + AHEAD)[first_column..].as_ptr();
+        // One line more, as rows need not start on one.
+        for line in 0..=width.div_ceil(LANES) {
+            s.prefetch(start.wrapping_add(line * LANES).cast());
+        }
+    }
+}
+
+#[inline(always)]
+fn to_length<S: Simd>(s: S, values: &mut [f32], length: f32) {
+    let factor = length / (dot(s, values, values) + UNIT_EPS).sqrt();
+    for value in values {
+        *value *= factor;
     }
 }
 

@@ -6,14 +6,13 @@ use std::sync::Arc;
 
 use bytemuck::Zeroable;
 
-use super::inputs::{Inputs, key_record_len, value_record_len};
+use super::inputs::{Inputs, Run, key_record_len, value_record_len};
 use super::recurrence::{self, Row, Strip};
 use super::slots::{Sequence, sequences};
 use crate::cpu::context::Cpu;
-use crate::cpu::gates::{TASK_VALUES, apply_sigmoid};
 use crate::cpu::pool::Disjoint;
 use crate::cpu::simd::with_simd;
-use crate::cpu::tokenwise::sum_of_squares;
+use crate::cpu::vectors::{TASK_VALUES, apply_sigmoid, dot, write_front};
 use crate::cpu::view::View;
 use crate::delta_rule::{Decay, DeltaInputs, DeltaRule, OutputGate};
 use crate::state_shape::STRIP;
@@ -78,36 +77,40 @@ struct Job<'a> {
     tokens: usize,
 }
 
-impl<'a> Job<'a> {
+impl Job<'_> {
     /// Both kinds of record lie `[head, token]`, so that the recurrence reads them in order.
     fn fill_records(&self, keys: &mut [f32], values: &mut [f32]) {
         let shape = self.rule.shape;
         let mut runs = Vec::new();
         for sequence in &self.sequences {
             let len = sequence.span.rows.len();
-            runs.extend(
-                (0..len)
-                    .step_by(RECORD_TOKENS)
-                    .map(|first| (sequence, first..len.min(first + RECORD_TOKENS))),
-            );
+            for first in (0..len).step_by(RECORD_TOKENS) {
+                runs.push(Run {
+                    inputs: &self.inputs,
+                    sequence,
+                    tokens: first..len.min(first + RECORD_TOKENS),
+                });
+            }
         }
         let keys = Disjoint::new(keys);
         let values = Disjoint::new(values);
         let heads = shape.key_heads + shape.value_heads;
         self.cpu.pool.run(runs.len() * heads, |task| {
-            let (sequence, tokens) = runs[task / heads].clone();
+            let run = &runs[task / heads];
             let value_head = (task % heads).checked_sub(shape.key_heads);
             let (records, head, len) = match value_head {
                 None => (&keys, task % heads, key_record_len(self.rule)),
                 Some(head) => (&values, head, value_record_len(self.rule)),
             };
-            let first = head * self.tokens + sequence.span.rows.start + tokens.start;
+            let first = head * self.tokens + run.sequence.span.rows.start + run.tokens.start;
             // SAFETY: this task alone has these tokens of this head.
-            let out = unsafe { records.part(first * len, tokens.len() * len) };
-            with_simd!(self.cpu.isa, s => match value_head {
-                None => self.inputs.key_records(s, sequence, head, tokens, out),
-                Some(_) => self.inputs.value_records(s, sequence, head, tokens, out),
-            });
+            unsafe {
+                let out = records.part(first * len, run.tokens.len() * len);
+                with_simd!(self.cpu.isa, s => match value_head {
+                    None => run.key_records(s, head, out),
+                    Some(_) => run.value_records(s, head, out),
+                });
+            }
         });
     }
 
@@ -117,8 +120,7 @@ impl<'a> Job<'a> {
         let out = Disjoint::new(out);
         let keys_len = self.tokens * key_record_len(self.rule);
         let values_len = self.tokens * value_record_len(self.rule);
-        let tasks = shape.value_heads * shape.strips();
-        self.cpu.pool.run(tasks, |task| {
+        self.cpu.pool.run(shape.value_heads * shape.strips(), |task| {
             let head = task / shape.strips();
             let columns = shape.strip_columns(task % shape.strips());
             let first_column = head * shape.value_width + columns.start;
@@ -126,11 +128,7 @@ impl<'a> Job<'a> {
             let answer = |token: usize, output: [f32; STRIP]| {
                 let start = token * shape.value_heads * shape.value_width + first_column;
                 // SAFETY: this task alone has these columns, of every token.
-                let out = unsafe { out.part(start, columns.len()) };
-                match out.first_chunk_mut() {
-                    Some(whole) => *whole = output,
-                    None => out.copy_from_slice(&output[..out.len()]),
-                }
+                write_front(unsafe { out.part(start, columns.len()) }, output);
             };
             for (index, sequence) in self.sequences.iter().enumerate() {
                 let next = match self.sequences.get(index + 1) {
@@ -144,14 +142,8 @@ impl<'a> Job<'a> {
                     columns: columns.clone(),
                     next: next.unwrap_or(keys),
                 };
-                // SAFETY: this task alone has this strip, and this share of the channels.
-                unsafe {
-                    self.run_strip(sequence, &strip, stored.clone(), answer);
-                    self.save_window(
-                        sequence,
-                        task * shape.channels() / tasks..(task + 1) * shape.channels() / tasks,
-                    );
-                }
+                // SAFETY: this task alone has this strip.
+                unsafe { self.run_strip(sequence, &strip, stored.clone(), answer) };
             }
         });
     }
@@ -191,31 +183,6 @@ impl<'a> Job<'a> {
         });
     }
 
-    /// Saves these channels of the convolution's last inputs.
-    ///
-    /// # Safety
-    /// No other task may save any of them.
-    unsafe fn save_window(&self, sequence: &Sequence<'a>, channels: Range<usize>) {
-        let shape = self.rule.shape;
-        for part in self.inputs.parts() {
-            let start = channels.start.max(part.first_channel);
-            let end = channels.end.min(part.first_channel + part.width);
-            for save in sequence.saves.iter().filter(|_| start < end) {
-                for age in 0..shape.taps - 1 {
-                    let first = shape.matrices_len() + age * shape.channels() + start;
-                    // SAFETY: the caller has these channels to itself.
-                    let out = unsafe { save.slot.part(first, end - start) };
-                    match self.inputs.window(sequence, part, save.tokens + age) {
-                        Some(inputs) => {
-                            out.copy_from_slice(&inputs[start - part.first_channel..][..end - start])
-                        }
-                        None => out.fill(0.0),
-                    }
-                }
-            }
-        }
-    }
-
     fn norm_and_gate(&self, out: &mut [f32]) {
         let rule = self.rule;
         let heads = rule.shape.value_heads;
@@ -224,7 +191,7 @@ impl<'a> Job<'a> {
         self.cpu.pool.chunks(out, rows_per_task * width, |task, out| {
             with_simd!(self.cpu.isa, s => for (row, out) in (task * rows_per_task..).zip(out.chunks_mut(width)) {
                 let gates = &self.inputs.projected.gate.row(row / heads)[row % heads * width..][..width];
-                let scale = (sum_of_squares(out) / width as f32 + rule.norm_eps).sqrt().recip();
+                let scale = (dot(s, out, out) / width as f32 + rule.norm_eps).sqrt().recip();
                 for ((value, weight), &gate) in out.iter_mut().zip(&rule.norm_weight).zip(gates) {
                     *value *= scale * weight * if rule.output_gate == OutputGate::Silu { gate } else { 1.0 };
                 }

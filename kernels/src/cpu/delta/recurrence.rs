@@ -8,8 +8,8 @@ use std::ops::Range;
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 
 use super::inputs::{key_record_len, value_record_len};
-use crate::cpu::gates::padded;
 use crate::cpu::simd::{LANES, Simd, Vector};
+use crate::cpu::vectors::padded;
 use crate::delta_rule::DeltaRule;
 use crate::state_shape::STRIP;
 
@@ -32,11 +32,34 @@ pub fn load(rows: &mut [Row], stored: &[f32]) {
 pub fn store(rows: &[Row], stored: &mut [f32]) {
     let width = stored.len() / rows.len();
     if width == STRIP {
-        return stored.copy_from_slice(cast_slice(rows));
+        return copy_past_caches(cast_slice(rows), stored);
     }
     for (row, stored) in rows.iter().zip(stored.chunks_exact_mut(width)) {
         stored.copy_from_slice(&cast_slice(row)[..width]);
     }
+}
+
+/// A saved state has left the caches by the time that it is read. An ordinary store would first fetch what it
+/// overwrites, which is half as much traffic again for a decode.
+#[cfg(target_arch = "x86_64")]
+fn copy_past_caches(from: &[f32], to: &mut [f32]) {
+    use std::arch::x86_64::{__m128, _mm_sfence, _mm_stream_ps};
+
+    let Ok(quads) = bytemuck::try_cast_slice_mut::<_, __m128>(to) else { return to.copy_from_slice(from) };
+    // SAFETY: every x86-64 CPU has SSE, each quad is ours and aligned, and the fence completes the stores before
+    // anything else can touch them.
+    unsafe {
+        for (quad, values) in quads.iter_mut().zip(from.as_chunks::<4>().0) {
+            _mm_stream_ps(std::ptr::from_mut(quad).cast(), cast(*values));
+        }
+        _mm_sfence();
+    }
+}
+
+/// Arm's cores do this by themselves for a run of whole lines.
+#[cfg(not(target_arch = "x86_64"))]
+fn copy_past_caches(from: &[f32], to: &mut [f32]) {
+    to.copy_from_slice(from);
 }
 
 /// One head's records for all tokens of the step, and the columns of the strip.
