@@ -4,7 +4,7 @@ use std::path::Path;
 
 use libc::c_ulong;
 
-use super::Processor;
+use super::processor::Processor;
 
 const WORD: usize = c_ulong::BITS as usize;
 

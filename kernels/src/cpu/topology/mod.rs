@@ -5,25 +5,20 @@
 //! can share a machine. Where all allowed cores are alike and on one memory node, nothing is pinned.
 
 #[cfg(target_os = "linux")]
-#[path = "linux.rs"]
-mod system;
+mod linux;
 #[cfg(not(target_os = "linux"))]
-#[path = "other.rs"]
-mod system;
+mod other;
+mod processor;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeSet;
 
-/// One of the logical CPUs that this process may use.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Processor {
-    id: usize,
-    /// The same for hyperthreads of one core.
-    core: usize,
-    node: usize,
-    is_efficiency_core: bool,
-}
+#[cfg(target_os = "linux")]
+use linux as system;
+#[cfg(not(target_os = "linux"))]
+use other as system;
+use processor::Processor;
 
 /// Where some of the pool's threads run, and their share of the weights lies. By default, anywhere.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

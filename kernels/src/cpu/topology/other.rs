@@ -1,6 +1,6 @@
 //! Systems other than Linux, where nothing is pinned.
 
-use super::Processor;
+use super::processor::Processor;
 
 pub fn processors() -> Option<Vec<Processor>> {
     None

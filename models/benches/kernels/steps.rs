@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use ruminate_kernels::{Backend, BackendOptions, PAGE_TOKENS, Step, peak};
+use ruminate_kernels::{Backend, BackendOptions, PAGE_TOKENS, StateSave, StateSlots, Step, peak};
 use ruminate_models::{Checkpoint, KvCache, LoadOptions, Model};
 
 use crate::Result;
@@ -39,7 +39,7 @@ impl Runner {
         let model = Model::load(checkpoint, &backend, LoadOptions::default())?;
         // Zeros stand in for a history, and cost as much to attend to.
         let pages: Vec<u32> = (0..((DEEP + CHUNK) / PAGE_TOKENS) as u32).collect();
-        let mut cache = model.new_cache(pages.len())?;
+        let mut cache = model.new_cache(pages.len(), 2)?;
         for &page in &pages {
             cache.import(page, PAGE_TOKENS, &vec![0; model.page_bytes()])?;
         }
@@ -51,6 +51,10 @@ impl Runner {
         let tokens: Vec<u32> = (0..work.tokens).map(|_| fastrand::u32(..vocabulary)).collect();
         let mut step = Step::default();
         step.push(&tokens, work.depth, &self.pages, 1);
+        step.carry_state(StateSlots {
+            from: Some(0),
+            saves: vec![StateSave { tokens: work.tokens, slot: 1 }],
+        });
         self.model.run(&step, &[], &mut self.cache).expect("the step fits the cache");
     }
 }

@@ -1,0 +1,10 @@
+//! One of the logical CPUs that this process may use.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Processor {
+    pub id: usize,
+    /// The same for hyperthreads of one core.
+    pub core: usize,
+    pub node: usize,
+    pub is_efficiency_core: bool,
+}
