@@ -4,7 +4,7 @@
 use super::activations::Group;
 use super::panels::Fields;
 use super::quant::Quant;
-use super::simd::Simd;
+use super::simd::{Simd, each};
 
 /// Adds one group of `P` panels times `T` tokens.
 #[inline(always)]
@@ -15,7 +15,7 @@ pub fn add_group<S: Simd, B: Quant, const P: usize, const T: usize>(
     sums: &mut [[S::Floats; P]; T],
 ) {
     add_part::<S, B, P, T, 0>(fields, group, x, sums);
-    if B::PARTS == 2 {
+    if const { B::PARTS == 2 } {
         add_part::<S, B, P, T, 1>(fields, group, x, sums);
     }
 }
@@ -30,20 +30,20 @@ fn add_part<S: Simd, B: Quant, const P: usize, const T: usize, const PART: usize
 ) {
     let s = fields[0].0;
     let dots = part_dots::<S, B, P, T, PART>(fields, group, x);
-    for p in 0..P {
+    each!(p in P, up to 2, {
         let scale = B::scale(fields[p], group * B::PARTS + PART);
-        for t in 0..T {
+        each!(t in T, up to 8, {
             sums[t][p] = s.mul_add(s.to_floats(dots[t][p]), s.mul(scale, s.splat(x[t].scale)), sums[t][p]);
-        }
+        });
         if B::HAS_OFFSET {
             let offset = B::offset(fields[p], group * B::PARTS + PART);
-            for t in 0..T {
+            each!(t in T, up to 8, {
                 let total =
                     if B::PARTS == 1 { x[t].total } else { -x[t].scale * x[t].negated_sums[PART] as f32 };
                 sums[t][p] = s.mul_add(offset, s.splat(total), sums[t][p]);
-            }
+            });
         }
-    }
+    });
 }
 
 /// The sum of `(code - ZERO) * activation code` over a part.
@@ -55,18 +55,17 @@ fn part_dots<S: Simd, B: Quant, const P: usize, const T: usize, const PART: usiz
 ) -> [[S::Ints; P]; T] {
     let s = fields[0].0;
     let quads = 8 / B::PARTS;
-    let signed = B::BITS == 8;
     let nothing = s.splat_bits(0);
-    let zero = if signed { S::SIGNED_BIAS } else { B::ZERO };
+    let zero = if B::BITS == 8 { S::SIGNED_BIAS } else { B::ZERO };
     let mut totals = [[nothing; P]; T];
     if zero != 0 {
-        for t in 0..T {
+        each!(t in T, up to 8, {
             let negated_sum = x[t].negated_sums[if B::PARTS == 1 { 2 } else { PART }];
             totals[t] = [s.shl(s.splat_bits(negated_sum as u32), zero.trailing_zeros()); P];
-        }
+        });
     }
-    if S::MATRIX_UNIT && T.is_multiple_of(2) {
-        for p in 0..P {
+    if const { S::MATRIX_UNIT && T.is_multiple_of(2) } {
+        each!(p in P, up to 2, {
             for pair in 0..T / 2 {
                 let first = x[2 * pair];
                 let second = x[2 * pair + 1];
@@ -84,34 +83,31 @@ fn part_dots<S: Simd, B: Quant, const P: usize, const T: usize, const PART: usiz
                     totals[t][p] = s.add_ints(totals[t][p], sums);
                 }
             }
-        }
+        });
         return totals;
     }
     // A 16-bit sum holds this many quads of the largest codes.
     let run = if S::SHORT_SUMS { (128 >> B::BITS.min(7)).min(quads) } else { quads };
     let mut sums = if S::SHORT_SUMS { [[nothing; P]; T] } else { totals };
-    macro_rules! unrolled {
-        ($($step:literal)*) => {$(if $step < quads {
-            let quad = (PART * quads + $step) % 8;
-            let mut codes = [nothing; P];
-            for p in 0..P {
-                codes[p] = B::codes(fields[p], group, quad);
-            }
-            for t in 0..T {
-                for p in 0..P {
-                    sums[t][p] = if signed {
-                        s.dot_signed(sums[t][p], codes[p], x[t].quads[quad])
-                    } else {
-                        s.dot(sums[t][p], codes[p], x[t].quads[quad])
-                    };
-                    if S::SHORT_SUMS && ($step + 1) % run == 0 {
-                        totals[t][p] = s.settle(totals[t][p], sums[t][p]);
-                        sums[t][p] = nothing;
-                    }
+    each!(step in 8 / B::PARTS, up to 8, {
+        let quad = PART * quads + step;
+        let mut codes = [nothing; P];
+        each!(p in P, up to 2, {
+            codes[p] = B::codes(fields[p], group, quad);
+        });
+        each!(t in T, up to 8, {
+            each!(p in P, up to 2, {
+                sums[t][p] = if const { B::BITS == 8 } {
+                    s.dot_signed(sums[t][p], codes[p], x[t].quads[quad])
+                } else {
+                    s.dot(sums[t][p], codes[p], x[t].quads[quad])
+                };
+                if S::SHORT_SUMS && (step + 1) % run == 0 {
+                    totals[t][p] = s.settle(totals[t][p], sums[t][p]);
+                    sums[t][p] = nothing;
                 }
-            }
-        })*};
-    }
-    unrolled!(0 1 2 3 4 5 6 7);
+            });
+        });
+    });
     if S::SHORT_SUMS { totals } else { sums }
 }

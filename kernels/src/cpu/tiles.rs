@@ -8,7 +8,7 @@ use super::activations::{Activations, GROUP, Group};
 use super::dots::add_group;
 use super::panels::{BAND, Fields, PREFETCH};
 use super::quant::Quant;
-use super::simd::{CACHE_LINE, Isa, LANES, Simd, scoped, unrolled, with_simd};
+use super::simd::{CACHE_LINE, Isa, LANES, Simd, each, scoped, unrolled, with_simd};
 use super::{blocks, expanded, floats};
 use crate::format::Format;
 
@@ -102,9 +102,9 @@ fn tile<S: Simd, B: Quant, const T: usize>(
                     s.prefetch(block.as_ptr().wrapping_add(PREFETCH + (first + line) * CACHE_LINE));
                 }
                 let mut x = [&inputs[0][group]; T];
-                for t in 0..T {
+                each!(t in T, up to 8, {
                     x[t] = &inputs[t][group];
-                }
+                });
                 add_group::<S, B, 1, T>([Fields(s, block)], group, x, &mut sums);
             });
         }

@@ -67,7 +67,7 @@ impl<S: Simd, const SHORT: bool> Scorer<'_, S, SHORT> {
                     for k in 0..K {
                         let key = s.splat_four(rows[k][line].as_chunks::<4>().0[part]);
                         for v in 0..V {
-                            sums[k][v] = s.dot_shorts(sums[k][v], cast(queries[line][part % 4][v]), key);
+                            sums[k][v] = s.dot_shorts(sums[k][v], cast(queries[line][part][v]), key);
                         }
                     }
                 });

@@ -5,6 +5,7 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 
 use super::lanes::{LANES, Simd, per_register};
+use super::loops::each;
 
 type Floats = [__m256; 2];
 type Ints = [__m256i; 2];
@@ -70,7 +71,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     #[inline(always)]
     fn dot(self, mut sums: Ints, codes: Ints, x: u32) -> Ints {
         let x = cast([x; 8]);
-        for half in 0..2 {
+        each!(half in 2, {
             // SAFETY: `self` proves that the CPU has AVX2, and AVX-VNNI if `VNNI`.
             sums[half] = unsafe {
                 if VNNI {
@@ -79,14 +80,14 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
                     pinned(_mm256_add_epi16(sums[half], _mm256_maddubs_epi16(codes[half], x)))
                 }
             };
-        }
+        });
         sums
     }
 
     /// The multiplier takes one unsigned side. So the codes are raised, or else their signs move over to `x`.
     #[inline(always)]
     fn dot_signed(self, mut sums: Ints, mut codes: Ints, x: u32) -> Ints {
-        for half in 0..2 {
+        each!(half in 2, {
             // SAFETY: `self` proves that the CPU has AVX2.
             unsafe {
                 if VNNI {
@@ -97,13 +98,13 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
                         _mm256_add_epi16(sums[half], _mm256_maddubs_epi16(_mm256_abs_epi8(codes[half]), x));
                 }
             }
-        }
+        });
         if VNNI { self.dot(sums, codes, x) } else { sums }
     }
 
     #[inline(always)]
     fn dot_shorts(self, mut sums: Ints, pairs: Ints, x: Ints) -> Ints {
-        for half in 0..2 {
+        each!(half in 2, {
             // SAFETY: `self` proves that the CPU has AVX2, and AVX-VNNI if `VNNI`.
             sums[half] = unsafe {
                 if VNNI {
@@ -112,7 +113,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
                     pinned(_mm256_add_epi32(sums[half], _mm256_madd_epi16(pairs[half], x[half])))
                 }
             };
-        }
+        });
         sums
     }
 

@@ -191,37 +191,16 @@ macro_rules! per_register {
             }
 
             let mut out: $out = bytemuck::Zeroable::zeroed();
-            for register in 0..$count {
+            $crate::cpu::simd::each!(register in $count, {
                 $(let $arg = $arg[register];)*
                 #[allow(unused_unsafe, reason = "the scalar expressions need no feature")]
                 // SAFETY: the function above shows that the expression is safe given the features, and
                 // `self` proves that the CPU has them.
                 unsafe { out[register] = $body };
-            }
+            });
             out
         }
     )*};
 }
 
 pub(super) use per_register;
-
-/// A loop of up to sixteen rounds. If the constant condition holds, each round is compiled apart.
-macro_rules! unrolled {
-    ($index:ident in $count:expr, if $condition:expr, $body:block) => {
-        if const { $condition && $count > 1 } {
-            unrolled!(@rounds $index, $count, $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
-        } else {
-            for $index in 0..$count $body
-        }
-    };
-    (@rounds $index:ident, $count:expr, $body:block, $($round:literal)*) => {$(
-        if const { $round < $count } {
-            let $index: usize = $round;
-            $body
-            // Or the optimiser gathers the rounds' loads and prefetches, and runs out of registers.
-            std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
-        }
-    )*};
-}
-
-pub(crate) use unrolled;

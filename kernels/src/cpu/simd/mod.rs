@@ -10,11 +10,12 @@ mod avx2;
 mod avx512;
 mod isa;
 mod lanes;
+mod loops;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod scalar;
 
 pub use isa::Isa;
 pub(crate) use isa::{Kind, scoped, with_simd};
-pub(crate) use lanes::unrolled;
 pub use lanes::{CACHE_LINE, LANES, Simd, Vector};
+pub(crate) use loops::{each, unrolled};

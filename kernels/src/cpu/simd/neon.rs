@@ -6,6 +6,7 @@ use std::arch::{asm, is_aarch64_feature_detected};
 use bytemuck::cast;
 
 use super::lanes::{LANES, Simd, per_register};
+use super::loops::each;
 
 type Floats = [float32x4_t; 4];
 type Ints = [uint32x4_t; 4];
@@ -66,7 +67,7 @@ impl<const I8MM: bool> Simd for Neon<I8MM> {
     fn widen_f16(self, halves: [u16; LANES]) -> Self::Floats {
         let halves: [uint16x4_t; 4] = cast(halves);
         let mut out: Self::Floats = bytemuck::Zeroable::zeroed();
-        for register in 0..4 {
+        each!(register in 4, {
             // SAFETY: a base NEON instruction that touches only its registers.
             unsafe {
                 asm!(
@@ -74,7 +75,7 @@ impl<const I8MM: bool> Simd for Neon<I8MM> {
                     options(pure, nomem, nostack),
                 );
             }
-        }
+        });
         out
     }
 
@@ -101,7 +102,7 @@ impl<const I8MM: bool> Simd for Neon<I8MM> {
         x: [[u32; 2]; 2],
     ) -> [Self::Ints; 2] {
         assert!(I8MM, "only the matrix unit works on pairs");
-        for register in 0..4 {
+        each!(register in 4, {
             let first = codes[0][register];
             let second = codes[1][register];
             // SAFETY: `self` proves that the CPU has i8mm, as `I8MM` was just asserted.
@@ -109,17 +110,17 @@ impl<const I8MM: bool> Simd for Neon<I8MM> {
                 sums[0][register] = smmla(sums[0][register], cast(x), vzip1q_u32(first, second));
                 sums[1][register] = smmla(sums[1][register], cast(x), vzip2q_u32(first, second));
             }
-        }
+        });
         sums
     }
 
     #[inline(always)]
     fn untangle(self, mut sums: [Self::Ints; 2]) -> [Self::Ints; 2] {
-        for register in 0..4 {
+        each!(register in 4, {
             let [low, high]: [[u64; 2]; 2] = cast([sums[0][register], sums[1][register]]);
             sums[0][register] = cast([low[0], high[0]]);
             sums[1][register] = cast([low[1], high[1]]);
-        }
+        });
         sums
     }
 

@@ -1,0 +1,42 @@
+//! Loops whose rounds are written out before the optimiser sees them.
+
+/// A loop over a tile's registers, tokens or panels.
+///
+/// The optimiser would unroll it too, but its time grows with the square of the loops in a function.
+macro_rules! each {
+    ($index:ident in LANES, $body:block) => { for $index in 0..LANES $body };
+    ($index:ident in 1, $body:block) => { $crate::cpu::simd::each!(@rounds $index, 1, $body, 0) };
+    ($index:ident in 2, $body:block) => { $crate::cpu::simd::each!(@rounds $index, 2, $body, 0 1) };
+    ($index:ident in 4, $body:block) => { $crate::cpu::simd::each!(@rounds $index, 4, $body, 0 1 2 3) };
+    ($index:ident in $count:expr, up to 2, $body:block) => {
+        $crate::cpu::simd::each!(@rounds $index, $count, $body, 0 1)
+    };
+    ($index:ident in $count:expr, up to 8, $body:block) => {
+        $crate::cpu::simd::each!(@rounds $index, $count, $body, 0 1 2 3 4 5 6 7)
+    };
+    (@rounds $index:ident, $count:expr, $body:block, $($round:literal)*) => {{
+        const { assert!($count <= [$($round),*].len()) };
+        $(if const { $round < $count } {
+            // A round that never runs must still index within bounds, or it does not compile.
+            let $index: usize = const { if $round < $count { $round } else { 0 } };
+            $body
+        })*
+    }};
+}
+
+/// A loop of up to sixteen rounds. If the constant condition holds, each round is compiled apart.
+macro_rules! unrolled {
+    ($index:ident in $count:expr, if $condition:expr, $body:block) => {
+        if const { $condition && $count > 1 } {
+            $crate::cpu::simd::each!(@rounds $index, $count, {
+                $body
+                // Or the optimiser gathers the rounds' loads and prefetches, and runs out of registers.
+                std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+            }, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
+        } else {
+            for $index in 0..$count $body
+        }
+    };
+}
+
+pub(crate) use {each, unrolled};
