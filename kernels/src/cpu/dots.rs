@@ -102,7 +102,7 @@ fn part_dots<S: Simd, B: Quant, const P: usize, const T: usize, const PART: usiz
                 } else {
                     s.dot(sums[t][p], codes[p], x[t].quads[quad])
                 };
-                if S::SHORT_SUMS && (step + 1) % run == 0 {
+                if S::SHORT_SUMS && (step + 1).is_multiple_of(run) {
                     totals[t][p] = s.settle(totals[t][p], sums[t][p]);
                     sums[t][p] = nothing;
                 }
