@@ -9,6 +9,8 @@ use super::view::View;
 
 /// Columns that share one scale.
 pub const GROUP: usize = 2 * LANES;
+/// Q6_K's zero point.
+pub const SIX_BIT_ZERO: u32 = 32;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -20,6 +22,8 @@ pub struct Group {
     pub total: f32,
     /// Minus the sum of the codes, which a weight's zero point multiplies: each half's, then all.
     pub negated_sums: [i32; 3],
+    /// For each half, what Q6_K's zero point adds to the first two columns of its quads, and to the last two.
+    pub six_bit_starts: [[i16; 2]; 2],
 }
 
 pub struct Activations<'a> {
@@ -68,12 +72,23 @@ pub fn round_group<S: Simd>(s: S, values: &[f32; GROUP]) -> Group {
     let codes: [[i32; LANES]; 2] = cast([s.round(s.mul(low, inverse)), s.round(s.mul(high, inverse))]);
     let mut bytes = [[0i8; LANES]; 2];
     let mut sums = [0i32; 2];
+    let mut six_bit_starts = [[0; 2]; 2];
     for half in 0..2 {
+        let mut columns = [0i32; 4];
         for lane in 0..LANES {
             bytes[half][lane] = codes[half][lane] as i8;
-            sums[half] = sums[half].wrapping_sub(codes[half][lane]);
+            columns[lane % 4] = columns[lane % 4].wrapping_sub(codes[half][lane]);
         }
+        let pairs = [columns[0].wrapping_add(columns[1]), columns[2].wrapping_add(columns[3])];
+        sums[half] = pairs[0].wrapping_add(pairs[1]);
+        six_bit_starts[half] = pairs.map(|pair| pair.wrapping_mul(SIX_BIT_ZERO as i32) as i16);
     }
     let sum = sums[0].wrapping_add(sums[1]);
-    Group { quads: cast(bytes), scale, total: -scale * sum as f32, negated_sums: [sums[0], sums[1], sum] }
+    Group {
+        quads: cast(bytes),
+        scale,
+        total: -scale * sum as f32,
+        negated_sums: [sums[0], sums[1], sum],
+        six_bit_starts,
+    }
 }

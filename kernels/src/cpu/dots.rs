@@ -1,7 +1,9 @@
 //! The arithmetic on one group of quantised weights. Every tile goes through here, so a token's sums are the
 //! same in all of them.
 
-use super::activations::Group;
+use bytemuck::cast;
+
+use super::activations::{Group, SIX_BIT_ZERO};
 use super::panels::Fields;
 use super::quant::Quant;
 use super::simd::{Simd, each};
@@ -58,7 +60,14 @@ fn part_dots<S: Simd, B: Quant, const P: usize, const T: usize, const PART: usiz
     let nothing = s.splat_bits(0);
     let zero = if B::BITS == 8 { S::SIGNED_BIAS } else { B::ZERO };
     let mut totals = [[nothing; P]; T];
-    if zero != 0 {
+    let mut starts = [[nothing; P]; T];
+    // Less their zero point, a part's six-bit products fit 16 bits, however the sums wrap on the way.
+    let starts_centred = const { S::SHORT_SUMS && B::ZERO == SIX_BIT_ZERO && B::PARTS == 2 };
+    if starts_centred {
+        each!(t in T, up to 8, {
+            starts[t] = [s.splat_bits(cast(x[t].six_bit_starts[PART])); P];
+        });
+    } else if zero != 0 {
         each!(t in T, up to 8, {
             let negated_sum = x[t].negated_sums[if B::PARTS == 1 { 2 } else { PART }];
             totals[t] = [s.shl(s.splat_bits(negated_sum as u32), zero.trailing_zeros()); P];
@@ -87,8 +96,8 @@ fn part_dots<S: Simd, B: Quant, const P: usize, const T: usize, const PART: usiz
         return totals;
     }
     // A 16-bit sum holds this many quads of the largest codes.
-    let run = if S::SHORT_SUMS { (128 >> B::BITS.min(7)).min(quads) } else { quads };
-    let mut sums = if S::SHORT_SUMS { [[nothing; P]; T] } else { totals };
+    let run = if S::SHORT_SUMS && !starts_centred { (128 >> B::BITS.min(7)).min(quads) } else { quads };
+    let mut sums = if S::SHORT_SUMS { starts } else { totals };
     each!(step in 8 / B::PARTS, up to 8, {
         let quad = PART * quads + step;
         let mut codes = [nothing; P];

@@ -137,7 +137,7 @@ impl Bench {
         let history = PreparedStep::new(&self.backend, &history)?;
         let rows = random_tensor(&self.backend, &[DEPTH, shape.heads, shape.width], rng)?;
         let bytes = pages.len() * shape.page_bytes(&self.backend);
-        let copies = if tokens == 1 { COLD_BYTES / bytes / 2 * 2 } else { 2 };
+        let copies = if tokens < 16 { COLD_BYTES / bytes / 2 * 2 } else { 2 };
         let mut stores = Vec::new();
         for _ in 0..copies {
             let mut store = KvRows::new(&self.backend, shape, pages.len())?;
@@ -174,7 +174,7 @@ pub fn run(options: &BackendOptions, words: String) -> Result<()> {
     );
     println!("| {:36} |  GMAC/s | share |  GB/s | share |\n|---|--:|--:|--:|--:|", "kernel");
     let bench = Bench { backend, words };
-    for tokens in [1, 512] {
+    for tokens in [1, 4, 512] {
         for format in Format::ALL {
             bench.linear(format, tokens)?;
         }

@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::lanes::{LANES, Simd, per_register};
+use super::lanes::{LANES, Simd, align_stack, per_register};
 use super::loops::each;
 
 type Floats = [__m256; 2];
@@ -36,11 +36,13 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         #[target_feature(enable = "avx2,fma,f16c")]
         #[inline(never)]
         fn plain<R>(body: impl FnOnce() -> R) -> R {
+            align_stack();
             body()
         }
         #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
         #[inline(never)]
         fn with_vnni<R>(body: impl FnOnce() -> R) -> R {
+            align_stack();
             body()
         }
         // SAFETY: `self` proves that the CPU has these features, and AVX-VNNI if `VNNI`.

@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::lanes::{LANES, Simd, per_register};
+use super::lanes::{LANES, Simd, align_stack, per_register};
 
 type Floats = [__m512; 1];
 type Ints = [__m512i; 1];
@@ -36,11 +36,13 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
         #[inline(never)]
         fn plain<R>(body: impl FnOnce() -> R) -> R {
+            align_stack();
             body()
         }
         #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
         #[inline(never)]
         fn with_vnni<R>(body: impl FnOnce() -> R) -> R {
+            align_stack();
             body()
         }
         // SAFETY: `self` proves that the CPU has these features, and VNNI if `VNNI`.

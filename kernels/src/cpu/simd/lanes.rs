@@ -10,6 +10,14 @@ pub const CACHE_LINE: usize = 64;
 #[repr(C, align(64))]
 pub struct Vector(pub [u32; LANES]);
 
+/// Puts the caller's frame on a cache line. LLVM otherwise spills registers across two lines, which stalls them.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub fn align_stack() {
+    let line = std::mem::MaybeUninit::<Vector>::uninit();
+    std::hint::black_box(&line);
+}
+
 pub trait Simd: Copy + Send + Sync {
     type Floats: Pod;
     type Ints: Pod;
