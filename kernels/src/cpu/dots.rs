@@ -1,7 +1,7 @@
 //! The arithmetic on one group of quantised weights. Every tile goes through here, so a token's sums are the
 //! same in all of them.
 
-use bytemuck::cast;
+use bytemuck::{Zeroable, cast};
 
 use super::activations::{Group, SIX_BIT_ZERO};
 use super::panels::Fields;
@@ -57,39 +57,27 @@ fn part_dots<S: Simd, B: Quant, const P: usize, const T: usize, const PART: usiz
 ) -> [[S::Ints; P]; T] {
     let s = fields[0].0;
     let quads = 8 / B::PARTS;
-    let nothing = s.splat_bits(0);
-    let zero = if B::BITS == 8 { S::SIGNED_BIAS } else { B::ZERO };
-    let mut totals = [[nothing; P]; T];
-    let mut starts = [[nothing; P]; T];
+    let zero_point = if B::BITS == 8 { S::SIGNED_BIAS } else { B::ZERO };
+    let mut totals: [[S::Ints; P]; T] = Zeroable::zeroed();
+    let mut starts: [[S::Ints; P]; T] = Zeroable::zeroed();
     // Less their zero point, a part's six-bit products fit 16 bits, however the sums wrap on the way.
     let starts_centred = const { S::SHORT_SUMS && B::ZERO == SIX_BIT_ZERO && B::PARTS == 2 };
     if starts_centred {
         each!(t in T, up to 8, {
-            starts[t] = [s.splat_bits(cast(x[t].six_bit_starts[PART])); P];
+            fill(&mut starts[t], s.splat_bits(cast(x[t].six_bit_starts[PART])));
         });
-    } else if zero != 0 {
+    } else if zero_point != 0 {
         each!(t in T, up to 8, {
             let negated_sum = x[t].negated_sums[if B::PARTS == 1 { 2 } else { PART }];
-            totals[t] = [s.shl(s.splat_bits(negated_sum as u32), zero.trailing_zeros()); P];
+            fill(&mut totals[t], s.shl(s.splat_bits(negated_sum as u32), zero_point.trailing_zeros()));
         });
     }
     if const { S::MATRIX_UNIT && T.is_multiple_of(2) } {
         each!(p in P, up to 2, {
             for pair in 0..T / 2 {
-                let first = x[2 * pair];
-                let second = x[2 * pair + 1];
-                let mut sums = [nothing; 2];
-                for step in 0..quads / 2 {
-                    let quad = PART * quads + 2 * step;
-                    let codes = [B::codes(fields[p], group, quad), B::codes(fields[p], group, quad + 1)];
-                    let x = [
-                        [first.quads[quad], first.quads[quad + 1]],
-                        [second.quads[quad], second.quads[quad + 1]],
-                    ];
-                    sums = s.dot_two_by_two(sums, codes, x);
-                }
-                for (t, sums) in (2 * pair..).zip(s.untangle(sums)) {
-                    totals[t][p] = s.add_ints(totals[t][p], sums);
+                let dots = pair_dots::<S, B, PART>(fields[p], group, [x[2 * pair], x[2 * pair + 1]]);
+                for (t, dots) in (2 * pair..).zip(dots) {
+                    totals[t][p] = s.add_ints(totals[t][p], dots);
                 }
             }
         });
@@ -98,25 +86,65 @@ fn part_dots<S: Simd, B: Quant, const P: usize, const T: usize, const PART: usiz
     // A 16-bit sum holds this many quads of the largest codes.
     let run = if S::SHORT_SUMS && !starts_centred { (128 >> B::BITS.min(7)).min(quads) } else { quads };
     let mut sums = if S::SHORT_SUMS { starts } else { totals };
-    each!(step in 8 / B::PARTS, up to 8, {
-        let quad = PART * quads + step;
-        let mut codes = [nothing; P];
-        each!(p in P, up to 2, {
-            codes[p] = B::codes(fields[p], group, quad);
-        });
-        each!(t in T, up to 8, {
-            each!(p in P, up to 2, {
-                sums[t][p] = if const { B::BITS == 8 } {
-                    s.dot_signed(sums[t][p], codes[p], x[t].quads[quad])
-                } else {
-                    s.dot(sums[t][p], codes[p], x[t].quads[quad])
-                };
-                if S::SHORT_SUMS && (step + 1).is_multiple_of(run) {
-                    totals[t][p] = s.settle(totals[t][p], sums[t][p]);
-                    sums[t][p] = nothing;
-                }
-            });
-        });
+    each!(index in 8 / B::PARTS, up to 8, {
+        let ends_run = (index + 1).is_multiple_of(run);
+        add_quad::<S, B, P, T>(&fields, group, PART * quads + index, &x, &mut sums, &mut totals, ends_run);
     });
     if S::SHORT_SUMS { totals } else { sums }
+}
+
+/// Adds one quad's products to `sums`. If those are 16 bits wide, the end of a run moves them to `totals`.
+#[inline(always)]
+fn add_quad<S: Simd, B: Quant, const P: usize, const T: usize>(
+    fields: &[Fields<S>; P],
+    group: usize,
+    quad: usize,
+    x: &[&Group; T],
+    sums: &mut [[S::Ints; P]; T],
+    totals: &mut [[S::Ints; P]; T],
+    ends_run: bool,
+) {
+    let s = fields[0].0;
+    let mut codes: [S::Ints; P] = Zeroable::zeroed();
+    each!(p in P, up to 2, {
+        codes[p] = B::codes(fields[p], group, quad);
+    });
+    each!(t in T, up to 8, {
+        each!(p in P, up to 2, {
+            sums[t][p] = if const { B::BITS == 8 } {
+                s.dot_signed(sums[t][p], codes[p], x[t].quads[quad])
+            } else {
+                s.dot(sums[t][p], codes[p], x[t].quads[quad])
+            };
+            if S::SHORT_SUMS && ends_run {
+                totals[t][p] = s.settle(totals[t][p], sums[t][p]);
+                sums[t][p] = Zeroable::zeroed();
+            }
+        });
+    });
+}
+
+/// The sums of `code * activation code` over a part, for two tokens at once on a matrix unit.
+#[inline(always)]
+fn pair_dots<S: Simd, B: Quant, const PART: usize>(
+    fields: Fields<S>,
+    group: usize,
+    [first, second]: [&Group; 2],
+) -> [S::Ints; 2] {
+    let s = fields.0;
+    let mut sums = Zeroable::zeroed();
+    each!(index in 4 / B::PARTS, up to 8, {
+        let quad = PART * 8 / B::PARTS + 2 * index;
+        let codes = [B::codes(fields, group, quad), B::codes(fields, group, quad + 1)];
+        let x = [[first.quads[quad], first.quads[quad + 1]], [second.quads[quad], second.quads[quad + 1]]];
+        sums = s.dot_two_by_two(sums, codes, x);
+    });
+    s.untangle(sums)
+}
+
+#[inline(always)]
+fn fill<V: Copy, const P: usize>(panels: &mut [V; P], value: V) {
+    each!(p in P, up to 2, {
+        panels[p] = value;
+    });
 }

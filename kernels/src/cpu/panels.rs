@@ -212,6 +212,6 @@ impl<S: Simd> Fields<'_, S> {
     /// `(byte >> shift) & mask` for each of the four bytes of the word at `offset`.
     #[inline(always)]
     pub fn bytes(self, offset: usize, shift: usize, mask: u8) -> S::Ints {
-        self.0.bits(self.word(offset), shift as u32, u32::from_ne_bytes([mask; 4]))
+        self.0.bits(self.word(offset), shift as u32, u32::from(mask) * 0x0101_0101)
     }
 }

@@ -93,15 +93,11 @@ fn tile<S: Simd, B: Quant, const T: usize>(
             for t in 0..T {
                 inputs[t] = &rows[t][index * B::GROUPS..][..B::GROUPS];
             }
+            let first_groups = [&inputs[0][0]; T];
             // Unrolled, every shift and offset in a block is a constant. With more tokens, that matters less.
             unrolled!(group in B::GROUPS, if S::UNROLLS && (T == 1 || T <= 4 && S::ROOMY), {
-                let lines = block_bytes.div_ceil(CACHE_LINE);
-                let per_group = lines.div_ceil(B::GROUPS);
-                for line in 0..per_group {
-                    let first = group * lines / B::GROUPS;
-                    s.prefetch(block.as_ptr().wrapping_add(PREFETCH + (first + line) * CACHE_LINE));
-                }
-                let mut x = [&inputs[0][group]; T];
+                prefetch_group::<S, B>(s, block, group);
+                let mut x = first_groups;
                 each!(t in T, up to 8, {
                     x[t] = &inputs[t][group];
                 });
@@ -114,4 +110,13 @@ fn tile<S: Simd, B: Quant, const T: usize>(
             }
         }
     }
+}
+
+/// Prefetches one group's share of the weights that lie [`PREFETCH`] bytes after `block`.
+#[inline(always)]
+fn prefetch_group<S: Simd, B: Quant>(s: S, block: &[u8], group: usize) {
+    let first = group * (LANES * B::BYTES).div_ceil(CACHE_LINE) / B::GROUPS;
+    each!(line in (LANES * B::BYTES).div_ceil(CACHE_LINE * B::GROUPS), up to 16, {
+        s.prefetch(block.as_ptr().wrapping_add(PREFETCH + (first + line) * CACHE_LINE));
+    });
 }

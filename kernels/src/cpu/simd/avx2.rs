@@ -51,6 +51,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 
     per_register! {
         #[target_feature(enable = "avx2,fma,f16c")] 2;
+        splat(; value: f32) -> Floats = _mm256_set1_ps(value);
+        splat_bits(; bits: u32) -> Ints = _mm256_set1_epi32(bits as i32);
         add(a: Floats, b: Floats) -> Floats = _mm256_add_ps(a, b);
         sub(a: Floats, b: Floats) -> Floats = _mm256_sub_ps(a, b);
         mul(a: Floats, b: Floats) -> Floats = _mm256_mul_ps(a, b);
@@ -64,22 +66,22 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         mul_ints(a: Ints, b: Ints) -> Ints = _mm256_mullo_epi32(a, b);
         and(a: Ints, b: Ints) -> Ints = _mm256_and_si256(a, b);
         or(a: Ints, b: Ints) -> Ints = _mm256_or_si256(a, b);
-        shl(a: Ints; bits) -> Ints = _mm256_sllv_epi32(a, cast([bits; 8]));
-        shr(a: Ints; bits) -> Ints = _mm256_srlv_epi32(a, cast([bits; 8]));
+        shl(a: Ints; bits: u32) -> Ints = _mm256_sllv_epi32(a, cast([bits; 8]));
+        shr(a: Ints; bits: u32) -> Ints = _mm256_srlv_epi32(a, cast([bits; 8]));
         settle(totals: Ints, sums: Ints) -> Ints =
             pinned(_mm256_add_epi32(totals, _mm256_madd_epi16(sums, _mm256_set1_epi16(1))));
     }
 
     #[inline(always)]
     fn dot(self, mut sums: Ints, codes: Ints, x: u32) -> Ints {
-        let x = cast([x; 8]);
+        let x = self.splat_bits(x);
         each!(half in 2, {
             // SAFETY: `self` proves that the CPU has AVX2, and AVX-VNNI if `VNNI`.
             sums[half] = unsafe {
                 if VNNI {
-                    pinned(_mm256_dpbusd_avx_epi32(sums[half], codes[half], x))
+                    pinned(_mm256_dpbusd_avx_epi32(sums[half], codes[half], x[half]))
                 } else {
-                    pinned(_mm256_add_epi16(sums[half], _mm256_maddubs_epi16(codes[half], x)))
+                    pinned(_mm256_add_epi16(sums[half], _mm256_maddubs_epi16(codes[half], x[half])))
                 }
             };
         });
@@ -95,7 +97,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
                 if VNNI {
                     codes[half] = _mm256_xor_si256(codes[half], _mm256_set1_epi8(i8::MIN));
                 } else {
-                    let x = _mm256_sign_epi8(cast([x; 8]), codes[half]);
+                    let x = _mm256_sign_epi8(self.splat_bits(x)[half], codes[half]);
                     sums[half] =
                         _mm256_add_epi16(sums[half], _mm256_maddubs_epi16(_mm256_abs_epi8(codes[half]), x));
                 }
@@ -135,7 +137,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 
     #[inline(always)]
     fn look_up(self, table: [i8; 16], [low, high]: Self::Ints) -> Self::Ints {
-        let table = cast([table; 2]);
+        let table = cast([table, table]);
         // SAFETY: `self` proves that the CPU has AVX2.
         unsafe { [_mm256_shuffle_epi8(table, low), _mm256_shuffle_epi8(table, high)] }
     }
@@ -152,7 +154,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     #[inline(always)]
     fn splat_four(self, words: [u32; 4]) -> Self::Ints {
         // SAFETY: `self` proves that the CPU has AVX2.
-        unsafe { [_mm256_broadcastsi128_si256(cast(words)); 2] }
+        let words = unsafe { _mm256_broadcastsi128_si256(cast(words)) };
+        [words, words]
     }
 
     #[inline(always)]

@@ -51,6 +51,8 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
 
     per_register! {
         #[target_feature(enable = "avx512f,avx512bw,avx512vl")] 1;
+        splat(; value: f32) -> Floats = _mm512_set1_ps(value);
+        splat_bits(; bits: u32) -> Ints = _mm512_set1_epi32(bits as i32);
         add(a: Floats, b: Floats) -> Floats = _mm512_add_ps(a, b);
         sub(a: Floats, b: Floats) -> Floats = _mm512_sub_ps(a, b);
         mul(a: Floats, b: Floats) -> Floats = _mm512_mul_ps(a, b);
@@ -64,13 +66,13 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         mul_ints(a: Ints, b: Ints) -> Ints = _mm512_mullo_epi32(a, b);
         and(a: Ints, b: Ints) -> Ints = _mm512_and_si512(a, b);
         or(a: Ints, b: Ints) -> Ints = _mm512_or_si512(a, b);
-        shl(a: Ints; bits) -> Ints = _mm512_sllv_epi32(a, cast([bits; LANES]));
-        shr(a: Ints; bits) -> Ints = _mm512_srlv_epi32(a, cast([bits; LANES]));
+        shl(a: Ints; bits: u32) -> Ints = _mm512_sllv_epi32(a, cast([bits; LANES]));
+        shr(a: Ints; bits: u32) -> Ints = _mm512_srlv_epi32(a, cast([bits; LANES]));
     }
 
     #[inline(always)]
     fn dot(self, [sums]: Ints, [codes]: Ints, x: u32) -> Ints {
-        let x = cast([x; LANES]);
+        let [x] = self.splat_bits(x);
         // SAFETY: `self` proves that the CPU has AVX-512BW, and VNNI if `VNNI`.
         unsafe {
             if VNNI {
@@ -89,7 +91,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             if VNNI {
                 return self.dot(sums, [_mm512_xor_si512(codes, _mm512_set1_epi8(i8::MIN))], x);
             }
-            let x = cast([x; LANES]);
+            let [x] = self.splat_bits(x);
             let x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(codes), _mm512_setzero_si512(), x);
             [_mm512_add_epi16(sums[0], _mm512_maddubs_epi16(_mm512_abs_epi8(codes), x))]
         }
@@ -128,7 +130,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     #[inline(always)]
     fn look_up(self, table: [i8; 16], [bytes]: Self::Ints) -> Self::Ints {
         // SAFETY: `self` proves that the CPU has AVX-512BW.
-        unsafe { [_mm512_shuffle_epi8(cast([table; 4]), bytes)] }
+        unsafe { [_mm512_shuffle_epi8(cast([table, table, table, table]), bytes)] }
     }
 
     /// A permute searches 64 entries, and the higher bits choose among the results. That beats a gather.

@@ -38,6 +38,9 @@ pub trait Simd: Copy + Send + Sync {
     /// Runs `body`, compiled for this instruction set provided that it is inlined.
     fn scoped<R>(self, body: impl FnOnce() -> R) -> R;
 
+    fn splat(self, value: f32) -> Self::Floats;
+    fn splat_bits(self, bits: u32) -> Self::Ints;
+
     fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
@@ -146,16 +149,6 @@ pub trait Simd: Copy + Send + Sync {
     }
 
     #[inline(always)]
-    fn splat(self, value: f32) -> Self::Floats {
-        cast([value; LANES])
-    }
-
-    #[inline(always)]
-    fn splat_bits(self, bits: u32) -> Self::Ints {
-        cast([bits; LANES])
-    }
-
-    #[inline(always)]
     fn splat_four(self, words: [u32; 4]) -> Self::Ints {
         cast([words; 4])
     }
@@ -184,29 +177,30 @@ pub trait Simd: Copy + Send + Sync {
 /// Defines methods that apply an expression to each of a vector's registers. The calling module names its
 /// vectors `Floats` and `Ints`, and gives the features that a value of its type proves.
 ///
-/// Each expression is also compiled as safe code that has just those features. So one that touches memory
-/// through a pointer, or needs another feature, does not build.
+/// Each expression is compiled as safe code that has just those features. So one that touches memory through a
+/// pointer, or needs another feature, does not build.
 macro_rules! per_register {
     (#[$features:meta] $count:tt;
-     $($name:ident($($arg:ident: $type:ident),* $(; $bits:ident)?) -> $out:ident = $body:expr;)*) => {$(
+     $($name:ident($($arg:ident: $type:ident),* $(; $scalar:ident: $scalar_type:ty)?) -> $out:ident = $body:expr;)*
+    ) => {$(
         #[inline(always)]
-        fn $name(self, $($arg: $type),* $(, $bits: u32)?) -> $out {
+        fn $name(self, $($arg: $type,)* $($scalar: $scalar_type)?) -> $out {
+            // Not `inline(always)`: the optimiser then simplifies this once, and not at each of its uses.
+            #[inline]
             #[$features]
             #[forbid(unsafe_code)]
-            fn _needs_only_these_features(out: &mut $out, $($arg: $type),* $(, $bits: u32)?) {
-                $(let $arg = $arg[0];)*
-                out[0] = $body;
+            fn apply($($arg: $type,)* $($scalar: $scalar_type)?) -> $out {
+                let mut out: $out = bytemuck::Zeroable::zeroed();
+                $crate::cpu::simd::each!(register in $count, {
+                    $(let $arg = $arg[register];)*
+                    out[register] = $body;
+                });
+                out
             }
 
-            let mut out: $out = bytemuck::Zeroable::zeroed();
-            $crate::cpu::simd::each!(register in $count, {
-                $(let $arg = $arg[register];)*
-                #[allow(unused_unsafe, reason = "the scalar expressions need no feature")]
-                // SAFETY: the function above shows that the expression is safe given the features, and
-                // `self` proves that the CPU has them.
-                unsafe { out[register] = $body };
-            });
-            out
+            #[allow(unused_unsafe, reason = "the scalar expressions need no feature")]
+            // SAFETY: `self` proves that the CPU has the features.
+            unsafe { apply($($arg,)* $($scalar)?) }
         }
     )*};
 }

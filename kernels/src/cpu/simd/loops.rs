@@ -2,7 +2,8 @@
 
 /// A loop over a tile's registers, tokens or panels.
 ///
-/// The optimiser would unroll it too, but its time grows with the square of the loops in a function.
+/// The optimiser would unroll it too, but its time grows with the square of the loops in a function. `[value; N]`
+/// is such a loop, so code that is inlined many times starts its arrays as `Zeroable::zeroed()`.
 macro_rules! each {
     ($index:ident in LANES, $body:block) => { for $index in 0..LANES $body };
     ($index:ident in 1, $body:block) => { $crate::cpu::simd::each!(@rounds $index, 1, $body, 0) };
@@ -14,13 +15,18 @@ macro_rules! each {
     ($index:ident in $count:expr, up to 8, $body:block) => {
         $crate::cpu::simd::each!(@rounds $index, $count, $body, 0 1 2 3 4 5 6 7)
     };
+    ($index:ident in $count:expr, up to 16, $body:block) => {
+        $crate::cpu::simd::each!(@rounds $index, $count, $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
+    };
     (@rounds $index:ident, $count:expr, $body:block, $($round:literal)*) => {{
         const { assert!($count <= [$($round),*].len()) };
-        $(if const { $round < $count } {
-            // A round that never runs must still index within bounds, or it does not compile.
-            let $index: usize = const { if $round < $count { $round } else { 0 } };
-            $body
-        })*
+        #[allow(unconditional_panic, clippy::out_of_bounds_indexing, reason = "rounds past the count never run")]
+        {
+            $(if const { $round < $count } {
+                let $index: usize = $round;
+                $body
+            })*
+        }
     }};
 }
 
@@ -28,11 +34,11 @@ macro_rules! each {
 macro_rules! unrolled {
     ($index:ident in $count:expr, if $condition:expr, $body:block) => {
         if const { $condition && $count > 1 } {
-            $crate::cpu::simd::each!(@rounds $index, $count, {
+            $crate::cpu::simd::each!($index in $count, up to 16, {
                 $body
                 // Or the optimiser gathers the rounds' loads and prefetches, and runs out of registers.
                 std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
-            }, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
+            });
         } else {
             for $index in 0..$count $body
         }

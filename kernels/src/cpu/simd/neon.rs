@@ -45,6 +45,8 @@ impl<const I8MM: bool> Simd for Neon<I8MM> {
 
     per_register! {
         #[target_feature(enable = "neon,dotprod")] 4;
+        splat(; value: f32) -> Floats = vdupq_n_f32(value);
+        splat_bits(; bits: u32) -> Ints = vdupq_n_u32(bits);
         add(a: Floats, b: Floats) -> Floats = vaddq_f32(a, b);
         sub(a: Floats, b: Floats) -> Floats = vsubq_f32(a, b);
         mul(a: Floats, b: Floats) -> Floats = vmulq_f32(a, b);
@@ -58,9 +60,9 @@ impl<const I8MM: bool> Simd for Neon<I8MM> {
         mul_ints(a: Ints, b: Ints) -> Ints = vmulq_u32(a, b);
         and(a: Ints, b: Ints) -> Ints = vandq_u32(a, b);
         or(a: Ints, b: Ints) -> Ints = vorrq_u32(a, b);
-        shl(a: Ints; bits) -> Ints = vshlq_u32(a, vdupq_n_s32(bits as i32));
-        shr(a: Ints; bits) -> Ints = vshlq_u32(a, vdupq_n_s32(-(bits as i32)));
-        dot(sums: Ints, codes: Ints; x) -> Ints = sdot(sums, codes, vdupq_n_u32(x));
+        shl(a: Ints; bits: u32) -> Ints = vshlq_u32(a, vdupq_n_s32(bits as i32));
+        shr(a: Ints; bits: u32) -> Ints = vshlq_u32(a, vdupq_n_s32(-(bits as i32)));
+        dot(sums: Ints, codes: Ints; x: u32) -> Ints = sdot(sums, codes, vdupq_n_u32(x));
     }
 
     #[inline(always)]

@@ -22,7 +22,9 @@ impl Simd for Scalar {
     }
 
     per_register! {
-        #[inline] LANES;
+        #[cfg(true)] LANES;
+        splat(; value: f32) -> Floats = value;
+        splat_bits(; bits: u32) -> Ints = bits;
         add(a: Floats, b: Floats) -> Floats = a + b;
         sub(a: Floats, b: Floats) -> Floats = a - b;
         mul(a: Floats, b: Floats) -> Floats = a * b;
@@ -36,8 +38,8 @@ impl Simd for Scalar {
         mul_ints(a: Ints, b: Ints) -> Ints = a.wrapping_mul(b);
         and(a: Ints, b: Ints) -> Ints = a & b;
         or(a: Ints, b: Ints) -> Ints = a | b;
-        shl(a: Ints; bits) -> Ints = a << bits;
-        shr(a: Ints; bits) -> Ints = a >> bits;
+        shl(a: Ints; bits: u32) -> Ints = a << bits;
+        shr(a: Ints; bits: u32) -> Ints = a >> bits;
     }
 
     fn widen_f16(self, halves: [u16; LANES]) -> Self::Floats {
