@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-SCRIPT = Path(__file__).parents[2] / "scripts/check_imports.py"
+SCRIPT = Path(__file__).parents[2] / "scripts/checks/check_imports.py"
 CRATE = {
     "lib.rs": "mod high;\nmod low;\npub use high::High;\npub use low::{Low, Other as Renamed};",
     "high/mod.rs": "mod inner;\npub struct High(crate::Low, inner::Inner);",

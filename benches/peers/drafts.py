@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 # Ordinary code, which was not written for this race.
-FILE = "".join((Path(__file__).parent.parent / "scripts/check_imports.py").read_text().splitlines(True)[:100])
+FILE = "".join((Path(__file__).parents[2] / "scripts/checks/check_imports.py").read_text().splitlines(True)[:100])
 PROBLEM = (
     "A train leaves at 9:10 and travels 84 km at 56 km/h. It waits 25 minutes, and then travels 130 km more "
     "at 78 km/h. A car leaves from the same place at 9:55, by a road of 240 km. How fast must it go to arrive "

@@ -1,6 +1,6 @@
 """Measures what strict tools cost in decode speed, on a running `ruminate serve` with a model that calls tools.
 
-    python3 benches/strict.py http://127.0.0.1:8080 [ROUNDS]
+    python3 benches/peers/strict.py http://127.0.0.1:8080 [ROUNDS]
 
 Each round has one greedy call written twice, with the grammar and without, in alternating order.
 """

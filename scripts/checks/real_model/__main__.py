@@ -20,7 +20,7 @@ from . import conversations, defaults, logprobs, race
 from .servers import Setup
 
 PARTS = {"logprobs": logprobs.check, "conversations": conversations.check, "defaults": defaults.check, "race": race.run}
-RELEASE_BINARY = Path(__file__).parents[2] / "target/release/ruminate"
+RELEASE_BINARY = Path(__file__).parents[3] / "target/release/ruminate"
 
 
 def main() -> None:

@@ -37,7 +37,7 @@ def race(setup: Setup) -> str:
     peer = [setup.llama_server, "--model", setup.model, "--ctx-size", CONTEXT, "-ngl", "999", "-fa", "on", "-np", "1"]
     flags = ("--model", setup.model, "--ctx", CONTEXT, "--cache-tokens", CONTEXT, "--draft", "off")
     with setup.serve(*flags) as ours, running(peer) as theirs:
-        command = [sys.executable, str(ROOT / "benches/race.py"), ours.url, theirs.url, "--depths", DEPTHS]
+        command = [sys.executable, str(ROOT / "benches/peers/race.py"), ours.url, theirs.url, "--depths", DEPTHS]
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from real_model.servers import Server, running
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 CHECKPOINTS = ROOT / "tests/checkpoints"
 
 
