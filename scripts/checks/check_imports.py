@@ -23,7 +23,7 @@ COMMENT_OR_LITERAL = re.compile(
 )
 TEST_ONLY = re.compile(r"#\[cfg\((?:all\()?test\b[^\]]*\]")
 CHILD = re.compile(r"\bmod (\w+);")
-DEFINITION = re.compile(r"^(?:pub\S* )?(?:struct|enum|trait|type|fn|const|static) (\w+)", re.MULTILINE)
+DEFINITION = re.compile(r"^(?:pub\S* )?(?:struct|enum|trait|type|fn|const|static|macro_rules!) (\w+)", re.MULTILINE)
 USE = re.compile(r"(\bpub(?:\([^)]*\))? )?\buse ([^;<]+);")
 PATH = re.compile(r"(?<![\w:])\w+(?:::\w+)+")
 

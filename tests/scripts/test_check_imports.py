@@ -27,6 +27,8 @@ CRATE = {
         ("low.rs", '// crate::High\nconst TEXT: &str = "crate::High";', False),
         ("low.rs", "#[cfg(test)]\nmod tests { use crate::High; }", False),
         ("low.rs", "#[cfg(test)]\nmod tests { }\nuse crate::High;", True),
+        ("low.rs", "macro_rules! a { () => {} }\nmacro_rules! b { () => { use $crate::low::a; } }", False),
+        ("low.rs", "macro_rules! a { () => { use $crate::high::High; } }", True),
     ],
 )
 def test_only_a_circle_fails(tmp_path, file, addition, is_circle):
