@@ -8,10 +8,10 @@ use std::io::Write;
 use ruminate_kernels::{Backend, BackendOptions, PAGE_TOKENS, Step};
 use ruminate_models::{Checkpoint, LoadOptions, Model, write_random_flash};
 
-/// The dense one and two of experts, so that one whole layer of experts lies between two attentions.
+/// One dense layer and two of experts, so that one whole layer of experts lies between two attentions.
 const LAYERS: u32 = 3;
-const DEEP: usize = 32_768;
-const CHUNK: usize = 9;
+const LONG_CONTEXT: usize = 32_768;
+const PREFILL_TOKENS: usize = 9;
 
 fn main() -> Result<(), Box<dyn Error>> {
     let mut options = BackendOptions::default();
@@ -23,7 +23,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let model = Model::load(&Checkpoint::open(&file.to_string_lossy())?, &backend, LoadOptions::default())?;
 
     // Zeros stand in for a history, which would take days to compute here.
-    let pages: Vec<u32> = (0..=(DEEP / PAGE_TOKENS) as u32).collect();
+    let pages: Vec<u32> = (0..=(LONG_CONTEXT / PAGE_TOKENS) as u32).collect();
     let mut cache = model.new_cache(pages.len(), 0)?;
     for &page in &pages {
         cache.import(page, PAGE_TOKENS, &vec![0; model.page_bytes()])?;
@@ -41,7 +41,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     };
     run("warm-up", 1, 0)?;
     run("decode", 1, 1)?;
-    run("decode", 1, DEEP)?;
-    run("prefill", CHUNK, 1024)?;
+    run("decode", 1, LONG_CONTEXT)?;
+    run("prefill", PREFILL_TOKENS, 1024)?;
     Ok(writeln!(report, r#"{{"event":"step","name":"end","depth":0}}"#)?)
 }

@@ -32,12 +32,12 @@ struct Round {
     stock: Speeds,
 }
 
-enum Stock {
+enum StockModel {
     Qwen3(quantized_qwen3::ModelWeights),
     Llama(quantized_llama::ModelWeights),
 }
 
-impl Stock {
+impl StockModel {
     fn load(content: Content, file: &mut File) -> Result<Self> {
         let name = content.metadata.get("general.architecture").context("the file names no architecture")?;
         Ok(match name.to_string()?.clone().as_str() {
@@ -75,7 +75,7 @@ impl Stock {
     }
 }
 
-/// Through the public API, so the scheduler, the sampler and the detokeniser are in the time.
+/// Times ruminate through the public API, so the scheduler, the sampler and the detokeniser count too.
 fn time_ours(runtime: &Runtime, tokens: &[u32]) -> Result<Speeds> {
     let complete = |prompt: &[u32], computed: usize, generated: usize| {
         let mut sampling = Sampling::default();
@@ -179,7 +179,7 @@ fn race(path: &str) -> Result<()> {
     let content = Content::read(&mut file)?;
     let embeddings = content.tensor_infos.get("token_embd.weight").context("the file has no embeddings")?;
     let vocab_size = embeddings.shape.dims2()?.0;
-    let mut stock = Stock::load(content, &mut file)?;
+    let mut stock = StockModel::load(content, &mut file)?;
 
     let threads = candle_core::utils::get_num_threads();
     let mut options = Options::default();
@@ -196,7 +196,7 @@ fn race(path: &str) -> Result<()> {
         let mut tokens = vec![round as u32];
         tokens.extend((0..PREFILL).map(|_| rng.u32(..vocab_size as u32)));
         let ours = time_ours(&runtime, &tokens)?;
-        // Inside candle's own thread pool, as its authors advise for speed.
+        // The stock model runs inside candle's own thread pool, as its authors advise for speed.
         let stock = Device::Cpu.with_context(|| stock.time(&tokens))?;
         // The first round warms both up: candle repacks its weights at their first use.
         if round > 0 {

@@ -5,7 +5,7 @@ Usage: make_bench_gguf.py LLAMA_CPP_DIR MODEL_DIR OUT.gguf [LAYERS [UP_TYPE DOWN
 LLAMA_CPP_DIR holds llama.cpp in source/ and its build in build/. MODEL_DIR holds the config.json and
 chat_template.jinja of GLM-4.7-Flash or of Qwen3.5-35B-A3B. LAYERS defaults to 8; the real models have 47 and 40.
 The two types, such as IQ2_XS and IQ3_XXS, replace those of the routed experts. --mtp adds the draft layer.
-It costs what the real model costs per layer, and says nothing sensible. The vocabulary is Qwen2's, a stand-in
+The file costs what the real model costs per layer, and says nothing sensible. The vocabulary is Qwen2's, a stand-in
 that is padded to the real size, with the model's markers at their real ids.
 """
 
@@ -22,7 +22,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Q
 
 POOL = 1 << 16
-QWEN2_WORDS = 151643
+QWEN2_TOKENS = 151643
 rng = np.random.default_rng(0)
 
 
@@ -32,7 +32,7 @@ class Tensor:
     shape: tuple[int, ...]
     kind: Q = Q.F32
     scale: float = 0.02
-    # Only an F32 tensor has one.
+    # Only an F32 tensor has a mean other than zero.
     mean: float = 0.0
 
 
@@ -62,12 +62,13 @@ def paired(tags: tuple[str, ...], start: int) -> dict[int, str]:
 class Family:
     name: str
     architecture: str
-    splitting: str
+    pre_tokenizer: str
     control: dict[int, str]
     markers: dict[int, str]
     roles: dict[str, int]
     settings: Callable[[dict], dict]
-    # From the config, the layer's index, whether it is the draft layer, and the routed experts' types.
+    # Gives a layer's tensors from the config, the layer's index, whether it is the draft layer, and the
+    # routed experts' types.
     block: Callable[[dict, int, bool, list[Q]], Iterator[Tensor]]
 
 
@@ -154,7 +155,7 @@ def qwen_linear_layer(c: dict, layer: int) -> Iterator[Tensor]:
     yield weight("ssm_out", (d, values), Q.Q4_K)
 
 
-def qwen_attending_layer(c: dict, layer: int) -> Iterator[Tensor]:
+def qwen_attention_layer(c: dict, layer: int) -> Iterator[Tensor]:
     d, head = c["hidden_size"], c["head_dim"]
     queries, keys = c["num_attention_heads"] * head, c["num_key_value_heads"] * head
     yield weight("attn_q", (2 * queries, d), Q.Q4_K)
@@ -171,7 +172,7 @@ def qwen_block(c: dict, layer: int, is_draft: bool, expert_types: list[Q]) -> It
     up, down = expert_types or (Q.Q4_K, down_type(layer))
     yield norm("attn_norm", d)
     yield norm("post_attention_norm", d)
-    yield from (qwen_attending_layer if attends else qwen_linear_layer)(c, layer)
+    yield from (qwen_attention_layer if attends else qwen_linear_layer)(c, layer)
     yield weight("ffn_gate_inp", (experts, d), Q.F32)
     yield weight("ffn_gate_inp_shexp", (d,), Q.F32)
     yield from mlp("_exps", (experts,), c["moe_intermediate_size"], d, up, down)
@@ -182,7 +183,7 @@ FAMILIES = {
     "glm4_moe_lite": Family(
         name="GLM-4.7-Flash",
         architecture="deepseek2",
-        splitting="glm4",
+        pre_tokenizer="glm4",
         control={
             154820: "<|endoftext|>",
             154822: "[gMASK]",
@@ -200,7 +201,7 @@ FAMILIES = {
     "qwen3_5_moe": Family(
         name="Qwen3.5-35B-A3B",
         architecture="qwen35moe",
-        splitting="qwen35",
+        pre_tokenizer="qwen35",
         control={248044: "<|endoftext|>", 248045: "<|im_start|>", 248046: "<|im_end|>"},
         markers=paired(("tool_call",), 248058) | paired(("tool_response", "think"), 248066),
         roles={"bos": 248044, "eos": 248046},
@@ -272,16 +273,16 @@ def write_settings(w: gguf.GGUFWriter, family: Family, c: dict, layers: int, has
 
 def write_vocabulary(w: gguf.GGUFWriter, family: Family, peer: Path, size: int) -> None:
     fields = gguf.GGUFReader(peer / "source/models/ggml-vocab-qwen2.gguf").fields
-    tokens = fields["tokenizer.ggml.tokens"].contents()[:QWEN2_WORDS]
+    tokens = fields["tokenizer.ggml.tokens"].contents()[:QWEN2_TOKENS]
     types = [gguf.TokenType.NORMAL] * len(tokens)
-    tokens += [f"[PAD{index}]" for index in range(QWEN2_WORDS, size)]
-    types += [gguf.TokenType.UNUSED] * (size - QWEN2_WORDS)
+    tokens += [f"[PAD{index}]" for index in range(QWEN2_TOKENS, size)]
+    types += [gguf.TokenType.UNUSED] * (size - QWEN2_TOKENS)
     for named, kind in ((family.control, gguf.TokenType.CONTROL), (family.markers, gguf.TokenType.USER_DEFINED)):
         for index, text in named.items():
             tokens[index] = text
             types[index] = kind
     w.add_tokenizer_model("gpt2")
-    w.add_tokenizer_pre(family.splitting)
+    w.add_tokenizer_pre(family.pre_tokenizer)
     w.add_token_list(tokens)
     w.add_token_types(types)
     w.add_token_merges(fields["tokenizer.ggml.merges"].contents())

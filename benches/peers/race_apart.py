@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from race import PREFILL, one_stream, seconds, tokens
+from race import PREFILL, one_stream, random_tokens, request_seconds
 
 PORT = 8199
 URL = f"http://127.0.0.1:{PORT}"
@@ -22,7 +22,7 @@ URL = f"http://127.0.0.1:{PORT}"
 def await_first_reply(server: subprocess.Popen[bytes]) -> None:
     while server.poll() is None:
         try:
-            seconds(URL, [256] * 8, 1)
+            request_seconds(URL, [256] * 8, 1)
             return
         except OSError:
             time.sleep(0.1)
@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
     for _ in range(args.launches):
-        work = [(tokens(PREFILL), tokens(1)[0]) for _ in range(args.rounds)]
+        work = [(random_tokens(PREFILL), random_tokens(1)[0]) for _ in range(args.rounds)]
         ours, peer = (launch(command, work) for command in args.commands)
         for name, figure in ours.items():
             print(f"{name:26} ours {figure:8.2f}  peer {peer[name]:8.2f}  ratio {figure / peer[name]:.2f}", flush=True)

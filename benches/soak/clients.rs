@@ -9,7 +9,7 @@ use crate::server::Server;
 const WORDS: [&str; 4] = ["tiger", "apple", "river", "stone"];
 
 /// Has the model pick a secret of its own. Returns the dialogue, and what recalling must give.
-pub fn pick(server: &Server, fields: Value) -> (Dialogue, String) {
+pub fn pick_secret(server: &Server, fields: Value) -> (Dialogue, String) {
     let mut dialogue = Dialogue::new(fields);
     // Over all secrets, transformers gives a digit at least 0.75 of the best token's probability, and a token
     // that is off the script at most 0.31.
@@ -29,11 +29,11 @@ pub fn converse(server: &Server, rng: &mut Rng) {
     let mut fields = json!({"clear_thinking": clears, "cache_salt": rng.u8(..40).to_string()});
     match rng.u8(..8) {
         0 | 1 => {
-            let (mut dialogue, secret) = pick(server, fields);
+            let (mut dialogue, secret) = pick_secret(server, fields);
             let expected = if clears { "I do not remember." } else { &secret };
             assert_eq!(message(&dialogue.say(server, RECALL))["content"], expected);
         }
-        2 => add(server, rng, fields),
+        2 => add_with_tool(server, rng, fields),
         3 => assert_eq!(server.post("/v1/messages", ask(&say, fields))["content"][1]["text"], said),
         4 => {
             fields["input"] = say.into();
@@ -46,7 +46,7 @@ pub fn converse(server: &Server, rng: &mut Rng) {
             let reply = server.post(CHAT, ask(&say, fields));
             assert_eq!(reply["choices"][1]["message"]["content"], json!(word).to_string());
         }
-        6 => outgrow(server, rng, 1),
+        6 => force_preemption(server, rng, 1),
         _ => {
             fields["ignore_eos"] = true.into();
             fields["max_tokens"] = 400.into();
@@ -58,7 +58,7 @@ pub fn converse(server: &Server, rng: &mut Rng) {
     }
 }
 
-fn add(server: &Server, rng: &mut Rng, mut fields: Value) {
+fn add_with_tool(server: &Server, rng: &mut Rng, mut fields: Value) {
     fields["tools"] = json!([tool("add")]);
     let mut dialogue = Dialogue::new(fields);
     let a = rng.u8(..10);
@@ -71,7 +71,7 @@ fn add(server: &Server, rng: &mut Rng, mut fields: Value) {
 }
 
 /// Replies that grow by several pages, so that some are pre-empted. Asked again, they must have the same bits.
-pub fn outgrow(server: &Server, rng: &mut Rng, replies: usize) {
+pub fn force_preemption(server: &Server, rng: &mut Rng, replies: usize) {
     let prompts: Vec<Vec<u32>> = (0..replies).map(|_| (0..60).map(|_| rng.u32(..600)).collect()).collect();
     let body =
         json!({"prompt": prompts, "max_tokens": 140, "temperature": 0, "ignore_eos": true, "logprobs": 0});
@@ -101,7 +101,7 @@ pub fn letters(server: &Server) -> Value {
 }
 
 /// A new text for the tokeniser's cache. Its tokens must spell it.
-pub fn fill_texts(server: &Server, rng: &mut Rng) {
+pub fn fill_tokenizer_cache(server: &Server, rng: &mut Rng) {
     let text: String = (0..20_000).map(|_| if rng.u8(..8) == 0 { ' ' } else { rng.alphanumeric() }).collect();
     let tokens = &server.post("/tokenize", json!({"prompt": text}))["tokens"];
     assert!(server.post("/detokenize", json!({"tokens": tokens}))["prompt"] == text);

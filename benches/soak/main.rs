@@ -25,11 +25,11 @@ use server::Server;
 const CLIENTS: usize = 24;
 /// The sizes that `docs/cache.md` gives.
 const LEDGER_BYTES: usize = 64 << 20;
-const TEXT_BYTES: usize = 32 << 20;
-/// How much resident memory may grow after that, as a share of what it was.
-const MOST_GROWTH: f64 = 0.05;
+const TOKENIZER_CACHE_BYTES: usize = 32 << 20;
+/// How much resident memory may grow once both are full, as a share of what it was.
+const MAX_GROWTH: f64 = 0.05;
 
-/// The cache is too small for its clients, and the disk and the store of responses for the run.
+/// Starts a server whose cache is too small for its clients, and whose disk tier and response store overflow.
 fn start(folder: &Path) -> Server {
     let folder = folder.to_str().unwrap();
     let sizes = ["--cache-tokens", "2048", "--cache-disk", "256MB", "--response-store", "256KB"];
@@ -57,9 +57,9 @@ fn round(server: &Server) {
         for _ in 0..2 {
             scope.spawn(|| repeat(32, &|rng| clients::fill_ledger(server, rng, letters)));
         }
-        // More than the cache holds.
-        scope.spawn(|| repeat(1, &|rng| clients::outgrow(server, rng, 16)));
-        scope.spawn(|| repeat(45, &|rng| clients::fill_texts(server, rng)));
+        // These replies need more than the cache holds.
+        scope.spawn(|| repeat(1, &|rng| clients::force_preemption(server, rng, 16)));
+        scope.spawn(|| repeat(45, &|rng| clients::fill_tokenizer_cache(server, rng)));
     });
 }
 
@@ -85,7 +85,7 @@ fn measured_round(server: &Server, started: Instant) -> f64 {
     resident
 }
 
-/// A single reading can catch the disk's backlog at its height.
+/// Memory is judged by a median, as one reading can catch the disk's backlog at its height.
 fn median(values: &[f64]) -> f64 {
     let mut sorted = values.to_vec();
     sorted.sort_by(f64::total_cmp);
@@ -94,7 +94,7 @@ fn median(values: &[f64]) -> f64 {
 
 fn stores_are_full(server: &Server) -> bool {
     let is_full = |name, size: usize| server.metric(name) > size - size / 100;
-    is_full("ledger_bytes", LEDGER_BYTES) && is_full("tokenized_bytes", TEXT_BYTES)
+    is_full("ledger_bytes", LEDGER_BYTES) && is_full("tokenized_bytes", TOKENIZER_CACHE_BYTES)
 }
 
 /// Ends the server with this signal and starts another, on which open conversations must go on from the disk.
@@ -103,7 +103,7 @@ fn restart(mut server: Server, folder: &Path, signal: &str) -> Server {
     assert_eq!(server.metric(r#"kv_pages{state="held"}"#), 0);
     assert_eq!(server.metric(r#"requests_total{outcome="failed"}"#), 0);
     let fields = || json!({"clear_thinking": false, "cache_salt": new_rng().u64(..).to_string()});
-    let open: Vec<_> = (0..8).map(|_| clients::pick(&server, fields())).collect();
+    let open: Vec<_> = (0..8).map(|_| clients::pick_secret(&server, fields())).collect();
     if signal == "-KILL" {
         std::thread::sleep(Duration::from_secs(2));
     }
@@ -152,5 +152,5 @@ fn main() {
     println!("resident memory: {when_full:.1} MB when full, {at_end:.1} MB at the end");
     restart(server, folder.path(), "-KILL");
     assert!(hang_ups > 0 && preemptions > 0 && restored > 0, "the load was too light");
-    assert!(at_end <= when_full * (1.0 + MOST_GROWTH), "resident memory is not flat");
+    assert!(at_end <= when_full * (1.0 + MAX_GROWTH), "resident memory is not flat");
 }

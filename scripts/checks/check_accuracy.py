@@ -3,8 +3,8 @@
 Usage: check_accuracy.py types BINARY LLAMA_QUANTIZE WIDE_CHECKPOINT
        check_accuracy.py real BINARY MODEL TEXT_FILE
 
-`types` quantises the folder's model.gguf (from make_checkpoints.py --wide) to each GGUF type, and compares
-ruminate with the same weights expanded to f32 by llama.cpp. `real` compares a real model with transformers.
+`types` quantises the folder's model.gguf (from fixtures/make_checkpoints.py --wide) to each GGUF type, and
+compares ruminate with the same weights expanded to f32 by llama.cpp. `real` compares a real model with transformers.
 """
 
 import json
@@ -27,7 +27,7 @@ EXACT = ("--dtype", "f32")
 SETTINGS = {"default": (), "--kv-dtype q8": ("--kv-dtype", "q8"), "--dtype f32": EXACT}
 
 
-def ask(binary: str, model: object, flags: tuple[str, ...], path: str, body: dict[str, Any]) -> Any:
+def serve_one_request(binary: str, model: object, flags: tuple[str, ...], path: str, body: dict[str, Any]) -> Any:
     command = [binary, "serve", "--port", "0", "--model", str(model), *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
@@ -38,7 +38,7 @@ def ask(binary: str, model: object, flags: tuple[str, ...], path: str, body: dic
 
 
 def score(binary: str, model: object, flags: tuple[str, ...], tokens: list[int]) -> list[float]:
-    reply = ask(
+    reply = serve_one_request(
         binary, model, flags, "/v1/completions", {"prompt": tokens, "max_tokens": 0, "echo": True, "logprobs": 0}
     )
     return list(reply["choices"][0]["logprobs"]["token_logprobs"][1:])
@@ -90,7 +90,8 @@ def real(binary: str, model: str, text_file: str) -> None:
     tokenizer, text = PreTrainedTokenizerFast.from_pretrained(model), Path(text_file).read_text()
     tokens, messages = tokenizer.encode(text, add_special_tokens=False), [{"role": "user", "content": text}]
     chat = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-    print("same chat tokens:", ask(binary, model, (), "/tokenize", {"messages": messages})["tokens"] == chat)
+    our_chat = serve_one_request(binary, model, (), "/tokenize", {"messages": messages})["tokens"]
+    print("same chat tokens:", our_chat == chat)
     tokens = tokens[:3000]
     with torch.no_grad():
         logits = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)(torch.tensor([tokens])).logits[0]

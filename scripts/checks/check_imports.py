@@ -31,7 +31,7 @@ PATH = re.compile(r"(?<![\w:])\w+(?:::\w+)+")
 @dataclass
 class Module:
     file: Path
-    # What each imported name stands for, and the paths that the code depends on. Both as they are written.
+    # What each imported name stands for, and the paths that the code depends on. Both are unresolved.
     aliases: dict[str, Name] = field(default_factory=dict)
     paths: list[Name] = field(default_factory=list)
 

@@ -51,7 +51,7 @@ class Drafter:
     unnormed: Tensor
 
     def __init__(self, folder: Path) -> None:
-        self.target, self.variant, self.closest_call = load_target(folder), "", torch.inf
+        self.target, self.variant, self.smallest_margin = load_target(folder), "", torch.inf
         self.layer = DraftLayer(self.target.config)
         stored = load_file(folder / "model.safetensors")
         for name, tensor in self.layer.published().items():
@@ -88,7 +88,7 @@ class Drafter:
         for _ in range(length):
             logprobs, states = self.rows(ids + tokens, hidden)
             (score, runner_up), (token, _) = logprobs[-1].topk(2)
-            self.closest_call = min(self.closest_call, float(score - runner_up))
+            self.smallest_margin = min(self.smallest_margin, float(score - runner_up))
             tokens.append(int(token))
             scores.append(round(float(score), 6))
             hidden = torch.cat([hidden, states[-1:]])
@@ -152,7 +152,7 @@ def main() -> None:
     logprobs = drafter.target(torch.tensor([ids]), use_cache=False).logits[0].log_softmax(-1)
     scores = [round(float(logprobs[t, token]), 6) for t, token in enumerate(ids[1:])]
     right = drafter.answers(ids, chats)
-    print(f"the narrowest draft wins by {drafter.closest_call:.4f}")
+    print(f"the narrowest draft wins by {drafter.smallest_margin:.4f}")
     expected = {"prompt": fixed["prompt"], "greedy": fixed["greedy"], "token_logprobs": [None, *scores]} | right
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
     for drafter.variant in ["", *MISTAKES, *OTHER_ENGINES]:

@@ -1,4 +1,4 @@
-"""Runs the command. It is apart, so that worker processes can import what they are sent."""
+"""Runs the command, which is in a module of its own so that worker processes can import what they are sent."""
 
 from .command import main
 

@@ -22,7 +22,7 @@ LAYER_BYTES = (
     + 1536 * 2048 * (2 * Q5_K + Q6_K)
 )
 KV_BYTES_PER_TOKEN = 576 * 2
-# An RTX 4090's. The more there are, the more ways attention is split.
+# An RTX 4090's multiprocessors. The more there are, the more ways attention is split.
 MULTIPROCESSORS = "128"
 
 
@@ -30,7 +30,7 @@ def read_report(path: Path) -> list[Json]:
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def of_kind(events: list[Json], kind: str) -> list[Json]:
+def events_of(events: list[Json], kind: str) -> list[Json]:
     return [event for event in events if event["event"] == kind]
 
 
@@ -46,20 +46,20 @@ def flash_steps(setup: Setup) -> list[tuple[Json, list[Json]]]:
 
 
 def last_layer(events: list[Json]) -> list[Json]:
-    """The launches from the last attention but one up to the last: one of each that a layer of experts has."""
-    launches = of_kind(events, "launch")
+    """The launches from the last attention but one up to the last: one whole layer of experts."""
+    launches = events_of(events, "launch")
     starts = [index for index, launch in enumerate(launches) if launch["kernel"].startswith("attend")]
     return launches[starts[-2] : starts[-1]]
 
 
-def transfers(events: list[Json]) -> list[tuple[str, float, float]]:
+def transfer_figures(events: list[Json]) -> list[tuple[str, float, float]]:
     return [
-        ("uploads", len(of_kind(events, "upload")), 2),
-        ("read-backs", len(of_kind(events, "read_back")), 1),
-        ("bytes read back", sum(event["bytes"] for event in of_kind(events, "read_back")), 8192),
-        ("allocations", len(of_kind(events, "alloc")), 0),
-        ("graph launches", len(of_kind(events, "graph_launch")), 1),
-        ("kernels outside the graph", sum(not launch["in_graph"] for launch in of_kind(events, "launch")), 0),
+        ("uploads", len(events_of(events, "upload")), 2),
+        ("read-backs", len(events_of(events, "read_back")), 1),
+        ("bytes read back", sum(event["bytes"] for event in events_of(events, "read_back")), 8192),
+        ("allocations", len(events_of(events, "alloc")), 0),
+        ("graph launches", len(events_of(events, "graph_launch")), 1),
+        ("kernels outside the graph", sum(not launch["in_graph"] for launch in events_of(events, "launch")), 0),
     ]
 
 
@@ -70,16 +70,16 @@ def decode_figures(setup: Setup, depth: int, events: list[Json]) -> list[tuple[s
     require(read >= needed, f"a layer read {read} bytes, fewer than its weights and KV: these are not its launches")
     figures = [("kernels in a layer", len(layer), 12), ("bytes read over those needed", read / needed, 1.15)]
     if setup.device == "cuda":
-        # After attention, its merge and the values' up-projection.
+        # The output projection is the fourth launch: after attention, its merge and the values' up-projection.
         instructions = layer[3]["warp_instructions"] / OUTPUT_PROJECTION_WEIGHTS
         require(layer[3]["distinct_bytes_read"] // (OUTPUT_PROJECTION_WEIGHTS * Q4_K) == 1, "that is another product")
         figures.append(("warp instructions for each Q4_K weight", instructions, 0.30))
-    return figures + transfers(events)
+    return figures + transfer_figures(events)
 
 
-def held(title: str, figures: list[tuple[str, float, float]]) -> str:
-    for name, value, most in figures:
-        require(value <= most, f"{title}: {name}: {value:.4g}, where {most} are allowed")
+def require_budgets(title: str, figures: list[tuple[str, float, float]]) -> str:
+    for name, value, budget in figures:
+        require(value <= budget, f"{title}: {name}: {value:.4g}, where {budget} are allowed")
     return f"{title}: " + "; ".join(f"{name} {value:.4g}" for name, value, _ in figures)
 
 
@@ -88,9 +88,9 @@ def flash(setup: Setup) -> str:
     for mark, events in flash_steps(setup):
         title = f"{mark['name']} at depth {mark['depth']}"
         if mark["name"] == "decode":
-            lines.append(held(title, decode_figures(setup, mark["depth"], events)))
+            lines.append(require_budgets(title, decode_figures(setup, mark["depth"], events)))
         elif mark["name"] == "prefill":
-            lines.append(held(title, [("kernels in a layer", len(last_layer(events)), 20)]))
+            lines.append(require_budgets(title, [("kernels in a layer", len(last_layer(events)), 20)]))
     require(len(lines) == 3, f"some steps are missing from the report: {lines}")
     return "\n".join(lines)
 
@@ -104,7 +104,7 @@ def served(setup: Setup) -> str:
             server.post("/v1/completions", body | {"ignore_eos": True})
             events = read_report(report)
     graphs = [index for index, event in enumerate(events) if event["event"] == "graph_launch"]
-    return held("a served token", transfers(events[graphs[-2] : graphs[-1]]))
+    return require_budgets("a served token", transfer_figures(events[graphs[-2] : graphs[-1]]))
 
 
 CHECKS: list[Check] = [flash, served]

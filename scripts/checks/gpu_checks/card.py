@@ -4,7 +4,7 @@ import shutil
 import subprocess
 import sys
 
-from real_model.servers import running
+from real_model.servers import start_server
 
 from .setup import ROOT, Check, Failure, Setup, require
 
@@ -36,7 +36,7 @@ def race(setup: Setup) -> str:
         raise Failure("name a GGUF file of GLM-4.7-Flash with --model")
     peer = [setup.llama_server, "--model", setup.model, "--ctx-size", CONTEXT, "-ngl", "999", "-fa", "on", "-np", "1"]
     flags = ("--model", setup.model, "--ctx", CONTEXT, "--cache-tokens", CONTEXT, "--draft", "off")
-    with setup.serve(*flags) as ours, running(peer) as theirs:
+    with setup.serve(*flags) as ours, start_server(peer) as theirs:
         command = [sys.executable, str(ROOT / "benches/peers/race.py"), ours.url, theirs.url, "--depths", DEPTHS]
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 

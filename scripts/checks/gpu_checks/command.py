@@ -16,11 +16,11 @@ from . import budgets, card, faults, product
 from .setup import ROOT, Check, Failure, Setup
 
 
-def outcome(check: Check, setup: Setup) -> tuple[bool, str]:
+def run_check(check: Check, setup: Setup) -> tuple[bool, str]:
     started = time.perf_counter()
     try:
         passed, text = True, check(setup)
-    # A server that does not start exits.
+    # A server that does not start raises SystemExit.
     except (Failure, OSError, SystemExit, subprocess.CalledProcessError) as error:
         passed, text = False, str(error)
     seconds = time.perf_counter() - started
@@ -40,10 +40,10 @@ def main() -> None:
 
     built = ROOT / ("target/emulator/release" if args.emulated else "target/release") / "ruminate"
     setup = Setup(args.device, args.binary or str(built), args.model, args.llama_server)
-    further = budgets.CHECKS + faults.CHECKS[args.device] if args.emulated else card.CHECKS[args.device]
+    extra = budgets.CHECKS + faults.CHECKS[args.device] if args.emulated else card.CHECKS[args.device]
     if args.emulated and args.device == "cuda":
-        further = [product.two_cards, *further]
-    checks = {check.__name__: check for check in product.CHECKS + further}
+        extra = [product.two_cards, *extra]
+    checks = {check.__name__: check for check in product.CHECKS + extra}
     if unknown := set(args.only or []) - set(checks):
         parser.error(f"{', '.join(unknown)} is no check; there are {', '.join(checks)}")
     out = args.out or (None if args.emulated else Path("gpu-report.txt"))
@@ -53,7 +53,7 @@ def main() -> None:
     failed = []
     # The emulator uses one core. A real device is timed, so it runs one check at a time.
     with ProcessPoolExecutor(None if args.emulated else 1) as pool:
-        outcomes = pool.map(partial(outcome, setup=setup), [checks[name] for name in names])
+        outcomes = pool.map(partial(run_check, setup=setup), [checks[name] for name in names])
         for name, (passed, text) in zip(names, outcomes, strict=True):
             print(text, flush=True)
             report += text + "\n"

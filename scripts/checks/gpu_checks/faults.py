@@ -10,7 +10,7 @@ from pathlib import Path
 from .setup import ROOT, Check, Setup, require
 
 SOURCE = ROOT / "kernels/src/gpu/source"
-# Where `barrier` and `warp_barrier` are defined, and not used.
+# The files where `barrier` and `warp_barrier` are defined, and not used.
 PLATFORMS = {"cuda.cu", "metal.metal"}
 # For each file with barriers, the checks that run it.
 CASES = {
@@ -33,7 +33,7 @@ def barriers_in_source() -> list[tuple[str, int]]:
 
 
 def barriers(setup: Setup) -> str:
-    """Leaves out each barrier in turn. One that is never missed is needless or untested."""
+    """Leaves out each barrier in turn. A barrier that no check misses is needless or untested."""
 
     def is_missed(place: tuple[str, int]) -> bool:
         file, line = place
@@ -54,20 +54,20 @@ def registers(_: Setup) -> str:
         ptx = Path(folder, "kernels.ptx")
         subprocess.run(["nvcc", "-arch=compute_80", "--ptx", "-std=c++17", "-o", ptx, SOURCE / "cuda.cu"], check=True)
 
-        def most_registers(card: str) -> str:
-            command = ["ptxas", "-v", f"-arch={card}", str(ptx), "-o", f"{folder}/{card}"]
+        def most_registers(arch: str) -> str:
+            command = ["ptxas", "-v", f"-arch={arch}", str(ptx), "-o", f"{folder}/{arch}"]
             log = subprocess.run(command, check=True, capture_output=True, text=True).stderr
             sizes = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log)
-            require(set(sizes) == {"0"}, f"a kernel has a stack or spills on {card}:\n{log}")
+            require(set(sizes) == {"0"}, f"a kernel has a stack or spills on {arch}:\n{log}")
             counts = re.findall(r"Used (\d+) registers", log)
-            return f"{card}: {max(map(int, counts))}"
+            return f"{arch}: {max(map(int, counts))}"
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             return "most registers on " + ", ".join(pool.map(most_registers, ["sm_80", "sm_89", "sm_90", "sm_120"]))
 
 
 def broken_card(setup: Setup) -> str:
-    """A card that faults in the start-up check is refused."""
+    """A GPU that faults in the start-up check is refused."""
     file, line = barriers_in_source()[0]
     result = setup.run(*QUESTION, EMULATOR_SKIP_BARRIER=f"{file}:{line}")
     require(result.returncode != 0 and "`--device cpu`" in result.stdout, f"it was not refused:\n{result.stdout}")
@@ -77,12 +77,12 @@ def broken_card(setup: Setup) -> str:
 def miscompiled_metal(setup: Setup) -> str:
     """A wrong kernel is named, and the answer is right all the same."""
     right = Path(os.environ["RUMINATE_METAL_PTX"]).read_text()
-    plants = [
+    corruptions = [
         ("sin.approx", "cos.approx", "ops will run on the CPU"),
         # No such instruction: the first launch of every kernel fails.
         ("%tid.x", "%nonsense", "using the CPU"),
     ]
-    for old, new, outcome in plants:
+    for old, new, outcome in corruptions:
         with tempfile.NamedTemporaryFile("w") as wrong:
             wrong.write(right.replace(old, new))
             wrong.flush()

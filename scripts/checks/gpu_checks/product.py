@@ -27,11 +27,11 @@ def reply(server: Server, messages: list[Json], turn: str) -> Json:
     body = {"messages": messages, "temperature": 0, "max_tokens": 40, "clear_thinking": False}
     answer = server.post("/v1/chat/completions", body)
     messages.append(answer["choices"][0]["message"])
-    server.rest()
+    server.wait_until_idle()
     return answer
 
 
-def cached(usage: Json) -> int:
+def cached_tokens(usage: Json) -> int:
     return usage["prompt_tokens_details"]["cached_tokens"]
 
 
@@ -44,14 +44,15 @@ def chat(setup: Setup) -> str:
         with setup.serve("--cache-dir", folder, *SMALL_CACHE) as server:
             usages.append(reply(server, messages, TURNS[-1])["usage"])
     for earlier, later in zip(usages, usages[1:], strict=False):
-        require(cached(later) >= earlier["total_tokens"] - 1, f"a turn was computed again: {earlier}, then {later}")
+        is_cached = cached_tokens(later) >= earlier["total_tokens"] - 1
+        require(is_cached, f"a turn was computed again: {earlier}, then {later}")
 
     expected: list[Json] = []
     with replace(setup, device="cpu").serve(*SMALL_CACHE) as server:
         for turn in TURNS:
             reply(server, expected, turn)
     require(messages == expected, f"the chat went\n{messages}\nand on the CPU\n{expected}")
-    return f"cached tokens in each turn: {[cached(usage) for usage in usages]}; the last came from disk"
+    return f"cached tokens in each turn: {[cached_tokens(usage) for usage in usages]}; the last came from disk"
 
 
 def host_experts(setup: Setup) -> str:
@@ -85,7 +86,7 @@ def drafts(setup: Setup) -> str:
 
 
 def two_cards(setup: Setup) -> str:
-    """Under the emulator only. GLM-5.2 hands an indexer's choice from one card to the next."""
+    """Splits models over two emulated devices. GLM-5.2 hands an indexer's choice from one to the next."""
     both = replace(setup, device="cuda:0,cuda:1")
     with environment("EMULATOR_DEVICES", "2"), tempfile.TemporaryDirectory() as folder:
         for name in ("GLM-4.7-Flash", "GLM-4.5-Air", "GLM-5.2"):

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from real_model.servers import Server, running
+from real_model.servers import Server, start_server
 
 ROOT = Path(__file__).resolve().parents[3]
 CHECKPOINTS = ROOT / "tests/checkpoints"
@@ -24,7 +24,7 @@ def require(condition: bool, problem: str) -> None:
 
 @contextmanager
 def environment(name: str, value: str) -> Iterator[None]:
-    """For the servers that are started within."""
+    """Sets a variable for the servers that are started within."""
     os.environ[name] = value
     try:
         yield
@@ -40,7 +40,7 @@ class Setup:
     llama_server: str
 
     def run(self, *args: str, under: tuple[str, ...] = (), **env: str) -> subprocess.CompletedProcess[str]:
-        """Its output and its log come as one text."""
+        """Runs ruminate on the device. Its output and its log come as one text."""
         command = [*under, self.binary, *args, "--device", self.device]
         return subprocess.run(
             command, env=os.environ | env, text=True, input="", stdout=subprocess.PIPE, stderr=subprocess.STDOUT
@@ -53,8 +53,8 @@ class Setup:
         return result.stdout
 
     def serve(self, *flags: str) -> AbstractContextManager[Server]:
-        return running([self.binary, "serve", "--device", self.device, *flags])
+        return start_server([self.binary, "serve", "--device", self.device, *flags])
 
 
-# It returns what it found, or raises a Failure.
+# A check returns what it found, or raises a Failure.
 Check = Callable[[Setup], str]

@@ -12,7 +12,7 @@ from .servers import Json, Server, Setup
 
 PROTOCOLS: list[type[Client]] = [ChatCompletions, Responses, Messages]
 MODES = {"interleaved": True, "preserved": False}
-MOST_ROUNDS_OF_CALLS = 3
+MAX_TOOL_ROUNDS = 3
 MARKUP = re.compile(r"</?(think|tool_call|minimax:tool_call|arg_key|arg_value|invoke|function|parameter)\b|<\|\w+\|>")
 CALL = re.compile(r"<tool_call>|<invoke ")
 SENTINEL = "SENTINEL"
@@ -26,7 +26,7 @@ class Exchange:
     follows_user: bool
 
 
-def settings(setup: Setup, clear_thinking: bool) -> Json:
+def request_settings(setup: Setup, clear_thinking: bool) -> Json:
     max_tokens = setup.thinking_budget + setup.answer_tokens
     sampling = {"temperature": 0.6, "top_p": 0.95, "seed": 1, "max_tokens": max_tokens}
     return sampling | {"clear_thinking": clear_thinking, "thinking_budget": setup.thinking_budget}
@@ -43,7 +43,7 @@ def count_new_tokens(tokenizer: Server, last: Reply, messages: list[Json]) -> in
 
     answer = Reply(content=SENTINEL)
     if not last.content and not last.calls:
-        # It ended while it thought, so the closing tag is new too.
+        # The reply ended in its reasoning, so the closing tag is new too.
         return tokenizer.post("/tokenize", {"prompt": "</think>"})["count"] + tokens_after(answer, messages)
     if messages[0]["role"] == "user":
         return tokens_after(answer, messages)
@@ -56,11 +56,11 @@ def play(client: Client, scene: list[str], tokenizer: Server) -> Iterator[Exchan
     for text in scene:
         client.say(text)
         new = [{"role": "user", "content": text}]
-        for round_of_calls in range(MOST_ROUNDS_OF_CALLS):
+        for tool_round in range(MAX_TOOL_ROUNDS):
             reply = client.ask()
             needless = max(0, reply.computed - count_new_tokens(tokenizer, last, new)) if last else None
             last = reply
-            yield Exchange(reply, needless, follows_user=round_of_calls == 0)
+            yield Exchange(reply, needless, follows_user=tool_round == 0)
             if not reply.calls:
                 break
             results = [(call, result(call.name, call.arguments)) for call in reply.calls]
@@ -127,15 +127,15 @@ def judge(client: Client, scene: list[str], label: str) -> Iterator[list[str]]:
     yield [f"{label}: no reply had {what}, so that was not checked" for what, count in counts.items() if not count]
 
 
-def in_step(server: Server, conversations: list[Iterator[list[str]]]) -> Iterator[str]:
-    """Plays them all at once, as a batch decodes faster, and in step, as pre-warming wants a pause."""
+def in_lockstep(server: Server, conversations: list[Iterator[list[str]]]) -> Iterator[str]:
+    """Plays the conversations at once, as a batch decodes faster. They pause together, to let pre-warming end."""
     with ThreadPoolExecutor(len(conversations)) as pool:
         while True:
             steps = list(pool.map(lambda conversation: next(conversation, None), conversations))
             if all(step is None for step in steps):
                 return
             yield from (fault for step in steps for fault in step or [])
-            server.rest()
+            server.wait_until_idle()
 
 
 def check(setup: Setup) -> Iterator[str]:
@@ -144,7 +144,7 @@ def check(setup: Setup) -> Iterator[str]:
         for protocol, scene in zip(PROTOCOLS, SCENES, strict=False):
             for mode, clear_thinking in MODES.items():
                 label = f"{protocol.__name__}, {mode}"
-                # A salt of its own, so that no conversation finds tokens that another computed.
-                client = protocol(server, settings(setup, clear_thinking) | {"cache_salt": label})
+                # Each conversation has its own salt, so that none finds tokens that another computed.
+                client = protocol(server, request_settings(setup, clear_thinking) | {"cache_salt": label})
                 conversations.append(judge(client, scene, label))
-        yield from in_step(server, conversations)
+        yield from in_lockstep(server, conversations)

@@ -3,10 +3,10 @@
 import tempfile
 from collections.abc import Iterator
 
-from .conversations import MARKUP, MODES, Exchange, in_step, play
+from .conversations import MARKUP, MODES, Exchange, in_lockstep, play
 from .protocols import ChatCompletions
 from .scenes import SCENES
-from .servers import Setup, running
+from .servers import Setup, start_server
 
 LAST_TURN = "Sum that up in one sentence."
 
@@ -45,11 +45,11 @@ def judge(client: ChatCompletions, scene: list[str], mode: str) -> Iterator[list
 def check(setup: Setup) -> Iterator[str]:
     with (
         tempfile.TemporaryDirectory() as folder,
-        running([setup.binary, "serve", setup.model, *setup.flags, "--cache-dir", folder]) as server,
+        start_server([setup.binary, "serve", setup.model, *setup.flags, "--cache-dir", folder]) as server,
     ):
         # Another scene for each mode, so that neither finds the other's turns in the cache.
         conversations = [
             judge(ChatCompletions(server, {"clear_thinking": clears}), [*scene, LAST_TURN], mode)
             for (mode, clears), scene in zip(MODES.items(), SCENES, strict=False)
         ]
-        yield from in_step(server, conversations)
+        yield from in_lockstep(server, conversations)

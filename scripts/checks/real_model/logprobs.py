@@ -19,7 +19,7 @@ def by_ruminate(server: Server, tokens: list[int]) -> list[float]:
 
 
 def by_llama_cpp(server: Server, tokens: list[int]) -> list[float]:
-    """It cannot score a prompt, so each token is forced in turn. It reports the probability from before the bias."""
+    """llama.cpp cannot score a prompt, so each token is forced in turn. Its probability is from before the bias."""
     scores = []
     for position in range(1, len(tokens)):
         forcing = {"logit_bias": [[tokens[position], 1000]], "temperature": 0, "n_predict": 1, "n_probs": 1}
@@ -73,11 +73,11 @@ def check(setup: Setup) -> Iterator[str]:
     with setup.llama_cpp() as server:
         if server.post("/tokenize", {"content": text})["tokens"] != all_tokens:
             yield "llama.cpp tokenises the text otherwise"
-        peers = by_llama_cpp(server, tokens)
-    typical = median(errors("ruminate against llama.cpp", ours, peers))
+        theirs = by_llama_cpp(server, tokens)
+    typical = median(errors("ruminate against llama.cpp", ours, theirs))
     if typical > QUANTISED_TOLERANCE:
         yield f"the median log-probability is {typical:.3g} from llama.cpp's, and {QUANTISED_TOLERANCE} is allowed"
     if setup.original:
         reference = by_transformers(setup.original, tokens)
         errors("ruminate against transformers", ours, reference)
-        errors("llama.cpp against transformers", peers, reference)
+        errors("llama.cpp against transformers", theirs, reference)

@@ -23,7 +23,7 @@ class Reply:
     calls: list[Call] = field(default_factory=list)
     # Tokens of the prompt that were not cached.
     computed: int = 0
-    # Only a stream has this.
+    # Only a streamed reply is timed.
     first_token_seconds: float = 0
 
     def as_message(self) -> Json:

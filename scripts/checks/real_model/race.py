@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from statistics import median
 
-from .conversations import MODES, Exchange, play, settings, survives_rendering
+from .conversations import MODES, Exchange, play, request_settings, survives_rendering
 from .protocols import ChatCompletions
 from .scenes import SCENES
 from .servers import Setup
@@ -44,12 +44,12 @@ def run(setup: Setup) -> Iterator[str]:
             pauses = []
             changed = 0
             for scene in SCENES:
-                client = ChatCompletions(ours, settings(setup, clear_thinking) | {"cache_salt": mode})
+                client = ChatCompletions(ours, request_settings(setup, clear_thinking) | {"cache_salt": mode})
                 for exchange in play(client, scene, ours):
                     our_exchanges.append(exchange)
-                    pauses.append(ours.rest())
+                    pauses.append(ours.wait_until_idle())
                     changed += not survives_rendering(client, client.body()["messages"])
-                peer_exchanges += play(ClearingClient(peer, settings(setup, clear_thinking)), scene, ours)
+                peer_exchanges += play(ClearingClient(peer, request_settings(setup, clear_thinking)), scene, ours)
             report(f"ruminate, {mode}", our_exchanges)
             print(f"  the longest pre-warm took {max(pauses):.2f} s")
             print(f"  {changed} of {len(our_exchanges)} replies do not survive being rendered and tokenised again")

@@ -23,7 +23,7 @@ SCENES = [
 
 
 def result(name: str, arguments: str) -> str:
-    """Made up, but the same for the same call."""
+    """A tool's result: made up, but the same for the same call."""
     number = sum(json.dumps(json.loads(arguments), sort_keys=True).encode())
     if name == "get_weather":
         return json.dumps({"celsius": number % 30, "sky": ["clear", "cloudy", "rain"][number % 3]})

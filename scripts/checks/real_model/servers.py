@@ -48,7 +48,7 @@ class Server:
         except OSError:
             return False
 
-    def rest(self) -> float:
+    def wait_until_idle(self) -> float:
         """Waits as a user who reads the answer would, until ruminate has pre-warmed. Returns the seconds."""
         started = time.perf_counter()
         while True:
@@ -59,7 +59,7 @@ class Server:
 
 
 @contextmanager
-def running(command: list[str]) -> Iterator[Server]:
+def start_server(command: list[str]) -> Iterator[Server]:
     if not shutil.which(command[0]):
         raise SystemExit(f"{command[0]} was not found; build it, or name it with --binary or --llama-server")
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -97,7 +97,9 @@ class Setup:
         return self.model.lower().endswith(".gguf")
 
     def ruminate(self, *flags: str) -> AbstractContextManager[Server]:
-        return running([self.binary, "serve", "--model", self.model, "--ctx", CONTEXT, *flags, *self.flags])
+        return start_server([self.binary, "serve", "--model", self.model, "--ctx", CONTEXT, *flags, *self.flags])
 
     def llama_cpp(self, *flags: str) -> AbstractContextManager[Server]:
-        return running([self.llama_server, "--model", self.model, "--ctx-size", CONTEXT, *flags, *self.llama_flags])
+        return start_server(
+            [self.llama_server, "--model", self.model, "--ctx-size", CONTEXT, *flags, *self.llama_flags]
+        )
