@@ -1,9 +1,10 @@
 //! The entry points of `libcuda` that ruminate uses.
 //!
-//! Invariant: no call unwinds, and after the first fault every call fails, as on a card.
+//! Invariant: no call unwinds, and after the first fault every call fails, as on a GPU.
 //!
-//! Each trusts its caller's pointers as NVIDIA's library does. A result goes through an `Option<&mut _>`, which
-//! has a pointer's layout, so only the calls that take a buffer or a string are `unsafe`.
+//! An entry point trusts its caller's pointers as NVIDIA's library does. A result goes through an
+//! `Option<&mut _>`, which has a pointer's layout, so only the calls that take a buffer or a string are
+//! `unsafe`.
 
 #![allow(non_snake_case)]
 
@@ -14,37 +15,37 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::slice;
 use std::sync::{Mutex, PoisonError};
 
-use crate::driver::{Code, Driver, Error, Handle, Result, misuse};
-use crate::machine::Shape;
-use crate::settings::Settings;
+use crate::driver::{CuResult, EmulatedDriver, Error, Handle, Result, misuse};
+use crate::execute::LaunchConfig;
+use crate::settings::EmulatorSettings;
 
 const DRIVER_VERSION: i32 = 13000;
-const CARD_NAME: &[u8] = b"Emulated card";
+const DEVICE_NAME: &[u8] = b"Emulated card";
 const DEFAULT_STREAM: Handle = 0;
 
 /// Where a call leaves a result.
 pub type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
 
-enum State {
+enum Lifecycle {
     New,
-    Running(Box<Driver>),
+    Running(Box<EmulatedDriver>),
     Failed,
 }
 
-static STATE: Mutex<State> = Mutex::new(State::New);
+static STATE: Mutex<Lifecycle> = Mutex::new(Lifecycle::New);
 
-fn with_state(body: impl FnOnce(&mut State) -> Result) -> i32 {
+fn with_state(body: impl FnOnce(&mut Lifecycle) -> Result) -> i32 {
     let mut state = STATE.lock().unwrap_or_else(PoisonError::into_inner);
     let outcome = catch_unwind(AssertUnwindSafe(|| body(&mut state)));
-    let (code, message) = match outcome.unwrap_or_else(|_| Err(Error::Fault("a bug in the emulator".into())))
-    {
-        Ok(()) => return Code::Success as i32,
+    let outcome = outcome.unwrap_or_else(|_| Err(Error::Fault("a bug in the emulator".into())));
+    let (code, message) = match outcome {
+        Ok(()) => return CuResult::Success as i32,
         Err(Error::Refused(code)) => return code as i32,
         Err(Error::Misuse(code, message)) => (code, message),
         Err(Error::Fault(message)) => {
             // The program may still be using its page-locked memory, so the driver is never dropped.
-            std::mem::forget(std::mem::replace(&mut *state, State::Failed));
-            (Code::LaunchFailed, message)
+            std::mem::forget(std::mem::replace(&mut *state, Lifecycle::Failed));
+            (CuResult::LaunchFailed, message)
         }
     };
     // `eprintln!` panics if stderr is closed, and may split the line.
@@ -52,16 +53,16 @@ fn with_state(body: impl FnOnce(&mut State) -> Result) -> i32 {
     code as i32
 }
 
-fn call(body: impl FnOnce(&mut Driver) -> Result) -> i32 {
+fn call(body: impl FnOnce(&mut EmulatedDriver) -> Result) -> i32 {
     with_state(|state| match state {
-        State::New => Err(Error::Refused(Code::NotInitialized)),
-        State::Running(driver) => body(driver),
-        State::Failed => Err(Error::Refused(Code::LaunchFailed)),
+        Lifecycle::New => Err(Error::Refused(CuResult::NotInitialized)),
+        Lifecycle::Running(driver) => body(driver),
+        Lifecycle::Failed => Err(Error::Refused(CuResult::LaunchFailed)),
     })
 }
 
 fn put<T>(out: Out<T>, value: T) -> Result {
-    let Some(out) = out else { return misuse(Code::InvalidValue, "the pointer for a result is null") };
+    let Some(out) = out else { return misuse(CuResult::InvalidValue, "the pointer for a result is null") };
     out.write(value);
     Ok(())
 }
@@ -77,19 +78,19 @@ macro_rules! entry_points {
 }
 
 entry_points! {
-    fn cuDeviceGetCount(count: Out<i32>) = |driver| put(count, driver.card_count() as i32);
-    fn cuDeviceGet(device: Out<i32>, ordinal: i32) = |driver| put(device, driver.card(ordinal)? as i32);
+    fn cuDeviceGetCount(count: Out<i32>) = |driver| put(count, driver.device_count() as i32);
+    fn cuDeviceGet(device: Out<i32>, ordinal: i32) = |driver| put(device, driver.device(ordinal)? as i32);
     fn cuDeviceGetAttribute(value: Out<i32>, which: i32, device: i32) =
         |driver| put(value, driver.attribute(device, which)?);
     fn cuDeviceTotalMem_v2(bytes: Out<usize>, device: i32) =
-        |driver| driver.card(device).and_then(|_| put(bytes, driver.total_memory()));
+        |driver| driver.device(device).and_then(|_| put(bytes, driver.total_memory()));
 
     fn cuDevicePrimaryCtxRetain(context: Out<Handle>, device: i32) =
         |driver| put(context, driver.retain_context(device)?);
     fn cuDevicePrimaryCtxRelease_v2(device: i32) = |driver| driver.release_context(device);
     fn cuCtxSetCurrent(context: Handle) = |driver| driver.set_current_context(context);
     fn cuCtxGetCurrent(context: Out<Handle>) = |driver| put(context, driver.current_context());
-    fn cuCtxSynchronize() = Driver::synchronize;
+    fn cuCtxSynchronize() = EmulatedDriver::synchronize;
 
     fn cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) =
         |driver| put(free, driver.free_memory()?).and(put(total, driver.total_memory()));
@@ -122,7 +123,7 @@ entry_points! {
     fn cuEventCreate(event: Out<Handle>, _flags: u32) = |driver| put(event, driver.new_handle());
     fn cuEventRecord(_event: Handle, _stream: Handle) = |_| Ok(());
     fn cuStreamWaitEvent(_stream: Handle, _event: Handle, _flags: u32) = |_| Ok(());
-    fn cuEventSynchronize(_event: Handle) = Driver::synchronize;
+    fn cuEventSynchronize(_event: Handle) = EmulatedDriver::synchronize;
     fn cuEventDestroy_v2(_event: Handle) = |_| Ok(());
 
     fn cuStreamBeginCapture_v2(stream: Handle, mode: i32) = |driver| driver.begin_capture(stream, mode);
@@ -137,8 +138,8 @@ entry_points! {
     fn cuGraphExecDestroy(instance: Handle) = |driver| driver.destroy_graph(instance);
 }
 
-/// For a copy that makes the host wait.
-fn blocking(driver: &mut Driver) -> Result<&mut Driver> {
+/// The driver, for a copy or fill that makes the host wait.
+fn blocking(driver: &mut EmulatedDriver) -> Result<&mut EmulatedDriver> {
     driver.forbid_in_capture("a copy or fill without a stream")?;
     Ok(driver)
 }
@@ -146,12 +147,13 @@ fn blocking(driver: &mut Driver) -> Result<&mut Driver> {
 #[unsafe(no_mangle)]
 pub extern "C" fn cuInit(_flags: u32) -> i32 {
     with_state(|state| match state {
-        State::New => {
-            *state = State::Running(Box::new(Driver::new(Settings::from_environment()?)?));
+        Lifecycle::New => {
+            *state =
+                Lifecycle::Running(Box::new(EmulatedDriver::new(EmulatorSettings::from_environment()?)?));
             Ok(())
         }
-        State::Running(_) => Ok(()),
-        State::Failed => Err(Error::Refused(Code::LaunchFailed)),
+        Lifecycle::Running(_) => Ok(()),
+        Lifecycle::Failed => Err(Error::Refused(CuResult::LaunchFailed)),
     })
 }
 
@@ -162,13 +164,15 @@ pub extern "C" fn cuDriverGetVersion(version: Out<i32>) -> i32 {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuGetErrorName(code: i32, name: Out<*const c_char>) -> i32 {
-    with_state(|_| put(name, Code::explain(code).ok_or(Error::Refused(Code::InvalidValue))?.0.as_ptr()))
+    with_state(|_| {
+        put(name, CuResult::explain(code).ok_or(Error::Refused(CuResult::InvalidValue))?.0.as_ptr())
+    })
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuGetErrorString(code: i32, description: Out<*const c_char>) -> i32 {
     with_state(|_| {
-        put(description, Code::explain(code).ok_or(Error::Refused(Code::InvalidValue))?.1.as_ptr())
+        put(description, CuResult::explain(code).ok_or(Error::Refused(CuResult::InvalidValue))?.1.as_ptr())
     })
 }
 
@@ -177,12 +181,12 @@ pub extern "C" fn cuGetErrorString(code: i32, description: Out<*const c_char>) -
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuDeviceGetName(name: *mut u8, len: i32, device: i32) -> i32 {
     call(|driver| {
-        driver.card(device)?;
+        driver.device(device)?;
         // SAFETY: the caller gives `len` bytes.
         let name = unsafe { host_bytes_mut(name, len.max(0) as usize) }?;
-        let kept = CARD_NAME.len().min(name.len().saturating_sub(1));
+        let kept = DEVICE_NAME.len().min(name.len().saturating_sub(1));
         name.fill(0);
-        name[..kept].copy_from_slice(&CARD_NAME[..kept]);
+        name[..kept].copy_from_slice(&DEVICE_NAME[..kept]);
         Ok(())
     })
 }
@@ -255,20 +259,23 @@ pub unsafe extern "C" fn cuLaunchKernel(
     arguments: *const *const u8,
     _extra: *const c_void,
 ) -> i32 {
-    let shape = Shape {
+    let config = LaunchConfig {
         grid: [grid_x, grid_y, grid_z],
         block: [block_x, block_y, block_z],
         dynamic_shared: dynamic_shared as usize,
     };
     let argument = |index: usize, parameter: &mut [u8]| {
         if arguments.is_null() {
-            return misuse(Code::InvalidValue, "a kernel's arguments must be in `kernelParams`, not `extra`");
+            return misuse(
+                CuResult::InvalidValue,
+                "a kernel's arguments must be in `kernelParams`, not `extra`",
+            );
         }
         // SAFETY: `index` is that of a parameter, so the caller gives a pointer there to a value of its size.
         parameter.copy_from_slice(unsafe { host_bytes(arguments.add(index).read(), parameter.len()) }?);
         Ok(())
     };
-    call(|driver| driver.launch(function, shape, stream, argument))
+    call(|driver| driver.launch(function, config, stream, argument))
 }
 
 /// # Safety
@@ -302,10 +309,10 @@ unsafe fn host_text<'a>(start: *const c_char) -> Result<&'a str> {
     // SAFETY: `start` is not null, so it is a C string.
     let text = unsafe { CStr::from_ptr(start) }.to_str();
     text.or_else(|_| {
-        misuse(Code::InvalidValue, "a name or a module is not text; the emulator takes only PTX")
+        misuse(CuResult::InvalidValue, "a name or a module is not text; the emulator takes only PTX")
     })
 }
 
 fn null_pointer<T>() -> Result<T> {
-    misuse(Code::InvalidValue, "a pointer to host memory is null")
+    misuse(CuResult::InvalidValue, "a pointer to host memory is null")
 }

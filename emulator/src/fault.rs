@@ -1,23 +1,23 @@
 //! What a kernel did wrong.
 
-pub type Result<T = ()> = std::result::Result<T, Box<Fault>>;
+pub type Result<T = ()> = std::result::Result<T, Box<KernelFault>>;
 
-/// The machine adds the place of the instruction that was running.
+/// A fault's message lacks the running instruction, which the executor adds.
 #[derive(Debug)]
-pub struct Fault {
+pub struct KernelFault {
     pub message: String,
-    /// The index of the other instruction involved, such as the earlier access of a race.
-    pub other_site: Option<usize>,
+    /// The `pc` of the other instruction involved, such as the earlier access of a race.
+    pub other_pc: Option<usize>,
 }
 
-impl Fault {
+impl KernelFault {
     #[cold]
     pub fn new(message: impl Into<String>) -> Box<Self> {
-        Box::new(Self { message: message.into(), other_site: None })
+        Box::new(Self { message: message.into(), other_pc: None })
     }
 
     #[cold]
-    pub fn involving(site: usize, message: impl Into<String>) -> Box<Self> {
-        Box::new(Self { message: message.into(), other_site: Some(site) })
+    pub fn involving(pc: usize, message: impl Into<String>) -> Box<Self> {
+        Box::new(Self { message: message.into(), other_pc: Some(pc) })
     }
 }

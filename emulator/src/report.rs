@@ -9,17 +9,17 @@ use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
-use crate::machine::{Kernel, Shape, Tally};
-use crate::settings::Settings;
+use crate::execute::{DecodedKernel, LaunchConfig, LaunchStats};
+use crate::settings::EmulatorSettings;
 
-pub struct Report {
+pub struct ReportFiles {
     events: Option<File>,
     barriers: Option<File>,
     listed_barriers: HashSet<String>,
 }
 
-impl Report {
-    pub fn open(settings: &Settings) -> Result<Self, String> {
+impl ReportFiles {
+    pub fn open(settings: &EmulatorSettings) -> Result<Self, String> {
         Ok(Self {
             events: settings.report.as_deref().map(open).transpose()?,
             barriers: settings.barriers.as_deref().map(open).transpose()?,
@@ -42,9 +42,9 @@ impl Report {
     /// A kernel's name is a PTX identifier, which needs no escaping.
     pub fn launch(
         &mut self,
-        kernel: &Kernel,
-        shape: &Shape,
-        tally: &Tally,
+        kernel: &DecodedKernel,
+        config: &LaunchConfig,
+        stats: &LaunchStats,
         in_graph: bool,
     ) -> Result<(), String> {
         if self.events.is_none() {
@@ -53,24 +53,24 @@ impl Report {
         let list = |[x, y, z]: [u32; 3]| format!("[{x},{y},{z}]");
         let fields = [
             format!(r#""kernel":"{}""#, kernel.name),
-            format!(r#""grid":{}"#, list(shape.grid)),
-            format!(r#""block":{}"#, list(shape.block)),
-            format!(r#""shared_bytes":{}"#, kernel.static_shared() + shape.dynamic_shared),
-            format!(r#""warp_instructions":{}"#, tally.warp_instructions),
-            format!(r#""bytes_read":{}"#, tally.traffic.bytes_read),
-            format!(r#""block_bytes_read":{}"#, tally.traffic.block_bytes_read),
-            format!(r#""distinct_bytes_read":{}"#, tally.traffic.distinct_bytes_read),
-            format!(r#""bank_conflicts":{}"#, tally.traffic.bank_conflicts),
+            format!(r#""grid":{}"#, list(config.grid)),
+            format!(r#""block":{}"#, list(config.block)),
+            format!(r#""shared_bytes":{}"#, kernel.static_shared() + config.dynamic_shared),
+            format!(r#""warp_instructions":{}"#, stats.warp_instructions),
+            format!(r#""bytes_read":{}"#, stats.traffic.bytes_read),
+            format!(r#""block_bytes_read":{}"#, stats.traffic.block_bytes_read),
+            format!(r#""distinct_bytes_read":{}"#, stats.traffic.distinct_bytes_read),
+            format!(r#""bank_conflicts":{}"#, stats.traffic.bank_conflicts),
             format!(r#""in_graph":{in_graph}"#),
         ];
         self.write("launch", format_args!(",{}", fields.join(",")))
     }
 
     /// Lists the barriers of a launch that are not listed yet.
-    pub fn barriers(&mut self, kernel: &Kernel, tally: &Tally) -> Result<(), String> {
+    pub fn barriers(&mut self, kernel: &DecodedKernel, stats: &LaunchStats) -> Result<(), String> {
         let Some(file) = &mut self.barriers else { return Ok(()) };
-        for &site in &tally.barriers {
-            let line = kernel.sources.chain(site).join(" < ") + "\n";
+        for &pc in &stats.barriers {
+            let line = kernel.source_map.chain(pc).join(" < ") + "\n";
             if !self.listed_barriers.contains(&line) {
                 append(file, &line)?;
                 self.listed_barriers.insert(line);

@@ -4,20 +4,20 @@ use std::env;
 use std::path::PathBuf;
 
 #[derive(Clone, Debug)]
-pub struct Settings {
+pub struct EmulatorSettings {
     /// The file that gets a JSON line for each event.
     pub report: Option<PathBuf>,
     /// The file that gets a line for each barrier that ran.
     pub barriers: Option<PathBuf>,
     /// The `file:line` of the barriers to treat as absent.
     pub skip_barrier: Option<String>,
-    /// Each card's memory, in bytes.
+    /// Each device's memory, in bytes.
     pub memory: usize,
     pub devices: usize,
     pub multiprocessors: usize,
 }
 
-impl Default for Settings {
+impl Default for EmulatorSettings {
     fn default() -> Self {
         Self {
             report: None,
@@ -30,13 +30,13 @@ impl Default for Settings {
     }
 }
 
-impl Settings {
+impl EmulatorSettings {
     pub fn from_environment() -> Result<Self, String> {
         let defaults = Self::default();
         Ok(Self {
             report: text("EMULATOR_REPORT").map(PathBuf::from),
             barriers: text("EMULATOR_BARRIERS").map(PathBuf::from),
-            skip_barrier: place("EMULATOR_SKIP_BARRIER")?,
+            skip_barrier: source_line("EMULATOR_SKIP_BARRIER")?,
             memory: number("EMULATOR_MEMORY", defaults.memory)?,
             devices: number("EMULATOR_DEVICES", defaults.devices)?,
             multiprocessors: number("EMULATOR_MULTIPROCESSORS", defaults.multiprocessors)?,
@@ -55,7 +55,7 @@ fn number(name: &str, default: usize) -> Result<usize, String> {
     }
 }
 
-fn place(name: &str) -> Result<Option<String>, String> {
+fn source_line(name: &str) -> Result<Option<String>, String> {
     let Some(value) = text(name) else { return Ok(None) };
     match value.rsplit_once(':') {
         Some((_, line)) if line.parse::<u32>().is_ok() => Ok(Some(value)),

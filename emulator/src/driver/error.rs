@@ -7,9 +7,9 @@ pub type Result<T = ()> = std::result::Result<T, Error>;
 #[derive(Clone, Debug, PartialEq)]
 pub enum Error {
     /// A refusal that a correct program may meet and handle. It is not printed.
-    Refused(Code),
+    Refused(CuResult),
     /// A call that breaks the API's rules. It is printed, and changes nothing.
-    Misuse(Code, String),
+    Misuse(CuResult, String),
     /// A bad access or a hang. It is printed, and every later call fails.
     Fault(String),
 }
@@ -20,7 +20,7 @@ impl From<String> for Error {
     }
 }
 
-pub fn misuse<T>(code: Code, message: impl Into<String>) -> Result<T> {
+pub fn misuse<T>(code: CuResult, message: impl Into<String>) -> Result<T> {
     Err(Error::Misuse(code, message.into()))
 }
 
@@ -28,11 +28,11 @@ macro_rules! codes {
     ($($variant:ident = $number:literal, $name:literal, $description:literal;)*) => {
         /// The values of `CUresult` that the emulator returns.
         #[derive(Clone, Copy, Debug, PartialEq)]
-        pub enum Code {
+        pub enum CuResult {
             $($variant = $number,)*
         }
 
-        impl Code {
+        impl CuResult {
             /// The name and the description of a result.
             pub fn explain(number: i32) -> Option<(&'static CStr, &'static CStr)> {
                 match number {

@@ -1,48 +1,48 @@
 //! An allocation or a shared array, with what the checks know of it.
 
-use super::history::Pages;
-use super::written::Written;
-use super::zeroed::Zeroed;
+use super::races::ShadowPageTable;
+use super::written::WrittenBytes;
+use super::zeroed::ZeroedArray;
 
-pub struct Buffer {
-    pub bytes: Zeroed<u8>,
-    pub pages: Pages,
+pub struct ShadowedBuffer {
+    pub bytes: ZeroedArray<u8>,
+    pub page_table: ShadowPageTable,
 }
 
-impl Buffer {
+impl ShadowedBuffer {
     pub fn new(len: usize) -> Self {
-        Self { bytes: Zeroed::new(len), pages: Pages::new(len) }
+        Self { bytes: ZeroedArray::new(len), page_table: ShadowPageTable::new(len) }
     }
 }
 
 /// Invariant: an unwritten byte is zero, so clearing a large allocation need not touch its memory.
-pub struct Allocation {
-    pub card: usize,
-    pub buffer: Buffer,
-    pub written: Written,
-    pub watch: Watch,
+pub struct GlobalAllocation {
+    pub device: usize,
+    pub buffer: ShadowedBuffer,
+    pub written: WrittenBytes,
+    pub tracking: RaceTracking,
     /// For each sector, the number of the block that last read it; made when traffic is first counted.
-    pub sectors: Option<Zeroed<u32>>,
+    pub sectors: Option<ZeroedArray<u32>>,
 }
 
 /// How closely the running launch's accesses to an allocation are followed.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Watch {
+pub enum RaceTracking {
     Untouched,
-    /// The launch has only read it, this many times. Reads cannot race with each other, so they are set aside
-    /// in case a write follows. Weights never get further.
-    Reads(usize),
-    /// The launch has written it, so every access goes into the history.
-    Everything,
+    /// The launch has only read the allocation, this many times. Reads cannot race with each other, so they
+    /// are set aside in case a write follows. Weights never get further.
+    ReadOnly(usize),
+    /// The launch has written the allocation, so every access goes into shadow memory.
+    Full,
 }
 
-impl Allocation {
-    pub fn new(card: usize, len: usize) -> Self {
+impl GlobalAllocation {
+    pub fn new(device: usize, len: usize) -> Self {
         Self {
-            card,
-            buffer: Buffer::new(len),
-            written: Written::nothing_of(len),
-            watch: Watch::Untouched,
+            device,
+            buffer: ShadowedBuffer::new(len),
+            written: WrittenBytes::none_of(len),
+            tracking: RaceTracking::Untouched,
             sectors: None,
         }
     }

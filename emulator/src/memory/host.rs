@@ -2,20 +2,20 @@
 
 use std::ops::Range;
 
-use super::Memory;
 use super::address::{Window, global_address};
-use super::buffer::Allocation;
+use super::buffer::GlobalAllocation;
+use super::state::DeviceMemory;
 
 /// What the host gets for an unwritten byte: NaN, or -1.
 const POISON: u8 = 0xff;
 
-impl Memory {
-    pub fn allocate(&mut self, card: usize, len: usize) -> u64 {
-        self.allocations.push(Some(Box::new(Allocation::new(card, len))));
+impl DeviceMemory {
+    pub fn allocate(&mut self, device: usize, len: usize) -> u64 {
+        self.allocations.push(Some(Box::new(GlobalAllocation::new(device, len))));
         global_address(self.allocations.len() - 1)
     }
 
-    /// Returns the allocation's card and size.
+    /// Returns the allocation's device and size.
     pub fn free(&mut self, address: u64) -> Result<(usize, usize), String> {
         let freed = match Window::of(address) {
             (Window::Global(index), 0) => self.allocations.get_mut(index).and_then(Option::take),
@@ -23,7 +23,7 @@ impl Memory {
         };
         let freed =
             freed.ok_or_else(|| format!("bad free: {address:#x} is not the start of a live allocation"))?;
-        Ok((freed.card, freed.buffer.bytes.len()))
+        Ok((freed.device, freed.buffer.bytes.len()))
     }
 
     pub fn upload(&mut self, to: u64, bytes: &[u8]) -> Result<(), String> {
@@ -72,7 +72,7 @@ impl Memory {
         Ok(())
     }
 
-    fn range(&mut self, address: u64, len: usize) -> Result<(&mut Allocation, Range<usize>), String> {
+    fn range(&mut self, address: u64, len: usize) -> Result<(&mut GlobalAllocation, Range<usize>), String> {
         let (window, at) = Window::of(address);
         let allocation = match window {
             Window::Global(index) => self.allocations.get_mut(index).and_then(Option::as_mut),

@@ -1,11 +1,11 @@
-//! Counts what a kernel's speed on a card depends on: the global bytes that it reads, and bank conflicts.
+//! Counts what a kernel's speed on a GPU depends on: the global bytes that it reads, and bank conflicts.
 
-use super::address::Span;
-use super::buffer::Allocation;
-use super::zeroed::Zeroed;
-use crate::machine::lanes::{self, ALL};
+use super::address::WindowAccess;
+use super::buffer::GlobalAllocation;
+use super::zeroed::ZeroedArray;
+use crate::lanes::{self, ALL};
 
-/// The unit in which a card reads global memory.
+/// The unit in which a GPU reads global memory.
 const SECTOR: usize = 32;
 const BANKS: usize = 32;
 
@@ -19,15 +19,15 @@ pub struct Traffic {
     pub bank_conflicts: u64,
 }
 
-/// Blocks are numbered across launches, so that nothing has to be cleared between them.
+/// The counter numbers blocks across launches, so that nothing has to be cleared between them.
 #[derive(Default)]
-pub struct Counter {
+pub struct TrafficCounter {
     pub traffic: Traffic,
     block: u32,
     first_block_of_launch: u32,
 }
 
-impl Counter {
+impl TrafficCounter {
     pub fn begin_launch(&mut self) {
         self.first_block_of_launch = self.block + 1;
     }
@@ -36,23 +36,24 @@ impl Counter {
         self.block += 1;
     }
 
-    pub fn read_global(&mut self, allocation: &mut Allocation, span: &Span, size: usize) {
+    pub fn read_global(&mut self, allocation: &mut GlobalAllocation, access: &WindowAccess, size: usize) {
         let count = allocation.buffer.bytes.len().div_ceil(SECTOR);
-        let sectors = &mut allocation.sectors.get_or_insert_with(|| Zeroed::new(count))[..];
+        let sectors = &mut allocation.sectors.get_or_insert_with(|| ZeroedArray::new(count))[..];
         let mut new_to_block = 0;
         let mut new_to_launch = 0;
         for lane in 0..32 {
-            let last_reader = std::mem::replace(&mut sectors[span.at(lane) / SECTOR], self.block);
+            let last_reader = std::mem::replace(&mut sectors[access.at(lane) / SECTOR], self.block);
             new_to_block += usize::from(last_reader != self.block);
             new_to_launch += usize::from(last_reader < self.first_block_of_launch);
         }
-        self.traffic.bytes_read += u64::from(span.mask.count_ones()) * size as u64;
+        self.traffic.bytes_read += u64::from(access.mask.count_ones()) * size as u64;
         self.traffic.block_bytes_read += (new_to_block * SECTOR) as u64;
         self.traffic.distinct_bytes_read += (new_to_launch * SECTOR) as u64;
     }
 
-    /// A pass serves 128 bytes' worth of lanes, and one word from each bank.
-    pub fn touch_shared(&mut self, span: &Span, size: usize) {
+    /// Counts the extra passes of an access to shared memory. A pass serves 128 bytes' worth of lanes, and
+    /// one word from each bank.
+    pub fn count_bank_conflicts(&mut self, access: &WindowAccess, size: usize) {
         // Aligned accesses of one size share all of their banks or none, so a unit stands for its words.
         let shift = size.max(4).trailing_zeros();
         let width = (4 * BANKS) >> shift;
@@ -60,8 +61,8 @@ impl Counter {
             let mut units = [0; 32];
             let mut count = 0;
             let mut depths = [0; BANKS];
-            for lane in lanes::each(span.mask & (ALL >> (32 - width) << first)) {
-                let unit = span.offsets[lane] >> shift;
+            for lane in lanes::each(access.mask & (ALL >> (32 - width) << first)) {
+                let unit = access.offsets[lane] >> shift;
                 let depth = &mut depths[unit as usize & (width - 1)];
                 if *depth == 0 || !units[..count].contains(&unit) {
                     units[count] = unit;

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::zeroed::Zeroed;
+use super::zeroed::ZeroedArray;
 
 const PAGE: usize = 4096;
 
@@ -19,21 +19,21 @@ struct Bitmap {
     ones: usize,
 }
 
-pub struct Written {
+pub struct WrittenBytes {
     len: usize,
-    pages: Zeroed<u32>,
+    pages: ZeroedArray<u32>,
     incomplete_pages: usize,
     bitmaps: Vec<Bitmap>,
     /// The states of the bitmaps that no page uses.
     spare: Vec<u32>,
 }
 
-impl Written {
-    pub fn nothing_of(len: usize) -> Self {
+impl WrittenBytes {
+    pub fn none_of(len: usize) -> Self {
         let pages = len.div_ceil(PAGE);
         Self {
             len,
-            pages: Zeroed::new(pages),
+            pages: ZeroedArray::new(pages),
             incomplete_pages: pages,
             bitmaps: Vec::new(),
             spare: Vec::new(),
@@ -45,7 +45,7 @@ impl Written {
         self.incomplete_pages == 0
     }
 
-    /// For an aligned access of at most 32 bytes.
+    /// Whether every byte of an aligned access, of at most 32 bytes, has been written.
     #[inline(always)]
     pub fn covers(&self, at: usize, size: usize) -> bool {
         match self.pages[at / PAGE] {
@@ -158,7 +158,7 @@ mod tests {
     fn random_ranges_agree_with_a_flag_for_each_byte() {
         let len = 3 * PAGE + 100;
         let mut random = fastrand::Rng::with_seed(1);
-        let mut written = Written::nothing_of(len);
+        let mut written = WrittenBytes::none_of(len);
         let mut flags = vec![false; len];
         for _ in 0..500 {
             let start = random.usize(..len).saturating_sub(PAGE / 2);

@@ -1,26 +1,26 @@
-//! Reads a kernel's body into lines whose names are resolved.
+//! Parses a kernel's body into lines whose names are resolved.
 //!
 //! Invariant: a name means its declaration in the innermost braces around it, as inline assembly requires.
 //! A name with no declaration becomes [`Operand::Unknown`], which no instruction accepts.
 
 use std::collections::HashMap;
 
-use super::sources::Sources;
+use super::module::{PtxModule, Symbol};
+use super::source_map::SourceMap;
+use super::special::SPECIAL_REGISTERS;
 use super::text::{self, Declaration};
-use super::{Module, Symbol};
-use crate::machine::registers::SPECIALS;
 use crate::memory::{LOCAL, shared_address};
 use crate::number::Type;
 
 #[derive(Clone, Debug)]
 pub enum Operand {
-    /// An index into [`Body::variables`].
+    /// An index into [`KernelBody::variables`].
     Variable(usize),
-    /// An index into [`SPECIALS`].
+    /// An index into [`SPECIAL_REGISTERS`].
     Special(usize),
     /// A number, or the address of a symbol.
     Literal(u64),
-    /// The site that a label stands before.
+    /// The `pc` of the instruction after a label.
     Label(usize),
     Negated(Box<Operand>),
     /// `[base+offset]`
@@ -33,30 +33,31 @@ pub enum Operand {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
+pub enum VariableKind {
     Predicate,
     /// Up to 32 bits.
     Narrow,
     Wide,
 }
 
-pub struct Line<'a> {
+pub struct InstructionLine<'a> {
     pub guard: Option<Operand>,
-    /// Split at its dots.
+    /// The opcode and its modifiers, split at the dots.
     pub opcode: Vec<&'a str>,
     pub operands: Vec<Operand>,
 }
 
-pub struct Body<'a> {
-    pub lines: Vec<Line<'a>>,
-    pub variables: Vec<Kind>,
-    pub sources: Sources,
+pub struct KernelBody<'a> {
+    pub lines: Vec<InstructionLine<'a>>,
+    pub variables: Vec<VariableKind>,
+    pub source_map: SourceMap,
     pub shared_arrays: Vec<usize>,
     pub local_bytes: usize,
 }
 
+/// What a name in a kernel stands for.
 #[derive(Clone, Copy)]
-enum Meaning<'a> {
+enum NameBinding<'a> {
     Variable(usize),
     /// `%r<count>`, which declares `%r0` and those after it.
     Family {
@@ -71,24 +72,24 @@ enum Meaning<'a> {
 #[derive(Default)]
 struct Scope<'a> {
     parent: Option<usize>,
-    names: HashMap<&'a str, Meaning<'a>>,
+    names: HashMap<&'a str, NameBinding<'a>>,
 }
 
-pub struct Reader<'a> {
-    module: &'a Module,
-    body: Body<'a>,
+pub struct BodyParser<'a> {
+    module: &'a PtxModule,
+    body: KernelBody<'a>,
     scopes: Vec<Scope<'a>>,
     scope: usize,
     /// The text and scope of each instruction. They are resolved last, as a branch may precede its label.
     instructions: Vec<(&'a str, usize)>,
 }
 
-impl<'a> Reader<'a> {
-    pub fn new(module: &'a Module) -> Self {
-        let body = Body {
+impl<'a> BodyParser<'a> {
+    pub fn new(module: &'a PtxModule) -> Self {
+        let body = KernelBody {
             lines: Vec::new(),
             variables: Vec::new(),
-            sources: Sources::new(module.files.clone()),
+            source_map: SourceMap::new(module.files.clone()),
             shared_arrays: Vec::new(),
             local_bytes: 0,
         };
@@ -96,10 +97,10 @@ impl<'a> Reader<'a> {
     }
 
     pub fn define(&mut self, name: &'a str, address: u64) {
-        self.declare(name, Meaning::Address(address));
+        self.declare(name, NameBinding::Address(address));
     }
 
-    pub fn read(mut self, text: &'a str) -> Result<Body<'a>, String> {
+    pub fn parse(mut self, text: &'a str) -> Result<KernelBody<'a>, String> {
         let mut rest = text.trim_start();
         while !rest.is_empty() {
             rest = self.read_item(rest)?.trim_start();
@@ -126,17 +127,17 @@ impl<'a> Reader<'a> {
         }
         if let Some(rest) = text.strip_prefix(".loc").filter(|rest| rest.starts_with([' ', '\t'])) {
             let (directive, rest) = text::split_line(rest);
-            self.body.sources.move_to(directive);
+            self.body.source_map.read_loc(directive);
             return Ok(rest);
         }
         let (label, after_name) = text::split_name(text);
         if let Some(rest) = after_name.trim_start_matches([' ', '\t']).strip_prefix(':') {
             let Some(list) = rest.trim_start().strip_prefix(".branchtargets") else {
-                self.declare(label, Meaning::Label(self.instructions.len()));
+                self.declare(label, NameBinding::Label(self.instructions.len()));
                 return Ok(rest);
             };
             let (list, rest) = list.split_once(';').ok_or("a list of branch targets does not end")?;
-            self.declare(label, Meaning::Targets(list));
+            self.declare(label, NameBinding::Targets(list));
             return Ok(rest);
         }
         let (statement, rest) = text.split_once(';').ok_or("the last statement does not end")?;
@@ -163,7 +164,7 @@ impl<'a> Reader<'a> {
 
     fn add_instruction(&mut self, text: &'a str) {
         self.instructions.push((text, self.scope));
-        self.body.sources.add_instruction(text);
+        self.body.source_map.add_instruction(text);
     }
 
     fn add_shared(&mut self, bytes: usize) -> u64 {
@@ -174,8 +175,8 @@ impl<'a> Reader<'a> {
         shared_address(self.body.shared_arrays.len())
     }
 
-    fn declare(&mut self, name: &'a str, meaning: Meaning<'a>) {
-        self.scopes[self.scope].names.insert(name, meaning);
+    fn declare(&mut self, name: &'a str, binding: NameBinding<'a>) {
+        self.scopes[self.scope].names.insert(name, binding);
     }
 
     /// Takes the text after `.reg`, such as `.b32 %r<9>, low`.
@@ -183,9 +184,9 @@ impl<'a> Reader<'a> {
         let unreadable = || format!("cannot read the declaration `.reg {}`", text.trim());
         let (ty, names) = text::split_name(text.trim_start().strip_prefix('.').ok_or_else(unreadable)?);
         let kind = match Type::parse(ty) {
-            Some(ty) if ty.bits() == 64 => Kind::Wide,
-            Some(_) => Kind::Narrow,
-            None if ty == "pred" => Kind::Predicate,
+            Some(ty) if ty.bits() == 64 => VariableKind::Wide,
+            Some(_) => VariableKind::Narrow,
+            None if ty == "pred" => VariableKind::Predicate,
             None => return Err(unreadable()),
         };
         for name in text::split_list(names) {
@@ -193,16 +194,16 @@ impl<'a> Reader<'a> {
             if let Some((family, count)) = name.split_once('<') {
                 let count = count.trim_end_matches('>').parse().map_err(|_| unreadable())?;
                 self.body.variables.resize(first + count, kind);
-                self.declare(family, Meaning::Family { first, count });
+                self.declare(family, NameBinding::Family { first, count });
             } else {
                 self.body.variables.push(kind);
-                self.declare(name, Meaning::Variable(first));
+                self.declare(name, NameBinding::Variable(first));
             }
         }
         Ok(())
     }
 
-    fn line(&mut self, text: &'a str) -> Line<'a> {
+    fn line(&mut self, text: &'a str) -> InstructionLine<'a> {
         let (guard, text) = match text.strip_prefix('@').and_then(|rest| rest.split_once(char::is_whitespace))
         {
             Some((guard, rest)) => (Some(self.operand(guard, Type::F32)), rest.trim_start()),
@@ -212,7 +213,7 @@ impl<'a> Reader<'a> {
         let (opcode, operands) = text.split_at(end.unwrap_or(text.len()));
         let fraction = if opcode.ends_with("f64") { Type::F64 } else { Type::F32 };
         let operands = text::split_list(operands).map(|operand| self.operand(operand, fraction)).collect();
-        Line { guard, opcode: opcode.split('.').collect(), operands }
+        InstructionLine { guard, opcode: opcode.split('.').collect(), operands }
     }
 
     /// `fraction` is the type of a decimal fraction.
@@ -245,45 +246,45 @@ impl<'a> Reader<'a> {
 
     fn name(&mut self, name: &'a str) -> Operand {
         match self.look_up(name) {
-            Some(Meaning::Variable(index)) => return Operand::Variable(index),
-            Some(Meaning::Address(address)) => return Operand::Literal(address),
-            Some(Meaning::Label(site)) => return Operand::Label(site),
-            Some(Meaning::Targets(list)) => {
+            Some(NameBinding::Variable(index)) => return Operand::Variable(index),
+            Some(NameBinding::Address(address)) => return Operand::Literal(address),
+            Some(NameBinding::Label(pc)) => return Operand::Label(pc),
+            Some(NameBinding::Targets(list)) => {
                 let label = |name| match self.look_up(name) {
-                    Some(Meaning::Label(site)) => Operand::Label(site),
+                    Some(NameBinding::Label(pc)) => Operand::Label(pc),
                     _ => Operand::Unknown,
                 };
                 return Operand::List(text::split_list(list).map(label).collect());
             }
-            Some(Meaning::Family { .. }) | None => {}
+            Some(NameBinding::Family { .. }) | None => {}
         }
         match self.module.symbols.get(name) {
             Some(Symbol::Global(address)) => Operand::Literal(*address),
             // Only the arrays that a kernel names take up its shared memory.
             Some(Symbol::Shared(bytes)) => {
                 let address = self.add_shared(*bytes);
-                self.scopes[0].names.insert(name, Meaning::Address(address));
+                self.scopes[0].names.insert(name, NameBinding::Address(address));
                 Operand::Literal(address)
             }
             None if name == "_" => Operand::Sink,
-            None => SPECIALS
+            None => SPECIAL_REGISTERS
                 .iter()
                 .position(|special| *special == name)
                 .map_or(Operand::Unknown, Operand::Special),
         }
     }
 
-    fn look_up(&self, name: &str) -> Option<Meaning<'a>> {
+    fn look_up(&self, name: &str) -> Option<NameBinding<'a>> {
         let (family, number) = name.split_at(name.trim_end_matches(|c: char| c.is_ascii_digit()).len());
         let mut scope = &self.scopes[self.scope];
         loop {
-            if let Some(Meaning::Family { first, count }) = scope.names.get(family)
+            if let Some(NameBinding::Family { first, count }) = scope.names.get(family)
                 && let Some(number) = number.parse::<usize>().ok().filter(|number| number < count)
             {
-                return Some(Meaning::Variable(first + number));
+                return Some(NameBinding::Variable(first + number));
             }
-            if let Some(meaning) = scope.names.get(name) {
-                return Some(*meaning);
+            if let Some(binding) = scope.names.get(name) {
+                return Some(*binding);
             }
             scope = &self.scopes[scope.parent?];
         }

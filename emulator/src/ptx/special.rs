@@ -1,0 +1,25 @@
+//! PTX's special registers, which tell a thread where it is in the grid.
+
+pub const SPECIAL_REGISTERS: [&str; 21] = [
+    "%ctaid.x",
+    "%ctaid.y",
+    "%ctaid.z",
+    "%nctaid.x",
+    "%nctaid.y",
+    "%nctaid.z",
+    "%tid.x",
+    "%tid.y",
+    "%tid.z",
+    "%ntid.x",
+    "%ntid.y",
+    "%ntid.z",
+    "%laneid",
+    "%warpid",
+    "%dynamic_smem_size",
+    "%lanemask_eq",
+    "%lanemask_lt",
+    "%lanemask_le",
+    "%lanemask_gt",
+    "%lanemask_ge",
+    "%smid",
+];
