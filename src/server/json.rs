@@ -3,6 +3,7 @@
 //! A tree takes up to a hundred times the memory of its text. So input stops at a number of values, token
 //! ids stay out of the tree, and large output is kept as text.
 
+use std::borrow::Cow;
 use std::fmt;
 
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
@@ -64,12 +65,16 @@ impl Budget {
 
     /// Half a surrogate pair, which a client makes by cutting a string, reads as U+FFFD.
     pub fn parse(&mut self, text: &str) -> Result<Value, Fault> {
-        let mut deserializer = sonic_rs::Deserializer::from_slice(text.as_bytes()).utf8_lossy();
+        let text = replace_lone_surrogates(text);
+        let mut deserializer = serde_json::Deserializer::from_str(&text);
         let value =
             Tree { depth: self.depth, holds_tokens: false, budget: self }.deserialize(&mut deserializer);
         value.and_then(|value| deserializer.end().map(|()| value)).map_err(|error| {
-            // Further lines quote the input.
-            let cause = error.to_string().lines().next().unwrap_or_default().to_owned();
+            let cause = error.to_string();
+            // At the greatest depth, serde_json stops before the budget is asked.
+            if cause.starts_with("recursion limit") {
+                return Fault::TooDeep;
+            }
             self.overrun.take().unwrap_or(Fault::Syntax(cause))
         })
     }
@@ -94,6 +99,35 @@ impl Budget {
         self.bare_items = self.bare_items.checked_sub(count).ok_or_else(|| self.stop(Fault::TooManyItems))?;
         Ok(())
     }
+}
+
+/// Rewrites the escape of each unpaired surrogate, which serde_json would refuse, as `\ufffd`. No byte moves.
+fn replace_lone_surrogates(text: &str) -> Cow<'_, str> {
+    const ESCAPE_BYTES: usize = r"\ufffd".len();
+    let mut replaced = Cow::Borrowed(text);
+    if !text.contains(r"\ud") && !text.contains(r"\uD") {
+        return replaced;
+    }
+    let code_unit_at = |at: usize| {
+        let digits = text.get(at..at + ESCAPE_BYTES)?.strip_prefix(r"\u")?;
+        u16::from_str_radix(digits, 16).ok()
+    };
+    // Where the last escape ended. A backslash before that is a part of it.
+    let mut end = 0;
+    for (at, _) in text.match_indices('\\') {
+        if at < end {
+            continue;
+        }
+        end = at + 2;
+        match code_unit_at(at) {
+            Some(0xD800..=0xDBFF) if matches!(code_unit_at(at + ESCAPE_BYTES), Some(0xDC00..=0xDFFF)) => {
+                end = at + 2 * ESCAPE_BYTES;
+            }
+            Some(0xD800..=0xDFFF) => replaced.to_mut().replace_range(at..at + ESCAPE_BYTES, r"\ufffd"),
+            _ => {}
+        }
+    }
+    replaced
 }
 
 fn count(value: &Value) -> usize {
@@ -156,7 +190,8 @@ impl<'de> Visitor<'de> for Tree<'_> {
     }
 
     fn visit_f64<E>(self, value: f64) -> Result<Value, E> {
-        Ok(value.into())
+        // Negative zero reads as zero.
+        Ok((value + 0.0).into())
     }
 
     fn visit_str<E>(self, value: &str) -> Result<Value, E> {
@@ -237,4 +272,47 @@ pub fn without_nulls(mut object: Value) -> Value {
         map.retain(|_, value| !value.is_null());
     }
     object
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn parse(text: &str) -> Result<Value, Fault> {
+        Budget::new(127, 1000).parse(text)
+    }
+
+    #[test]
+    fn only_unpaired_surrogates_are_replaced() {
+        for (text, expected) in [
+            (r#""\ud83d""#, "\u{fffd}"),
+            (r#""\uDE00é\uD83Dé""#, "\u{fffd}é\u{fffd}é"),
+            (r#""\ud83d\ude00""#, "\u{1f600}"),
+            (r#""\ude00\ud83d""#, "\u{fffd}\u{fffd}"),
+            (r#""\ud83d\ud83d\ude00\ude00""#, "\u{fffd}\u{1f600}\u{fffd}"),
+            (r#""\ud83d\u0041\ud83d\n""#, "\u{fffd}A\u{fffd}\n"),
+            (r#""\\ud83d\ude00""#, "\\ud83d\u{fffd}"),
+            (r#""\\\ud83d""#, "\\\u{fffd}"),
+        ] {
+            assert_eq!(parse(text).unwrap(), expected, "{text}");
+        }
+        assert_eq!(parse(r#"{"\ud83d": 1}"#).unwrap(), json!({"\u{fffd}": 1}));
+        for broken in [r#""\ud83""#, r#""\ud8é""#, r#""\ud83d\"#, r"\ud83d"] {
+            assert!(matches!(parse(broken), Err(Fault::Syntax(_))), "{broken}");
+        }
+    }
+
+    #[test]
+    fn numbers_keep_their_type_and_zero_has_no_sign() {
+        assert_eq!(parse("[1, -2, 0.1, 1e2, -0, -0.0]").unwrap().to_string(), "[1,-2,0.1,100.0,0.0,0.0]");
+    }
+
+    #[test]
+    fn nesting_past_the_greatest_depth_is_too_deep() {
+        let nested = |depth| parse(&("[".repeat(depth) + &"]".repeat(depth)));
+        assert!(nested(127).is_ok());
+        assert!(matches!(nested(128), Err(Fault::TooDeep)));
+    }
 }
