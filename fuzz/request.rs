@@ -8,12 +8,12 @@ use axum::Router;
 use axum::body::{Body, to_bytes};
 use axum::http::Request;
 use clap::{Args, FromArgMatches};
-use ruminate::server::{App, Settings, router};
+use ruminate::server::{App, ServerSettings, router};
 use ruminate::{Options, Runtime};
 use serde_json::{Value, json};
 use tower::ServiceExt;
 
-/// Subtrees of these are grafted into a body, so that it can gain what its own seed lacks.
+/// Subtrees of these seeds are grafted into a body, so that it can gain what its own seed lacks.
 const SEEDS: [&str; 4] = [
     include_str!("seeds/chat_request.json"),
     include_str!("seeds/messages_request.json"),
@@ -27,8 +27,8 @@ static EXECUTOR: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| {
 
 static SERVER: LazyLock<Router> = LazyLock::new(|| {
     let flags = ["fuzz", "--max-choices", "2", "--response-store", "1MB"];
-    let matches = Settings::augment_args(clap::Command::new("fuzz")).get_matches_from(flags);
-    let app = App::new(Settings::from_arg_matches(&matches).unwrap());
+    let matches = ServerSettings::augment_args(clap::Command::new("fuzz")).get_matches_from(flags);
+    let app = App::new(ServerSettings::from_arg_matches(&matches).unwrap());
     let mut options = Options::default();
     options.threads = Some(1);
     options.context_length = Some(2048);

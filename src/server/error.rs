@@ -10,7 +10,7 @@ use tracing::Level;
 
 use crate::Error;
 
-pub const IMAGE_IS_UNREADABLE: &str = "image_not_supported";
+pub const IMAGE_NOT_SUPPORTED: &str = "image_not_supported";
 
 pub type Result<T> = std::result::Result<T, ApiError>;
 
@@ -25,7 +25,7 @@ pub struct ApiError {
 
 /// What the log may say of an error.
 #[derive(Clone)]
-pub struct Fault {
+pub struct LoggedError {
     pub code: &'static str,
     pub detail: String,
 }
@@ -61,14 +61,14 @@ impl ApiError {
     }
 
     /// What is wrong with a field may quote the prompt, so only the field is named, unless prompts are logged.
-    pub fn fault(&self) -> Fault {
+    pub fn for_log(&self) -> LoggedError {
         let is_private =
             self.code != "context_length_exceeded" && !tracing::enabled!(target: "prompts", Level::TRACE);
         let detail = self.param.as_ref().filter(|_| is_private).unwrap_or(&self.message);
-        Fault { code: self.code, detail: format!("{detail:.300}") }
+        LoggedError { code: self.code, detail: format!("{detail:.300}") }
     }
 
-    /// The names that both protocols use, or understand.
+    /// The error's `type`, by the names that both protocols use or understand.
     fn kind(&self) -> &'static str {
         match self.status.as_u16() {
             401 => "authentication_error",
@@ -87,15 +87,15 @@ impl ApiError {
 
     pub fn anthropic(&self) -> Value {
         // For exactly these words Claude Code drops the image. For any others it sends it again in every request.
-        let is_image = self.code == IMAGE_IS_UNREADABLE;
+        let is_image = self.code == IMAGE_NOT_SUPPORTED;
         let message = if is_image { "ruminate does not support image input." } else { &self.message };
         json!({"type": "error", "error": {"type": self.kind(), "message": message}})
     }
 
-    /// In the shape that a client of `path` expects.
+    /// The response, in the shape that a client of `path` expects.
     pub fn respond(&self, path: &str) -> Response {
         let body = if path.starts_with("/v1/messages") { self.anthropic() } else { self.openai() };
-        let mut response = (self.status, Extension(self.fault()), Json(body)).into_response();
+        let mut response = (self.status, Extension(self.for_log()), Json(body)).into_response();
         if matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
         }
@@ -103,7 +103,7 @@ impl ApiError {
     }
 }
 
-/// For the routes that have OpenAI's shape only.
+/// OpenAI's shape, for the routes that have no other.
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         self.respond("")

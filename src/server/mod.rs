@@ -1,51 +1,32 @@
 //! The HTTP server: one thin adapter for each wire protocol, onto the library's requests and events.
 //!
-//! An adapter reads a body into a `Plan`. Starting the plan gives events, which the adapter's `Protocol` writes
-//! as a stream or as one reply.
+//! `http` receives a body and picks an adapter in `protocols`. The adapter reads the body, with the shared parts in
+//! `request`, into a `RouteAction`. Starting that gives events, which `reply` has the adapter's `Protocol` write as a
+//! stream or as one body.
 //!
 //! Invariant: this module uses only what the library exports. `tests/public_api.rs` compiles it from outside.
 
 // From outside, the library's structs can only be built by assigning to their fields.
 #![allow(clippy::field_reassign_with_default)]
 
-mod access;
-mod anthropic;
 mod app;
-mod blocks;
-mod builtins;
-mod caller;
-mod chat;
-mod completions;
-mod connections;
-mod content;
-pub mod defaults;
-mod envelope;
+mod blocking;
 mod error;
-pub mod field;
-mod format;
-mod journal;
+mod http;
 mod json;
-pub mod keys;
-mod lanes;
-mod limits;
-pub mod messages;
-mod metrics;
+mod observe;
 mod page;
-mod plan;
-mod protocol;
-mod request;
-mod respond;
-mod responses;
-mod routes;
-mod sampling;
-mod status;
+pub(crate) mod protocols;
+mod reply;
+pub(crate) mod request;
+pub(crate) mod settings;
 mod store;
-mod thinking;
-mod tokens;
-pub mod tools;
-pub mod units;
-mod upload;
 
-pub use app::{App, Settings};
-pub use connections::serve;
-pub use routes::router;
+pub use app::App;
+pub use http::{router, serve};
+pub use settings::ServerSettings;
+
+pub use ServerSettings as Settings; // ALIAS
+pub(crate) use protocols::openai::message as messages; // ALIAS
+pub(crate) use request::{field, tools}; // ALIAS
+pub(crate) use settings::{defaults, keys, units}; // ALIAS

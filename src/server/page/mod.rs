@@ -7,18 +7,18 @@ use axum::http::header;
 use axum::routing::get;
 use serde_json::json;
 
-use super::app::App;
-use super::error::Result;
-use super::field::Field;
-use super::json::raw;
-use super::plan::Plan;
+use crate::server::app::App;
+use crate::server::error::Result;
+use crate::server::json::raw;
+use crate::server::reply::action::RouteAction;
+use crate::server::request::field::JsonField;
 
 /// Only the page's own files run or load, whatever a model writes.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
                       base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
-/// Each with its path, its type and its text.
+/// Each file's path, content type and text.
 const FILES: [(&str, &str, &str); 13] = [
     ("/", "text/html; charset=utf-8", include_str!("assets/index.html")),
     ("/page/icon.svg", "image/svg+xml", include_str!("assets/icon.svg")),
@@ -35,7 +35,7 @@ const FILES: [(&str, &str, &str); 13] = [
     ("/page/turn.js", SCRIPT, include_str!("assets/turn.js")),
 ];
 
-/// They hold nothing private, and need no key: the page is where a user enters it.
+/// The page's files hold nothing private, and need no key: the page is where a user enters it.
 pub fn files<S: Clone + Send + Sync + 'static>() -> Router<S> {
     FILES.into_iter().fold(Router::new(), |router, (path, content_type, text)| {
         let headers = [
@@ -48,7 +48,7 @@ pub fn files<S: Clone + Send + Sync + 'static>() -> Router<S> {
     })
 }
 
-pub fn render(_: &App, body: &Field) -> Result<Plan> {
+pub fn render(_: &App, body: &JsonField) -> Result<RouteAction> {
     let html = markdown::to_html(body.get("text").required_text()?);
-    Ok(Plan::Json(raw(&json!({"html": html}))))
+    Ok(RouteAction::Json(raw(&json!({"html": html}))))
 }

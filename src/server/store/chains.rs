@@ -9,16 +9,16 @@ use std::sync::Arc;
 use blake3::Hash;
 use serde::{Deserialize, Serialize};
 
-use super::folder::{self, Folder, LINKS};
-use crate::server::json::{Raw, raw};
+use super::folder::{self, LINKS, StoreFolder};
+use crate::server::json::{RawJson, raw};
 
-/// Its file has this as JSON.
+/// One value of a chain. A link's file holds this struct as JSON.
 #[derive(Serialize, Deserialize)]
 struct Link {
-    /// The link before it, or its owner.
+    /// The previous link, or the owner for a first link.
     #[serde(with = "folder::hex")]
     parent: Hash,
-    value: Arc<Raw>,
+    value: Arc<RawJson>,
     #[serde(skip)]
     references: usize,
 }
@@ -30,18 +30,18 @@ impl Link {
 }
 
 #[derive(Default)]
-pub struct Chains {
+pub struct HashChains {
     links: HashMap<Hash, Link>,
     bytes: usize,
 }
 
-impl Chains {
+impl HashChains {
     /// A link whose file is damaged is left out.
-    pub fn load(folder: &Folder) -> Self {
+    pub fn load(folder: &StoreFolder) -> Self {
         let mut chains = Self::default();
         for (name, link) in folder.read_all::<Link>(LINKS) {
             if link.id().to_hex().as_str() == name {
-                chains.bytes += folder.weigh(link.value.get().len());
+                chains.bytes += folder.charged_bytes(link.value.get().len());
                 chains.links.insert(link.id(), link);
             }
         }
@@ -56,7 +56,7 @@ impl Chains {
     }
 
     /// Returns the last link, which the caller must retain.
-    pub fn add(&mut self, owner: Hash, values: Vec<Arc<Raw>>, folder: &mut Folder) -> Hash {
+    pub fn add(&mut self, owner: Hash, values: Vec<Arc<RawJson>>, folder: &mut StoreFolder) -> Hash {
         let mut tip = owner;
         for value in values {
             let link = Link { parent: tip, value, references: 0 };
@@ -64,15 +64,15 @@ impl Chains {
             if !self.links.contains_key(&tip) {
                 folder.write(LINKS, &tip.to_hex(), &raw(&link));
                 self.retain(&link.parent);
-                self.bytes += folder.weigh(link.value.get().len());
+                self.bytes += folder.charged_bytes(link.value.get().len());
                 self.links.insert(tip, link);
             }
         }
         tip
     }
 
-    /// `None` if a link is missing.
-    pub fn values<'a>(&'a self, owner: &Hash, mut tip: &'a Hash) -> Option<Vec<Arc<Raw>>> {
+    /// The values from the first link to `tip`, or `None` if a link is missing.
+    pub fn values<'a>(&'a self, owner: &Hash, mut tip: &'a Hash) -> Option<Vec<Arc<RawJson>>> {
         let mut values = Vec::new();
         while tip != owner {
             let link = self.links.get(tip)?;
@@ -89,14 +89,14 @@ impl Chains {
         }
     }
 
-    pub fn release(&mut self, mut tip: Hash, folder: &Folder) {
+    pub fn release(&mut self, mut tip: Hash, folder: &StoreFolder) {
         while let Some(link) = self.links.get_mut(&tip) {
             link.references -= 1;
             if link.references > 0 {
                 return;
             }
             let parent = link.parent;
-            self.bytes -= folder.weigh(link.value.get().len());
+            self.bytes -= folder.charged_bytes(link.value.get().len());
             self.links.remove(&tip);
             folder.remove(LINKS, &tip.to_hex());
             tip = parent;
@@ -104,7 +104,7 @@ impl Chains {
     }
 
     /// Drops what a crash left between a response's links and the response.
-    pub fn drop_unused(&mut self, folder: &Folder) {
+    pub fn drop_unused(&mut self, folder: &StoreFolder) {
         let unused = self.links.iter().filter(|(_, link)| link.references == 0);
         for tip in unused.map(|(&id, _)| id).collect::<Vec<_>>() {
             self.retain(&tip);

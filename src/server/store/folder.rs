@@ -1,4 +1,4 @@
-//! The store's files under `--cache-dir`. A file that cannot be written costs its entry only a restart.
+//! The store's files under `--cache-dir`. An entry whose file cannot be written lasts until a restart.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -10,26 +10,26 @@ use serde_json::value::RawValue;
 
 /// An estimate of an entry's key, its links and the allocator's share.
 pub const OVERHEAD_BYTES: usize = 256;
-/// What a file is rounded up to.
+/// A file's size counts as a multiple of this.
 pub const BLOCK_BYTES: usize = 4096;
 pub const RESPONSES: &str = "responses";
 pub const LINKS: &str = "links";
 
-/// Without a path, it does nothing.
+/// A folder without a path keeps nothing.
 #[derive(Default)]
-pub struct Folder {
+pub struct StoreFolder {
     path: Option<PathBuf>,
     /// Whether the last write failed, so that a run of failures gives one warning.
     is_failing: bool,
 }
 
-impl Folder {
+impl StoreFolder {
     pub fn new(cache_dir: &Path) -> Self {
         Self { path: Some(cache_dir.join("responses/v1")), is_failing: false }
     }
 
-    /// What a text of this length counts for.
-    pub fn weigh(&self, bytes: usize) -> usize {
+    /// The bytes that a text of this length takes from the store's budget.
+    pub fn charged_bytes(&self, bytes: usize) -> usize {
         (bytes + OVERHEAD_BYTES).next_multiple_of(if self.path.is_some() { BLOCK_BYTES } else { 1 })
     }
 

@@ -16,16 +16,16 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::json::{Raw, raw, weight};
 use crate::Tool;
-use chains::Chains;
-use folder::{Folder, OVERHEAD_BYTES};
+use crate::server::json::{RawJson, raw, tree_bytes};
+use chains::HashChains;
+use folder::{OVERHEAD_BYTES, StoreFolder};
 
-/// A tenant's salt.
+/// The hash of a request's salt, which includes its tenant.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Owner(#[serde(with = "folder::hex")] Hash);
+pub struct StoreOwner(#[serde(with = "folder::hex")] Hash);
 
-impl Owner {
+impl StoreOwner {
     pub fn new(salt: Option<&str>) -> Self {
         Self(blake3::hash(salt.unwrap_or_default().as_bytes()))
     }
@@ -33,177 +33,178 @@ impl Owner {
 
 /// All that a later request inherits from a response. Instructions and settings are not part of it.
 #[derive(Default)]
-pub struct Transcript {
-    /// In OpenAI's chat form.
-    pub messages: Vec<Arc<Raw>>,
+pub struct StoredHistory {
+    /// The messages, in OpenAI's chat form.
+    pub messages: Vec<Arc<RawJson>>,
     /// The items that held tools.
-    pub found_tools: Vec<Arc<Raw>>,
+    pub found_tools: Vec<Arc<RawJson>>,
 }
 
-/// Its file has this as JSON.
+/// A response's file holds this struct as JSON.
 #[derive(Serialize, Deserialize)]
-struct Response {
-    owner: Owner,
-    body: Raw,
-    /// Its output, by id.
-    items: HashMap<String, Raw>,
-    /// The last links of its transcript's two chains.
+struct StoredResponse {
+    owner: StoreOwner,
+    body: RawJson,
+    /// The output items, by id.
+    items: HashMap<String, RawJson>,
+    /// The last links of its history's two chains.
     #[serde(with = "folder::hex")]
     messages: Hash,
     #[serde(with = "folder::hex")]
     found_tools: Hash,
 }
 
-enum Entry {
-    Response(Response),
+enum StoreEntry {
+    Response(StoredResponse),
     /// The tools that a conversation had last. They stay in memory.
     Tools(Vec<Tool>),
 }
 
-pub struct Store(Mutex<State>);
+pub struct ResponseStore(Mutex<StoreContents>);
 
-struct State {
+struct StoreContents {
     budget: usize,
-    /// Each with its size.
-    entries: LruCache<String, (Entry, usize)>,
+    /// Each entry with its size.
+    entries: LruCache<String, (StoreEntry, usize)>,
     entry_bytes: usize,
     /// The id of the response that has each item.
     items: HashMap<String, String>,
-    chains: Chains,
-    folder: Folder,
+    chains: HashChains,
+    folder: StoreFolder,
 }
 
-impl Store {
+impl ResponseStore {
     pub fn new(budget: usize) -> Self {
-        Self(Mutex::new(State {
+        Self(Mutex::new(StoreContents {
             budget,
             entries: LruCache::unbounded(),
             entry_bytes: 0,
             items: HashMap::new(),
-            chains: Chains::default(),
-            folder: Folder::default(),
+            chains: HashChains::default(),
+            folder: StoreFolder::default(),
         }))
     }
 
-    pub fn is_on(&self) -> bool {
+    pub fn is_enabled(&self) -> bool {
         self.0.lock().budget > 0
     }
 
     /// Reads the responses in this cache folder, and keeps later ones there too.
-    pub fn keep_in(&self, cache_dir: &Path) {
-        if !self.is_on() {
+    pub fn persist_in(&self, cache_dir: &Path) {
+        if !self.is_enabled() {
             return;
         }
-        let state = &mut *self.0.lock();
-        state.folder = Folder::new(cache_dir);
-        state.chains = Chains::load(&state.folder);
-        for (id, response) in state.folder.read_all::<Response>(folder::RESPONSES) {
+        let contents = &mut *self.0.lock();
+        contents.folder = StoreFolder::new(cache_dir);
+        contents.chains = HashChains::load(&contents.folder);
+        for (id, response) in contents.folder.read_all::<StoredResponse>(folder::RESPONSES) {
             let tips = [response.messages, response.found_tools];
-            if tips.iter().all(|tip| state.chains.values(&response.owner.0, tip).is_some()) {
-                state.insert_response(id, response);
+            if tips.iter().all(|tip| contents.chains.values(&response.owner.0, tip).is_some()) {
+                contents.insert_response(id, response);
             }
         }
-        state.chains.drop_unused(&state.folder);
-        state.make_room();
+        contents.chains.drop_unused(&contents.folder);
+        contents.evict_to_budget();
     }
 
-    /// Drops what was used least recently to make room. Returns false for one larger than the whole store.
+    /// Evicts what was used least recently to make room. Returns false for a response larger than the whole store.
     pub fn put_response(
         &self,
-        owner: Owner,
+        owner: StoreOwner,
         id: &str,
-        body: Raw,
-        items: HashMap<String, Raw>,
-        transcript: Transcript,
+        body: RawJson,
+        items: HashMap<String, RawJson>,
+        stored_history: StoredHistory,
     ) -> bool {
-        let state = &mut *self.0.lock();
-        let history = transcript.messages.iter().chain(&transcript.found_tools);
-        let history_bytes: usize = history.map(|value| state.folder.weigh(value.get().len())).sum();
-        if history_bytes + state.folder.weigh(text_bytes(&body, &items)) > state.budget {
+        let contents = &mut *self.0.lock();
+        let history = stored_history.messages.iter().chain(&stored_history.found_tools);
+        let history_bytes: usize =
+            history.map(|value| contents.folder.charged_bytes(value.get().len())).sum();
+        if history_bytes + contents.folder.charged_bytes(text_bytes(&body, &items)) > contents.budget {
             return false;
         }
-        let messages = state.chains.add(owner.0, transcript.messages, &mut state.folder);
-        let found_tools = state.chains.add(owner.0, transcript.found_tools, &mut state.folder);
-        let response = Response { owner, body, items, messages, found_tools };
-        state.folder.write(folder::RESPONSES, id, &raw(&response));
-        state.insert_response(id.to_owned(), response);
-        state.make_room();
+        let messages = contents.chains.add(owner.0, stored_history.messages, &mut contents.folder);
+        let found_tools = contents.chains.add(owner.0, stored_history.found_tools, &mut contents.folder);
+        let response = StoredResponse { owner, body, items, messages, found_tools };
+        contents.folder.write(folder::RESPONSES, id, &raw(&response));
+        contents.insert_response(id.to_owned(), response);
+        contents.evict_to_budget();
         true
     }
 
-    pub fn body(&self, owner: Owner, id: &str) -> Option<Raw> {
-        Some(self.0.lock().use_response(owner, id)?.body.clone())
+    pub fn body(&self, owner: StoreOwner, id: &str) -> Option<RawJson> {
+        Some(self.0.lock().touch_response(owner, id)?.body.clone())
     }
 
-    pub fn item(&self, owner: Owner, item_id: &str) -> Option<Raw> {
-        let mut state = self.0.lock();
-        let id = state.items.get(item_id)?.clone();
-        state.use_response(owner, &id)?.items.get(item_id).cloned()
+    pub fn item(&self, owner: StoreOwner, item_id: &str) -> Option<RawJson> {
+        let mut contents = self.0.lock();
+        let id = contents.items.get(item_id)?.clone();
+        contents.touch_response(owner, &id)?.items.get(item_id).cloned()
     }
 
-    pub fn transcript(&self, owner: Owner, id: &str) -> Option<Transcript> {
-        let mut state = self.0.lock();
-        let &Response { messages, found_tools, .. } = state.use_response(owner, id)?;
-        Some(Transcript {
-            messages: state.chains.values(&owner.0, &messages)?,
-            found_tools: state.chains.values(&owner.0, &found_tools)?,
+    pub fn stored_history(&self, owner: StoreOwner, id: &str) -> Option<StoredHistory> {
+        let mut contents = self.0.lock();
+        let &StoredResponse { messages, found_tools, .. } = contents.touch_response(owner, id)?;
+        Some(StoredHistory {
+            messages: contents.chains.values(&owner.0, &messages)?,
+            found_tools: contents.chains.values(&owner.0, &found_tools)?,
         })
     }
 
-    /// Also forgets the messages that no other response has. Returns whether the owner had such a response.
-    pub fn delete(&self, owner: Owner, id: &str) -> bool {
-        let mut state = self.0.lock();
-        let is_stored = state.use_response(owner, id).is_some();
+    /// Forgets a response, and the messages that no other has. Returns whether the owner had such a response.
+    pub fn delete(&self, owner: StoreOwner, id: &str) -> bool {
+        let mut contents = self.0.lock();
+        let is_stored = contents.touch_response(owner, id).is_some();
         if is_stored {
-            state.remove(id);
+            contents.remove(id);
         }
         is_stored
     }
 
     pub fn put_tools(&self, conversation: &Hash, tools: Vec<Tool>) {
-        let bytes = OVERHEAD_BYTES + tools.iter().map(|tool| weight(tool.definition())).sum::<usize>();
-        let mut state = self.0.lock();
-        if bytes <= state.budget {
-            state.insert(conversation.to_string(), Entry::Tools(tools), bytes);
-            state.make_room();
+        let bytes = OVERHEAD_BYTES + tools.iter().map(|tool| tree_bytes(tool.definition())).sum::<usize>();
+        let mut contents = self.0.lock();
+        if bytes <= contents.budget {
+            contents.insert(conversation.to_string(), StoreEntry::Tools(tools), bytes);
+            contents.evict_to_budget();
         }
     }
 
     pub fn tools(&self, conversation: &Hash) -> Option<Vec<Tool>> {
         match self.0.lock().entries.get(&conversation.to_string())? {
-            (Entry::Tools(tools), _) => Some(tools.clone()),
-            (Entry::Response(_), _) => None,
+            (StoreEntry::Tools(tools), _) => Some(tools.clone()),
+            (StoreEntry::Response(_), _) => None,
         }
     }
 }
 
-fn text_bytes(body: &Raw, items: &HashMap<String, Raw>) -> usize {
+fn text_bytes(body: &RawJson, items: &HashMap<String, RawJson>) -> usize {
     body.get().len() + items.values().map(|item| item.get().len() + OVERHEAD_BYTES).sum::<usize>()
 }
 
-impl State {
-    fn use_response(&mut self, owner: Owner, id: &str) -> Option<&Response> {
+impl StoreContents {
+    fn touch_response(&mut self, owner: StoreOwner, id: &str) -> Option<&StoredResponse> {
         let is_own =
-            matches!(self.entries.peek(id)?, (Entry::Response(response), _) if response.owner == owner);
+            matches!(self.entries.peek(id)?, (StoreEntry::Response(response), _) if response.owner == owner);
         if !is_own {
             return None;
         }
         self.folder.touch(folder::RESPONSES, id);
         match self.entries.get(id)? {
-            (Entry::Response(response), _) => Some(response),
-            (Entry::Tools(_), _) => None,
+            (StoreEntry::Response(response), _) => Some(response),
+            (StoreEntry::Tools(_), _) => None,
         }
     }
 
-    fn insert_response(&mut self, id: String, response: Response) {
+    fn insert_response(&mut self, id: String, response: StoredResponse) {
         self.chains.retain(&response.messages);
         self.chains.retain(&response.found_tools);
         self.items.extend(response.items.keys().map(|item_id| (item_id.clone(), id.clone())));
-        let bytes = self.folder.weigh(text_bytes(&response.body, &response.items));
-        self.insert(id, Entry::Response(response), bytes);
+        let bytes = self.folder.charged_bytes(text_bytes(&response.body, &response.items));
+        self.insert(id, StoreEntry::Response(response), bytes);
     }
 
-    fn insert(&mut self, id: String, entry: Entry, bytes: usize) {
+    fn insert(&mut self, id: String, entry: StoreEntry, bytes: usize) {
         self.remove(&id);
         self.entry_bytes += bytes;
         self.entries.put(id, (entry, bytes));
@@ -212,7 +213,7 @@ impl State {
     fn remove(&mut self, id: &str) {
         let Some((entry, bytes)) = self.entries.pop(id) else { return };
         self.entry_bytes -= bytes;
-        let Entry::Response(response) = entry else { return };
+        let StoreEntry::Response(response) = entry else { return };
         self.folder.remove(folder::RESPONSES, id);
         for item_id in response.items.keys() {
             self.items.remove(item_id);
@@ -221,7 +222,7 @@ impl State {
         self.chains.release(response.found_tools, &self.folder);
     }
 
-    fn make_room(&mut self) {
+    fn evict_to_budget(&mut self) {
         while self.entry_bytes + self.chains.bytes() > self.budget
             && let Some((oldest, _)) = self.entries.peek_lru()
         {
@@ -237,8 +238,8 @@ mod tests {
     use super::folder::BLOCK_BYTES;
     use super::*;
 
-    fn texts(transcript: &[Arc<Raw>]) -> Vec<String> {
-        transcript.iter().map(|value| value.get().to_owned()).collect()
+    fn texts(stored_history: &[Arc<RawJson>]) -> Vec<String> {
+        stored_history.iter().map(|value| value.get().to_owned()).collect()
     }
 
     #[test]
@@ -246,8 +247,8 @@ mod tests {
         const BUDGET: usize = 30 * BLOCK_BYTES;
         let folder = tempfile::TempDir::new().unwrap();
         let open = || {
-            let store = Store::new(BUDGET);
-            store.keep_in(folder.path());
+            let store = ResponseStore::new(BUDGET);
+            store.persist_in(folder.path());
             store
         };
         let files = || {
@@ -255,7 +256,7 @@ mod tests {
                 |kind| folder.path().join("responses/v1").join(kind).read_dir().map_or(0, Iterator::count);
             count(folder::RESPONSES) + count(folder::LINKS)
         };
-        let owners = [Owner::new(None), Owner::new(Some("other"))];
+        let owners = [StoreOwner::new(None), StoreOwner::new(Some("other"))];
         let mut rng = fastrand::Rng::with_seed(0);
         let mut store = open();
         let mut stored: Vec<(String, usize, Vec<String>)> = Vec::new();
@@ -264,16 +265,16 @@ mod tests {
             let owner = rng.usize(..2);
             let messages: Vec<_> = (0..rng.usize(..6)).map(|_| Arc::new(raw(&rng.u8(..2)))).collect();
             stored.push((id.clone(), owner, texts(&messages)));
-            let transcript = Transcript { messages, found_tools: Vec::new() };
-            assert!(store.put_response(owners[owner], &id, raw(&json!({})), HashMap::new(), transcript));
+            let stored_history = StoredHistory { messages, found_tools: Vec::new() };
+            assert!(store.put_response(owners[owner], &id, raw(&json!({})), HashMap::new(), stored_history));
             if rng.u8(..10) == 0 {
                 store = open();
             }
             assert!(store.body(owners[owner], &id).is_some() && files() * BLOCK_BYTES <= BUDGET);
 
             let (id, owner, messages) = &stored[stored.len() - 1 - rng.usize(..stored.len().min(12))];
-            assert!(store.transcript(owners[1 - owner], id).is_none());
-            let found = store.transcript(owners[*owner], id).map(|found| texts(&found.messages));
+            assert!(store.stored_history(owners[1 - owner], id).is_none());
+            let found = store.stored_history(owners[*owner], id).map(|found| texts(&found.messages));
             assert_eq!(found.as_ref(), store.body(owners[*owner], id).map(|_| messages));
             if rng.u8(..4) == 0 {
                 assert_eq!(store.delete(owners[*owner], id), found.is_some());

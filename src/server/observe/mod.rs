@@ -1,0 +1,4 @@
+//! What an operator sees: a log line for each request, the open requests, and Prometheus metrics.
+
+pub mod metrics;
+pub mod request_log;

@@ -1,0 +1,24 @@
+//! Anthropic's `/v1/messages`.
+
+mod input;
+mod output;
+
+use serde_json::json;
+
+use crate::server::app::App;
+use crate::server::error::Result;
+use crate::server::json::raw;
+use crate::server::reply::action::{GenerationRequest, RouteAction};
+use crate::server::request::field::JsonField;
+use output::MessagesProtocol;
+
+pub fn create(app: &App, body: &JsonField) -> Result<RouteAction> {
+    let parsed = input::read(app, body)?;
+    let protocol = MessagesProtocol::new(app.model_name()?, &parsed);
+    RouteAction::generate(app, body, GenerationRequest::Chat(Box::new(parsed.request), 1), protocol)
+}
+
+pub fn count_tokens(app: &App, body: &JsonField) -> Result<RouteAction> {
+    let tokens = input::read(app, body)?.count_tokens(app)?;
+    Ok(RouteAction::Json(raw(&json!({"input_tokens": tokens}))))
+}

@@ -1,0 +1,76 @@
+//! Collects a request's messages, whatever their protocol.
+
+use serde_json::Value;
+
+use super::content;
+use super::field::JsonField;
+use crate::server::error::{ApiError, Result};
+use crate::{Message, Role, ToolCall};
+
+#[derive(Default)]
+pub struct HistoryBuilder {
+    pub messages: Vec<Message>,
+    follows_tool: bool,
+    /// The refusal of what the user has attached to the newest message.
+    attachment_error: Option<ApiError>,
+}
+
+impl HistoryBuilder {
+    /// Appends what the client's message number `origin` became. `content` is that message's field.
+    pub fn push(&mut self, origin: usize, mut message: Message, content: &JsonField) {
+        if message.role != Role::System {
+            // Where a tool's result must be text, agents send its image in a user message just after it.
+            let is_from_user = message.role == Role::User && !self.follows_tool;
+            self.attachment_error = is_from_user.then(|| content::attachment_error(content)).flatten();
+            self.follows_tool = message.role == Role::Tool;
+        }
+        message.origin = Some(origin);
+        self.messages.push(message);
+    }
+
+    /// Starts with the instructions that a protocol gives apart from its messages.
+    pub fn with_instructions(instructions: &JsonField) -> Result<Self> {
+        let mut history = Self::default();
+        if let Some(text) =
+            content::system_text(instructions, content::PARAGRAPH)?.filter(|text| !text.is_empty())
+        {
+            history.push(0, Message::system(text), instructions);
+        }
+        Ok(history)
+    }
+
+    /// A user who has just attached an image is told that it cannot be seen. Later on it is only a note.
+    pub fn finish(self) -> Result<Vec<Message>> {
+        self.attachment_error.map_or(Ok(self.messages), Err)
+    }
+}
+
+pub fn role(field: &JsonField) -> Result<Role> {
+    match field.required_text()?.trim().to_lowercase().as_str() {
+        "system" | "developer" => Ok(Role::System),
+        "user" => Ok(Role::User),
+        "assistant" => Ok(Role::Assistant),
+        "tool" | "function" | "observation" => Ok(Role::Tool),
+        _ => Err(field.invalid("must be system, developer, user, assistant or tool")),
+    }
+}
+
+/// A message of text, or none if it was only a billing line.
+pub fn text_message(role: Role, content: &JsonField, separator: &str) -> Result<Option<Message>> {
+    let text = match role {
+        Role::System => content::system_text(content, separator)?,
+        _ => Some(content::text(content, separator)?),
+    };
+    Ok(text.map(|text| Message::new(role, text)))
+}
+
+/// Marks the result of a tool that failed, as no chat format has a field for that.
+pub fn mark_failed(output: &str) -> String {
+    format!("[the tool failed]\n{output}")
+}
+
+/// `arguments` is the text of an object, or the object itself.
+pub fn tool_call(id: &JsonField, name: &str, arguments: &Value) -> Result<ToolCall> {
+    let arguments = arguments.as_str().map_or_else(|| arguments.to_string(), str::to_owned);
+    Ok(ToolCall::new(id.text_or_empty()?, name, arguments))
+}
