@@ -25,16 +25,16 @@ import { setting } from "./store.js";
  */
 
 const UNREACHABLE = "The server cannot be reached. Is ruminate still running?";
-const STATUS_PATIENCE_MS = 10_000;
+const STATUS_TIMEOUT_MS = 10_000;
 
 /** A failure whose message is meant for the user. */
-export class Problem extends Error {}
+export class UserError extends Error {}
 
 /**
  * @param {unknown} error
  */
-export function explain(error) {
-  return error instanceof Problem ? error.message : UNREACHABLE;
+export function errorMessage(error) {
+  return error instanceof UserError ? error.message : UNREACHABLE;
 }
 
 /**
@@ -48,16 +48,16 @@ async function call(path, options) {
   const response = await fetch(path, { ...options, headers: key ? { authorization: `Bearer ${keyBytes}` } : {} });
   if (response.ok) return response;
   if (response.status === 401) {
-    throw new Problem(`${key ? "The API key is wrong." : "This server needs an API key."} Enter it under Server.`);
+    throw new UserError(`${key ? "The API key is wrong." : "This server needs an API key."} Enter it under Server.`);
   }
   const body = await response.json().catch(() => undefined);
-  if (body?.error?.code === "loading") throw new Problem("The model is still loading.");
-  throw new Problem(body?.error?.message ?? `The server answered ${response.status}.`);
+  if (body?.error?.code === "loading") throw new UserError("The model is still loading.");
+  throw new UserError(body?.error?.message ?? `The server answered ${response.status}.`);
 }
 
 /** @returns {Promise<Status>} */
 export async function status() {
-  return (await call("status", { signal: AbortSignal.timeout(STATUS_PATIENCE_MS) })).json();
+  return (await call("status", { signal: AbortSignal.timeout(STATUS_TIMEOUT_MS) })).json();
 }
 
 /**
@@ -91,9 +91,9 @@ async function* chunks(response) {
     for (const line of lines.filter((line) => line.startsWith("data: "))) {
       if (line === "data: [DONE]") return;
       const chunk = JSON.parse(line.slice("data: ".length));
-      if (chunk.error) throw new Problem(chunk.error.message);
+      if (chunk.error) throw new UserError(chunk.error.message);
       yield chunk;
     }
   }
-  throw new Problem(UNREACHABLE);
+  throw new UserError(UNREACHABLE);
 }

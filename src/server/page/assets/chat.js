@@ -13,20 +13,20 @@ import { TurnView } from "./turn.js";
  * @typedef {{turn: Turn, abort: AbortController, id: string | null}} Reply
  */
 
-/** A crash of the browser costs a reply in progress no more than this. */
+/** How often a reply in progress is saved, and so the most that a crash of the browser costs. */
 const SAVE_MS = 1000;
 
 export class Chat {
   conversation;
   /** Why the last Edit or Regenerate failed. */
   failure = "";
-  #place;
-  #changed;
+  #container;
+  #onChange;
   #isStored;
   /** @type {Turn[]} */
   #branch = [];
   /**
-   * By turn. They are kept, as one may hold an edit that has not been sent.
+   * The views, by turn id. They are kept, as one may hold an edit that has not been sent.
    * @type {Map<string, TurnView>}
    */
   #views = new Map();
@@ -35,13 +35,13 @@ export class Chat {
 
   /**
    * @param {Conversation} conversation
-   * @param {HTMLElement} place An element that is this chat's alone, as its reply may end after it has been left.
-   * @param {(chat: Chat) => void} changed Called when a reply starts or ends, or another branch is shown.
+   * @param {HTMLElement} container An element that is this chat's alone, as its reply may end after it has been left.
+   * @param {(chat: Chat) => void} onChange Called when a reply starts or ends, or another branch is shown.
    */
-  constructor(conversation, place, changed) {
+  constructor(conversation, container, onChange) {
     this.conversation = conversation;
-    this.#place = place;
-    this.#changed = changed;
+    this.#container = container;
+    this.#onChange = onChange;
     this.#isStored = store.exists(conversation.id);
     this.update();
   }
@@ -67,10 +67,10 @@ export class Chat {
       view.update(turn, { mode, isLast, isBusy: this.isBusy, versions: branches.versions(turn) });
       return view.root;
     });
-    // Those that stay are not moved, which would take the focus and the selection from them.
-    const staying = roots.filter((root, index) => root === this.#place.children[index]).length;
-    for (const root of [...this.#place.children].slice(staying)) root.remove();
-    this.#place.append(...roots.slice(staying));
+    // Views that stay are not moved, which would take the focus and the selection from them.
+    const staying = roots.filter((root, index) => root === this.#container.children[index]).length;
+    for (const root of [...this.#container.children].slice(staying)) root.remove();
+    this.#container.append(...roots.slice(staying));
   }
 
   /** @param {Partial<Omit<Conversation, "id" | "turns">>} changes */
@@ -107,7 +107,7 @@ export class Chat {
     const reply = this.#begin(question, replaced ? replaced.parent : (oldEnd?.id ?? null));
     const { turn } = reply;
     this.set({ updated: Date.now(), shown: hasFallback ? oldEnd?.id : turn.id });
-    this.#changed(this);
+    this.#onChange(this);
 
     await this.#write(reply);
     const fallsBack = hasFallback && (turn.state === "failed" || (turn.state === "stopped" && isBlank(turn)));
@@ -116,7 +116,7 @@ export class Chat {
     this.saveReply();
     this.#reply = undefined;
     this.set({ shown: fallsBack ? oldEnd?.id : turn.id });
-    this.#changed(this);
+    this.#onChange(this);
   }
 
   /**
@@ -146,7 +146,7 @@ export class Chat {
       reply.id = id;
       for await (const chunk of chunks) {
         const wasBlank = isBlank(turn);
-        takeIn(turn, chunk);
+        applyChunk(turn, chunk);
         this.#viewOf(turn).showText();
         if (wasBlank && !isBlank(turn)) {
           this.saveReply();
@@ -155,7 +155,7 @@ export class Chat {
       }
     } catch (error) {
       turn.state = abort.signal.aborted ? "stopped" : "failed";
-      if (turn.state === "failed") turn.error = api.explain(error);
+      if (turn.state === "failed") turn.error = api.errorMessage(error);
     }
     clearInterval(saver);
   }
@@ -175,7 +175,7 @@ export class Chat {
     this.failure = "";
     this.set({ shown: id });
     this.#views.get(id)?.focusVersions();
-    this.#changed(this);
+    this.#onChange(this);
   }
 }
 
@@ -190,7 +190,7 @@ function request(turns, { mode, thinks }) {
     messages.push({ role: "user", content: question });
     if (reasoning || answer) messages.push({ role: "assistant", content: answer, reasoning_content: reasoning });
   }
-  // Left out while on, so that a model that never thinks has nothing to remark on.
+  // `enable_thinking` is left out while on, so that a model that never thinks has nothing to remark on.
   return { messages, clear_thinking: mode === "interleaved", enable_thinking: thinks ? undefined : false };
 }
 
@@ -198,7 +198,7 @@ function request(turns, { mode, thinks }) {
  * @param {Turn} turn
  * @param {any} chunk
  */
-function takeIn(turn, chunk) {
+function applyChunk(turn, chunk) {
   const { delta, finish_reason } = chunk.choices[0];
   turn.reasoning += delta.reasoning_content ?? "";
   turn.answer += delta.content ?? "";

@@ -8,9 +8,9 @@
  * @returns {HTMLElementTagNameMap[Tag]}
  */
 export function element(tag, properties = {}, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
+  const created = Object.assign(document.createElement(tag), properties);
+  created.append(...children);
+  return created;
 }
 
 /**
@@ -46,12 +46,12 @@ export function copyButton(text) {
 
 /**
  * Shows a notice, or hides it if the text is empty.
- * @param {HTMLElement} place
+ * @param {HTMLElement} notice
  * @param {string} text
  */
-export function notify(place, text) {
-  if (place.textContent !== text) place.textContent = text;
-  place.hidden = !text;
+export function showNotice(notice, text) {
+  if (notice.textContent !== text) notice.textContent = text;
+  notice.hidden = !text;
 }
 
 /**
@@ -67,30 +67,30 @@ export function submitOnEnter(field) {
   });
 }
 
-/** @typedef {{colour: "cached" | "computed" | "generated" | "rest", amount: number, label: string}} Share */
+/** @typedef {{colour: "cached" | "computed" | "generated" | "rest", amount: number, label: string}} Segment */
 
 /**
- * @param {Share["colour"]} colour
+ * @param {Segment["colour"]} colour
  * @param {number} amount
  * @param {string} words
- * @returns {Share}
+ * @returns {Segment}
  */
-export function tokens(colour, amount, words = colour) {
+export function tokenSegment(colour, amount, words = colour) {
   return { colour, amount, label: `${amount.toLocaleString("en")} ${words}` };
 }
 
 /**
- * A bar of shares, with a legend that says the same in words.
- * @param {Share[]} shares
+ * A bar of segments, with a legend that says the same in words.
+ * @param {Segment[]} segments
  * @param {string[]} facts
  */
-export function bar(shares, ...facts) {
+export function bar(segments, ...facts) {
   const drawn = element("div", { className: "bar", ariaHidden: "true" });
-  for (const { colour, amount } of shares.filter((share) => share.amount > 0)) {
+  for (const { colour, amount } of segments.filter((segment) => segment.amount > 0)) {
     const part = drawn.appendChild(element("span", { className: colour }));
     part.style.flexGrow = String(amount);
   }
-  const keys = shares.map(({ colour, label }) => element("span", { className: colour }, label));
+  const keys = segments.map(({ colour, label }) => element("span", { className: colour }, label));
   const notes = facts.map((fact) => element("span", {}, fact));
   return element("div", {}, drawn, element("div", { className: "legend quiet" }, ...keys, ...notes));
 }

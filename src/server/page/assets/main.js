@@ -3,7 +3,7 @@
 import * as api from "./api.js";
 import { Branches } from "./branches.js";
 import { Chat } from "./chat.js";
-import { element, find, notify, smallButton, submitOnEnter } from "./dom.js";
+import { element, find, showNotice, smallButton, submitOnEnter } from "./dom.js";
 import { clearStatus, showStatus } from "./monitor.js";
 import * as store from "./store.js";
 
@@ -25,18 +25,18 @@ const turns = find("turns", HTMLElement);
 const scroller = find("scroller", HTMLElement);
 
 /**
- * The user's last choice, or else the server's.
+ * The mode of a new chat: the user's last choice, or else the server's.
  * @type {store.Mode | undefined}
  */
-let usualMode;
+let defaultMode;
 let isFollowing = true;
 let chat = chatInAddress();
 
 function chatInAddress() {
-  const conversation = store.load(location.hash.slice(1)) ?? store.create(usualMode ?? "interleaved");
-  const place = element("div");
-  turns.replaceChildren(place);
-  return new Chat(conversation, place, chatChanged);
+  const conversation = store.load(location.hash.slice(1)) ?? store.create(defaultMode ?? "interleaved");
+  const container = element("div");
+  turns.replaceChildren(container);
+  return new Chat(conversation, container, chatChanged);
 }
 
 function openChat() {
@@ -54,7 +54,7 @@ function goTo(id) {
   message.focus();
 }
 
-/** @param {Chat} changed It may have been left since its reply began. */
+/** @param {Chat} changed A chat that may have been left since its reply began. */
 function chatChanged(changed) {
   if (changed === chat) history.replaceState(null, "", `#${chat.conversation.id}`);
   if (changed.isBusy) isFollowing = true;
@@ -62,8 +62,8 @@ function chatChanged(changed) {
   if (document.activeElement === document.body && matchMedia("(pointer: fine)").matches) message.focus();
 }
 
-/** After a chat has been changed or deleted, in this tab or another. */
-function catchUp() {
+/** Shows what storage has after a chat has been changed or deleted, in this tab or another. */
+function syncWithStorage() {
   store.retry();
   if (chat.isDeleted) {
     // This tab may have saved a turn before it heard.
@@ -84,8 +84,8 @@ function showControls() {
   find("welcome", HTMLElement).hidden = conversation.turns.length > 0;
   find("send", HTMLElement).hidden = chat.isBusy;
   find("stop", HTMLElement).hidden = !chat.isBusy;
-  notify(find("failure", HTMLElement), chat.failure);
-  notify(find("storage", HTMLElement), store.unsaved().size > 0 ? UNSAVED : "");
+  showNotice(find("failure", HTMLElement), chat.failure);
+  showNotice(find("storage", HTMLElement), store.unsaved().size > 0 ? UNSAVED : "");
   showList();
 }
 
@@ -107,7 +107,7 @@ function listItem({ id, turns, shown }) {
     if (!confirm(`Delete “${title}”?`)) return;
     store.remove(id);
     if (isOpen) goTo("");
-    catchUp();
+    syncWithStorage();
   });
   remove.ariaLabel = `Delete ${title}`;
   const item = element("li", {}, open, remove);
@@ -128,17 +128,17 @@ async function poll() {
     const status = await api.status();
     showStatus(status);
     chat.showProgress(status);
-    if (!usualMode && chat.conversation.turns.length === 0) {
+    if (!defaultMode && chat.conversation.turns.length === 0) {
       chat.conversation.mode = status.mode;
       showControls();
     }
-    usualMode ??= status.mode;
+    defaultMode ??= status.mode;
     // Answers that were shown as plain text can now be rendered.
     if (!connection.hidden) chat.update();
-    notify(connection, "");
+    showNotice(connection, "");
   } catch (error) {
     clearStatus();
-    notify(connection, api.explain(error));
+    showNotice(connection, api.errorMessage(error));
   }
 }
 
@@ -146,15 +146,15 @@ function connectComposer() {
   composer.onsubmit = (event) => {
     event.preventDefault();
     if (chat.isBusy || !message.value.trim()) return;
-    if (chat.isDeleted) catchUp();
+    if (chat.isDeleted) syncWithStorage();
     chat.ask(message.value);
     message.value = "";
   };
   submitOnEnter(message);
   find("stop", HTMLElement).onclick = () => chat.stop();
   think.onchange = find("mode", HTMLElement).onchange = () => {
-    usualMode = /** @type {store.Mode} */ (modes.value);
-    chat.set({ mode: usualMode, thinks: think.checked });
+    defaultMode = /** @type {store.Mode} */ (modes.value);
+    chat.set({ mode: defaultMode, thinks: think.checked });
     showControls();
   };
   for (const example of document.querySelectorAll("button.example")) {
@@ -188,18 +188,18 @@ function connectWindow() {
   });
   addEventListener("hashchange", openChat);
   addEventListener("beforeunload", (event) => {
-    // Or leaving the page would count as a lost connection.
+    // A reply that is not stopped here would count as a lost connection.
     chat.stop();
     store.retry();
     if (store.unsaved().size > 0) event.preventDefault();
   });
   addEventListener("pagehide", () => chat.saveReply());
-  addEventListener("pageshow", catchUp);
+  addEventListener("pageshow", syncWithStorage);
   addEventListener("storage", ({ key, newValue }) => {
     // Only a chat's deletion removes keys. What this tab has written since must go too.
     const deleted = key && newValue === null && store.chatOf(key);
     if (deleted) store.remove(deleted);
-    catchUp();
+    syncWithStorage();
   });
 
   let lastTop = 0;

@@ -5,9 +5,9 @@ import { copyButton, element } from "./dom.js";
 
 /** Each rendering is of the whole text, so a longer one is rendered less often. */
 const PAUSE_MS = 60;
-const PAUSE_MS_PER_LETTER = 0.01;
+const PAUSE_MS_PER_CHAR = 0.01;
 
-export class Answer {
+export class AnswerView {
   root = element("div", { className: "answer plain" });
   #wanted = "";
   #rendered = "";
@@ -24,7 +24,7 @@ export class Answer {
         const asked = this.#wanted;
         this.#display(await markdown(asked));
         this.#rendered = asked;
-        await new Promise((resume) => setTimeout(resume, PAUSE_MS + PAUSE_MS_PER_LETTER * asked.length));
+        await new Promise((resume) => setTimeout(resume, PAUSE_MS + PAUSE_MS_PER_CHAR * asked.length));
       }
     } catch {
       this.#display(null);

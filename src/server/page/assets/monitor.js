@@ -1,16 +1,16 @@
 // The live view of the server: its requests and its cache.
 
-import { bar, element, find, tokens } from "./dom.js";
+import { bar, element, find, tokenSegment } from "./dom.js";
 
-/** The rest are counted. */
+/** Requests past this many are counted, not listed. */
 const LISTED_REQUESTS = 12;
 
 /** @param {import("./api.js").OpenRequest} request */
 export function progressBar(request) {
-  const shares = [tokens("cached", request.cached_tokens), tokens("computed", request.computed_tokens)];
+  const segments = [tokenSegment("cached", request.cached_tokens), tokenSegment("computed", request.computed_tokens)];
   const left = request.prompt_tokens - request.cached_tokens - request.computed_tokens;
-  shares.push(left > 0 ? tokens("rest", left, "to go") : tokens("generated", request.generated_tokens));
-  return bar(shares, `${request.state}, ${Math.round(request.seconds)} s`);
+  segments.push(left > 0 ? tokenSegment("rest", left, "to go") : tokenSegment("generated", request.generated_tokens));
+  return bar(segments, `${request.state}, ${Math.round(request.seconds)} s`);
 }
 
 /** @param {import("./api.js").Status} status */
@@ -42,12 +42,12 @@ function requests({ requests, pending_prewarms }) {
 
 /** @param {import("./api.js").Status} status */
 function memory({ memory }) {
-  const shares = [
-    tokens("computed", memory.held_tokens, "in use"),
-    tokens("cached", memory.cached_tokens, "kept"),
-    tokens("rest", memory.free_tokens, "tokens free"),
+  const segments = [
+    tokenSegment("computed", memory.held_tokens, "in use"),
+    tokenSegment("cached", memory.cached_tokens, "kept"),
+    tokenSegment("rest", memory.free_tokens, "tokens free"),
   ];
-  return bar(shares, `${size((memory.held_tokens + memory.cached_tokens) * memory.token_bytes)} taken`);
+  return bar(segments, `${size((memory.held_tokens + memory.cached_tokens) * memory.token_bytes)} taken`);
 }
 
 /** @param {import("./api.js").Status} status */

@@ -4,21 +4,21 @@
 // as session storage has a quota of its own, and it moves to local storage once there is room.
 
 /**
- * @typedef {object} Waiting
+ * @typedef {object} OverflowEntry
  * @property {string} value
  * @property {boolean} replaces Whether local storage had an older value. If that goes, the key was removed.
  */
 
 const OVERFLOW_KEY = "ruminate.overflow.v1";
 
-/** @type {Map<string, Waiting>} */
+/** @type {Map<string, OverflowEntry>} */
 const overflow = attempt(() => new Map(JSON.parse(sessionStorage.getItem(OVERFLOW_KEY) ?? "[]"))) ?? new Map();
 
 /** @param {string} key */
 export function get(key) {
-  const waiting = overflow.get(key);
+  const entry = overflow.get(key);
   const stored = getStored(key);
-  return waiting && (stored !== undefined || !waiting.replaces) ? waiting.value : stored;
+  return entry && (stored !== undefined || !entry.replaces) ? entry.value : stored;
 }
 
 /**
@@ -28,24 +28,24 @@ export function get(key) {
 export function set(key, value) {
   if (!trySet(key, value)) {
     overflow.set(key, { value, replaces: getStored(key) !== undefined });
-    keepOverflow();
+    saveOverflow();
   } else if (overflow.delete(key)) {
-    keepOverflow();
+    saveOverflow();
   }
 }
 
 /** @param {string} key */
 export function remove(key) {
   attempt(() => localStorage.removeItem(key));
-  if (overflow.delete(key)) keepOverflow();
+  if (overflow.delete(key)) saveOverflow();
 }
 
 export function keys() {
   return [...new Set([...(attempt(() => Object.keys(localStorage)) ?? []), ...overflow.keys()])];
 }
 
-/** The keys whose values would go with this tab. */
-export function waitingKeys() {
+/** The keys whose values would be lost if this tab were closed. */
+export function overflowKeys() {
   return [...overflow.keys()];
 }
 
@@ -55,7 +55,7 @@ export function drain() {
   for (const [key, { value }] of overflow) {
     if (get(key) === undefined || trySet(key, value)) overflow.delete(key);
   }
-  if (overflow.size < before) keepOverflow();
+  if (overflow.size < before) saveOverflow();
 }
 
 /** @param {string} key */
@@ -72,12 +72,12 @@ function trySet(key, value) {
   return getStored(key) === value;
 }
 
-function keepOverflow() {
+function saveOverflow() {
   attempt(() => sessionStorage.setItem(OVERFLOW_KEY, JSON.stringify([...overflow])));
 }
 
 /**
- * Storage may be full, damaged or turned off.
+ * Gives `undefined` if `use` throws: storage may be full, damaged or turned off.
  * @template T
  * @param {() => T} use
  */

@@ -30,7 +30,7 @@ import * as storage from "./storage.js";
  * @property {Mode} mode
  * @property {boolean} thinks
  * @property {string} [shown] A turn of the branch that is shown.
- * @property {Turn[]} turns Of all branches, in order.
+ * @property {Turn[]} turns The turns of all branches, in order.
  */
 
 const VERSION = 2;
@@ -64,7 +64,7 @@ export function create(mode) {
 
 /**
  * @param {string} id
- * @param {string[]} keys All that storage has.
+ * @param {string[]} keys All the keys in storage.
  * @returns {Conversation | undefined}
  */
 export function load(id, keys = storage.keys()) {
@@ -79,7 +79,7 @@ export function load(id, keys = storage.keys()) {
   return { id, updated: record.updated, mode: record.mode, thinks: record.thinks, shown: record.shown, turns };
 }
 
-/** Newest first. */
+/** The stored chats, newest first. */
 export function list() {
   const keys = storage.keys();
   const ids = keys.filter((key) => key.startsWith(CHAT_PREFIX)).flatMap((key) => chatOf(key) ?? []);
@@ -93,7 +93,7 @@ export function exists(id) {
 }
 
 /**
- * Saves all but the turns.
+ * Saves a chat, but not its turns.
  * @param {Conversation} conversation
  */
 export function save({ id, updated, mode, thinks, shown }) {
@@ -103,7 +103,7 @@ export function save({ id, updated, mode, thinks, shown }) {
 
 /**
  * A reply in progress is kept as stopped, which a reload makes it.
- * @param {string} id The chat's.
+ * @param {string} id The chat's id.
  * @param {Turn} turn
  */
 export function saveTurn(id, turn) {
@@ -124,9 +124,9 @@ export function retry() {
   storage.drain();
 }
 
-/** The chats of which a part would go with this tab. */
+/** The chats that would lose something if this tab were closed. */
 export function unsaved() {
-  return new Set(storage.waitingKeys().flatMap((key) => chatOf(key) ?? []));
+  return new Set(storage.overflowKeys().flatMap((key) => chatOf(key) ?? []));
 }
 
 /**

@@ -1,20 +1,20 @@
 // One turn on the page: the question, the reasoning, the answer and what it cost.
 
-import { bar, copyButton, element, smallButton, submitOnEnter, tokens } from "./dom.js";
-import { Answer } from "./markdown.js";
+import { bar, copyButton, element, smallButton, submitOnEnter, tokenSegment } from "./dom.js";
+import { AnswerView } from "./markdown.js";
 import { progressBar } from "./monitor.js";
 
 /**
  * @typedef {import("./store.js").Turn} Turn
- * @typedef {{mode: import("./store.js").Mode, isLast: boolean, isBusy: boolean, versions: Turn[]}} Setting
+ * @typedef {{mode: import("./store.js").Mode, isLast: boolean, isBusy: boolean, versions: Turn[]}} TurnContext
  *
- * @typedef {object} Actions
+ * @typedef {object} TurnActions
  * @property {(question: string, turn: Turn) => void} resend Asks for a new version of a turn.
  * @property {(id: string) => void} show Shows another version.
  */
 
 /** Longer reasoning folds away once the answer starts. */
-const OPEN_REASONING_LETTERS = 300;
+const OPEN_REASONING_CHARS = 300;
 const ENDINGS = {
   writing: "",
   done: "",
@@ -27,22 +27,22 @@ export class TurnView {
   root = element("article", { className: "turn" });
   #turn;
   #chat;
-  /** @type {Setting | undefined} */
-  #setting;
+  /** @type {TurnContext | undefined} */
+  #context;
   /** @type {HTMLFormElement | undefined} */
   #editor;
-  #asked = element("div", { className: "asked" });
+  #questionRow = element("div", { className: "asked" });
   #edit = smallButton("Edit", () => this.#openEditor());
   #summary = element("summary");
-  #thought = element("p");
-  #reasoning = element("details", { className: "reasoning" }, this.#summary, this.#thought);
+  #reasoningText = element("p");
+  #reasoning = element("details", { className: "reasoning" }, this.#summary, this.#reasoningText);
   #isFoldedByUser = false;
-  #answer = new Answer();
+  #answer = new AnswerView();
   #costs = element("div", { className: "costs" });
   #remarks = element("div");
   #actions = element("div", { className: "actions" });
   #copy = copyButton(() => this.#turn.answer);
-  #again = smallButton("Regenerate", () => this.#chat.resend(this.#turn.question, this.#turn));
+  #regenerate = smallButton("Regenerate", () => this.#chat.resend(this.#turn.question, this.#turn));
   #earlier = smallButton("‹", () => this.#showVersion(-1));
   #position = element("span", { className: "quiet" });
   #later = smallButton("›", () => this.#showVersion(1));
@@ -50,7 +50,7 @@ export class TurnView {
 
   /**
    * @param {Turn} turn
-   * @param {Actions} chat
+   * @param {TurnActions} chat
    */
   constructor(turn, chat) {
     this.#turn = turn;
@@ -58,19 +58,19 @@ export class TurnView {
     this.#earlier.ariaLabel = "Previous version";
     this.#later.ariaLabel = "Next version";
     this.#summary.onclick = () => (this.#isFoldedByUser = true);
-    this.#asked.append(this.#edit, element("p", { className: "question" }, turn.question));
-    this.#actions.append(this.#versions, this.#copy, this.#again);
-    this.root.append(this.#asked, this.#reasoning, this.#answer.root, this.#costs, this.#remarks, this.#actions);
+    this.#questionRow.append(this.#edit, element("p", { className: "question" }, turn.question));
+    this.#actions.append(this.#versions, this.#copy, this.#regenerate);
+    this.root.append(this.#questionRow, this.#reasoning, this.#answer.root, this.#costs, this.#remarks, this.#actions);
   }
 
   /**
    * @param {Turn} turn
-   * @param {Setting} setting
+   * @param {TurnContext} context
    */
-  update(turn, setting) {
-    const { isLast, isBusy, versions } = setting;
+  update(turn, context) {
+    const { isLast, isBusy, versions } = context;
     this.#turn = turn;
-    this.#setting = setting;
+    this.#context = context;
     const isWriting = turn.state === "writing";
     this.root.ariaBusy = String(isWriting);
     this.root.dataset.state = turn.state;
@@ -82,15 +82,15 @@ export class TurnView {
     this.#edit.disabled = isBusy;
     this.#actions.hidden = isWriting;
     this.#copy.disabled = !turn.answer;
-    this.#again.hidden = !isLast;
-    this.#again.textContent = turn.state === "failed" ? "Try again" : "Regenerate";
+    this.#regenerate.hidden = !isLast;
+    this.#regenerate.textContent = turn.state === "failed" ? "Try again" : "Regenerate";
     if (isWriting) return;
     this.#costs.replaceChildren(...(turn.report ? [costBar(turn.report)] : []));
     this.#remarks.replaceChildren(...remarks(turn));
   }
 
   showText() {
-    this.#showReasoning(this.#setting?.mode);
+    this.#showReasoning(this.#context?.mode);
     this.#answer.show(this.#turn.answer);
   }
 
@@ -111,11 +111,11 @@ export class TurnView {
 
   /** @param {number} step */
   #showVersion(step) {
-    const versions = this.#setting?.versions ?? [];
+    const versions = this.#context?.versions ?? [];
     this.#chat.show(versions[versions.indexOf(this.#turn) + step].id);
   }
 
-  /** @param {Setting["mode"] | undefined} mode */
+  /** @param {TurnContext["mode"] | undefined} mode */
   #showReasoning(mode) {
     const { state, answer } = this.#turn;
     const reasoning = this.#turn.reasoning.trim();
@@ -126,8 +126,8 @@ export class TurnView {
     this.#reasoning.hidden = !reasoning;
     this.#reasoning.classList.toggle("masked", isMasked);
     this.#summary.textContent = isThinking ? "Thinking…" : isWriting ? "Reasoning" : `Reasoning: ${fate}`;
-    if (this.#thought.textContent !== reasoning) this.#thought.textContent = reasoning;
-    if (!this.#isFoldedByUser) this.#reasoning.open = isThinking || reasoning.length <= OPEN_REASONING_LETTERS;
+    if (this.#reasoningText.textContent !== reasoning) this.#reasoningText.textContent = reasoning;
+    if (!this.#isFoldedByUser) this.#reasoning.open = isThinking || reasoning.length <= OPEN_REASONING_CHARS;
   }
 
   #openEditor() {
@@ -154,24 +154,24 @@ export class TurnView {
     submitOnEnter(field);
     this.#editor = editor;
     this.#edit.hidden = true;
-    this.#asked.after(editor);
+    this.#questionRow.after(editor);
     field.focus();
   }
 }
 
 /** @param {import("./store.js").Report} report */
 function costBar({ timings, thinking }) {
-  const shares = [
-    tokens("cached", timings.cache_n),
-    tokens("computed", timings.prompt_n),
-    tokens("generated", timings.predicted_n),
+  const segments = [
+    tokenSegment("cached", timings.cache_n),
+    tokenSegment("computed", timings.prompt_n),
+    tokenSegment("generated", timings.predicted_n),
   ];
   const wait = timings.prompt_ms < 1000 ? `${Math.ceil(timings.prompt_ms)} ms` : `${(timings.prompt_ms / 1000).toFixed(1)} s`;
   const facts = [thinking.mode, `first token in ${wait}`];
   if (timings.predicted_n > 1) {
     facts.push(`${((1000 * (timings.predicted_n - 1)) / timings.predicted_ms).toFixed(1)} tokens/s`);
   }
-  return bar(shares, facts.join(" · "));
+  return bar(segments, facts.join(" · "));
 }
 
 /** @param {Turn} turn */
