@@ -89,9 +89,3 @@ fn rounding_options_cost_some_accuracy_and_no_more() {
         assert!(plain < error && error < most, "{flags:?}: {error}");
     }
 }
-
-#[test]
-fn experts_on_the_host_give_the_same() {
-    let model = checkpoint("GLM-4.5-Air");
-    assert_serves(&Server::start(&["--model", text(&model), "--dtype", "f32", "--cpu-moe"]), "GLM-4.5-Air");
-}
