@@ -1,0 +1,88 @@
+//! Makes the engine write a recorded reply, by raising each token's logit before the ordinary client samples.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use ruminate_kernels::ops::Logits;
+
+use crate::engine::{Client, Cost, Job, Prewarm};
+use crate::{ChatRequest, Error, Message, ReplyStream, Result, Runtime, Sampling};
+
+pub struct ScriptedClient {
+    /// The ordinary client, which must sample as [`sampling`] says.
+    pub responder: Box<dyn Client>,
+    pub tokens: VecDeque<u32>,
+    /// How many more tokens take a step each, before the rest are appended at once.
+    pub single_steps: usize,
+    pub prewarms: bool,
+}
+
+/// Greedy sampling with no penalty, so that the raised logit wins.
+pub fn sampling() -> Sampling {
+    Sampling { temperature: Some(0.0), repetition_penalty: Some(1.0), ..Sampling::default() }
+}
+
+/// Submits `request`, to be answered with `reply`. Also returns how long the prompt took to render.
+pub fn submit(
+    runtime: &Runtime,
+    mut request: ChatRequest,
+    reply: &Message,
+    single_steps: usize,
+    prewarms: bool,
+) -> Result<(ReplyStream, Duration)> {
+    request.sampling = sampling();
+    // A recorded reply plays whole, even if its reasoning loops.
+    request.thinking_budget = Some(usize::MAX);
+    let started = Instant::now();
+    let (turn, mut jobs, mut streams) = runtime.chat_jobs(request, 1)?;
+    let rendering = started.elapsed();
+    let job = jobs.remove(0);
+    let tokens = end_with_stop_token(turn.script(reply)?, &runtime.vocabulary.stop_tokens);
+    let client = ScriptedClient { responder: job.client, tokens, single_steps, prewarms };
+    runtime.engine.submit_all(vec![Job { client: Box::new(client), ..job }])?;
+    Ok((streams.remove(0), rendering))
+}
+
+/// A rendered reply up to its first stop token, and then the stop token that the model would write.
+fn end_with_stop_token(tokens: Vec<u32>, stop_tokens: &[u32]) -> VecDeque<u32> {
+    let reply = tokens.into_iter().take_while(|token| !stop_tokens.contains(token));
+    reply.chain(stop_tokens.first().copied()).collect()
+}
+
+impl Client for ScriptedClient {
+    fn has_hung_up(&self) -> bool {
+        self.responder.has_hung_up()
+    }
+
+    fn score(&mut self, logits: &[f32], token: u32) {
+        self.responder.score(logits, token);
+    }
+
+    fn advance(&mut self, logits: &mut Logits, tokens: &mut Vec<u32>) -> Result<bool> {
+        while let Some(token) = self.tokens.pop_front() {
+            let logit =
+                std::mem::replace(&mut logits.whole().map_err(Error::compute)?[token as usize], f32::MAX);
+            if !self.responder.advance(logits, tokens)? {
+                return Ok(false);
+            }
+            logits.whole().map_err(Error::compute)?[token as usize] = logit;
+            if self.single_steps > 0 {
+                self.single_steps -= 1;
+                return Ok(true);
+            }
+            // The last token waits for the others' KV, as it would have.
+            if self.tokens.len() <= 1 {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn tokens_left(&self) -> usize {
+        self.responder.tokens_left()
+    }
+
+    fn finish(self: Box<Self>, outcome: Result<Cost>) -> Option<Prewarm> {
+        self.responder.finish(outcome).filter(|_| self.prewarms)
+    }
+}

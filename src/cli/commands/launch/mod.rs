@@ -1,0 +1,159 @@
+//! `ruminate launch`: runs a coding agent against a server, which it starts if none is named.
+
+mod agent_config;
+mod agents;
+mod claude;
+mod process;
+mod proxies;
+
+use std::fs::File;
+use std::io::Write;
+use std::process::{Command, ExitCode};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use tokio::net::TcpListener;
+
+use crate::ThinkingMode;
+use crate::cli::flags::ModelArgs;
+use crate::cli::shared::client::ApiClient;
+use crate::cli::shared::{executor, log, state_dir};
+use crate::server::{self, App, Settings};
+use agent_config::{AgentConfig, Endpoint, KEY_VARIABLE};
+use agents::Agent;
+
+/// An agent's instructions and tools alone take up to 20,000 tokens.
+const MIN_USEFUL_CONTEXT: u64 = 36_000;
+const MODE_HELP: &str =
+    "preserved or interleaved; Claude Code always asks for preserved [default: preserved]";
+const DEFAULT_SERVER: &str = "http://127.0.0.1:8080";
+
+pub const EXAMPLES: &str = "\
+Examples:
+  # Start a server for the agent
+  ruminate launch opencode model.gguf --cache-dir ~/.cache/ruminate
+  # Use one that is running
+  ruminate launch claude --url 127.0.0.1:8080
+  # Pass arguments on
+  ruminate launch codex --url 127.0.0.1:8080 -- exec \"Fix the tests.\"";
+
+#[derive(clap::Args)]
+#[command(mut_arg("positional_model", |arg| arg.index(2)))]
+#[command(mut_arg("thinking_mode", |arg| arg.help(MODE_HELP)))]
+pub struct Args {
+    /// The agent, which must be installed
+    #[arg(index = 1, ignore_case = true)]
+    agent: Agent,
+    /// Arguments for the agent
+    #[arg(index = 3, last = true, value_name = "ARGUMENTS")]
+    passed_on: Vec<String>,
+    /// Use this running server, in place of starting one
+    #[arg(long)]
+    pub url: Option<String>,
+    /// Print the agent's command and settings, and do not run it
+    #[arg(long)]
+    print: bool,
+    #[command(flatten)]
+    pub model: ModelArgs,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+impl Args {
+    fn endpoint(&self, root: String, model: &str, context_tokens: u64) -> Endpoint {
+        if context_tokens < MIN_USEFUL_CONTEXT {
+            tracing::warn!(
+                "the context is {context_tokens} tokens, and an agent needs about {MIN_USEFUL_CONTEXT}; \
+                 raise the server's `--ctx` if the model allows it"
+            );
+        }
+        let model = self.settings.model_name.as_deref().unwrap_or(model).to_owned();
+        let mode = self.model.mode.get().unwrap_or(ThinkingMode::Preserved);
+        Endpoint { root, model, context_tokens, mode }
+    }
+}
+
+pub fn run(mut args: Args) -> Result<ExitCode> {
+    // A missing agent is reported before the model loads, which can take minutes.
+    let program = (!args.print).then(|| find_program(args.agent)).transpose()?;
+    let executor = executor::for_server()?;
+    let mut own_server = None;
+    let endpoint = match &args.url {
+        Some(url) => running_server(&args, url)?,
+        None => {
+            let runtime =
+                args.model.load(&args.model.options(), &format!("launch {}", args.agent.program()))?;
+            let context_tokens = runtime.context_length() as u64;
+            let mut root = DEFAULT_SERVER.to_owned();
+            if !args.print {
+                args.settings.access.is_loopback = true;
+                let app = own_server.insert(Arc::new(App::new(args.settings.clone())));
+                app.open(runtime);
+                root = executor.block_on(listen(app.clone()))?;
+            }
+            args.endpoint(root, args.model.name.get(), context_tokens)
+        }
+    };
+    let mut config = args.agent.config(&endpoint);
+    config.flags.append(&mut args.passed_on);
+    let Some(mut command) = program else {
+        std::io::stdout().write_all(as_shell(args.agent, &config)?.as_bytes())?;
+        return Ok(ExitCode::SUCCESS);
+    };
+
+    let key = args.settings.access.api_key.first().map_or("none", String::as_str);
+    command.args(config.flags).envs(config.variables);
+    let key = args.agent.escape_key(key);
+    command.envs(args.agent.key_variables().iter().map(|name| (name, &key)));
+    let code = executor.block_on(process::supervise(command));
+    if let Some(app) = own_server {
+        app.close();
+    }
+    executor.shutdown_background();
+    code
+}
+
+fn find_program(agent: Agent) -> Result<Command> {
+    let program = agent.program();
+    let advice = || {
+        format!("`{program}` is not on the path; install it with `npm install -g {}`", agent.npm_package())
+    };
+    Ok(Command::new(which::which(program).ok().with_context(advice)?))
+}
+
+fn running_server(args: &Args, url: &str) -> Result<Endpoint> {
+    let client = ApiClient::new(url, args.settings.access.api_key.first().map(String::as_str))?;
+    let model = client.first_model()?;
+    let context_tokens =
+        model["max_model_len"].as_u64().or(args.model.options().context_length.map(|n| n as u64));
+    let context_tokens =
+        context_tokens.context("the server does not say how long its context is; give `--ctx`")?;
+    Ok(args.endpoint(client.root, model["id"].as_str().unwrap_or_default(), context_tokens))
+}
+
+/// Serves on a free port, and returns the address. The log goes to a file, as the terminal will be the agent's.
+async fn listen(app: Arc<App>) -> Result<String> {
+    let listener = TcpListener::bind("127.0.0.1:0").await.context("cannot listen on loopback")?;
+    let root = format!("http://{}", listener.local_addr()?);
+    tokio::spawn(server::serve(listener, app, std::future::pending()));
+    let path = state_dir::file("launch.log")?;
+    let file = File::options().create(true).append(true).open(&path);
+    let file = file.with_context(|| format!("cannot write {}", path.display()))?;
+    tracing::info!("the server and its page are at {root}; its log goes on in {}", path.display());
+    log::redirect(file);
+    Ok(root)
+}
+
+/// The agent's command for a POSIX shell. The API key appears only as a variable.
+fn as_shell(agent: Agent, config: &AgentConfig) -> Result<String> {
+    let refer = |name| format!("{name}=\"${{{KEY_VARIABLE}:-none}}\"");
+    let mut lines: Vec<String> = agent.key_variables().iter().map(refer).collect();
+    for (name, value) in &config.variables {
+        lines.push(format!("{name}={}", shlex::try_quote(value)?));
+    }
+    lines.push(agent.program().into());
+    for words in config.flags.chunk_by(|_, next| !next.starts_with('-')) {
+        lines.push(format!("  {}", shlex::try_join(words.iter().map(String::as_str))?));
+    }
+    Ok(lines.join(" \\\n") + "\n")
+}

@@ -1,0 +1,8 @@
+//! What several commands use, apart from flags.
+
+pub mod client;
+pub mod executor;
+pub mod log;
+pub mod signals;
+pub mod state_dir;
+pub mod terminal;
