@@ -6,15 +6,15 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use crate::dialogue::{CHAT, cached, count, message};
-use crate::files::{HYBRID_DENSE, checkpoint, read_json, text};
-use crate::server::{Server, assert_names, ruminate};
+use crate::support::dialogue::{CHAT, cached, count, message};
+use crate::support::files::{HYBRID_DENSE, checkpoint, path_str, read_json};
+use crate::support::server::{Server, assert_contains, ruminate};
 
 fn left_by(release: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/released").join(release)
 }
 
-/// Left as it was written, so neither formatted nor linted.
+/// The program is left as it was written, so neither formatted nor linted.
 #[allow(clippy::all)]
 #[rustfmt::skip]
 mod program {
@@ -63,7 +63,7 @@ fn bench_still_writes_its_fields() {
     let folder = tempfile::TempDir::new().unwrap();
     let file = folder.path().join("bench.json");
     let small = ["--turns", "2", "--reasoning-tokens", "20", "--tool-result-tokens", "20"];
-    assert!(ruminate(&["bench", "--json", text(&file)]).args(small).output().unwrap().status.success());
+    assert!(ruminate(&["bench", "--json", path_str(&file)]).args(small).output().unwrap().status.success());
     let now = read_json(&file);
     for release in ["91d4009", "924bc99"] {
         let then = read_json(&left_by(release).join("bench.json"));
@@ -76,7 +76,7 @@ fn bench_still_writes_its_fields() {
 fn every_metric_keeps_its_name() {
     let page = Server::start(&[]).get("/metrics");
     for series in include_str!("../released/924bc99/metrics.txt").lines() {
-        assert_names(&page, &[&format!("\n{series} ")]);
+        assert_contains(&page, &[&format!("\n{series} ")]);
     }
 }
 
@@ -104,7 +104,7 @@ fn every_cache_folder_opens_whole() {
         let folder = tempfile::TempDir::new().unwrap();
         copy_folder(&left_by(release).join(format!("cache{kind}")), folder.path());
         let expected = read_json(&left_by(release).join(format!("next-turn{kind}.json")));
-        let places = ["--model", text(&model), "--cache-dir", text(folder.path()), "--device", "cpu"];
+        let places = ["--model", path_str(&model), "--cache-dir", path_str(folder.path()), "--device", "cpu"];
         let (_, reply) =
             Server::start(&[&places, flags].concat()).post_as("released", CHAT, &expected["request"]);
         assert!(cached(&reply) >= count(&expected["cached_tokens"]), "{reply}");

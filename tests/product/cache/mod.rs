@@ -1,0 +1,6 @@
+//! The prefix cache: what is reused, from memory and from disk, and how a miss is explained.
+
+mod disk;
+mod misses;
+mod prefix_reuse;
+mod recurrent_state;

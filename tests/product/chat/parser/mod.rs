@@ -1,0 +1,5 @@
+//! The output parser, through the public API.
+
+mod cases;
+mod damaged_calls;
+mod properties;

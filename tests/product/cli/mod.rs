@@ -1,0 +1,8 @@
+//! The commands other than `serve` and the downloads, and where flags come from.
+
+mod bench;
+mod chat;
+mod completions;
+mod config;
+mod doctor;
+mod launch;

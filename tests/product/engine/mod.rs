@@ -1,0 +1,5 @@
+//! The engine: scheduling, speculative decoding, and replies that are the same to the bit.
+
+mod determinism;
+mod drafts;
+mod scheduling;

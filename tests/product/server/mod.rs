@@ -1,0 +1,10 @@
+//! The HTTP server, whatever the protocol: access, connections, limits and logs.
+
+mod access;
+mod connections;
+mod limits;
+mod logs;
+mod page;
+mod tenants;
+
+pub use crate::support::server::{Server, assert_contains as assert_names}; // ALIAS
