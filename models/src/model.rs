@@ -5,7 +5,7 @@ mod draft;
 use std::ops::Range;
 
 use ruminate_kernels::ops::{Embedding, Linear, Logits, RmsNorm};
-use ruminate_kernels::{Backend, PreparedStep, Step};
+use ruminate_kernels::{Backend, PreparedStep, Step, Tensor};
 
 pub use draft::DraftChunk;
 
@@ -126,15 +126,17 @@ impl Model {
         Ok(all)
     }
 
-    /// The same as rows. Given each output's temperature, a GPU sends only a row's best logits at first.
+    /// As [`Self::forward`], with each row of logits apart. Given each output's temperature, a GPU sends only a row's
+    /// best logits at first.
     ///
-    /// It also gives what [`Self::draft`] takes: each token's state after the final norm, if there is a draft layer.
+    /// A model with a draft layer also gives its hidden states after the final norm, for [`Self::draft`]. They are
+    /// `[tokens, width]`, and stay on the last stage's device.
     pub fn run(
         &self,
         step: &Step,
         temperatures: &[f32],
         cache: &mut KvCache,
-    ) -> Result<(Vec<Logits>, Vec<f32>)> {
+    ) -> Result<(Vec<Logits>, Option<Tensor>)> {
         if self.state_bytes() > 0
             && let Some(start) = step.start_without_state()
         {
@@ -156,13 +158,14 @@ impl Model {
         if let Some(streams) = &self.stages[self.stages.len() - 1].streams {
             residual.merge(streams)?;
         }
-        let states = if self.has_draft_layer() { residual.normed(&self.norm)?.to_vec()? } else { Vec::new() };
+        let hidden_states = self.has_draft_layer().then(|| residual.normed(&self.norm)).transpose()?;
         if step.outputs().is_empty() {
             // No read-back follows, and the engine must not queue work that it can no longer interrupt.
             self.backend.synchronize()?;
-            return Ok((Vec::new(), states));
+            return Ok((Vec::new(), hidden_states));
         }
         let x = residual.select(step.outputs())?.normed(&self.norm)?;
-        Ok((Logits::rows(&self.lm_head.forward(&x)?, &prepared[prepared.len() - 1])?, states))
+        let logits = Logits::rows(&self.lm_head.forward(&x)?, &prepared[prepared.len() - 1])?;
+        Ok((logits, hidden_states))
     }
 }

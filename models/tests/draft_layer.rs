@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use ruminate_kernels::{Backend, BackendOptions, Step};
+use ruminate_kernels::{Backend, BackendOptions, Step, Tensor};
 use ruminate_models::{Checkpoint, DraftChunk, DraftLayerUse, KvCache, LoadOptions, Model};
 use serde_json::Value;
 
@@ -34,7 +34,7 @@ struct Run {
     model: Model,
     cache: KvCache,
     tokens: Vec<u32>,
-    states: Vec<f32>,
+    hidden_states: Vec<Tensor>,
     /// How many rows the draft layer has stored.
     stored: usize,
 }
@@ -50,16 +50,15 @@ impl Run {
         let mut cache = model.new_cache(PAGES.len(), 0).unwrap();
         let mut step = Step::default();
         step.push(&tokens, 0, &PAGES, 0);
-        let states = model.run(&step, &[], &mut cache).unwrap().1;
-        Self { model, cache, tokens, states, stored: 0 }
+        let hidden_states = vec![model.run(&step, &[], &mut cache).unwrap().1.unwrap()];
+        Self { model, cache, tokens, hidden_states, stored: 0 }
     }
 
     /// The greedy drafts after the first `known` tokens, and the logits of each.
     fn chain(&mut self, known: usize, chain: usize) -> (Vec<u32>, Vec<Vec<f32>>) {
-        let width = self.states.len() / self.tokens.len();
         let start = std::mem::replace(&mut self.stored, known - 1);
         let chunk = DraftChunk {
-            states: &self.states[start * width..self.stored * width],
+            first_row: start,
             next_tokens: self.tokens[start + 1..known].to_vec(),
             start,
             pages: &PAGES,
@@ -70,7 +69,8 @@ impl Run {
             rows.push(logits.to_vec());
             (0..).zip(logits).max_by(|a, b| a.1.total_cmp(b.1)).unwrap().0
         };
-        let tokens = self.model.draft(&[chunk], &mut self.cache, choose).unwrap().remove(0);
+        let tokens =
+            self.model.draft(&self.hidden_states, &[chunk], &mut self.cache, choose).unwrap().remove(0);
         (tokens, rows)
     }
 }
@@ -108,6 +108,44 @@ fn chains_match_from_both_formats() {
                 let error = (logprob(&rows[depth], drafted[depth]) - theirs).abs();
                 assert!(error < TOLERANCE, "{file}: draft {depth} after {known} is off by {error}");
             }
+        }
+    }
+}
+
+#[test]
+fn a_chunk_finds_its_hidden_states_among_other_rows_and_passes() {
+    const KNOWN: usize = 6;
+    let (_, tokens) = expected("demo-mtp");
+    let texts = [&tokens[..9], &tokens[2..10], &tokens[5..12]];
+    let alone = texts.map(|text| Run::new("demo-mtp", "", text.to_vec()).chain(KNOWN, 1).1.remove(0));
+
+    let Run { model, mut cache, .. } = Run::new("demo-mtp", "", tokens.clone());
+    for texts_per_pass in [3, 2, 1] {
+        let mut hidden_states = Vec::new();
+        for pass in [0, 1, 2].chunks(texts_per_pass) {
+            let mut step = Step::default();
+            for &index in pass {
+                step.push(texts[index], 0, &PAGES[index..=index], 0);
+            }
+            hidden_states.extend(model.run(&step, &[], &mut cache).unwrap().1);
+        }
+        // The last rows of each text are left out, as those of a rejected draft are.
+        let chunk = |index: usize| DraftChunk {
+            first_row: texts[..index].iter().map(|text| text.len()).sum(),
+            next_tokens: texts[index][1..KNOWN].to_vec(),
+            start: 0,
+            pages: &PAGES[index..=index],
+            chain: 1,
+        };
+        let mut together = Vec::new();
+        let choose = |logits: &[f32]| {
+            together.extend_from_slice(logits);
+            0
+        };
+        model.draft(&hidden_states, &[0, 1, 2].map(chunk), &mut cache, choose).unwrap();
+        assert_eq!(together.len(), alone.concat().len());
+        for (ours, theirs) in together.into_iter().zip(alone.concat()) {
+            assert!(f64::from(ours - theirs).abs() < TOLERANCE, "{ours} against {theirs}");
         }
     }
 }

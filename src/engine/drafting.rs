@@ -13,12 +13,12 @@ use super::pages::Pages;
 use super::sequence::Sequence;
 
 /// What a step has computed and kept of one sequence.
-pub struct Kept<'a> {
+pub struct Kept {
     /// An index into the queue.
     pub sequence: usize,
     pub positions: Range<usize>,
-    /// The model's state at each of them. It is empty without a draft layer.
-    pub states: &'a [f32],
+    /// The row of the first position among the step's hidden states.
+    pub first_row: usize,
     /// Whether its next step decodes.
     pub decodes: bool,
 }
@@ -66,7 +66,7 @@ pub fn draft(kept: &[Kept], sequences: &mut [Sequence], pages: &mut Pages, polic
 
 /// Keeps the draft layer's cache level with the model's, drafts or not, and runs a chain of each length.
 fn run_layer(kept: &[Kept], chains: &[usize], sequences: &[Sequence], pages: &mut Pages) -> Vec<Vec<u32>> {
-    if kept.iter().all(|kept| kept.states.is_empty()) {
+    if !pages.model.has_draft_layer() {
         return Vec::new();
     }
     let mut chunks = Vec::new();
@@ -75,7 +75,7 @@ fn run_layer(kept: &[Kept], chains: &[usize], sequences: &[Sequence], pages: &mu
         // Nothing follows the end of a pre-warm yet, so its last token stands in.
         let next = |position: usize| sequence.tokens[(position + 1).min(sequence.tokens.len() - 1)];
         chunks.push(DraftChunk {
-            states: kept.states,
+            first_row: kept.first_row,
             next_tokens: kept.positions.clone().map(next).collect(),
             start: kept.positions.start,
             pages: sequence.path.pages(),

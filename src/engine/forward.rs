@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ruminate_kernels::ops::Logits;
-use ruminate_kernels::{StateSlots, Step, Watch};
+use ruminate_kernels::{StateSlots, Step, Tensor, Watch};
 pub use ruminate_models::DraftChunk;
 use ruminate_models::{KvCache, Model};
 
@@ -25,36 +25,20 @@ pub struct Chunk<'a> {
     pub temperature: f32,
 }
 
-/// What a pass gives, row after row.
-#[derive(Default)]
-pub struct Output {
-    /// Of its outputs.
-    pub logits: Vec<Logits>,
-    /// Of all its tokens, if the model has a draft layer to read them.
-    pub states: Vec<f32>,
-}
-
-impl Output {
-    pub fn append(&mut self, other: Self) {
-        if self.logits.is_empty() && self.states.is_empty() {
-            *self = other;
-        } else {
-            self.logits.extend(other.logits);
-            self.states.extend(other.states);
-        }
-    }
-}
-
 /// A model with its KV cache. The engine decides what each page, and each slot for recurrent state, holds.
 pub trait Forward {
     /// Writes each chunk's KV into its pages, and gives the logits of the outputs.
     ///
     /// It writes nothing before a chunk's start, and no slot that it reads. So a pass that fails can be run again.
-    fn forward(&mut self, chunks: &[Chunk]) -> Result<Output>;
+    fn forward(&mut self, chunks: &[Chunk]) -> Result<Vec<Logits>>;
+
+    /// Whether `forward` keeps each token's hidden state for `draft`, which must then end every step.
+    fn has_draft_layer(&self) -> bool;
 
     /// Writes the draft layer's KV for each chunk, and gives the chain of tokens that each asks for.
     ///
-    /// It is called only if `forward` gives states.
+    /// A chunk names its hidden states by row. The rows are the tokens of the passes that have succeeded since the
+    /// last call, in order. The call frees them all, even if it fails or has no chunks.
     fn draft(&mut self, chunks: &[DraftChunk]) -> Result<Vec<Vec<u32>>>;
 
     /// Copies a page's first `tokens` tokens to another page.
@@ -74,18 +58,21 @@ pub trait Forward {
 pub struct LoadedModel {
     model: Model,
     cache: KvCache,
+    /// One tensor for each pass of this step, on the model's device. None outlives the step: on a GPU, like steps
+    /// must get the same buffers to be replayed as a graph.
+    hidden_states: Vec<Tensor>,
     files: Arc<Watch>,
 }
 
 impl LoadedModel {
     pub fn new(model: Model, files: Arc<Watch>, config: EngineConfig) -> Result<Self> {
         let cache = model.new_cache(config.pages, config.state_slots).map_err(Error::load)?;
-        Ok(Self { model, cache, files })
+        Ok(Self { model, cache, hidden_states: Vec::new(), files })
     }
 }
 
 impl Forward for LoadedModel {
-    fn forward(&mut self, chunks: &[Chunk]) -> Result<Output> {
+    fn forward(&mut self, chunks: &[Chunk]) -> Result<Vec<Logits>> {
         let mut step = Step::default();
         let mut temperatures = Vec::new();
         for chunk in chunks {
@@ -95,12 +82,21 @@ impl Forward for LoadedModel {
         }
         // The scheduler commits nothing of a pass that fails, so changed weights reach no reply and no page.
         let ran = self.files.read(|| self.model.run(&step, &temperatures, &mut self.cache));
-        let (logits, states) = ran.map_err(Error::model_changed)?.map_err(Error::compute)?;
-        Ok(Output { logits, states })
+        let (logits, hidden_states) = ran.map_err(Error::model_changed)?.map_err(Error::compute)?;
+        self.hidden_states.extend(hidden_states);
+        Ok(logits)
+    }
+
+    fn has_draft_layer(&self) -> bool {
+        self.model.has_draft_layer()
     }
 
     fn draft(&mut self, chunks: &[DraftChunk]) -> Result<Vec<Vec<u32>>> {
-        self.model.draft(chunks, &mut self.cache, likeliest).map_err(Error::compute)
+        let hidden_states = std::mem::take(&mut self.hidden_states);
+        if chunks.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.model.draft(&hidden_states, chunks, &mut self.cache, likeliest).map_err(Error::compute)
     }
 
     fn copy_page(&mut self, from: PageId, to: PageId, tokens: usize) -> Result<()> {

@@ -11,10 +11,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::{Duration, Instant};
 
+use ruminate_kernels::ops::Logits;
+
 use super::config::EngineConfig;
 use super::draft::{Batch, Policy};
 use super::drafting::{self, Kept};
-use super::forward::{Chunk, Output};
+use super::forward::Chunk;
 use super::job::{Client, Cost, contained};
 use super::metrics::{Metrics, count};
 use super::pages::Pages;
@@ -49,14 +51,16 @@ pub struct Ended {
 /// What the model gave for a plan.
 #[derive(Default)]
 struct Computed {
-    output: Output,
+    logits: Vec<Logits>,
+    /// The tokens of the passes that succeeded. The model keeps a row of hidden state for each.
+    tokens: usize,
     /// For each part of the plan, where its rows are.
     parts: Vec<Result<Part>>,
 }
 
 struct Part {
     logits: Range<usize>,
-    states: Range<usize>,
+    first_hidden_row: usize,
 }
 
 impl Scheduler {
@@ -124,7 +128,7 @@ impl Scheduler {
     fn sample(&mut self, plan: &Plan, computed: &mut Computed) -> Vec<Sample> {
         let sample = |(work, part): (&Work, &Result<Part>)| match part {
             Ok(part) => {
-                let logits = &mut computed.output.logits[part.logits.clone()];
+                let logits = &mut computed.logits[part.logits.clone()];
                 self.queue.sequences[work.sequence].sample(logits, &work.draft)
             }
             Err(error) => Sample::Failed(error.clone()),
@@ -138,11 +142,10 @@ impl Scheduler {
         for ((work, sample), part) in plan.work.iter().zip(samples).zip(&computed.parts) {
             let (Sample::Accepted(accepted), Ok(part)) = (sample, part) else { continue };
             let positions = work.tokens.start..work.tokens.end + accepted.kept;
-            let width = part.states.len() / (work.tokens.len() + work.draft.len());
             let pending = self.queue.sequences[work.sequence].tokens.len() - positions.end;
             kept.push(Kept {
                 sequence: work.sequence,
-                states: &computed.output.states[part.states.start..][..positions.len() * width],
+                first_row: part.first_hidden_row,
                 positions,
                 decodes: accepted.generated > 0 && accepted.outcome.is_none() && pending == 1,
             });
@@ -232,16 +235,14 @@ impl Scheduler {
             }
         };
         let chunks: Vec<Chunk> = batch.iter().map(chunk).collect();
-        let output = contained(|| self.pages.model.forward(&chunks))?;
-        let state_width = output.states.len() / chunks.iter().map(|chunk| chunk.tokens.len()).sum::<usize>();
-        let mut logits = 0..computed.output.logits.len();
-        let mut states = 0..computed.output.states.len();
+        let logits = contained(|| self.pages.model.forward(&chunks))?;
+        let mut rows = 0..computed.logits.len();
         for chunk in &chunks {
-            logits = logits.end..logits.end + chunk.outputs;
-            states = states.end..states.end + chunk.tokens.len() * state_width;
-            computed.parts.push(Ok(Part { logits: logits.clone(), states: states.clone() }));
+            rows = rows.end..rows.end + chunk.outputs;
+            computed.parts.push(Ok(Part { logits: rows.clone(), first_hidden_row: computed.tokens }));
+            computed.tokens += chunk.tokens.len();
         }
-        computed.output.append(output);
+        computed.logits.extend(logits);
         Ok(())
     }
 

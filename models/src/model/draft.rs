@@ -12,8 +12,8 @@ use crate::kv_cache::KvCache;
 
 /// Tokens of one sequence that the model has just computed.
 pub struct DraftChunk<'a> {
-    /// The model's state at each, row after row.
-    pub states: &'a [f32],
+    /// The row of the first token among the hidden states. The other tokens' rows follow it.
+    pub first_row: usize,
     /// The token that follows each.
     pub next_tokens: Vec<u32>,
     /// The position of the first.
@@ -27,9 +27,12 @@ pub struct DraftChunk<'a> {
 impl Model {
     /// Stores the draft layer's KV for each chunk, and gives each one's chain. `choose` picks a token from logits.
     ///
+    /// `hidden_states` are those that [`Self::run`] gave for one pass or more. Their rows are numbered through.
+    ///
     /// A chain's own rows lie past its chunk, where the rows of the tokens that are accepted will replace them.
     pub fn draft(
         &self,
+        hidden_states: &[Tensor],
         chunks: &[DraftChunk],
         cache: &mut KvCache,
         mut choose: impl FnMut(&[f32]) -> u32,
@@ -42,9 +45,9 @@ impl Model {
         for chunk in chunks {
             step.push(&chunk.next_tokens, chunk.start, chunk.pages, 1);
         }
-        let states: Vec<f32> = chunks.iter().flat_map(|chunk| chunk.states).copied().collect();
-        let states = Tensor::new(&self.backend, states, (step.tokens().len(), ()))?;
-        let mut inputs = layer.inputs(&self.embed_tokens.forward(step.tokens())?, &states)?;
+        // The embeddings come first, as an upload would cut the launches before it off into a graph of their own.
+        let embeddings = self.embed_tokens.forward(step.tokens())?;
+        let mut inputs = layer.inputs(&embeddings, &gather_rows(hidden_states, chunks)?)?;
         stage.in_pass(&step, cache, |pass| layer.store(&inputs, pass))?;
 
         let mut chains = vec![Vec::new(); chunks.len()];
@@ -77,4 +80,20 @@ impl Model {
         }
         Ok(chains)
     }
+}
+
+/// The hidden states of the chunks' tokens, in the chunks' order. They do not leave their device.
+fn gather_rows(passes: &[Tensor], chunks: &[DraftChunk]) -> Result<Tensor> {
+    let Some((first, later)) = passes.split_first() else {
+        return Err(Error::Compute("the draft layer was given no hidden states".into()));
+    };
+    let width = first.dim(1)?;
+    // Two matrices, each flattened to one row and put side by side, are the one above the other.
+    let mut flat = first.reshape((1, ()))?;
+    for pass in later {
+        flat = flat.join_columns(&pass.reshape((1, ()))?)?;
+    }
+    let rows_of = |chunk: &DraftChunk| chunk.first_row..chunk.first_row + chunk.next_tokens.len();
+    let rows: Vec<u32> = chunks.iter().flat_map(rows_of).map(|row| row as u32).collect();
+    Ok(flat.reshape(((), width))?.select_rows(&rows)?)
 }

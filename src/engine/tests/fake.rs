@@ -16,7 +16,7 @@ use super::oracle::Oracle;
 use crate::cache::{PageId, SlotId};
 use crate::engine::config::EngineConfig;
 use crate::engine::draft::Mtp;
-use crate::engine::forward::{Chunk, DraftChunk, Forward, Output};
+use crate::engine::forward::{Chunk, DraftChunk, Forward};
 use crate::engine::job::{Client, Cost, Drafter, Job, Prewarm};
 use crate::{Error, Result};
 
@@ -48,6 +48,8 @@ pub struct Probe {
 pub struct Fake {
     slots: Vec<u64>,
     recurrent: Vec<u64>,
+    /// The KV slot of each token of this step's passes, which stands in for its hidden state.
+    hidden_states: Vec<u64>,
     probe: Arc<Probe>,
 }
 
@@ -56,6 +58,7 @@ impl Fake {
         Self {
             slots: vec![NAN_SLOT; config.pages * PAGE_TOKENS],
             recurrent: vec![NAN_SLOT; config.state_slots],
+            hidden_states: Vec::new(),
             probe,
         }
     }
@@ -66,7 +69,13 @@ impl Fake {
         chunks.iter().flat_map(|chunk| &chunk.state.saves).all(|save| used.insert(save.slot))
     }
 
-    fn run(&mut self, chunk: &Chunk, is_faulty: bool, output: &mut Output) {
+    fn run(
+        &mut self,
+        chunk: &Chunk,
+        is_faulty: bool,
+        logits: &mut Vec<Logits>,
+        hidden_states: &mut Vec<u64>,
+    ) {
         let end = chunk.start + chunk.tokens.len();
         let mut state = 0;
         let mut is_nan = false;
@@ -81,7 +90,7 @@ impl Fake {
                 let token = chunk.tokens[position - chunk.start];
                 assert_ne!(token, BREAKER, "the fake was told to break");
                 *slot = if is_faulty || token == POISON { NAN_SLOT } else { mix(state, token.into()) };
-                output.states.push(state_of(*slot));
+                hidden_states.push(*slot);
             }
             state = mix(state, *slot);
             if let Some(save) =
@@ -93,15 +102,10 @@ impl Fake {
             if position + chunk.outputs >= end {
                 // A row of logits is the hash, a byte in each.
                 let row = state.to_le_bytes().map(|byte| if is_nan { f32::NAN } else { byte.into() });
-                output.logits.push(row.to_vec().into());
+                logits.push(row.to_vec().into());
             }
         }
     }
-}
-
-/// What the draft layer reads of a token.
-fn state_of(slot: u64) -> f32 {
-    (slot as u16).into()
 }
 
 fn first_slot(page: PageId) -> usize {
@@ -109,26 +113,37 @@ fn first_slot(page: PageId) -> usize {
 }
 
 impl Forward for Fake {
-    fn forward(&mut self, chunks: &[Chunk]) -> Result<Output> {
+    fn forward(&mut self, chunks: &[Chunk]) -> Result<Vec<Logits>> {
         self.probe.passes.lock().push(chunks.iter().map(|chunk| chunk.tokens.len()).collect());
         let fails = self.probe.failures.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok();
         let is_faulty = fails || self.probe.glitch.swap(false, Relaxed);
         self.probe.is_miswired.fetch_or(!Self::has_own_slots(chunks), Relaxed);
-        let mut output = Output::default();
+        let mut logits = Vec::new();
+        let mut hidden_states = Vec::new();
         for chunk in chunks {
-            self.run(chunk, is_faulty, &mut output);
+            self.run(chunk, is_faulty, &mut logits, &mut hidden_states);
         }
-        if fails { Err(Error::compute("out of memory")) } else { Ok(output) }
+        if fails {
+            return Err(Error::compute("out of memory"));
+        }
+        self.hidden_states.extend(hidden_states);
+        Ok(logits)
+    }
+
+    fn has_draft_layer(&self) -> bool {
+        true
     }
 
     fn draft(&mut self, chunks: &[DraftChunk]) -> Result<Vec<Vec<u32>>> {
+        let hidden_states = std::mem::take(&mut self.hidden_states);
         for chunk in chunks {
             let end = chunk.start + chunk.next_tokens.len();
+            let rows = hidden_states.iter().copied().skip(chunk.first_row).take(chunk.next_tokens.len());
             let slot = |position| {
                 self.slots[first_slot(chunk.pages[position / PAGE_TOKENS]) + position % PAGE_TOKENS]
             };
             let is_right = end + chunk.chain.saturating_sub(1) <= chunk.pages.len() * PAGE_TOKENS
-                && (chunk.start..end).map(slot).map(state_of).eq(chunk.states.iter().copied());
+                && (chunk.start..end).map(slot).eq(rows);
             self.probe.is_miswired.fetch_or(!is_right, Relaxed);
         }
         Ok(chunks.iter().map(|chunk| vec![0; chunk.chain]).collect())
