@@ -1,3 +1,5 @@
+//! The crate's one error type. Every module uses it, so it lies below them all.
+
 /// The result of anything in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -14,7 +16,7 @@ pub enum Error {
     InvalidRequest {
         /// The field at fault.
         param: String,
-        /// What is wrong with it.
+        /// What is wrong with the field.
         problem: String,
     },
     /// The prompt leaves no room for a reply.

@@ -2,7 +2,7 @@
 //!
 //! Send the whole history each time, and choose a [`ThinkingMode`]: it decides what the model sees again
 //! of its earlier reasoning. If that is preserved, a request on a cached history computes only its new messages.
-//! If it is cleared, the finished turn is computed once more, in advance when the engine is idle.
+//! If it is cleared, the finished turn is computed once more, in the background, ahead of the next request.
 //!
 //! ```
 //! use ruminate::{ChatRequest, Event, Message, Options, Runtime, ThinkingMode};
@@ -48,41 +48,37 @@
 #![forbid(unsafe_code)]
 #![deny(missing_docs)]
 
+mod api;
 mod cache;
 mod chat;
+// The binary calls the command line.
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
-mod completion;
 mod decode;
-mod drafts;
 mod engine;
 mod error;
-mod info;
-mod options;
-mod progress;
-mod reply;
 mod runtime;
-// For the fuzzer.
+// The fuzzer calls the server's request readers.
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod server;
 mod sizing;
 
+pub use api::{
+    Choices, CompletionRequest, Draft, Info, Options, Progress, ProgressWatch, ReplyStream, Stats,
+};
 pub use chat::parser::{CallSyntax, Parser, Phase};
 pub use chat::{
     CacheMiss, ChatRequest, Effort, Event, Finish, Grammar, Message, MissCause, Prompt, Reply, Role,
     Sampling, Thinking, ThinkingMode, TokenLogprob, Tool, ToolCall, ToolChoice, Usage,
 };
-pub use completion::{Choices, CompletionRequest};
 pub use error::{Error, Result};
-pub use info::{Info, Stats};
-pub use options::{Draft, Options};
-pub use progress::{Progress, ProgressWatch};
-pub use reply::ReplyStream;
 pub use ruminate_kernels::{DeviceChoice, KvDtype};
 pub use ruminate_models::Quantize;
 pub use runtime::Runtime;
+#[cfg(feature = "cli")] // ALIAS
+pub(crate) use runtime::drafts; // ALIAS
 
 fn random_id() -> String {
     std::iter::repeat_with(fastrand::alphanumeric).take(22).collect()

@@ -1,7 +1,9 @@
-/// A reply and a pre-warm each read one slot and write another.
+//! The engine's sizes and limits.
+
+/// The fewest state slots that will do: a reply and a pre-warm each read one slot and write another.
 pub const SLOTS_TO_RUN: usize = 4;
-/// Two to run on, and one for its snapshots.
-const SLOTS_A_REPLY: usize = 3;
+/// A reply runs on two slots, and has one for its snapshots.
+const SLOTS_PER_REPLY: usize = 3;
 
 #[derive(Clone, Copy)]
 pub struct EngineConfig {
@@ -13,7 +15,7 @@ pub struct EngineConfig {
     pub prefill_chunk: usize,
     /// Replies that are written at once.
     pub max_running: usize,
-    /// Replies that may wait beyond those.
+    /// Replies that may wait beyond `max_running`.
     pub max_queue: usize,
     /// The length of every draft. By default each is as long as pays.
     pub draft_tokens: Option<usize>,
@@ -24,7 +26,7 @@ impl EngineConfig {
     pub fn most_running(&self) -> usize {
         match self.state_slots {
             0 => self.max_running,
-            slots => self.max_running.min(slots / SLOTS_A_REPLY),
+            slots => self.max_running.min(slots / SLOTS_PER_REPLY),
         }
     }
 }

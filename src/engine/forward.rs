@@ -17,11 +17,11 @@ pub struct Chunk<'a> {
     /// The position of the first token. The pages hold the KV of all earlier ones.
     pub start: usize,
     pub pages: &'a [PageId],
-    /// It is empty if the model has no recurrent state.
+    /// The slots to read and write. There are none if the model has no recurrent state.
     pub state: StateSlots,
     /// How many of the last tokens want logits.
     pub outputs: usize,
-    /// What its logits will be sampled at. A GPU weighs those that it does not send by it.
+    /// The sampling temperature. A GPU needs it to sum the logits that it does not send.
     pub temperature: f32,
 }
 
@@ -29,7 +29,7 @@ pub struct Chunk<'a> {
 pub trait Forward {
     /// Writes each chunk's KV into its pages, and gives the logits of the outputs.
     ///
-    /// It writes nothing before a chunk's start, and no slot that it reads. So a pass that fails can be run again.
+    /// A pass writes nothing before a chunk's start, and no slot that it reads. So one that fails can be run again.
     fn forward(&mut self, chunks: &[Chunk]) -> Result<Vec<Logits>>;
 
     /// Whether `forward` keeps each token's hidden state for `draft`, which must then end every step.
@@ -55,6 +55,7 @@ pub trait Forward {
     fn import_state(&mut self, slot: SlotId, bytes: &[u8]) -> Result<()>;
 }
 
+/// The real [`Forward`]. The tests have a fake one.
 pub struct LoadedModel {
     model: Model,
     cache: KvCache,
@@ -81,8 +82,8 @@ impl Forward for LoadedModel {
             temperatures.resize(step.outputs().len(), chunk.temperature);
         }
         // The scheduler commits nothing of a pass that fails, so changed weights reach no reply and no page.
-        let ran = self.files.read(|| self.model.run(&step, &temperatures, &mut self.cache));
-        let (logits, hidden_states) = ran.map_err(Error::model_changed)?.map_err(Error::compute)?;
+        let result = self.files.read(|| self.model.run(&step, &temperatures, &mut self.cache));
+        let (logits, hidden_states) = result.map_err(Error::model_changed)?.map_err(Error::compute)?;
         self.hidden_states.extend(hidden_states);
         Ok(logits)
     }
@@ -96,7 +97,7 @@ impl Forward for LoadedModel {
         if chunks.is_empty() {
             return Ok(Vec::new());
         }
-        self.model.draft(&hidden_states, chunks, &mut self.cache, likeliest).map_err(Error::compute)
+        self.model.draft(&hidden_states, chunks, &mut self.cache, argmax).map_err(Error::compute)
     }
 
     fn copy_page(&mut self, from: PageId, to: PageId, tokens: usize) -> Result<()> {
@@ -121,7 +122,7 @@ impl Forward for LoadedModel {
 }
 
 /// Drafts are greedy at any temperature: no other guess is as often what the sampler draws.
-fn likeliest(logits: &[f32]) -> u32 {
+fn argmax(logits: &[f32]) -> u32 {
     let mut best = (0, f32::NEG_INFINITY);
     for (token, &logit) in (0..).zip(logits) {
         if logit > best.1 {

@@ -8,22 +8,22 @@ use ruminate_kernels::ops::Logits;
 use crate::cache::Hash;
 use crate::{Error, Result};
 
-/// Gives the tokens to have ready for the next request. It runs on a thread of its own, and may be slow.
-pub type Prewarm = Box<dyn FnOnce() -> Option<Vec<u32>> + Send>;
+/// Gives the tokens to have ready for the next request. A renderer runs on a thread of its own, and may be slow.
+pub type PrewarmRenderer = Box<dyn FnOnce() -> Option<Vec<u32>> + Send>;
 
-/// The side of a request that chooses tokens and knows what they mean.
+/// Samples one reply's tokens, and knows what they mean.
 ///
-/// All but `finish` run on the engine's thread, where every other request waits for them. They must not block.
-pub trait Client: Send {
+/// All methods but `finish` run on the engine's thread, where every other request waits for them. They must not block.
+pub trait ReplyHandler: Send {
     fn has_hung_up(&self) -> bool;
 
-    /// Learns how much of the prompt has its KV, before and after each step that it runs in.
+    /// Is told how much of the prompt has its KV, before and after each step of the reply.
     fn report(&mut self, _cached: usize, _computed: usize) {}
 
     /// Sees the logits before each prompt token but the first, if the job asked for that.
     fn score(&mut self, logits: &[f32], token: u32);
 
-    /// What it divides its logits by. It is above zero.
+    /// What the logits are divided by, which is above zero.
     fn temperature(&self) -> f32 {
         1.0
     }
@@ -31,67 +31,69 @@ pub trait Client: Send {
     /// Appends what follows `tokens`, and returns whether the reply goes on. If it does, that is a token at least.
     fn advance(&mut self, logits: &mut Logits, tokens: &mut Vec<u32>) -> Result<bool>;
 
-    /// The most tokens that it may still append. No draft reaches past them.
+    /// The most tokens that `advance` may still append. No draft reaches past them.
     fn tokens_left(&self) -> usize {
         0
     }
 
-    /// The likely spelling of the text that it is bound to write next, if there is any.
+    /// The likely spelling of the text that a grammar forces next, if there is any.
     fn forced_tokens(&mut self) -> Vec<u32> {
         Vec::new()
     }
 
     /// Runs on another thread, so it may log and read files.
-    fn finish(self: Box<Self>, outcome: Result<Cost>) -> Option<Prewarm>;
+    fn finish(self: Box<Self>, result: Result<ReplyStats>) -> Option<PrewarmRenderer>;
 }
 
-/// Guesses the next tokens of one reply. It learns how good its guesses were from the tokens that follow.
+/// Guesses the next tokens of one reply, and learns how good its guesses were from the tokens that follow.
 pub trait Drafter: Send {
-    /// For each token that it could draft after `tokens`, the chance that it is right if those before it are.
+    /// For each token that could be drafted after `tokens`, the chance that it is right if those before it are.
     ///
-    /// It is called after each step of the reply, drafted or not, so it must be cheap.
-    fn chances(&mut self, tokens: &[u32], client: &mut dyn Client, most: usize) -> Vec<f32>;
+    /// The engine asks after each step of the reply, drafted or not, so this must be cheap.
+    fn chances(&mut self, tokens: &[u32], handler: &mut dyn ReplyHandler, most: usize) -> Vec<f32>;
 
     /// Whether each token takes a pass of the model's draft layer.
     fn uses_layer(&self) -> bool {
         false
     }
 
-    /// The first `count` of those tokens. `predicted` is what the draft layer gave, if this drafter uses it.
+    /// The first `count` tokens that `chances` rated. `predicted` is the draft layer's chain, if this drafter uses it.
     fn draft(&mut self, count: usize, predicted: Vec<u32>) -> Vec<u32>;
 }
 
+/// One reply to generate.
 pub struct Job {
     /// Only jobs with the same root share pages.
     pub root: Hash,
     pub prompt: Vec<u32>,
-    /// After so many of its tokens, a later prompt is likely to depart from this one.
+    /// The lengths at which a later prompt is likely to depart from this one.
     pub resume_points: Vec<usize>,
     pub scores_prompt: bool,
-    pub client: Box<dyn Client>,
+    pub client: Box<dyn ReplyHandler>,
     pub drafters: Vec<Box<dyn Drafter>>,
 }
 
+/// The tokens and the time that one reply took.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Cost {
+pub struct ReplyStats {
     /// Prompt tokens that were computed for this request.
     pub prefilled: usize,
     /// With recurrent state, the prompt tokens whose KV was found, whether a snapshot made it of use or not.
     pub matched: usize,
-    /// From its arrival until it first ran.
+    /// From the reply's arrival until its first step.
     pub queue_time: Duration,
     pub prefill_time: Duration,
     pub generation_time: Duration,
     /// Tokens from steps that only decoded, and the time of those steps.
     pub decoded_tokens: usize,
     pub decode_time: Duration,
-    /// Drafted tokens that a step checked, and those of them that the client chose too.
+    /// Drafted tokens that a step checked, and those of them that the handler chose too.
     pub draft_tokens: usize,
     pub accepted_draft_tokens: usize,
 }
 
 /// Turns a panic into the failure of one request.
-pub fn contained<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     let failure = |_| Error::compute("an internal error; please report the server's log");
     catch_unwind(AssertUnwindSafe(work)).map_err(failure)?
 }

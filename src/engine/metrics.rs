@@ -1,8 +1,10 @@
+//! Counters and gauges, for other threads to read.
+
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-/// What the engine has done, and what it holds now. It is a report: no decision is made from it.
+/// What the engine has done, and what it holds now. No decision is made from these numbers.
 #[derive(Default)]
-pub struct Metrics {
+pub struct EngineMetrics {
     pub request_prefill_tokens: AtomicU64,
     pub prewarm_tokens: AtomicU64,
     pub cached_tokens: AtomicU64,

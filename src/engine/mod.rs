@@ -1,30 +1,25 @@
 //! The one thread that owns the model and its KV cache. It knows tokens, and nothing of text.
 //!
-//! Start with `scheduler.rs`, which has the step. `queue.rs` decides who runs, `plan.rs` how much each
-//! computes, `pages.rs` what need not be computed at all, and `draft/` what is computed in advance.
-//! `recurrence.rs` is for the models that keep a state beside their KV.
+//! A [`Job`] comes in through `threads/` and becomes a sequence. In each step, `schedule/` decides which tokens are
+//! computed, `memory/` finds those that need not be, `forward.rs` runs the model, and `draft/` guesses the next ones.
+//! Start with `schedule/scheduler.rs`, which has the step.
 
-mod closer;
+mod batch;
 mod config;
 pub mod draft;
-mod drafting;
 mod forward;
-mod handle;
 mod job;
+mod memory;
 mod metrics;
-mod pages;
-mod plan;
-mod pulse;
-mod queue;
-mod quota;
-mod recurrence;
-mod saver;
-mod scheduler;
+mod schedule;
 mod sequence;
 #[cfg(test)]
 pub mod tests;
-mod worker;
+mod threads;
 
 pub use config::{EngineConfig, SLOTS_TO_RUN};
-pub use handle::Engine;
-pub use job::{Client, Cost, Drafter, Job, Prewarm};
+pub use job::PrewarmRenderer as Prewarm; // ALIAS
+pub use job::ReplyHandler as Client; // ALIAS
+pub use job::ReplyStats as Cost; // ALIAS
+pub use job::{Drafter, Job};
+pub use threads::Engine;

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::engine::Job;
-use crate::engine::tests::oracle::Oracle;
+use crate::engine::tests::oracle::OracleDrafter;
 use crate::{
     ChatRequest, DeviceChoice, Draft, Event, Message, Options, Quantize, ReplyStream, Runtime, Tool,
     ToolChoice, Usage,
@@ -11,25 +11,25 @@ use crate::{
 
 const CHOICES: usize = 2;
 
-/// All that a client hears of a reply, but for its times and the random ids of its calls.
+/// All that a caller receives of a reply, but for its times and the random ids of its calls.
 #[derive(Debug, Default, PartialEq)]
-struct Heard {
+struct ReceivedReply {
     tokens: Vec<u32>,
     events: Vec<String>,
 }
 
-fn hear(stream: ReplyStream) -> (Heard, Usage) {
-    let mut heard = Heard::default();
+fn receive(stream: ReplyStream) -> (ReceivedReply, Usage) {
+    let mut received = ReceivedReply::default();
     for event in stream.map(Result::unwrap) {
         // Floats print so that they read back exactly.
-        heard.events.push(match &event {
+        received.events.push(match &event {
             Event::Done(reply) => format!("{:?}", reply.finish),
             Event::CallStart { name, .. } => name.clone(),
             other => format!("{other:?}"),
         });
         match event {
-            Event::Logprob(entry) => heard.tokens.push(entry.token),
-            Event::Done(reply) => return (heard, reply.usage),
+            Event::Logprob(entry) => received.tokens.push(entry.token),
+            Event::Done(reply) => return (received, reply.usage),
             _ => {}
         }
     }
@@ -80,9 +80,13 @@ fn requests() -> Vec<ChatRequest> {
 }
 
 /// Runs all requests at once. `prepare` sees each job with its number.
-fn play(draft: Draft, draft_tokens: usize, prepare: impl Fn(usize, &mut Job)) -> (Vec<Heard>, Vec<Usage>) {
+fn run_all(
+    draft: Draft,
+    draft_tokens: usize,
+    prepare: impl Fn(usize, &mut Job),
+) -> (Vec<ReceivedReply>, Vec<Usage>) {
     let options = Options {
-        device: DeviceChoice::Cpu,
+        devices: vec![DeviceChoice::Cpu],
         threads: Some(2),
         quantize: Some(Quantize::Q8_0),
         draft,
@@ -100,7 +104,7 @@ fn play(draft: Draft, draft_tokens: usize, prepare: impl Fn(usize, &mut Job)) ->
         runtime.engine.submit_all(jobs).unwrap();
         all.extend(streams);
     }
-    all.into_iter().map(hear).unzip()
+    all.into_iter().map(receive).unzip()
 }
 
 fn acceptance(usages: &[Usage]) -> f32 {
@@ -110,26 +114,29 @@ fn acceptance(usages: &[Usage]) -> f32 {
 
 #[test]
 fn no_drafter_changes_a_token_or_a_log_probability() {
-    let (plain, _) = play(Draft::Off, 0, |_, _| {});
+    let (plain, _) = run_all(Draft::Off, 0, |_, _| {});
     for ending in ["Stop", "ToolCalls", "Length", r#"StopString("aid le")"#] {
-        assert!(plain.iter().any(|heard| heard.events.last().unwrap() == ending), "none ends in {ending}");
+        assert!(
+            plain.iter().any(|received| received.events.last().unwrap() == ending),
+            "none ends in {ending}"
+        );
     }
-    let assert_same = |heard: &[Heard], label: &str| {
-        for (index, (heard, plain)) in heard.iter().zip(&plain).enumerate() {
-            assert_eq!(heard, plain, "reply {index}, {label}");
+    let assert_same = |received: &[ReceivedReply], label: &str| {
+        for (index, (received, plain)) in received.iter().zip(&plain).enumerate() {
+            assert_eq!(received, plain, "reply {index}, {label}");
         }
     };
     for (accuracy, draft_tokens, accepted) in [(1.0, 7, 0.7..1.0), (0.0, 2, 0.0..1e-9), (0.6, 4, 0.2..0.4)] {
-        let (heard, usages) = play(Draft::Off, draft_tokens, |index, job| {
+        let (received, usages) = run_all(Draft::Off, draft_tokens, |index, job| {
             let truth = [&job.prompt[..], &plain[index].tokens].concat();
-            job.drafters = vec![Box::new(Oracle::new(truth, accuracy, index as u64))];
+            job.drafters = vec![Box::new(OracleDrafter::new(truth, accuracy, index as u64))];
         });
-        assert_same(&heard, &format!("at an accuracy of {accuracy}"));
+        assert_same(&received, &format!("at an accuracy of {accuracy}"));
         assert!(accepted.contains(&acceptance(&usages)), "{} at {accuracy}", acceptance(&usages));
     }
     for draft in [Draft::Ngram, Draft::Mtp, Draft::Auto] {
-        let (heard, usages) = play(draft, 3, |_, _| {});
-        assert_same(&heard, &format!("{draft:?}"));
+        let (received, usages) = run_all(draft, 3, |_, _| {});
+        assert_same(&received, &format!("{draft:?}"));
         assert!(acceptance(&usages) > 0.1, "{draft:?}");
     }
 }

@@ -1,39 +1,41 @@
 //! Drafts with the model's own multi-token prediction (MTP) layer.
 //!
-//! Its guesses cost time, so it learns only from those that it is asked for. Bad results fade, and so a reply
-//! that has stopped drafting tries again now and then.
+//! The layer's guesses cost time, so the drafter learns only from those that are asked for. Bad results fade, and
+//! so a reply that has stopped drafting tries again now and then.
 
-use super::rate::Rate;
-use crate::engine::job::{Client, Drafter};
+use super::acceptance::AcceptanceRate;
+use crate::engine::job::{Drafter, ReplyHandler};
 
-/// For the first token of a chain, the second, and all later ones. They are hopeful, so that each gets its try.
+/// The prior acceptance rates of a chain's first token, its second, and all later ones. They are high, so that each
+/// depth is tried.
 const PRIORS: [f32; 3] = [0.9, 0.7, 0.6];
-/// What a step leaves of the evidence. At this pace, failed tries take under 1% of a reply's time.
-const KEPT_BY_STEP: f32 = 0.995;
+/// Each step multiplies the weight of past guesses by this. At this pace, failed tries take under 1% of a reply's time.
+const DECAY_PER_STEP: f32 = 0.995;
 
-pub struct Mtp {
-    rates: [Rate; PRIORS.len()],
-    /// The last draft, and how many tokens it followed.
+pub struct MtpDrafter {
+    rates: [AcceptanceRate; PRIORS.len()],
+    /// The last draft.
     draft: Vec<u32>,
+    /// How many of the sequence's tokens came before `draft`.
     known: usize,
 }
 
-impl Default for Mtp {
+impl Default for MtpDrafter {
     fn default() -> Self {
-        Self { rates: PRIORS.map(Rate::new), draft: Vec::new(), known: 0 }
+        Self { rates: PRIORS.map(AcceptanceRate::new), draft: Vec::new(), known: 0 }
     }
 }
 
-impl Mtp {
-    fn rate(&mut self, depth: usize) -> &mut Rate {
+impl MtpDrafter {
+    fn rate(&mut self, depth: usize) -> &mut AcceptanceRate {
         &mut self.rates[depth.min(PRIORS.len() - 1)]
     }
 }
 
-impl Drafter for Mtp {
-    fn chances(&mut self, tokens: &[u32], _: &mut dyn Client, most: usize) -> Vec<f32> {
+impl Drafter for MtpDrafter {
+    fn chances(&mut self, tokens: &[u32], _: &mut dyn ReplyHandler, most: usize) -> Vec<f32> {
         for rate in &mut self.rates {
-            rate.fade(KEPT_BY_STEP);
+            rate.decay(DECAY_PER_STEP);
         }
         let draft = std::mem::take(&mut self.draft);
         for (depth, (guess, token)) in draft.iter().zip(&tokens[self.known..]).enumerate() {

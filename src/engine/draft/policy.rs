@@ -1,79 +1,80 @@
 //! Decides which drafter a reply uses in its next step, and for how many tokens.
 //!
-//! A draft yields its expected accepted tokens, and costs its measured price. Each reply takes the draft that gives
+//! A draft yields its expected accepted tokens, at a measured cost. Each reply takes the draft that gives
 //! it the most tokens for its time, or none if plain decoding is as fast.
 
-use super::prices::{Batch, Prices};
-use crate::engine::job::{Client, Drafter};
+use super::cost_model::{CostModel, DecodeLoad};
+use crate::engine::job::{Drafter, ReplyHandler};
 
 /// The most tokens that one reply drafts in a step.
 pub const MAX_DRAFT: usize = 32;
-/// A draft must promise this much more speed than none, as both its chances and its price are estimates.
-const LEAST_GAIN: f32 = 1.04;
+/// A draft must promise this much more speed than none, as both its chances and its cost are estimates.
+const MIN_SPEEDUP: f32 = 1.04;
 
-pub struct Policy {
+pub struct DraftPolicy {
     /// If set, replies draft this many tokens whenever they can, whether that pays or not.
-    fixed: Option<usize>,
-    pub prices: Prices,
+    fixed_length: Option<usize>,
+    pub cost_model: CostModel,
 }
 
 /// What one reply is to draft.
 #[derive(Clone, Copy)]
-pub struct Order {
-    /// An index into its drafters.
+pub struct DraftChoice {
+    /// An index into the reply's drafters.
     pub drafter: usize,
     pub count: usize,
 }
 
-/// The policy as it stands for one step.
-pub struct Terms {
-    fixed: Option<usize>,
-    /// By the length of the draft, less one. It is empty if the step is not to draft.
-    row_prices: Vec<f32>,
-    layer_price: f32,
+/// What drafts cost in one step.
+pub struct StepCosts {
+    fixed_length: Option<usize>,
+    /// The cost of each row in a draft of 1, 2 and so on tokens. There are none if the step is not to draft.
+    row_costs: Vec<f32>,
+    /// The cost of a token from the draft layer.
+    layer_cost: f32,
 }
 
-impl Policy {
-    pub fn new(fixed: Option<usize>) -> Self {
-        Self { fixed, prices: Prices::default() }
+impl DraftPolicy {
+    pub fn new(fixed_length: Option<usize>) -> Self {
+        Self { fixed_length, cost_model: CostModel::default() }
     }
 
-    pub fn terms(&self, batch: Batch) -> Terms {
+    pub fn step_costs(&self, load: DecodeLoad) -> StepCosts {
         // Drafts are timed against a plain step, so a batch that has had none lately gets one.
-        let is_timed = self.prices.plain_time(batch).is_some();
-        let most = self.fixed.unwrap_or(if is_timed { MAX_DRAFT } else { 0 });
-        Terms {
-            fixed: self.fixed,
-            row_prices: self.prices.rows(batch.replies, most),
-            layer_price: self.prices.layer_token(batch.replies),
+        let is_timed = self.cost_model.plain_time(load).is_some();
+        let most = self.fixed_length.unwrap_or(if is_timed { MAX_DRAFT } else { 0 });
+        StepCosts {
+            fixed_length: self.fixed_length,
+            row_costs: self.cost_model.row_costs(load.replies, most),
+            layer_cost: self.cost_model.layer_cost(load.replies),
         }
     }
 }
 
-impl Terms {
-    /// Shows every drafter the reply so far, and takes the best offer.
+impl StepCosts {
+    /// Shows every drafter the reply so far, and takes the draft that promises the most speed.
     pub fn choose(
         &self,
         drafters: &mut [Box<dyn Drafter>],
         tokens: &[u32],
-        client: &mut dyn Client,
-    ) -> Option<Order> {
+        handler: &mut dyn ReplyHandler,
+    ) -> Option<DraftChoice> {
         // A step yields one token beyond its draft.
-        let most = self.row_prices.len().min(client.tokens_left().saturating_sub(1));
+        let most = self.row_costs.len().min(handler.tokens_left().saturating_sub(1));
         let mut best = None;
-        let mut best_speed = if self.fixed.is_some() { 0.0 } else { LEAST_GAIN };
+        let mut best_speed = if self.fixed_length.is_some() { 0.0 } else { MIN_SPEEDUP };
         for (index, drafter) in drafters.iter_mut().enumerate() {
-            let chances = drafter.chances(tokens, client, most);
-            let making = if drafter.uses_layer() { self.layer_price } else { 0.0 };
+            let chances = drafter.chances(tokens, handler, most);
+            let drafter_cost = if drafter.uses_layer() { self.layer_cost } else { 0.0 };
             let mut all_right = 1.0;
             let mut expected = 1.0;
-            for (count, (chance, row_price)) in (1..).zip(chances.iter().zip(&self.row_prices)) {
+            for (count, (chance, row_cost)) in (1..).zip(chances.iter().zip(&self.row_costs)) {
                 all_right *= chance;
                 expected += all_right;
-                let speed = expected / (1.0 + count as f32 * (row_price + making));
-                let is_allowed = self.fixed.is_none() || count == chances.len();
+                let speed = expected / (1.0 + count as f32 * (row_cost + drafter_cost));
+                let is_allowed = self.fixed_length.is_none() || count == chances.len();
                 if is_allowed && speed > best_speed {
-                    best = Some(Order { drafter: index, count });
+                    best = Some(DraftChoice { drafter: index, count });
                     best_speed = speed;
                 }
             }

@@ -1,6 +1,6 @@
-//! A model whose logits are a hash of every KV slot that it reads, and a client that writes them down.
+//! A model whose logits are a hash of every KV slot that it reads, and a handler that logs them.
 //!
-//! A slot that is stale, misplaced or another sequence's changes all later logits. [`Reference`] gives the
+//! A slot that is stale, misplaced or another sequence's changes all later logits. [`ExpectedReply`] gives the
 //! right ones from the tokens alone, with no pages. Given slots for recurrent state, it keeps that hash in them too,
 //! and checks each one that it reads against the pages.
 
@@ -12,18 +12,18 @@ use parking_lot::Mutex;
 use ruminate_kernels::PAGE_TOKENS;
 use ruminate_kernels::ops::Logits;
 
-use super::oracle::Oracle;
+use super::oracle::OracleDrafter;
 use crate::cache::{PageId, SlotId};
 use crate::engine::config::EngineConfig;
-use crate::engine::draft::Mtp;
+use crate::engine::draft::MtpDrafter;
 use crate::engine::forward::{Chunk, DraftChunk, Forward};
-use crate::engine::job::{Client, Cost, Drafter, Job, Prewarm};
+use crate::engine::job::{Drafter, Job, PrewarmRenderer, ReplyHandler, ReplyStats};
 use crate::{Error, Result};
 
 /// A token whose KV is NaN, so to speak.
-pub const POISON: u32 = 666;
+pub const NAN_TOKEN: u32 = 666;
 /// A token that makes its whole pass panic.
-pub const BREAKER: u32 = 667;
+pub const PANIC_TOKEN: u32 = 667;
 pub const PAGE_BYTES: usize = PAGE_TOKENS * size_of::<u64>();
 const NAN_SLOT: u64 = u64::MAX;
 
@@ -39,13 +39,13 @@ pub struct Probe {
     /// This many passes to come will scribble on their slots and fail.
     pub failures: AtomicUsize,
     /// Makes the next pass give NaN, whatever its tokens.
-    pub glitch: AtomicBool,
+    pub gives_nan_once: AtomicBool,
     pub imports: AtomicUsize,
     /// Set if the draft layer was given a state or a page that is not its token's, or a chunk a wrong slot.
     pub is_miswired: AtomicBool,
 }
 
-pub struct Fake {
+pub struct FakeModel {
     slots: Vec<u64>,
     recurrent: Vec<u64>,
     /// The KV slot of each token of this step's passes, which stands in for its hidden state.
@@ -53,7 +53,7 @@ pub struct Fake {
     probe: Arc<Probe>,
 }
 
-impl Fake {
+impl FakeModel {
     pub fn new(config: EngineConfig, probe: Arc<Probe>) -> Self {
         Self {
             slots: vec![NAN_SLOT; config.pages * PAGE_TOKENS],
@@ -88,8 +88,8 @@ impl Fake {
             }
             if position >= chunk.start {
                 let token = chunk.tokens[position - chunk.start];
-                assert_ne!(token, BREAKER, "the fake was told to break");
-                *slot = if is_faulty || token == POISON { NAN_SLOT } else { mix(state, token.into()) };
+                assert_ne!(token, PANIC_TOKEN, "the fake was told to break");
+                *slot = if is_faulty || token == NAN_TOKEN { NAN_SLOT } else { mix(state, token.into()) };
                 hidden_states.push(*slot);
             }
             state = mix(state, *slot);
@@ -112,11 +112,11 @@ fn first_slot(page: PageId) -> usize {
     page as usize * PAGE_TOKENS
 }
 
-impl Forward for Fake {
+impl Forward for FakeModel {
     fn forward(&mut self, chunks: &[Chunk]) -> Result<Vec<Logits>> {
         self.probe.passes.lock().push(chunks.iter().map(|chunk| chunk.tokens.len()).collect());
         let fails = self.probe.failures.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok();
-        let is_faulty = fails || self.probe.glitch.swap(false, Relaxed);
+        let is_faulty = fails || self.probe.gives_nan_once.swap(false, Relaxed);
         self.probe.is_miswired.fetch_or(!Self::has_own_slots(chunks), Relaxed);
         let mut logits = Vec::new();
         let mut hidden_states = Vec::new();
@@ -177,22 +177,22 @@ impl Forward for Fake {
 
 /// One reply to ask for.
 #[derive(Clone, Default)]
-pub struct Ask {
+pub struct FakeRequest {
     pub prompt: Vec<u32>,
     pub resume_points: Vec<usize>,
     pub max_tokens: usize,
     pub scores_prompt: bool,
     /// Makes the choices of one prompt differ.
     pub seed: u64,
-    /// The client fails in place of its last token.
-    pub refuses: bool,
+    /// The handler fails in place of its last token.
+    pub handler_fails: bool,
     pub prewarm: Option<Vec<u32>>,
-    pub guesses: Option<Guesses>,
+    pub drafts: Option<FakeDrafts>,
 }
 
 /// What a reply drafts.
 #[derive(Clone, Copy)]
-pub enum Guesses {
+pub enum FakeDrafts {
     /// The right token, with this chance.
     Right(f32),
     Always(u32),
@@ -200,13 +200,13 @@ pub enum Guesses {
 }
 
 /// A reply as it must be.
-pub struct Reference {
+pub struct ExpectedReply {
     /// The prompt, and what follows it.
     pub tokens: Vec<u32>,
     pub rows: Vec<u64>,
 }
 
-impl Ask {
+impl FakeRequest {
     pub fn new(prompt: Vec<u32>, max_tokens: usize) -> Self {
         Self { prompt, max_tokens, ..Self::default() }
     }
@@ -216,7 +216,7 @@ impl Ask {
         (mix(row, self.seed) % 3) as u32
     }
 
-    pub fn reference(&self) -> Reference {
+    pub fn reference(&self) -> ExpectedReply {
         let mut tokens = self.prompt.clone();
         let mut rows = Vec::new();
         let mut state = 0;
@@ -230,103 +230,103 @@ impl Ask {
                 tokens.push(self.choose(state));
             }
         }
-        Reference { tokens, rows }
+        ExpectedReply { tokens, rows }
     }
 
-    fn drafter(&self, guesses: Guesses) -> Box<dyn Drafter> {
-        let oracle = |accuracy| Oracle::new(self.reference().tokens, accuracy, self.seed);
-        match guesses {
-            Guesses::Right(accuracy) => Box::new(oracle(accuracy)),
-            Guesses::Always(token) => Box::new(oracle(0.0).with_mistake(token)),
-            Guesses::Layer => Box::<Mtp>::default(),
+    fn drafter(&self, drafts: FakeDrafts) -> Box<dyn Drafter> {
+        let oracle = |accuracy| OracleDrafter::new(self.reference().tokens, accuracy, self.seed);
+        match drafts {
+            FakeDrafts::Right(accuracy) => Box::new(oracle(accuracy)),
+            FakeDrafts::Always(token) => Box::new(oracle(0.0).with_mistake(token)),
+            FakeDrafts::Layer => Box::<MtpDrafter>::default(),
         }
     }
 
-    pub fn job(self) -> (Job, Arc<Transcript>) {
-        let transcript = Arc::new(Transcript { ask: self.clone(), ..Transcript::default() });
+    pub fn job(self) -> (Job, Arc<ReplyLog>) {
+        let log = Arc::new(ReplyLog { request: self.clone(), ..ReplyLog::default() });
         let job = Job {
             root: blake3::hash(b"root"),
-            drafters: self.guesses.iter().map(|&guesses| self.drafter(guesses)).collect(),
+            drafters: self.drafts.iter().map(|&drafts| self.drafter(drafts)).collect(),
             prompt: self.prompt,
             resume_points: self.resume_points,
             scores_prompt: self.scores_prompt,
-            client: Box::new(Scribe(transcript.clone())),
+            client: Box::new(LoggingHandler(log.clone())),
         };
-        (job, transcript)
+        (job, log)
     }
 }
 
-/// What a client has been given so far.
+/// What a handler has been given so far.
 #[derive(Default)]
-pub struct Transcript {
-    pub ask: Ask,
+pub struct ReplyLog {
+    pub request: FakeRequest,
     pub rows: Mutex<Vec<u64>>,
-    pub outcome: Mutex<Option<Result<Cost>>>,
+    pub result: Mutex<Option<Result<ReplyStats>>>,
     pub has_hung_up: AtomicBool,
 }
 
-impl Transcript {
+impl ReplyLog {
     pub fn rows_seen(&self) -> usize {
         self.rows.lock().len()
     }
 
     pub fn has_ended(&self) -> bool {
-        self.outcome.lock().is_some()
+        self.result.lock().is_some()
     }
 
-    /// The cost of a reply that must have ended well, with exactly the right logits.
+    /// The counts of a reply that must have ended well, with exactly the right logits.
     #[track_caller]
-    pub fn exact_cost(&self) -> Cost {
-        let cost = self.outcome.lock().clone().expect("it has ended").unwrap();
-        assert!(*self.rows.lock() == self.ask.reference().rows, "the logits are exact");
-        cost
+    pub fn exact_stats(&self) -> ReplyStats {
+        let stats = self.result.lock().clone().expect("it has ended").unwrap();
+        assert!(*self.rows.lock() == self.request.reference().rows, "the logits are exact");
+        stats
     }
 
     #[track_caller]
     pub fn error(&self) -> Error {
-        self.outcome.lock().clone().expect("it has ended").unwrap_err()
+        self.result.lock().clone().expect("it has ended").unwrap_err()
     }
 }
 
-struct Scribe(Arc<Transcript>);
+struct LoggingHandler(Arc<ReplyLog>);
 
-impl Scribe {
-    fn write_down(&self, logits: &[f32]) -> u64 {
+impl LoggingHandler {
+    fn log_row(&self, logits: &[f32]) -> u64 {
         let row = u64::from_le_bytes(std::array::from_fn(|index| logits[index] as u8));
         self.0.rows.lock().push(row);
         row
     }
 }
 
-impl Client for Scribe {
+impl ReplyHandler for LoggingHandler {
     fn has_hung_up(&self) -> bool {
         self.0.has_hung_up.load(Relaxed)
     }
 
     fn score(&mut self, logits: &[f32], token: u32) {
-        self.write_down(logits);
-        assert_eq!(token, self.0.ask.prompt[self.0.rows_seen()]);
+        self.log_row(logits);
+        assert_eq!(token, self.0.request.prompt[self.0.rows_seen()]);
     }
 
     fn advance(&mut self, logits: &mut Logits, tokens: &mut Vec<u32>) -> Result<bool> {
-        let ask = &self.0.ask;
-        let row = self.write_down(logits.whole().unwrap());
-        let is_last = tokens.len() + 1 == ask.prompt.len() + ask.max_tokens;
-        if is_last && ask.refuses {
-            return Err(Error::compute("the client failed"));
+        let request = &self.0.request;
+        let row = self.log_row(logits.whole().unwrap());
+        let is_last = tokens.len() + 1 == request.prompt.len() + request.max_tokens;
+        if is_last && request.handler_fails {
+            return Err(Error::compute("the handler failed"));
         }
-        tokens.push(ask.choose(row));
+        tokens.push(request.choose(row));
         Ok(!is_last)
     }
 
     fn tokens_left(&self) -> usize {
-        let scored = if self.0.ask.scores_prompt { self.0.ask.prompt.len() - 1 } else { 0 };
-        self.0.ask.max_tokens + scored - self.0.rows_seen()
+        let scored = if self.0.request.scores_prompt { self.0.request.prompt.len() - 1 } else { 0 };
+        self.0.request.max_tokens + scored - self.0.rows_seen()
     }
 
-    fn finish(self: Box<Self>, outcome: Result<Cost>) -> Option<Prewarm> {
-        *self.0.outcome.lock() = Some(outcome);
-        let tokens = self.0.ask.prewarm.clone()?;
+    fn finish(self: Box<Self>, result: Result<ReplyStats>) -> Option<PrewarmRenderer> {
+        *self.0.result.lock() = Some(result);
+        let tokens = self.0.request.prewarm.clone()?;
         Some(Box::new(|| Some(tokens)))
     }
 }

@@ -2,19 +2,19 @@
 
 use fastrand::Rng;
 
-use crate::engine::job::{Client, Drafter};
+use crate::engine::job::{Drafter, ReplyHandler};
 
-pub struct Oracle {
+pub struct OracleDrafter {
     /// The prompt, and what follows it.
     truth: Vec<u32>,
     accuracy: f32,
-    /// If set, what it guesses when it is wrong.
+    /// If set, every wrong guess is this token.
     mistake: Option<u32>,
     known: usize,
     rng: Rng,
 }
 
-impl Oracle {
+impl OracleDrafter {
     pub fn new(truth: Vec<u32>, accuracy: f32, seed: u64) -> Self {
         Self { truth, accuracy, mistake: None, known: 0, rng: Rng::with_seed(seed) }
     }
@@ -24,13 +24,13 @@ impl Oracle {
     }
 }
 
-impl Drafter for Oracle {
-    fn chances(&mut self, tokens: &[u32], _: &mut dyn Client, most: usize) -> Vec<f32> {
+impl Drafter for OracleDrafter {
+    fn chances(&mut self, tokens: &[u32], _: &mut dyn ReplyHandler, most: usize) -> Vec<f32> {
         self.known = tokens.len();
         vec![1.0; most]
     }
 
-    /// Past the reply's end it goes on guessing.
+    /// The guesses go on past the reply's end.
     fn draft(&mut self, count: usize, _: Vec<u32>) -> Vec<u32> {
         let guess = |position| {
             let right = self.truth.get(position).copied().unwrap_or(0);

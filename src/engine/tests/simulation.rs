@@ -1,4 +1,4 @@
-//! Random workloads on a small cache. Every logit that any client sees must be exactly the reference's.
+//! Random workloads on a small cache. Every logit that any handler sees must be exactly the reference's.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -7,17 +7,18 @@ use fastrand::Rng;
 use ruminate_kernels::PAGE_TOKENS;
 use tempfile::TempDir;
 
-use super::fake::{Ask, Guesses, PAGE_BYTES, Transcript};
-use super::rig::Rig;
+use super::fake::{FakeDrafts, FakeRequest, PAGE_BYTES, ReplyLog};
+use super::harness::Harness;
 use crate::Error;
 use crate::cache::Disk;
 use crate::engine::config::{EngineConfig, SLOTS_TO_RUN};
 
-const GUESSES: [Guesses; 4] = [Guesses::Right(1.0), Guesses::Right(0.0), Guesses::Right(0.6), Guesses::Layer];
+const DRAFTS: [FakeDrafts; 4] =
+    [FakeDrafts::Right(1.0), FakeDrafts::Right(0.0), FakeDrafts::Right(0.6), FakeDrafts::Layer];
 
 /// How often each thing happened, so that the test cannot pass by never meeting it.
 #[derive(Debug, Default)]
-struct Seen {
+struct Coverage {
     finished: u64,
     cancelled: u64,
     preemptions: u64,
@@ -28,16 +29,16 @@ struct Seen {
     accepted_draft_tokens: u64,
 }
 
-impl Seen {
-    fn add(&mut self, rig: &Rig) {
-        self.finished += rig.metrics.finished.load(Relaxed);
-        self.cancelled += rig.metrics.cancelled.load(Relaxed);
-        self.preemptions += rig.scheduler.queue.preemptions;
-        self.cached_tokens += rig.metrics.cached_tokens.load(Relaxed);
-        self.disk_tokens += rig.metrics.disk_tokens.load(Relaxed);
-        self.prewarm_tokens += rig.metrics.prewarm_tokens.load(Relaxed);
-        self.draft_tokens += rig.metrics.draft_tokens.load(Relaxed);
-        self.accepted_draft_tokens += rig.metrics.accepted_draft_tokens.load(Relaxed);
+impl Coverage {
+    fn add(&mut self, harness: &Harness) {
+        self.finished += harness.metrics.finished.load(Relaxed);
+        self.cancelled += harness.metrics.cancelled.load(Relaxed);
+        self.preemptions += harness.scheduler.queue.preemptions;
+        self.cached_tokens += harness.metrics.cached_tokens.load(Relaxed);
+        self.disk_tokens += harness.metrics.disk_tokens.load(Relaxed);
+        self.prewarm_tokens += harness.metrics.prewarm_tokens.load(Relaxed);
+        self.draft_tokens += harness.metrics.draft_tokens.load(Relaxed);
+        self.accepted_draft_tokens += harness.metrics.accepted_draft_tokens.load(Relaxed);
     }
 }
 
@@ -53,44 +54,44 @@ fn fork(rng: &mut Rng, known: &[Vec<u32>], most: usize) -> Vec<u32> {
     tokens
 }
 
-fn random_request(rng: &mut Rng, known: &mut Vec<Vec<u32>>, capacity: usize) -> Vec<Ask> {
+fn random_request(rng: &mut Rng, known: &mut Vec<Vec<u32>>, capacity: usize) -> Vec<FakeRequest> {
     let prompt = fork(rng, known, capacity - 1);
     let choices = if rng.u8(..4) == 0 { rng.usize(2..8) } else { 1 };
     let resume_points: Vec<usize> = (0..rng.usize(..4)).map(|_| rng.usize(..=prompt.len())).collect();
-    let mut asks = Vec::new();
+    let mut requests = Vec::new();
     for _ in 0..choices {
-        let ask = Ask {
+        let request = FakeRequest {
             prompt: prompt.clone(),
             resume_points: resume_points.clone(),
             max_tokens: rng.usize(1..100).min(capacity - prompt.len()),
             scores_prompt: rng.u8(..10) == 0,
             seed: rng.u64(..3),
-            refuses: rng.u8(..20) == 0,
+            handler_fails: rng.u8(..20) == 0,
             prewarm: (rng.u8(..3) == 0).then(|| fork(rng, known, capacity - 1)),
-            guesses: GUESSES.get(rng.usize(..=GUESSES.len())).copied(),
+            drafts: DRAFTS.get(rng.usize(..=DRAFTS.len())).copied(),
         };
-        known.push(ask.reference().tokens);
-        known.extend(ask.prewarm.clone());
-        asks.push(ask);
+        known.push(request.reference().tokens);
+        known.extend(request.prewarm.clone());
+        requests.push(request);
     }
-    asks
+    requests
 }
 
-fn check(reply: &Transcript, seed: u64) {
-    let expected = reply.ask.reference().rows;
+fn check(reply: &ReplyLog, seed: u64) {
+    let expected = reply.request.reference().rows;
     let rows = reply.rows.lock();
     assert!(expected.starts_with(&rows), "seed {seed} gave a wrong logit");
-    match reply.outcome.lock().clone().expect("every reply ends") {
+    match reply.result.lock().clone().expect("every reply ends") {
         Ok(_) if reply.has_hung_up.load(Relaxed) => {}
         Err(Error::Stopped) => {}
-        outcome => {
-            assert_eq!(outcome.is_err(), reply.ask.refuses, "seed {seed}: {outcome:?}");
+        result => {
+            assert_eq!(result.is_err(), reply.request.handler_fails, "seed {seed}: {result:?}");
             assert_eq!(rows.len(), expected.len(), "seed {seed} cut a reply short");
         }
     }
 }
 
-fn simulate(seed: u64, state_slots: usize, seen: &mut Seen) {
+fn simulate(seed: u64, state_slots: usize, seen: &mut Coverage) {
     let mut rng = Rng::with_seed(seed);
     let config = EngineConfig {
         pages: rng.usize(2..14),
@@ -104,37 +105,37 @@ fn simulate(seed: u64, state_slots: usize, seen: &mut Seen) {
     // The smaller disk holds a dozen pages, so it evicts too.
     let budget = [50_000, 5_000_000][rng.usize(..2)];
     let disk = rng.bool().then(|| Arc::new(Disk::open(folder.path(), budget).unwrap()));
-    let mut rig = Rig::with_disk(config, disk);
+    let mut harness = Harness::with_disk(config, disk);
     let mut known = vec![vec![0], vec![1], vec![2]];
-    let mut replies: Vec<Arc<Transcript>> = Vec::new();
+    let mut replies: Vec<Arc<ReplyLog>> = Vec::new();
     for _ in 0..500 {
-        rig.scheduler.restore_bytes = [1, 2 * PAGE_BYTES, usize::MAX][rng.usize(..3)];
+        harness.scheduler.restore_bytes = [1, 2 * PAGE_BYTES, usize::MAX][rng.usize(..3)];
         let open: Vec<_> = replies.iter().filter(|reply| !reply.has_ended()).cloned().collect();
         match rng.u16(..400) {
             0..40 if open.len() < 12 => {
-                let asks = random_request(&mut rng, &mut known, config.pages * PAGE_TOKENS);
-                replies.extend(rig.submit_all(asks));
+                let requests = random_request(&mut rng, &mut known, config.pages * PAGE_TOKENS);
+                replies.extend(harness.submit_all(requests));
             }
             40..55 if !open.is_empty() => open[rng.usize(..open.len())].has_hung_up.store(true, Relaxed),
-            55..60 => rig.probe.failures.store(1, Relaxed),
+            55..60 => harness.probe.failures.store(1, Relaxed),
             60 => {
-                seen.add(&rig);
-                rig.restart(config);
+                seen.add(&harness);
+                harness.restart(config);
             }
             _ => {}
         }
-        rig.step();
+        harness.step();
     }
-    rig.drain();
-    assert_eq!(rig.scheduler.pages.tree.held_pages(), 0, "seed {seed} leaked a page");
+    harness.drain();
+    assert_eq!(harness.scheduler.cache.tree.held_pages(), 0, "seed {seed} leaked a page");
     for reply in &replies {
         check(reply, seed);
     }
-    seen.add(&rig);
+    seen.add(&harness);
 }
 
-fn simulate_all(state_slots: &[usize]) -> Seen {
-    let mut seen = Seen::default();
+fn simulate_all(state_slots: &[usize]) -> Coverage {
+    let mut seen = Coverage::default();
     for (seed, &slots) in (0..60).zip(state_slots.iter().cycle()) {
         simulate(seed, slots, &mut seen);
     }
@@ -150,7 +151,7 @@ fn any_interleaving_gives_exactly_the_logits_of_a_run_alone() {
 }
 
 #[test]
-fn so_it_does_with_recurrent_state() {
+fn any_interleaving_is_exact_with_recurrent_state_too() {
     let seen = simulate_all(&[SLOTS_TO_RUN, 6, 12, 40, 200]);
     assert!((5_000..seen.draft_tokens * 2 / 3).contains(&seen.accepted_draft_tokens), "{seen:?}");
 }

@@ -1,4 +1,4 @@
-//! The engine with its threads: what may block, health, the quota, and its end.
+//! The engine with its threads: what may block, health, the limit on replies, and its end.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 
 use ruminate_kernels::ops::Logits;
 
-use super::fake::{Ask, Fake};
-use super::rig::{CONFIG, text};
+use super::fake::{FakeModel, FakeRequest};
+use super::harness::{CONFIG, text};
 use crate::engine::config::EngineConfig;
-use crate::engine::handle::Engine;
-use crate::engine::job::{Client, Cost, Job, Prewarm};
+use crate::engine::job::{Job, PrewarmRenderer, ReplyHandler, ReplyStats};
+use crate::engine::threads::Engine;
 use crate::{Error, Result};
 
 fn start(config: EngineConfig) -> Engine {
-    Engine::start_with(move || Ok(Fake::new(config, Arc::default())), None, config).unwrap()
+    Engine::start_with(move || Ok(FakeModel::new(config, Arc::default())), None, config).unwrap()
 }
 
 #[track_caller]
@@ -31,7 +31,7 @@ fn in_an_hour() -> Instant {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Stage {
+enum BlockAt {
     Advance,
     Finish,
     Render,
@@ -39,15 +39,15 @@ enum Stage {
     Fatal,
 }
 
-/// A client that blocks at one stage: it says when it has, and goes on when the test lets go of the channel.
+/// A handler that blocks at one stage: it says when it has, and goes on when the test lets go of the channel.
 #[derive(Clone)]
-struct Blocker {
-    stage: Stage,
+struct BlockingHandler {
+    stage: BlockAt,
     test: flume::Sender<()>,
 }
 
-impl Blocker {
-    fn submit(engine: &Engine, stage: Stage) -> flume::Receiver<()> {
+impl BlockingHandler {
+    fn submit(engine: &Engine, stage: BlockAt) -> flume::Receiver<()> {
         let (test, blocked) = flume::bounded(0);
         let client = Box::new(Self { stage, test });
         let job = Job {
@@ -63,7 +63,7 @@ impl Blocker {
         blocked
     }
 
-    fn reach(&self, stage: Stage) {
+    fn reach(&self, stage: BlockAt) {
         if stage == self.stage {
             self.test.send(()).unwrap();
             _ = self.test.send(());
@@ -71,24 +71,24 @@ impl Blocker {
     }
 }
 
-impl Client for Blocker {
+impl ReplyHandler for BlockingHandler {
     fn has_hung_up(&self) -> bool {
-        self.reach(Stage::Fatal);
-        assert!(self.stage != Stage::Fatal, "the engine dies here");
+        self.reach(BlockAt::Fatal);
+        assert!(self.stage != BlockAt::Fatal, "the engine dies here");
         false
     }
 
     fn score(&mut self, _: &[f32], _: u32) {}
 
     fn advance(&mut self, _: &mut Logits, _: &mut Vec<u32>) -> Result<bool> {
-        self.reach(Stage::Advance);
+        self.reach(BlockAt::Advance);
         Ok(false)
     }
 
-    fn finish(self: Box<Self>, _: Result<Cost>) -> Option<Prewarm> {
-        self.reach(Stage::Finish);
+    fn finish(self: Box<Self>, _: Result<ReplyStats>) -> Option<PrewarmRenderer> {
+        self.reach(BlockAt::Finish);
         Some(Box::new(move || {
-            self.reach(Stage::Render);
+            self.reach(BlockAt::Render);
             Some(text(7, 100))
         }))
     }
@@ -96,7 +96,7 @@ impl Client for Blocker {
 
 #[test]
 fn the_cache_is_allocated_on_the_thread_that_computes() {
-    let allocate = || Err::<Fake, _>(Error::load(std::thread::current().name().unwrap_or_default()));
+    let allocate = || Err::<FakeModel, _>(Error::load(std::thread::current().name().unwrap_or_default()));
     let error = Engine::start_with(allocate, None, CONFIG).err().unwrap();
     assert_eq!(error.to_string(), "engine");
 }
@@ -104,8 +104,8 @@ fn the_cache_is_allocated_on_the_thread_that_computes() {
 #[test]
 fn rendering_a_prewarm_holds_up_no_reply_and_is_awaited_as_work() {
     let engine = start(CONFIG);
-    let blocked = Blocker::submit(&engine, Stage::Render);
-    let (job, reply) = Ask::new(text(1, 20), 20).job();
+    let blocked = BlockingHandler::submit(&engine, BlockAt::Render);
+    let (job, reply) = FakeRequest::new(text(1, 20), 20).job();
     engine.submit_all(vec![job]).unwrap();
     wait_until(|| reply.has_ended());
     assert!(engine.metrics.pending_prewarms.load(Relaxed) > 0);
@@ -118,20 +118,20 @@ fn rendering_a_prewarm_holds_up_no_reply_and_is_awaited_as_work() {
 #[test]
 fn a_blocked_end_of_a_reply_stops_no_step_but_shows_in_health() {
     let engine = start(CONFIG);
-    let blocked = Blocker::submit(&engine, Stage::Finish);
-    let (job, reply) = Ask::new(text(1, 20), 20).job();
+    let blocked = BlockingHandler::submit(&engine, BlockAt::Finish);
+    let (job, reply) = FakeRequest::new(text(1, 20), 20).job();
     engine.submit_all(vec![job]).unwrap();
     wait_until(|| reply.rows_seen() == 20);
     assert!(!engine.is_stepping_at(in_an_hour()));
     drop(blocked);
     engine.await_idle();
-    reply.exact_cost();
+    reply.exact_stats();
 }
 
 #[test]
 fn health_tells_a_stuck_step_from_a_slow_one_and_from_sleep() {
     let engine = start(CONFIG);
-    let blocked = Blocker::submit(&engine, Stage::Advance);
+    let blocked = BlockingHandler::submit(&engine, BlockAt::Advance);
     assert!(engine.is_stepping());
     assert!(!engine.is_stepping_at(in_an_hour()));
     drop(blocked);
@@ -142,24 +142,25 @@ fn health_tells_a_stuck_step_from_a_slow_one_and_from_sleep() {
 #[test]
 fn if_the_thread_dies_health_says_so_and_nobody_waits() {
     let engine = start(CONFIG);
-    let blocked = Blocker::submit(&engine, Stage::Fatal);
-    let (job, queued) = Ask::new(text(1, 20), 1).job();
+    let blocked = BlockingHandler::submit(&engine, BlockAt::Fatal);
+    let (job, queued) = FakeRequest::new(text(1, 20), 1).job();
     engine.submit_all(vec![job]).unwrap();
     drop(blocked);
     engine.await_idle();
     assert!(!engine.is_stepping());
-    // A client that is dropped closes its stream.
+    // A handler that is dropped closes its stream.
     wait_until(|| Arc::strong_count(&queued) == 1);
-    let (job, _) = Ask::new(text(1, 20), 1).job();
+    let (job, _) = FakeRequest::new(text(1, 20), 1).job();
     assert!(matches!(engine.submit_all(vec![job]), Err(Error::Stopped)));
 }
 
 #[test]
 fn a_request_gets_places_for_all_of_its_replies_or_for_none() {
     let engine = start(EngineConfig { max_running: 2, max_queue: 2, ..CONFIG });
-    let submit = |count| engine.submit_all((0..count).map(|_| Ask::new(text(1, 5), 1).job().0).collect());
+    let submit =
+        |count| engine.submit_all((0..count).map(|_| FakeRequest::new(text(1, 5), 1).job().0).collect());
     assert!(matches!(submit(5), Err(Error::InvalidRequest { .. })));
-    let blocked = Blocker::submit(&engine, Stage::Advance);
+    let blocked = BlockingHandler::submit(&engine, BlockAt::Advance);
     assert!(matches!(submit(4), Err(Error::Busy)));
     submit(3).unwrap();
     assert_eq!(engine.open_requests(), 4);

@@ -1,92 +1,92 @@
-//! Drafts by copying: finds the reply's last tokens earlier in the request, and guesses that the same follows.
+//! Prompt lookup: finds the reply's last tokens earlier in the request, and guesses that the same follows.
 //!
 //! A token costs a few probes of a hash table, however long the context is. Every token is guessed, drafted or not,
 //! so the chances are known without risking a step on them.
 
 use std::sync::Arc;
 
-use super::rate::Rate;
-use crate::engine::job::{Client, Drafter};
+use super::acceptance::AcceptanceRate;
+use crate::engine::job::{Drafter, ReplyHandler};
 
 /// The lengths of the n-grams that are indexed. The long ones tell apart the places that share a short one.
-const ORDERS: [usize; 3] = [2, 4, 8];
+const NGRAM_SIZES: [usize; 3] = [2, 4, 8];
 /// A match is measured no further back than this.
 const LONGEST_MATCH: usize = 32;
-/// For each class of match: its least length, and the first belief that it goes on for one more token.
+/// For each class of match: its least length, and the prior chance that it goes on for one more token.
 const CLASSES: [(usize, f32); 7] =
     [(0, 0.15), (3, 0.25), (4, 0.35), (6, 0.5), (9, 0.7), (16, 0.85), (LONGEST_MATCH, 0.95)];
-const SLOTS_PER_TOKEN: usize = 4;
+const BUCKETS_PER_TOKEN: usize = 4;
 
 /// Tokens, and where each n-gram of them last ended.
 #[derive(Default)]
-pub struct Corpus {
+pub struct NgramIndex {
     tokens: Vec<u32>,
-    /// By hash. N-grams that collide overwrite each other, so a place is only a hint. Zero is no place.
+    /// A hash table of positions, with zero for none. N-grams that collide overwrite each other, so each is a hint.
     ends: Vec<u32>,
 }
 
-impl Corpus {
+impl NgramIndex {
     pub fn new(tokens: Vec<u32>) -> Self {
-        let slots = (SLOTS_PER_TOKEN * tokens.len()).max(1024).next_power_of_two();
-        let mut corpus = Self { tokens, ends: vec![0; slots] };
-        for end in 0..corpus.tokens.len() {
-            corpus.index(end);
+        let buckets = (BUCKETS_PER_TOKEN * tokens.len()).max(1024).next_power_of_two();
+        let mut index = Self { tokens, ends: vec![0; buckets] };
+        for end in 0..index.tokens.len() {
+            index.insert(end);
         }
-        corpus
+        index
     }
 
     fn push(&mut self, token: u32) {
         self.tokens.push(token);
-        if SLOTS_PER_TOKEN * self.tokens.len() > self.ends.len() {
+        if BUCKETS_PER_TOKEN * self.tokens.len() > self.ends.len() {
             *self = Self::new(std::mem::take(&mut self.tokens));
         } else {
-            self.index(self.tokens.len() - 1);
+            self.insert(self.tokens.len() - 1);
         }
     }
 
     /// Only n-grams that a token follows are indexed, so the last one never finds itself.
-    fn index(&mut self, end: usize) {
-        for order in ORDERS.into_iter().filter(|&order| order <= end) {
-            let slot = self.slot(&self.tokens[end - order..end]);
-            self.ends[slot] = end as u32;
+    fn insert(&mut self, end: usize) {
+        for size in NGRAM_SIZES.into_iter().filter(|&size| size <= end) {
+            let bucket = self.bucket(&self.tokens[end - size..end]);
+            self.ends[bucket] = end as u32;
         }
     }
 
-    fn slot(&self, gram: &[u32]) -> usize {
+    fn bucket(&self, gram: &[u32]) -> usize {
         let mix = |hash: u64, &token: &u32| (hash ^ u64::from(token)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         (gram.iter().fold(1, mix) >> (u64::BITS - self.ends.len().ilog2())) as usize
     }
 
     /// Where the longest known match with the end of `recent` ends, and its length.
     fn find(&self, recent: &[u32]) -> Option<(usize, usize)> {
-        let candidate = |order: usize| {
-            let gram = &recent[recent.len().checked_sub(order)?..];
-            let end = self.ends[self.slot(gram)] as usize;
+        let candidate = |size: usize| {
+            let gram = &recent[recent.len().checked_sub(size)?..];
+            let end = self.ends[self.bucket(gram)] as usize;
             let pairs = self.tokens[..end].iter().rev().zip(recent.iter().rev());
             let matched = pairs.take(LONGEST_MATCH).take_while(|(a, b)| a == b).count();
-            (matched >= ORDERS[0]).then_some((end, matched))
+            (matched >= NGRAM_SIZES[0]).then_some((end, matched))
         };
         // Of equal matches, the shortest n-gram's is the latest.
-        ORDERS.into_iter().rev().filter_map(candidate).max_by_key(|&(_, matched)| matched)
+        NGRAM_SIZES.into_iter().rev().filter_map(candidate).max_by_key(|&(_, matched)| matched)
     }
 }
 
 /// The place that is being copied.
 #[derive(Clone, Copy)]
-struct Cursor {
+struct CopyCursor {
     is_in_reply: bool,
     next: usize,
-    /// How many tokens before it equal the reply's last.
+    /// How many tokens before `next` equal the reply's last.
     matched: usize,
 }
 
-pub struct Lookup {
-    /// What the request gave. Its choices share it.
-    given: Arc<Corpus>,
-    reply: Corpus,
-    cursor: Option<Cursor>,
-    rates: [Rate; CLASSES.len()],
-    /// How many of the sequence's tokens it has seen.
+pub struct NgramDrafter {
+    /// The request's own tokens, which all of its choices share.
+    prompt: Arc<NgramIndex>,
+    reply: NgramIndex,
+    cursor: Option<CopyCursor>,
+    rates: [AcceptanceRate; CLASSES.len()],
+    /// How many of the sequence's tokens have been observed.
     known: usize,
 }
 
@@ -94,17 +94,17 @@ fn class_of(matched: usize) -> usize {
     CLASSES.partition_point(|&(least, _)| least <= matched) - 1
 }
 
-impl Lookup {
-    pub fn new(given: Arc<Corpus>, prompt_len: usize) -> Self {
-        let rates = CLASSES.map(|(_, prior)| Rate::new(prior));
-        Self { given, reply: Corpus::default(), cursor: None, rates, known: prompt_len }
+impl NgramDrafter {
+    pub fn new(prompt: Arc<NgramIndex>, prompt_len: usize) -> Self {
+        let rates = CLASSES.map(|(_, prior)| AcceptanceRate::new(prior));
+        Self { prompt, reply: NgramIndex::default(), cursor: None, rates, known: prompt_len }
     }
 
     /// What follows the cursor. A match that reaches the reply's end is a loop, which goes round again.
     fn ahead(&self) -> impl Iterator<Item = u32> {
         let (text, rounds) = match self.cursor {
             Some(cursor) if cursor.is_in_reply => (&self.reply.tokens[cursor.next..], LONGEST_MATCH),
-            Some(cursor) => (&self.given.tokens[cursor.next..], 1),
+            Some(cursor) => (&self.prompt.tokens[cursor.next..], 1),
             None => (&[][..], 0),
         };
         std::iter::repeat_n(text, rounds).flatten().copied()
@@ -118,16 +118,16 @@ impl Lookup {
             self.rates[class_of(cursor.matched)].record(guess == token);
         }
         self.reply.push(token);
-        let followed = self.cursor.filter(|_| guess == Some(token)).map(|cursor| Cursor {
+        let followed = self.cursor.filter(|_| guess == Some(token)).map(|cursor| CopyCursor {
             next: cursor.next + 1,
             matched: cursor.matched + 1,
             ..cursor
         });
-        let search = |corpus: &Corpus, is_in_reply| {
-            corpus.find(tokens).map(|(next, matched)| Cursor { is_in_reply, next, matched })
+        let search = |index: &NgramIndex, is_in_reply| {
+            index.find(tokens).map(|(next, matched)| CopyCursor { is_in_reply, next, matched })
         };
         // The last wins a tie.
-        let candidates = [search(&self.given, false), search(&self.reply, true), followed];
+        let candidates = [search(&self.prompt, false), search(&self.reply, true), followed];
         self.cursor = candidates.into_iter().flatten().max_by_key(|cursor| cursor.matched);
     }
 
@@ -139,8 +139,8 @@ impl Lookup {
     }
 }
 
-impl Drafter for Lookup {
-    fn chances(&mut self, tokens: &[u32], _: &mut dyn Client, most: usize) -> Vec<f32> {
+impl Drafter for NgramDrafter {
+    fn chances(&mut self, tokens: &[u32], _: &mut dyn ReplyHandler, most: usize) -> Vec<f32> {
         self.catch_up(tokens);
         let matched = self.cursor.map_or(0, |cursor| cursor.matched);
         let count = self.ahead().take(most).count();
@@ -156,25 +156,25 @@ impl Drafter for Lookup {
 mod tests {
     use super::*;
 
-    fn draft_after(given: &[u32], reply: &[u32], count: usize) -> Vec<u32> {
-        let mut lookup = Lookup::new(Arc::new(Corpus::new(given.to_vec())), given.len());
-        lookup.catch_up(&[given, reply].concat());
-        lookup.draft(count, Vec::new())
+    fn draft_after(prompt: &[u32], reply: &[u32], count: usize) -> Vec<u32> {
+        let mut drafter = NgramDrafter::new(Arc::new(NgramIndex::new(prompt.to_vec())), prompt.len());
+        drafter.catch_up(&[prompt, reply].concat());
+        drafter.draft(count, Vec::new())
     }
 
     #[test]
     fn the_longest_match_wins_and_then_the_latest() {
-        let given = [1, 2, 3, 4, 50, 51, 9, 3, 4, 60, 61, 8, 3, 4, 70, 71];
-        assert_eq!(draft_after(&given, &[1, 2, 3, 4], 2), [50, 51]);
-        assert_eq!(draft_after(&given, &[7, 3, 4], 5), [70, 71]);
-        assert!(draft_after(&given, &[7, 4], 2).is_empty());
+        let prompt = [1, 2, 3, 4, 50, 51, 9, 3, 4, 60, 61, 8, 3, 4, 70, 71];
+        assert_eq!(draft_after(&prompt, &[1, 2, 3, 4], 2), [50, 51]);
+        assert_eq!(draft_after(&prompt, &[7, 3, 4], 5), [70, 71]);
+        assert!(draft_after(&prompt, &[7, 4], 2).is_empty());
     }
 
     #[test]
     fn a_copy_keeps_its_place_through_a_passage_that_comes_twice() {
         let passage: Vec<u32> = (100..150).collect();
-        let given = [&[1, 2], &passage[..], &[3, 4], &passage, &[5, 6]].concat();
-        assert_eq!(draft_after(&given, &given[..52], 2), [3, 4]);
+        let prompt = [&[1, 2], &passage[..], &[3, 4], &passage, &[5, 6]].concat();
+        assert_eq!(draft_after(&prompt, &prompt[..52], 2), [3, 4]);
     }
 
     #[test]

@@ -5,12 +5,12 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use crate::{Error, Result};
 
-pub struct Quota {
+pub struct ReplyLimit {
     limit: usize,
     used: AtomicUsize,
 }
 
-impl Quota {
+impl ReplyLimit {
     pub fn new(limit: usize) -> Self {
         Self { limit, used: AtomicUsize::new(0) }
     }
@@ -20,7 +20,7 @@ impl Quota {
     }
 
     /// Takes a place for each of `count` replies, or for none.
-    pub fn take(&self, count: usize) -> Result<()> {
+    pub fn acquire(&self, count: usize) -> Result<()> {
         let limit = self.limit;
         if count > limit {
             let fix = "ask for fewer, or restart with a larger `--max-queue`";
@@ -34,7 +34,7 @@ impl Quota {
         Ok(())
     }
 
-    pub fn give_back(&self) {
+    pub fn release(&self) {
         self.used.fetch_sub(1, AcqRel);
     }
 }

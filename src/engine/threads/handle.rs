@@ -8,37 +8,37 @@ use parking_lot::Mutex;
 use ruminate_kernels::Watch;
 use ruminate_models::Model;
 
-use super::closer::{Closer, spawn};
-use super::config::EngineConfig;
-use super::forward::{Forward, LoadedModel};
-use super::job::Job;
-use super::metrics::Metrics;
-use super::pages::Pages;
-use super::pulse::Pulse;
-use super::quota::Quota;
-use super::scheduler::Scheduler;
-use super::worker::{Command, Worker};
+use super::finisher::{Finisher, spawn};
+use super::limit::ReplyLimit;
+use super::watchdog::Watchdog;
+use super::worker::{EngineCommand, Worker};
 use crate::cache::Disk;
+use crate::engine::config::EngineConfig;
+use crate::engine::forward::{Forward, LoadedModel};
+use crate::engine::job::Job;
+use crate::engine::memory::CacheManager;
+use crate::engine::metrics::EngineMetrics;
+use crate::engine::schedule::Scheduler;
 use crate::{Error, Result};
 
-/// `None` once the thread has ended, however it did.
-type Commands = Arc<Mutex<Option<flume::Sender<Command>>>>;
+/// The sender is `None` once the thread has ended, however it did.
+type CommandSender = Arc<Mutex<Option<flume::Sender<EngineCommand>>>>;
 
 pub struct Engine {
-    commands: Commands,
+    commands: CommandSender,
     thread: Mutex<Option<JoinHandle<()>>>,
-    quota: Arc<Quota>,
-    /// Of the two threads that every reply depends on.
-    pulses: [Arc<Pulse>; 2],
+    limit: Arc<ReplyLimit>,
+    /// One for each thread that every reply depends on: the worker and the finisher.
+    watchdogs: [Arc<Watchdog>; 2],
     /// The model's files, if it has any.
     files: Option<Arc<Watch>>,
-    pub metrics: Arc<Metrics>,
+    pub metrics: Arc<EngineMetrics>,
 }
 
 /// Closes with the thread, and drops the commands in it so that nobody waits for them.
 struct Mailbox {
-    commands: Commands,
-    inbox: flume::Receiver<Command>,
+    commands: CommandSender,
+    inbox: flume::Receiver<EngineCommand>,
 }
 
 impl Drop for Mailbox {
@@ -57,9 +57,8 @@ impl Engine {
         Ok(engine)
     }
 
-    /// `allocate` runs on the engine's thread. CUDA gives each thread a stream of its own, so a cache that another
-    /// thread had begun to zero could wipe the first request's KV.
-    pub(super) fn start_with<F: Forward + 'static>(
+    /// `allocate` runs on the engine's thread, so the model's cache is only ever touched by that one thread.
+    pub(in crate::engine) fn start_with<F: Forward + 'static>(
         allocate: impl FnOnce() -> Result<F> + Send + 'static,
         disk: Option<Arc<Disk>>,
         config: EngineConfig,
@@ -68,23 +67,23 @@ impl Engine {
         let engine = Self {
             commands: Arc::new(Mutex::new(Some(sender.clone()))),
             thread: Mutex::new(None),
-            quota: Arc::new(Quota::new(config.max_running.saturating_add(config.max_queue))),
-            pulses: Default::default(),
+            limit: Arc::new(ReplyLimit::new(config.max_running.saturating_add(config.max_queue))),
+            watchdogs: Default::default(),
             files: None,
             metrics: Arc::default(),
         };
-        let [step_pulse, closer_pulse] = engine.pulses.clone();
-        let report = move |closed| _ = sender.send(Command::Closed(closed));
-        let closer = Closer::start(engine.quota.clone(), closer_pulse, report)?;
+        let [step_watchdog, finisher_watchdog] = engine.watchdogs.clone();
+        let report = move |prewarm| _ = sender.send(EngineCommand::Finished(prewarm));
+        let finisher = Finisher::start(engine.limit.clone(), finisher_watchdog, report)?;
         let mailbox = Mailbox { commands: engine.commands.clone(), inbox };
         let metrics = engine.metrics.clone();
         let (started, start) = flume::bounded(1);
         let thread = spawn("engine", move || match allocate() {
             Ok(model) => {
                 _ = started.send(Ok(()));
-                let pages = Pages::new(Box::new(model), config, disk);
-                let scheduler = Scheduler::new(pages, config, metrics);
-                Worker::new(scheduler, closer, step_pulse).run(&mailbox.inbox);
+                let cache = CacheManager::new(Box::new(model), config, disk);
+                let scheduler = Scheduler::new(cache, config, metrics);
+                Worker::new(scheduler, finisher, step_watchdog).run(&mailbox.inbox);
                 drop(mailbox);
             }
             Err(error) => _ = started.send(Err(error)),
@@ -102,8 +101,8 @@ impl Engine {
             return Err(Error::Stopped);
         }
         self.check_weights()?;
-        self.quota.take(jobs.len())?;
-        self.send(Command::Run(jobs, Instant::now()))
+        self.limit.acquire(jobs.len())?;
+        self.send(EngineCommand::Run(jobs, Instant::now()))
     }
 
     /// Fails if the model's files are seen to have changed. Each step checks them in full.
@@ -113,7 +112,7 @@ impl Engine {
 
     /// Replies that are running or waiting.
     pub fn open_requests(&self) -> usize {
-        self.quota.used()
+        self.limit.used()
     }
 
     /// False once the thread has ended, or while a step or the end of a reply is stuck.
@@ -121,8 +120,8 @@ impl Engine {
         self.is_stepping_at(Instant::now())
     }
 
-    pub(super) fn is_stepping_at(&self, now: Instant) -> bool {
-        self.is_alive() && !self.pulses.iter().any(|pulse| pulse.is_stuck(now))
+    pub(in crate::engine) fn is_stepping_at(&self, now: Instant) -> bool {
+        self.is_alive() && !self.watchdogs.iter().any(|watchdog| watchdog.is_stuck(now))
     }
 
     fn is_alive(&self) -> bool {
@@ -132,14 +131,14 @@ impl Engine {
     /// Returns when no reply is open and no pre-warm is left.
     pub fn await_idle(&self) {
         let (idle, wait) = flume::bounded(1);
-        _ = self.send(Command::AwaitIdle(idle));
+        _ = self.send(EngineCommand::AwaitIdle(idle));
         _ = wait.recv();
     }
 
     /// Ends every open request with an error, and returns when the disk tier is up to date.
     pub fn stop(&self) {
-        _ = self.send(Command::Stop);
-        // Held throughout, so that a second caller waits too.
+        _ = self.send(EngineCommand::Stop);
+        // The lock is held throughout, so that a second caller waits too.
         let mut thread = self.thread.lock();
         if let Some(thread) = thread.take() {
             // A panic has been reported by the thread itself.
@@ -147,7 +146,7 @@ impl Engine {
         }
     }
 
-    fn send(&self, command: Command) -> Result<()> {
+    fn send(&self, command: EngineCommand) -> Result<()> {
         let commands = self.commands.lock();
         let commands = commands.as_ref().ok_or(Error::Stopped)?;
         commands.send(command).map_err(|_| Error::Stopped)

@@ -6,12 +6,12 @@ use std::time::Instant;
 
 use fastrand::Rng;
 
-use super::fake::{Ask, Fake, Probe, Transcript};
+use super::fake::{FakeModel, FakeRequest, Probe, ReplyLog};
 use crate::cache::Disk;
 use crate::engine::config::EngineConfig;
-use crate::engine::metrics::Metrics;
-use crate::engine::pages::Pages;
-use crate::engine::scheduler::{Ended, Scheduler};
+use crate::engine::memory::CacheManager;
+use crate::engine::metrics::EngineMetrics;
+use crate::engine::schedule::{EndedReply, Scheduler};
 
 pub const CONFIG: EngineConfig = EngineConfig {
     pages: 512,
@@ -28,43 +28,43 @@ pub fn text(seed: u32, len: usize) -> Vec<u32> {
     std::iter::once(1000 + seed).chain(std::iter::repeat_with(|| rng.u32(..600))).take(len).collect()
 }
 
-pub struct Rig {
+pub struct Harness {
     pub scheduler: Scheduler,
     pub probe: Arc<Probe>,
-    pub metrics: Arc<Metrics>,
+    pub metrics: Arc<EngineMetrics>,
     disk: Option<Arc<Disk>>,
 }
 
-impl Rig {
+impl Harness {
     pub fn new(config: EngineConfig) -> Self {
         Self::with_disk(config, None)
     }
 
     pub fn with_disk(config: EngineConfig, disk: Option<Arc<Disk>>) -> Self {
         let probe = Arc::<Probe>::default();
-        let metrics = Arc::<Metrics>::default();
-        let pages = Pages::new(Box::new(Fake::new(config, probe.clone())), config, disk.clone());
-        Self { scheduler: Scheduler::new(pages, config, metrics.clone()), probe, metrics, disk }
+        let metrics = Arc::<EngineMetrics>::default();
+        let cache = CacheManager::new(Box::new(FakeModel::new(config, probe.clone())), config, disk.clone());
+        Self { scheduler: Scheduler::new(cache, config, metrics.clone()), probe, metrics, disk }
     }
 
-    pub fn submit(&mut self, ask: Ask) -> Arc<Transcript> {
-        self.submit_all(vec![ask]).remove(0)
+    pub fn submit(&mut self, request: FakeRequest) -> Arc<ReplyLog> {
+        self.submit_all(vec![request]).remove(0)
     }
 
-    pub fn submit_all(&mut self, asks: Vec<Ask>) -> Vec<Arc<Transcript>> {
-        let (jobs, transcripts) = asks.into_iter().map(Ask::job).unzip();
+    pub fn submit_all(&mut self, requests: Vec<FakeRequest>) -> Vec<Arc<ReplyLog>> {
+        let (jobs, logs) = requests.into_iter().map(FakeRequest::job).unzip();
         self.scheduler.queue.push_request(jobs, Instant::now());
-        transcripts
+        logs
     }
 
     pub fn step(&mut self) {
         let ended = self.scheduler.step();
-        self.close(ended);
+        self.finish(ended);
         self.scheduler.audit();
         assert!(!self.probe.is_miswired.load(Relaxed), "the model gets each token's own state");
-        // So that the disk's thread adds nothing to chance.
-        if self.scheduler.pages.has_unsaved() {
-            self.scheduler.pages.save_all();
+        // Saving at once means that the disk's thread adds nothing to chance.
+        if self.scheduler.cache.has_unsaved() {
+            self.scheduler.cache.save_all();
         }
     }
 
@@ -87,19 +87,19 @@ impl Rig {
     }
 
     #[track_caller]
-    pub fn steps_to_first_token(&mut self, reply: &Transcript) -> usize {
+    pub fn steps_to_first_token(&mut self, reply: &ReplyLog) -> usize {
         self.step_until(|_| reply.rows_seen() > 0)
     }
 
     #[track_caller]
     pub fn drain(&mut self) {
-        self.step_until(|rig| rig.scheduler.queue.sequences.is_empty());
+        self.step_until(|harness| harness.scheduler.queue.sequences.is_empty());
     }
 
     /// Serves one request to its end.
     #[track_caller]
-    pub fn serve(&mut self, ask: Ask) -> Arc<Transcript> {
-        let reply = self.submit(ask);
+    pub fn serve(&mut self, request: FakeRequest) -> Arc<ReplyLog> {
+        let reply = self.submit(request);
         self.step_until(|_| reply.has_ended());
         reply
     }
@@ -107,20 +107,20 @@ impl Rig {
     /// How many tokens of this prompt have to be computed.
     #[track_caller]
     pub fn prefill(&mut self, prompt: &[u32]) -> usize {
-        self.serve(Ask::new(prompt.to_vec(), 1)).exact_cost().prefilled
+        self.serve(FakeRequest::new(prompt.to_vec(), 1)).exact_stats().prefilled
     }
 
     /// Stops, and starts again with empty memory on the same disk.
     pub fn restart(&mut self, config: EngineConfig) {
         let ended = self.scheduler.stop();
-        self.close(ended);
-        self.scheduler.pages.save_all();
+        self.finish(ended);
+        self.scheduler.cache.save_all();
         *self = Self::with_disk(config, self.disk.clone());
     }
 
-    fn close(&mut self, ended: Vec<Ended>) {
+    fn finish(&mut self, ended: Vec<EndedReply>) {
         for reply in ended {
-            if let Some(tokens) = reply.client.finish(reply.outcome).and_then(|render| render()) {
+            if let Some(tokens) = reply.handler.finish(reply.result).and_then(|render| render()) {
                 self.scheduler.queue.push_prewarm(tokens, reply.prewarm_path);
             }
         }

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::fake::Ask;
-use crate::engine::draft::{Batch, Mtp, Policy};
+use super::fake::FakeRequest;
+use crate::engine::draft::{DecodeLoad, DraftPolicy, MtpDrafter};
 use crate::engine::job::Drafter;
 
 /// In units of a plain step of one reply.
-struct Machine {
+struct StepTimes {
     /// Each row after the first.
     row: f64,
     /// Each row beyond the fourth, in addition.
@@ -17,40 +17,40 @@ struct Machine {
     layer_token: f64,
 }
 
-const DENSE: Machine = Machine { row: 0.05, crowded_row: 0.6, layer_token: 0.02 };
-const MIXTURE: Machine = Machine { row: 0.44, crowded_row: 0.0, layer_token: 0.13 };
+const DENSE: StepTimes = StepTimes { row: 0.05, crowded_row: 0.6, layer_token: 0.02 };
+const MIXTURE: StepTimes = StepTimes { row: 0.44, crowded_row: 0.0, layer_token: 0.13 };
 
-impl Machine {
+impl StepTimes {
     fn step(&self, rows: usize) -> f64 {
         1.0 + self.row * (rows - 1) as f64 + self.crowded_row * rows.saturating_sub(4) as f64
     }
 
-    /// How many times as fast as plain decoding `replies` like replies are, if `accuracy(position)` of guesses are right.
-    fn speedup(&self, policy: &mut Policy, replies: usize, accuracy: impl Fn(usize) -> f64) -> f64 {
+    /// The speed-up over plain decoding of `replies` like replies, if `accuracy(position)` of guesses are right.
+    fn speedup(&self, policy: &mut DraftPolicy, replies: usize, accuracy: impl Fn(usize) -> f64) -> f64 {
         const TOKENS: usize = 2000;
         let mut rng = Rng::with_seed(1);
-        let mut client = Ask::new(vec![0], 2 * TOKENS).job().0.client;
-        let mut drafters: Vec<Box<dyn Drafter>> = vec![Box::<Mtp>::default()];
+        let mut handler = FakeRequest::new(vec![0], 2 * TOKENS).job().0.client;
+        let mut drafters: Vec<Box<dyn Drafter>> = vec![Box::<MtpDrafter>::default()];
         let mut tokens = vec![0];
         let mut total = 0.0;
         while tokens.len() < TOKENS {
-            let batch = Batch { replies, context: replies * tokens.len() };
-            let order = policy.terms(batch).choose(&mut drafters, &tokens, &mut *client);
-            let count = order.map_or(0, |order| order.count);
+            let load = DecodeLoad { replies, context: replies * tokens.len() };
+            let choice = policy.step_costs(load).choose(&mut drafters, &tokens, &mut *handler);
+            let count = choice.map_or(0, |choice| choice.count);
             let guesses = (0..count).map(|_| u32::from(rng.f64() >= accuracy(tokens.len()))).collect();
             let draft = drafters[0].draft(count, guesses);
-            let making = self.layer_token * (replies * count) as f64;
+            let drafting = self.layer_token * (replies * count) as f64;
             let step = self.step(replies * (1 + count));
-            total += making + step;
+            total += drafting + step;
             // The clock is a little off, and now and then far off.
             let mut clock = |time| {
                 let hiccup = if rng.u8(..30) == 0 { 5.0 } else { 1.0 };
                 Duration::from_secs_f64(time * hiccup * (1.0 + 0.04 * rng.f64()))
             };
             if count > 0 {
-                policy.prices.record_layer(batch, replies * count, clock(making));
+                policy.cost_model.record_layer(load, replies * count, clock(drafting));
             }
-            policy.prices.record_step(batch, &vec![count; replies * count.min(1)], clock(step));
+            policy.cost_model.record_step(load, &vec![count; replies * count.min(1)], clock(step));
             tokens.extend(vec![0; 1 + draft.iter().take_while(|&&guess| guess == 0).count()]);
         }
         (tokens.len() - 1) as f64 * self.step(replies) / total
@@ -60,11 +60,11 @@ impl Machine {
 #[test]
 fn drafts_that_lose_are_given_up() {
     for (machine, accuracy) in [(MIXTURE, 0.0), (MIXTURE, 0.3), (DENSE, 0.0)] {
-        let speedup = machine.speedup(&mut Policy::new(None), 1, |_| accuracy);
+        let speedup = machine.speedup(&mut DraftPolicy::new(None), 1, |_| accuracy);
         assert!(speedup > 0.98, "{speedup} at {accuracy}");
     }
     // One draft that is always wrong makes a step 1.57 times as long.
-    let fixed = MIXTURE.speedup(&mut Policy::new(Some(1)), 1, |_| 0.0);
+    let fixed = MIXTURE.speedup(&mut DraftPolicy::new(Some(1)), 1, |_| 0.0);
     assert!((fixed - 1.0 / 1.57).abs() < 1e-6, "{fixed}");
 }
 
@@ -72,7 +72,7 @@ fn drafts_that_lose_are_given_up() {
 fn drafts_that_pay_come_near_the_best_length() {
     // The best are one draft, for 1.8 / 1.57 = 1.146, and three, for 2.952 / 1.21 = 2.44.
     for (machine, least) in [(MIXTURE, 1.11), (DENSE, 2.25)] {
-        let speedup = machine.speedup(&mut Policy::new(None), 1, |_| 0.8);
+        let speedup = machine.speedup(&mut DraftPolicy::new(None), 1, |_| 0.8);
         assert!(speedup > least, "{speedup}");
     }
 }
@@ -80,13 +80,13 @@ fn drafts_that_pay_come_near_the_best_length() {
 #[test]
 fn a_reply_that_gave_up_notices_when_drafts_pay_again() {
     // Three right drafts a step through all of the second half would give 1 / (1/2 + 1.21/8) = 1.535.
-    let speedup = DENSE.speedup(&mut Policy::new(None), 1, |position| f64::from(position > 1000));
+    let speedup = DENSE.speedup(&mut DraftPolicy::new(None), 1, |position| f64::from(position > 1000));
     assert!(speedup > 1.4, "{speedup}");
 }
 
 #[test]
 fn what_pays_alone_is_not_done_in_a_batch_where_it_loses() {
-    let mut policy = Policy::new(None);
+    let mut policy = DraftPolicy::new(None);
     assert!(DENSE.speedup(&mut policy, 1, |_| 0.5) > 1.4);
     // Here a draft for each makes a step 2.4 times as long.
     assert!(DENSE.speedup(&mut policy, 8, |_| 0.5) > 0.98);

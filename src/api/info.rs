@@ -10,7 +10,7 @@ use crate::ThinkingMode;
 pub struct Info {
     /// The name or path that was loaded.
     pub model: String,
-    /// Where it runs, in words.
+    /// Where the model runs, in words.
     pub device: String,
     /// The longest prompt plus reply, in tokens.
     pub context_length: usize,
@@ -28,7 +28,7 @@ pub struct Info {
     pub token_bytes: usize,
     /// The recurrent states that may be held in memory. Zero if the model has no such state.
     pub cache_snapshots: usize,
-    /// The size of one of them.
+    /// The size of one recurrent state.
     pub snapshot_bytes: usize,
     /// The text of the token that starts a document, if the checkpoint names one.
     pub bos_token: Option<String>,
@@ -48,13 +48,13 @@ pub struct Stats {
     pub prewarm_tokens: u64,
     /// Prompt tokens of requests that were not computed.
     pub cached_tokens: u64,
-    /// The part of those that was read from the disk.
+    /// The part of `cached_tokens` that was read from the disk.
     pub disk_tokens: u64,
     /// Tokens generated.
     pub generated_tokens: u64,
     /// Tokens that were guessed in advance, and checked by the model.
     pub draft_tokens: u64,
-    /// The part of those that replies went on with.
+    /// The part of `draft_tokens` that was accepted.
     pub accepted_draft_tokens: u64,
     /// Replies that came to their end.
     pub finished: u64,

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Progress {
-    /// False while it waits in the queue.
+    /// False while the reply waits in the queue.
     pub has_started: bool,
     /// All of the prompt.
     pub prompt_tokens: usize,
@@ -20,7 +20,7 @@ pub struct Progress {
     pub generated_tokens: usize,
 }
 
-/// Reads one reply's [`Progress`]. It does not keep the reply from being cancelled.
+/// Reads one reply's [`Progress`]. A watch does not keep the reply from being cancelled.
 #[derive(Clone, Debug)]
 pub struct ProgressWatch(Arc<Mutex<Progress>>);
 

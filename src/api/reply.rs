@@ -9,7 +9,7 @@ use crate::{Error, Event, ProgressWatch, Reply, Result};
 
 /// A reply's events, ending in [`Event::Done`] or an error. Dropping it cancels the reply.
 ///
-/// It is a blocking [`Iterator`], and [`Self::next_event`] or [`Self::into_stream`] serve async code on any
+/// The stream is a blocking [`Iterator`], and [`Self::next_event`] or [`Self::into_stream`] serve async code on any
 /// executor.
 pub struct ReplyStream {
     /// `None` after the last event.
@@ -30,7 +30,7 @@ impl ReplyStream {
     /// The next event, without blocking the thread.
     pub async fn next_event(&mut self) -> Option<Result<Event>> {
         let received = self.events.as_ref()?.recv_async().await.ok();
-        Some(settle(&mut self.events, received))
+        Some(close_after_last(&mut self.events, received))
     }
 
     /// The events as an async stream.
@@ -61,8 +61,9 @@ fn into_reply(event: Result<Event>) -> Option<Result<Reply>> {
     }
 }
 
-/// Closes the source after its last event. One that ends without such an event has lost its engine.
-fn settle<T>(source: &mut Option<T>, received: Option<Result<Event>>) -> Result<Event> {
+/// Passes an event on, and closes the source if it is the last. A source that ends without such an event has lost its
+/// engine.
+fn close_after_last<T>(source: &mut Option<T>, received: Option<Result<Event>>) -> Result<Event> {
     let event = received.unwrap_or(Err(Error::Stopped));
     if matches!(event, Ok(Event::Done(_)) | Err(_)) {
         *source = None;
@@ -75,7 +76,7 @@ impl Iterator for ReplyStream {
 
     fn next(&mut self) -> Option<Self::Item> {
         let received = self.events.as_ref()?.recv().ok();
-        Some(settle(&mut self.events, received))
+        Some(close_after_last(&mut self.events, received))
     }
 }
 
@@ -86,6 +87,6 @@ impl Stream for AsyncEvents {
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let Some(events) = &mut self.0 else { return Poll::Ready(None) };
-        Pin::new(events).poll_next(context).map(|received| Some(settle(&mut self.0, received)))
+        Pin::new(events).poll_next(context).map(|received| Some(close_after_last(&mut self.0, received)))
     }
 }

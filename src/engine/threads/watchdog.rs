@@ -5,34 +5,34 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 /// A task is stuck once it has taken this many times as long as the slowest before it, within the bounds below.
-const PATIENCE: u32 = 10;
-const LEAST_PATIENCE: Duration = Duration::from_secs(60);
-const MOST_PATIENCE: Duration = Duration::from_secs(600);
+const STALL_FACTOR: u32 = 10;
+const MIN_TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
-pub struct Pulse(Mutex<State>);
+pub struct Watchdog(Mutex<Activity>);
 
 #[derive(Default)]
-struct State {
+struct Activity {
     busy_since: Option<Instant>,
     slowest: Duration,
 }
 
-impl Pulse {
+impl Watchdog {
     /// Runs one task of the thread.
     pub fn watch<T>(&self, task: impl FnOnce() -> T) -> T {
         let started = Instant::now();
         self.0.lock().busy_since = Some(started);
         let result = task();
-        let mut state = self.0.lock();
-        state.busy_since = None;
-        state.slowest = state.slowest.max(started.elapsed());
+        let mut activity = self.0.lock();
+        activity.busy_since = None;
+        activity.slowest = activity.slowest.max(started.elapsed());
         result
     }
 
     pub fn is_stuck(&self, now: Instant) -> bool {
-        let state = self.0.lock();
-        let patience = (state.slowest * PATIENCE).clamp(LEAST_PATIENCE, MOST_PATIENCE);
-        state.busy_since.is_some_and(|since| now.duration_since(since) > patience)
+        let activity = self.0.lock();
+        let timeout = (activity.slowest * STALL_FACTOR).clamp(MIN_TIMEOUT, MAX_TIMEOUT);
+        activity.busy_since.is_some_and(|since| now.duration_since(since) > timeout)
     }
 }

@@ -1,29 +1,30 @@
-//! Drafts what the client is bound to write, such as the tags and keys of a call under a grammar.
+//! Drafts the text that a grammar forces, such as the tags and keys of a tool call.
 //!
 //! A grammar fixes text, and the model may still spell that in other tokens. So these are drafts like any other.
 
 use std::collections::VecDeque;
 
-use super::rate::Rate;
-use crate::engine::job::{Client, Drafter};
+use super::acceptance::AcceptanceRate;
+use crate::engine::job::{Drafter, ReplyHandler};
 
 const PRIOR: f32 = 0.9;
 
-pub struct Forced {
-    rate: Rate,
-    /// What is left of the client's last answer, and how many tokens it follows.
+pub struct GrammarDrafter {
+    rate: AcceptanceRate,
+    /// What is left of the forced tokens that the handler last gave.
     ahead: VecDeque<u32>,
+    /// How many of the sequence's tokens come before `ahead`.
     known: usize,
 }
 
-impl Default for Forced {
+impl Default for GrammarDrafter {
     fn default() -> Self {
-        Self { rate: Rate::new(PRIOR), ahead: VecDeque::new(), known: 0 }
+        Self { rate: AcceptanceRate::new(PRIOR), ahead: VecDeque::new(), known: 0 }
     }
 }
 
-impl Drafter for Forced {
-    fn chances(&mut self, tokens: &[u32], client: &mut dyn Client, most: usize) -> Vec<f32> {
+impl Drafter for GrammarDrafter {
+    fn chances(&mut self, tokens: &[u32], handler: &mut dyn ReplyHandler, most: usize) -> Vec<f32> {
         for &token in &tokens[self.known..] {
             let Some(guess) = self.ahead.pop_front() else { break };
             self.rate.record(guess == token);
@@ -33,7 +34,7 @@ impl Drafter for Forced {
         }
         self.known = tokens.len();
         if self.ahead.is_empty() {
-            self.ahead = client.forced_tokens().into();
+            self.ahead = handler.forced_tokens().into();
         }
         vec![self.rate.chance(); self.ahead.len().min(most)]
     }

@@ -1,18 +1,18 @@
-//! How often one kind of guess has lately been right.
+//! The acceptance rate of one kind of guess, as a moving average with a prior.
 
-/// What each guess leaves of the weight of those before it.
-const MEMORY: f32 = 0.96;
-/// The first belief counts as this many guesses.
+/// Each guess multiplies the weight of the earlier ones by this.
+const DECAY: f32 = 0.96;
+/// The prior counts as this many guesses.
 const PRIOR_WEIGHT: f32 = 2.0;
 
 #[derive(Clone, Copy)]
-pub struct Rate {
+pub struct AcceptanceRate {
     prior: f32,
     right: f32,
     guesses: f32,
 }
 
-impl Rate {
+impl AcceptanceRate {
     pub fn new(prior: f32) -> Self {
         Self { prior, right: 0.0, guesses: 0.0 }
     }
@@ -22,14 +22,14 @@ impl Rate {
     }
 
     pub fn record(&mut self, was_right: bool) {
-        self.fade(MEMORY);
+        self.decay(DECAY);
         self.right += f32::from(was_right);
         self.guesses += 1.0;
     }
 
-    /// Moves the chance back towards the first belief.
-    pub fn fade(&mut self, kept: f32) {
-        self.right *= kept;
-        self.guesses *= kept;
+    /// Moves the chance back towards the prior.
+    pub fn decay(&mut self, factor: f32) {
+        self.right *= factor;
+        self.guesses *= factor;
     }
 }

@@ -12,37 +12,36 @@ use std::time::Instant;
 
 use ruminate_kernels::PAGE_TOKENS;
 
-use super::config::EngineConfig;
-use super::job::Job;
-use super::pages::Pages;
-use super::recurrence;
-use super::sequence::{Outcome, Sequence};
 use crate::cache::{PageId, Path};
+use crate::engine::config::EngineConfig;
+use crate::engine::job::Job;
+use crate::engine::memory::{CacheManager, recurrent};
+use crate::engine::sequence::{EndReason, Sequence};
 
-/// Past this many, the oldest is dropped.
+/// Past this many pre-warms, the oldest is dropped.
 pub const MAX_PREWARMS: usize = 64;
 
 pub struct Queue {
-    /// In their order. Only `push` and `take_ended` move them.
+    /// In the order above. Only `push` and `take_ended` move a sequence.
     pub sequences: Vec<Sequence>,
     /// How often a reply has had to give up its pages.
     pub preemptions: u64,
     config: EngineConfig,
     arrivals: u64,
     /// Whether admission has nothing to do until a sequence comes, goes or is pre-empted.
-    is_settled: bool,
+    is_admission_done: bool,
 }
 
 /// Where a waiting sequence could run.
-enum Slot {
+enum Vacancy {
     Free,
-    /// In place of the sequence with this index.
-    Of(usize),
+    /// The sequence with this index is pre-empted.
+    InPlaceOf(usize),
 }
 
 impl Queue {
     pub fn new(config: EngineConfig) -> Self {
-        Self { sequences: Vec::new(), preemptions: 0, config, arrivals: 0, is_settled: false }
+        Self { sequences: Vec::new(), preemptions: 0, config, arrivals: 0, is_admission_done: false }
     }
 
     pub fn running_replies(&self) -> usize {
@@ -65,19 +64,19 @@ impl Queue {
         self.push(Sequence::prewarm(self.arrivals, tokens, path));
         let prewarms = self.sequences.iter_mut().rev().take_while(|sequence| sequence.is_prewarm());
         for surplus in prewarms.skip(MAX_PREWARMS) {
-            surplus.outcome = Some(Outcome::Cancelled);
+            surplus.end_reason = Some(EndReason::Cancelled);
         }
     }
 
     fn push(&mut self, sequence: Sequence) {
         let index = self.sequences.partition_point(|other| other.rank <= sequence.rank);
         self.sequences.insert(index, sequence);
-        self.is_settled = false;
+        self.is_admission_done = false;
     }
 
-    /// Removes the sequences that have an outcome. The other replies of their requests move up.
+    /// Removes the sequences that have ended. The other replies of their requests move up.
     pub fn take_ended(&mut self) -> Vec<Sequence> {
-        let ended: Vec<_> = self.sequences.extract_if(.., |sequence| sequence.outcome.is_some()).collect();
+        let ended: Vec<_> = self.sequences.extract_if(.., |sequence| sequence.end_reason.is_some()).collect();
         if ended.is_empty() {
             return ended;
         }
@@ -88,62 +87,68 @@ impl Queue {
             *seen += 1;
         }
         self.sequences.sort_by_key(|sequence| (sequence.rank, sequence.request));
-        self.is_settled = false;
+        self.is_admission_done = false;
         ended
     }
 
-    /// Starts each waiting reply that can have a slot and its pages, and the first pre-warm.
-    pub fn admit(&mut self, pages: &mut Pages) {
-        if self.is_settled {
+    /// Starts each waiting reply that has a vacancy and room for its pages, and the first pre-warm.
+    pub fn admit(&mut self, cache: &mut CacheManager) {
+        if self.is_admission_done {
             return;
         }
         let replies = self.sequences.partition_point(|sequence| !sequence.is_prewarm());
         let mut running: Vec<usize> =
             (0..replies).filter(|&index| self.sequences[index].is_running).collect();
         if running.len() < replies {
-            let mut room = Room::new(pages.tree.capacity());
+            let mut budget = PageBudget::new(cache.tree.capacity());
             for index in 0..replies {
                 if !self.sequences[index].is_running {
-                    self.try_start(index, &mut running, &room, pages);
+                    self.try_start(index, &mut running, &budget, cache);
                 }
                 let sequence = &self.sequences[index];
                 if sequence.is_running {
-                    room.set_aside(sequence, self.is_long(sequence.pending()));
+                    budget.set_aside(sequence, self.is_long(sequence.pending()));
                 }
             }
         }
         if let Some(prewarm) = self.sequences.get_mut(replies) {
             prewarm.start();
         }
-        // A prefill makes room as it goes, for those that share its pages and those that wait for its slot.
-        self.is_settled = !self.sequences.iter().any(Sequence::is_prefilling);
+        // A prefill makes room as it goes, for those that share its pages and those that wait for its place.
+        self.is_admission_done = !self.sequences.iter().any(Sequence::is_prefilling);
     }
 
-    fn try_start(&mut self, index: usize, running: &mut Vec<usize>, room: &Room, pages: &mut Pages) {
+    fn try_start(
+        &mut self,
+        index: usize,
+        running: &mut Vec<usize>,
+        budget: &PageBudget,
+        cache: &mut CacheManager,
+    ) {
         let sequence = &self.sequences[index];
-        // Asked first as for a short one, which spares a full queue its walks down the tree.
-        if self.slot_for(sequence, false, running).is_none() {
+        // A reply with no vacancy even as a short prefill has none at all, so a full queue need not walk the tree.
+        if self.vacancy_for(sequence, false, running).is_none() {
             return;
         }
-        let reusable = &sequence.tokens[..recurrence::reusable(sequence, pages)];
-        let cached = pages.tree.prefix_pages(&sequence.path.root(), reusable);
+        let reusable = &sequence.tokens[..recurrent::reusable_tokens(sequence, cache)];
+        let cached = cache.tree.prefix_pages(&sequence.path.root(), reusable);
         let is_long = self.is_long(sequence.tokens.len() - cached.len() * PAGE_TOKENS);
-        let Some(slot) = self.slot_for(sequence, is_long, running) else { return };
-        if !room.fits(sequence, &cached, is_long) {
+        let Some(vacancy) = self.vacancy_for(sequence, is_long, running) else { return };
+        if !budget.fits(sequence, &cached, is_long) {
             return;
         }
-        if let Slot::Of(victim) = slot {
+        if let Vacancy::InPlaceOf(victim) = vacancy {
             running.retain(|&other| other != victim);
-            self.preempt(victim, pages);
+            self.preempt(victim, cache);
         }
         running.push(index);
         let sequence = &mut self.sequences[index];
         sequence.start();
-        recurrence::catch_up(sequence, pages, 0);
+        recurrent::reuse_prefix(sequence, cache, 0);
     }
 
-    /// Long prefills get half of the slots at most. A slot is taken only from a request that has more of them.
-    fn slot_for(&self, sequence: &Sequence, is_long: bool, running: &[usize]) -> Option<Slot> {
+    /// Long prefills get half of the running places at most. A place is taken only from a request that has more.
+    fn vacancy_for(&self, sequence: &Sequence, is_long: bool, running: &[usize]) -> Option<Vacancy> {
         let all = running.iter().copied();
         let long = all.clone().filter(|&other| self.is_long(self.sequences[other].pending()));
         let last_rival = if is_long && long.clone().count() >= self.config.most_running().div_ceil(2) {
@@ -151,9 +156,9 @@ impl Queue {
         } else if running.len() >= self.config.most_running() {
             all.max()?
         } else {
-            return Some(Slot::Free);
+            return Some(Vacancy::Free);
         };
-        (self.sequences[last_rival].rank > sequence.rank).then_some(Slot::Of(last_rival))
+        (self.sequences[last_rival].rank > sequence.rank).then_some(Vacancy::InPlaceOf(last_rival))
     }
 
     /// Whether this many tokens are more than one step's prefill.
@@ -162,43 +167,43 @@ impl Queue {
     }
 
     /// Gives a sequence pages for `len` tokens, pre-empting from the back of the order, and last of all itself.
-    pub fn reserve(&mut self, index: usize, len: usize, pages: &mut Pages) -> bool {
+    pub fn reserve(&mut self, index: usize, len: usize, cache: &mut CacheManager) -> bool {
         while self.sequences[index].is_running {
-            if pages.tree.reserve(&mut self.sequences[index].path, len) {
+            if cache.tree.reserve(&mut self.sequences[index].path, len) {
                 return true;
             }
             let last = self.sequences.iter().rposition(|sequence| sequence.is_running).unwrap_or(index);
-            self.preempt(last, pages);
+            self.preempt(last, cache);
         }
         false
     }
 
-    /// Its pages stay in the tree, so it resumes from whatever is left of them. A pre-warm is given up.
-    fn preempt(&mut self, index: usize, pages: &mut Pages) {
+    /// The sequence's pages stay in the tree, so it resumes from whatever is left of them. A pre-warm is given up.
+    fn preempt(&mut self, index: usize, cache: &mut CacheManager) {
         let sequence = &mut self.sequences[index];
-        recurrence::release(sequence, pages);
+        recurrent::release(sequence, cache);
         sequence.is_running = false;
         if sequence.is_prewarm() {
-            sequence.outcome = Some(Outcome::Cancelled);
+            sequence.end_reason = Some(EndReason::Cancelled);
         } else {
             self.preemptions += 1;
         }
-        self.is_settled = false;
+        self.is_admission_done = false;
     }
 }
 
 /// The pages that are left by the running sequences ahead.
-struct Room {
-    /// By page.
+struct PageBudget {
+    /// Whether each page has been counted.
     is_held: Vec<bool>,
     left: usize,
-    /// What long prefills will need later on. A short sequence may borrow it.
-    promised: usize,
+    /// The pages that long prefills will need later on. A short sequence may borrow them.
+    reserved_for_long: usize,
 }
 
-impl Room {
+impl PageBudget {
     fn new(capacity: usize) -> Self {
-        Self { is_held: vec![false; capacity], left: capacity, promised: 0 }
+        Self { is_held: vec![false; capacity], left: capacity, reserved_for_long: 0 }
     }
 
     /// Counts a sequence's pages, those that its pending tokens need, and one to grow into.
@@ -210,7 +215,7 @@ impl Room {
         }
         let owed = sequence.tokens.len().div_ceil(PAGE_TOKENS) - sequence.path.pages().len();
         if is_long {
-            self.promised += owed;
+            self.reserved_for_long += owed;
         } else {
             taken += owed;
         }
@@ -220,7 +225,7 @@ impl Room {
     fn fits(&self, sequence: &Sequence, cached: &[PageId], is_long: bool) -> bool {
         let shared = cached.iter().filter(|&&page| self.is_held[page as usize]).count();
         let needed = sequence.tokens.len().div_ceil(PAGE_TOKENS) - shared;
-        let promised = if is_long { self.promised } else { 0 };
-        needed + promised <= self.left
+        let reserved = if is_long { self.reserved_for_long } else { 0 };
+        needed + reserved <= self.left
     }
 }

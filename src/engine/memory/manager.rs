@@ -4,31 +4,31 @@ use std::sync::Arc;
 
 use ruminate_kernels::PAGE_TOKENS;
 
-use super::config::EngineConfig;
-use super::forward::Forward;
-use super::saver::Saver;
+use super::offload::Offloader;
 use crate::cache::{Disk, Hash, Lease, PageId, Path, Point, Prefix, Snapshots, State, Tree, page_hash};
+use crate::engine::config::EngineConfig;
+use crate::engine::forward::Forward;
 
-/// Copied out for the disk in one step, so that saving a long history holds up no stream.
+/// The bytes that are copied out for the disk in one step, so that saving a long history stalls no reply.
 const SAVE_BYTES: usize = 64 << 20;
 
-pub struct Pages {
+pub struct CacheManager {
     pub tree: Tree,
     pub snapshots: Snapshots,
     pub model: Box<dyn Forward>,
-    saver: Option<Saver>,
+    offloader: Option<Offloader>,
 }
 
 /// What a path took from the disk.
 #[derive(Default)]
-pub struct Restored {
+pub struct RestoreProgress {
     pub tokens: usize,
     pub bytes: usize,
-    /// Whether it must go on in a later step, as when the budget ran out before the disk's pages did.
+    /// Whether the restore must go on in a later step, as when the budget ran out before the disk's pages did.
     pub has_more: bool,
 }
 
-impl Restored {
+impl RestoreProgress {
     pub fn add(&mut self, later: Self) {
         self.tokens += later.tokens;
         self.bytes += later.bytes;
@@ -37,52 +37,51 @@ impl Restored {
 }
 
 /// Where the KV of a path's next tokens can be had.
-enum Source {
+enum PageSource {
     Memory(PageId),
     Disk(Arc<Disk>, Hash),
 }
 
-impl Pages {
+impl CacheManager {
     pub fn new(model: Box<dyn Forward>, config: EngineConfig, disk: Option<Arc<Disk>>) -> Self {
         Self {
             tree: Tree::new(config.pages),
             snapshots: Snapshots::new(config.state_slots),
             model,
-            saver: disk.map(|disk| Saver::new(disk, SAVE_BYTES)),
+            offloader: disk.map(|disk| Offloader::new(disk, SAVE_BYTES)),
         }
     }
 
-    /// Whether the model has recurrent state.
-    pub fn has_state(&self) -> bool {
+    pub fn has_recurrent_state(&self) -> bool {
         self.snapshots.capacity() > 0
     }
 
     /// Extends the path over as much of `tokens` as has been computed before.
     ///
-    /// It starts no read once it has restored `budget` bytes. Whatever goes wrong is a miss, and costs no budget:
+    /// No read starts once `budget` bytes are restored. Whatever goes wrong is a miss, and costs no budget:
     /// a sequence that waits for budget must be able to count on another having advanced.
-    pub fn catch_up(&mut self, path: &mut Path, tokens: &[u32], budget: usize) -> Restored {
-        let mut restored = Restored::default();
+    pub fn reuse_pages(&mut self, path: &mut Path, tokens: &[u32], budget: usize) -> RestoreProgress {
+        let mut restored = RestoreProgress::default();
         let mut may_read = true;
         while let Some((source, matched)) = self.next_source(path, tokens, may_read) {
             let start = path.len();
             let page_start = start / PAGE_TOKENS * PAGE_TOKENS;
             let prefix = &tokens[..page_start + matched];
             let may_go_on = match source {
-                Source::Memory(page) if matched == PAGE_TOKENS => {
+                PageSource::Memory(page) if matched == PAGE_TOKENS => {
                     self.tree.adopt(path, page);
                     true
                 }
-                Source::Memory(page) => self.extend(path, prefix, |model, target| {
+                PageSource::Memory(page) => self.extend(path, prefix, |model, target| {
                     // Reserving may have evicted the very source, whose rows are then in place.
                     target == page || model.copy_page(page, target, matched).is_ok()
                 }),
-                Source::Disk(..) if restored.bytes >= budget => {
+                PageSource::Disk(..) if restored.bytes >= budget => {
                     restored.has_more = true;
                     false
                 }
-                Source::Disk(disk, id) => {
-                    let bytes = self.restore(path, prefix, &disk, &id);
+                PageSource::Disk(disk, id) => {
+                    let bytes = self.restore_page(path, prefix, &disk, &id);
                     restored.bytes += bytes.unwrap_or(0);
                     restored.tokens += path.len() - start;
                     // After a miss, memory may still have a shorter match.
@@ -98,7 +97,7 @@ impl Pages {
     }
 
     /// The page that takes the path further, if any does, and how many of its tokens match.
-    fn next_source(&self, path: &Path, tokens: &[u32], may_read: bool) -> Option<(Source, usize)> {
+    fn next_source(&self, path: &Path, tokens: &[u32], may_read: bool) -> Option<(PageSource, usize)> {
         if path.len() >= tokens.len() {
             return None;
         }
@@ -109,22 +108,22 @@ impl Pages {
     }
 
     /// The page after `parent` that shares the longest start with `tokens`, and that length. Memory wins a tie.
-    fn best_source(&self, parent: &Hash, tokens: &[u32], may_read: bool) -> Option<(Source, usize)> {
+    fn best_source(&self, parent: &Hash, tokens: &[u32], may_read: bool) -> Option<(PageSource, usize)> {
         let in_memory = self.tree.best_child(parent, tokens);
         let best = in_memory.map_or(0, |(_, matched)| matched);
         if may_read
             && best < PAGE_TOKENS
-            && let Some(saver) = &self.saver
-            && let Some((id, matched)) = saver.disk.pages.best_child(parent, tokens)
+            && let Some(offloader) = &self.offloader
+            && let Some((id, matched)) = offloader.disk.pages.best_child(parent, tokens)
             && matched > best
         {
-            return Some((Source::Disk(saver.disk.clone(), id), matched));
+            return Some((PageSource::Disk(offloader.disk.clone(), id), matched));
         }
-        in_memory.map(|(page, matched)| (Source::Memory(page), matched))
+        in_memory.map(|(page, matched)| (PageSource::Memory(page), matched))
     }
 
     /// The start of `tokens` whose KV is in the path, in memory or on disk.
-    pub fn known<'a>(&self, path: &Path, tokens: &'a [u32]) -> Prefix<'a> {
+    pub fn cached_prefix<'a>(&self, path: &Path, tokens: &'a [u32]) -> Prefix<'a> {
         let held = path.len().min(tokens.len()) / PAGE_TOKENS;
         let mut hashes: Vec<Hash> = (0..=held).map(|depth| self.tree.hash_at(path, depth)).collect();
         loop {
@@ -139,18 +138,18 @@ impl Pages {
     }
 
     /// The points in the prefix, past its first `after` tokens, that have a snapshot in memory or on disk.
-    pub fn points_in(&self, prefix: &Prefix, after: usize) -> Vec<Point> {
+    pub fn snapshot_points(&self, prefix: &Prefix, after: usize) -> Vec<Point> {
         let mut points: Vec<Point> =
             self.snapshots.points_in(prefix).filter(|point| point.len > after).cloned().collect();
-        if let Some(saver) = &self.saver {
-            points.extend(prefix.points_on(&saver.disk.pages, after));
+        if let Some(offloader) = &self.offloader {
+            points.extend(prefix.points_on(&offloader.disk.pages, after));
         }
         points
     }
 
     /// Reads a snapshot from its file into a slot. Whatever goes wrong is a miss.
-    pub fn restore_state(&mut self, point: &Point, restored: &mut Restored) -> Option<State> {
-        let record = self.saver.as_ref()?.disk.read_page(&point.header().id)?;
+    pub fn read_snapshot(&mut self, point: &Point, restored: &mut RestoreProgress) -> Option<State> {
+        let record = self.offloader.as_ref()?.disk.read_page(&point.header().id)?;
         let mut state = self.snapshots.allocate(point.len)?;
         self.model.import_state(state.slot(), &record.payload).ok()?;
         self.snapshots.name(&mut state, point);
@@ -160,18 +159,19 @@ impl Pages {
     }
 
     /// A conversation is likely to resume at this point, so its snapshot is among the last to be evicted.
-    pub fn want(&mut self, point: &Point) {
+    pub fn promote_snapshot(&mut self, point: &Point) {
         self.snapshots.want(point);
-        if let Some(saver) = &self.saver {
-            saver.disk.pages.lists(&point.header().id);
+        if let Some(offloader) = &self.offloader {
+            // The look-up marks the snapshot's file as just used.
+            offloader.disk.pages.lists(&point.header().id);
         }
     }
 
-    /// A conversation has gone on past this point, so its snapshot is among the first.
-    pub fn outgrow(&mut self, point: &Point) {
+    /// A conversation has gone on past this point, so its snapshot is among the first to be evicted.
+    pub fn demote_snapshot(&mut self, point: &Point) {
         self.snapshots.outgrow(point);
-        if let Some(saver) = &self.saver {
-            saver.disk.pages.demote(&point.header().id);
+        if let Some(offloader) = &self.offloader {
+            offloader.disk.pages.demote(&point.header().id);
         }
     }
 
@@ -179,13 +179,13 @@ impl Pages {
         for point in points {
             self.snapshots.forget(point);
         }
-        if let Some(saver) = &self.saver {
-            saver.disk.forget_pages(points.iter().map(|point| point.header().id).collect());
+        if let Some(offloader) = &self.offloader {
+            offloader.disk.forget_pages(points.iter().map(|point| point.header().id).collect());
         }
     }
 
     /// Extends the path to `tokens` from one file. Returns the bytes that it took.
-    fn restore(&mut self, path: &mut Path, tokens: &[u32], disk: &Disk, id: &Hash) -> Option<usize> {
+    fn restore_page(&mut self, path: &mut Path, tokens: &[u32], disk: &Disk, id: &Hash) -> Option<usize> {
         let mut bytes = 0;
         let has_grown = self.extend(path, tokens, |model, target| {
             let Some(record) = disk.read_page(id) else { return false };
@@ -214,45 +214,45 @@ impl Pages {
     pub fn commit(&mut self, path: &mut Path, tokens: &[u32]) {
         let filled = path.len() / PAGE_TOKENS..tokens.len() / PAGE_TOKENS;
         self.tree.commit(path, tokens);
-        if let Some(saver) = &mut self.saver {
-            saver.offer(&self.tree, path, filled);
+        if let Some(offloader) = &mut self.offloader {
+            offloader.offer(&self.tree, path, filled);
         }
     }
 
-    /// Ends the path's hold, and sees to it that all of its pages reach the disk.
+    /// Gives up the path's pages, and sees to it that they all reach the disk.
     pub fn release(&mut self, path: &mut Path) -> Vec<Lease> {
         let pages = path.len().div_ceil(PAGE_TOKENS);
-        if let Some(saver) = &mut self.saver {
-            saver.offer(&self.tree, path, 0..pages);
-            saver.save_some(&self.tree, &*self.model);
-            saver.check(&self.tree, path, 0..pages);
+        if let Some(offloader) = &mut self.offloader {
+            offloader.offer(&self.tree, path, 0..pages);
+            offloader.save_some(&self.tree, &*self.model);
+            offloader.check_files(&self.tree, path, 0..pages);
         }
         self.tree.release(path)
     }
 
-    /// For a path whose KV is suspect: it must reach no other sequence.
+    /// Drops a path whose KV is suspect, so that it reaches no other sequence.
     pub fn discard(&mut self, path: &mut Path) {
         let forgotten = self.tree.discard(path);
-        if let Some(saver) = &self.saver {
-            saver.disk.forget_pages(forgotten);
+        if let Some(offloader) = &self.offloader {
+            offloader.disk.forget_pages(forgotten);
         }
     }
 
     pub fn has_unsaved(&self) -> bool {
-        self.saver.as_ref().is_some_and(|saver| !saver.is_done() || self.snapshots.has_unsaved())
+        self.offloader.as_ref().is_some_and(|offloader| !offloader.is_done() || self.snapshots.has_unsaved())
     }
 
-    /// To be called once after each step.
+    /// Spends the rest of a step's budget for saving. Call it once after each step.
     pub fn save_some(&mut self) {
-        if let Some(saver) = &mut self.saver {
-            saver.end_step(&self.tree, &*self.model);
-            saver.save_snapshot(&mut self.snapshots, &*self.model);
+        if let Some(offloader) = &mut self.offloader {
+            offloader.end_step(&self.tree, &*self.model);
+            offloader.save_snapshot(&mut self.snapshots, &*self.model);
         }
     }
 
     /// Returns when the disk tier is up to date.
     pub fn save_all(&mut self) {
-        let Some(disk) = self.saver.as_ref().map(|saver| saver.disk.clone()) else { return };
+        let Some(disk) = self.offloader.as_ref().map(|offloader| offloader.disk.clone()) else { return };
         loop {
             self.save_some();
             disk.flush();

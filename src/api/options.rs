@@ -1,3 +1,5 @@
+//! The options that a model is loaded with.
+
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -6,7 +8,7 @@ use ruminate_models::{LoadOptions, Quantize};
 
 use crate::{Error, Result, ThinkingMode};
 
-/// Where drafts come from: guesses at a reply's next tokens, which one step checks together. They never change it.
+/// Where drafts come from: guesses at a reply's next tokens, which one step checks together. No draft changes a reply.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Draft {
@@ -51,7 +53,7 @@ pub struct Options {
     pub quantize: Option<Quantize>,
     /// On a GPU, the routed experts of this many leading layers stay in host memory, or of more if need be.
     pub cpu_moe: usize,
-    /// By default the physical cores, within the cgroup's quota.
+    /// The CPU threads that compute. By default the physical cores, within the cgroup's quota.
     pub threads: Option<usize>,
     /// The longest prompt plus reply. By default the model's, or what memory allows.
     pub context_length: Option<usize>,
@@ -61,13 +63,13 @@ pub struct Options {
     pub cache_snapshots: Option<usize>,
     /// Keeps KV pages and replies in this folder too.
     pub cache_dir: Option<PathBuf>,
-    /// The most that the folder may take.
+    /// The most bytes that `cache_dir` may take.
     pub cache_disk_bytes: u64,
     /// The mode of requests that name none. By default the model's own.
     pub mode: Option<ThinkingMode>,
     /// Renders a returned reply as the tokens that were sampled.
     pub replay: bool,
-    /// In interleaved mode, prefills a finished turn's cleared form while idle.
+    /// In interleaved mode, prefills a finished turn's cleared form in the background, between replies or beside them.
     pub prewarm: bool,
     /// Puts back reasoning that a client dropped, where exactly one reply fits.
     pub restore_reasoning: bool,
@@ -77,12 +79,13 @@ pub struct Options {
     pub prefill_chunk: Option<usize>,
     /// Replies that are written at once.
     pub max_running: usize,
-    /// Replies that may wait beyond those.
+    /// Replies that may wait beyond `max_running`.
     pub max_queue: usize,
     /// Where drafts come from.
     pub draft: Draft,
     /// Drafts this many tokens a step, up to 32, whether that pays or not. By default as many as pay.
     pub draft_tokens: Option<usize>,
+    /// The CPU kernels' instruction set. By default the best that this CPU runs.
     pub(crate) isa: Option<Isa>,
 }
 
@@ -126,7 +129,7 @@ impl Options {
     }
 
     /// The ordinals of `devices` after the first.
-    fn further_cards(&self) -> Result<Vec<usize>> {
+    fn further_ordinals(&self) -> Result<Vec<usize>> {
         if self.devices.len() < 2 {
             return Ok(Vec::new());
         }
@@ -147,7 +150,7 @@ impl Options {
     pub(crate) fn backend(&self) -> Result<Backend> {
         let mut options = BackendOptions::default();
         options.device = self.devices.first().copied().unwrap_or(self.device);
-        options.further_cards = self.further_cards()?;
+        options.further_cards = self.further_ordinals()?;
         options.threads = self.threads;
         options.isa = self.isa;
         options.exact = self.full_precision;

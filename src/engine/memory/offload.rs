@@ -6,44 +6,46 @@ use std::sync::Arc;
 
 use flume::TryRecvError;
 
-use super::forward::Forward;
 use crate::cache::record::Header;
 use crate::cache::{Disk, Hash, Path, Snapshots, Tree};
+use crate::engine::forward::Forward;
 
-/// Bounds the memory that a stalled disk can cost.
+/// The most file checks that may be open, which bounds the memory that a stalled disk can cost.
 const MAX_CHECKS: usize = 1024;
 
-/// Names a page by its contents. By its turn it may have moved, grown or been evicted.
+/// Names a page by its contents. By its turn to be saved, the page may have moved, grown or been evicted.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Noted {
+struct PageKey {
     parent: Hash,
     id: Hash,
     is_first: bool,
 }
 
 /// A question to the disk's thread: which of these pages does the folder lack?
-struct Check {
-    pages: Vec<Noted>,
+struct FileCheck {
+    pages: Vec<PageKey>,
     missing: flume::Receiver<Vec<usize>>,
 }
 
-pub struct Saver {
+pub struct Offloader {
     pub disk: Arc<Disk>,
-    /// Parents first.
-    unsaved: VecDeque<Noted>,
-    queued: HashSet<Noted>,
-    checks: VecDeque<Check>,
-    /// How much may be copied out in one step, and how much has been in this one.
+    /// The pages to save, parents first.
+    unsaved: VecDeque<PageKey>,
+    /// The same pages, as a set.
+    queued: HashSet<PageKey>,
+    checks: VecDeque<FileCheck>,
+    /// The bytes that may be copied out in one step.
     step_budget: usize,
+    /// The bytes that have been copied out in this step.
     copied: usize,
 }
 
-fn note(tree: &Tree, path: &Path, depth: usize) -> Noted {
+fn page_key(tree: &Tree, path: &Path, depth: usize) -> PageKey {
     let node = tree.node(path.pages()[depth]);
-    Noted { parent: node.parent, id: node.hash, is_first: depth == 0 }
+    PageKey { parent: node.parent, id: node.hash, is_first: depth == 0 }
 }
 
-impl Saver {
+impl Offloader {
     pub fn new(disk: Arc<Disk>, step_budget: usize) -> Self {
         Self {
             disk,
@@ -62,24 +64,24 @@ impl Saver {
     /// Queues those of the path's pages that the disk's index does not list.
     pub fn offer(&mut self, tree: &Tree, path: &Path, depths: Range<usize>) {
         if self.unsaved.len() > 2 * tree.capacity() {
-            self.unsaved.retain(|noted| tree.find(&noted.parent, &noted.id).is_some());
+            self.unsaved.retain(|key| tree.find(&key.parent, &key.id).is_some());
             self.queued = self.unsaved.iter().copied().collect();
         }
         for depth in depths {
-            let noted = note(tree, path, depth);
-            if !self.disk.pages.lists(&noted.id) {
-                self.enqueue(noted);
+            let key = page_key(tree, path, depth);
+            if !self.disk.pages.lists(&key.id) {
+                self.enqueue(key);
             }
         }
     }
 
     /// Has the disk's thread look for the files that its index lists. Those that have gone are saved again.
-    pub fn check(&mut self, tree: &Tree, path: &Path, depths: Range<usize>) {
-        let all = depths.map(|depth| note(tree, path, depth));
-        let pages: Vec<Noted> = all.filter(|noted| self.disk.pages.lists(&noted.id)).collect();
+    pub fn check_files(&mut self, tree: &Tree, path: &Path, depths: Range<usize>) {
+        let all = depths.map(|depth| page_key(tree, path, depth));
+        let pages: Vec<PageKey> = all.filter(|key| self.disk.pages.lists(&key.id)).collect();
         if !pages.is_empty() && self.checks.len() < MAX_CHECKS {
-            let missing = self.disk.find_missing(pages.iter().map(|noted| noted.id).collect());
-            self.checks.push_back(Check { pages, missing });
+            let missing = self.disk.find_missing(pages.iter().map(|key| key.id).collect());
+            self.checks.push_back(FileCheck { pages, missing });
         }
     }
 
@@ -89,20 +91,20 @@ impl Saver {
         self.copied = 0;
     }
 
-    /// Hands the writer as many pages as it and the budget allow. One that was evicted meanwhile is lost.
+    /// Hands the writer as many pages as it and the budget allow. A page that was evicted meanwhile is lost.
     pub fn save_some(&mut self, tree: &Tree, model: &dyn Forward) {
-        self.take_answers();
+        self.collect_file_checks();
         while self.copied < self.step_budget
             && self.disk.is_ready()
-            && let Some(noted) = self.unsaved.pop_front()
+            && let Some(key) = self.unsaved.pop_front()
         {
-            self.queued.remove(&noted);
-            let Some(page) = tree.find(&noted.parent, &noted.id) else { continue };
+            self.queued.remove(&key);
+            let Some(page) = tree.find(&key.parent, &key.id) else { continue };
             let node = tree.node(page);
             if let Ok(bytes) = model.export_page(page, node.tokens.len()) {
                 let header = Header { id: node.hash, parent: node.parent, tokens: node.tokens.clone() };
                 self.copied += bytes.len();
-                self.disk.save_page(header, bytes, noted.is_first);
+                self.disk.save_page(header, bytes, key.is_first);
             }
         }
     }
@@ -122,23 +124,23 @@ impl Saver {
         }
     }
 
-    fn take_answers(&mut self) {
+    fn collect_file_checks(&mut self) {
         while let Some(check) = self.checks.front() {
-            let missing: Vec<Noted> = match check.missing.try_recv() {
+            let missing: Vec<PageKey> = match check.missing.try_recv() {
                 Ok(indices) => indices.into_iter().map(|index| check.pages[index]).collect(),
                 Err(TryRecvError::Disconnected) => Vec::new(),
                 Err(TryRecvError::Empty) => return,
             };
             self.checks.pop_front();
-            for noted in missing {
-                self.enqueue(noted);
+            for key in missing {
+                self.enqueue(key);
             }
         }
     }
 
-    fn enqueue(&mut self, noted: Noted) {
-        if self.queued.insert(noted) {
-            self.unsaved.push_back(noted);
+    fn enqueue(&mut self, key: PageKey) {
+        if self.queued.insert(key) {
+            self.unsaved.push_back(key);
         }
     }
 }

@@ -7,10 +7,10 @@ use ruminate_models::{Checkpoint, DraftLayerUse, LoadOptions, Model};
 
 use crate::chat::Turn;
 use crate::engine::Drafter;
-use crate::engine::draft::{Corpus, Forced, Lookup, MAX_DRAFT, Mtp};
+use crate::engine::draft::{GrammarDrafter, MAX_DRAFT, MtpDrafter, NgramDrafter, NgramIndex};
 use crate::{Draft, Error, Options, Result};
 
-/// What can be refused before anything is read.
+/// Refuses wrong options before any file is read.
 pub fn check(options: &Options) -> Result<()> {
     match options.draft_tokens {
         Some(count) if count > MAX_DRAFT => {
@@ -36,7 +36,11 @@ pub fn find_layer(checkpoint: &mut Checkpoint, draft: Draft) -> Result<()> {
 pub fn load_model(checkpoint: &mut Checkpoint, backend: &Backend, options: LoadOptions) -> Result<Model> {
     match Model::load(checkpoint, backend, options) {
         Err(ruminate_models::Error::DoesNotFit(_)) if checkpoint.draft_layer() == DraftLayerUse::IfSound => {
-            tracing::info!("the draft layer is left out, as the model does not fit with it");
+            // `ruminate doctor` quiets the runtime's own target, and should still say this.
+            tracing::info!(
+                target: "ruminate::drafts",
+                "the draft layer is left out, as the model does not fit with it"
+            );
             find_layer(checkpoint, Draft::Off)?;
             load_model(checkpoint, backend, options)
         }
@@ -44,14 +48,16 @@ pub fn load_model(checkpoint: &mut Checkpoint, backend: &Backend, options: LoadO
     }
 }
 
-/// The kinds of drafter that replies get.
+/// Makes each reply's drafters.
 #[derive(Clone, Copy)]
-pub struct Drafts {
+pub struct DrafterFactory {
+    /// Whether replies draft from their request's text and grammar.
     from_request: bool,
+    /// Whether replies draft with the model's draft layer.
     pub from_layer: bool,
 }
 
-impl Drafts {
+impl DrafterFactory {
     pub fn new(draft: Draft, model: &Model) -> Self {
         Self {
             from_request: matches!(draft, Draft::Auto | Draft::Ngram),
@@ -65,19 +71,19 @@ impl Drafts {
         prompt: &[u32],
         turn: Option<&Turn>,
     ) -> impl Fn() -> Vec<Box<dyn Drafter>> + use<> {
-        let given = self.from_request.then(|| {
+        let index = self.from_request.then(|| {
             let masked = turn.map(Turn::masked_reasoning).unwrap_or_default();
-            Arc::new(Corpus::new([&masked, prompt].concat()))
+            Arc::new(NgramIndex::new([&masked, prompt].concat()))
         });
         let prompt_len = prompt.len();
         move || {
             let mut drafters: Vec<Box<dyn Drafter>> = Vec::new();
-            if let Some(given) = &given {
-                drafters.push(Box::<Forced>::default());
-                drafters.push(Box::new(Lookup::new(given.clone(), prompt_len)));
+            if let Some(index) = &index {
+                drafters.push(Box::<GrammarDrafter>::default());
+                drafters.push(Box::new(NgramDrafter::new(index.clone(), prompt_len)));
             }
             if self.from_layer {
-                drafters.push(Box::<Mtp>::default());
+                drafters.push(Box::<MtpDrafter>::default());
             }
             drafters
         }

@@ -1,0 +1,8 @@
+//! The engine's side of the cache: it moves KV pages and recurrent state between sequences, the device and the disk.
+//! `crate::cache` has the indexes that say what is where.
+
+mod manager;
+pub mod offload;
+pub mod recurrent;
+
+pub use manager::CacheManager;

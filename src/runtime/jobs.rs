@@ -1,0 +1,106 @@
+//! Checks a request, and turns it into a job for the engine and a stream for the caller, for each of its replies.
+
+use std::sync::Arc;
+
+use super::Runtime;
+use crate::cache::Hash;
+use crate::chat::Turn;
+use crate::decode::{Responder, Sampler, Source, Steering};
+use crate::engine::Job;
+use crate::{ChatRequest, CompletionRequest, Error, ReplyStream, Result, Sampling, ToolChoice};
+
+impl Runtime {
+    pub(crate) fn chat_jobs(
+        &self,
+        request: ChatRequest,
+        count: usize,
+    ) -> Result<(Arc<Turn>, Vec<Job>, Vec<ReplyStream>)> {
+        let may_call = !request.tools.is_empty() && request.tool_choice != ToolChoice::None;
+        if may_call && self.vocabulary.syntax.is_none() {
+            let problem = "cannot be used: this model's chat format has no call syntax that ruminate reads; \
+                           leave them out, or set `--chat-template`";
+            return Err(Error::invalid("tools", problem));
+        }
+        let root = self.root(request.cache_salt.as_deref());
+        let turn = Arc::new(Turn::new(self.chat.clone(), request, root)?);
+        self.check_length(turn.prompt.tokens.len())?;
+        tracing::trace!(target: "prompts", "{:?}", turn.prompt.text);
+        let steering = Steering::new(&turn, &self.vocabulary)?;
+        let drafters = self.drafts.for_prompt(&turn.prompt.tokens, Some(&turn));
+        let resume_points = if self.info.cache_snapshots > 0 { turn.resume_points() } else { Vec::new() };
+        let job = |choice| {
+            let source = Source::Chat(turn.clone(), Box::new(steering.clone()));
+            let (job, stream) =
+                self.job(source, &turn.prompt.tokens, &turn.request().sampling, root, choice)?;
+            Ok((Job { resume_points: resume_points.clone(), drafters: drafters(), ..job }, stream))
+        };
+        let (jobs, streams) = (0..count).map(job).collect::<Result<_>>()?;
+        Ok((turn, jobs, streams))
+    }
+
+    pub(crate) fn completion_jobs(
+        &self,
+        request: &CompletionRequest,
+    ) -> Result<(Vec<Job>, Vec<ReplyStream>)> {
+        for prompt in &request.prompts {
+            self.check_tokens(prompt)?;
+            self.check_length(prompt.len())?;
+        }
+        let root = self.root(request.cache_salt.as_deref());
+        let mut jobs = Vec::new();
+        let mut streams = Vec::new();
+        for prompt in &request.prompts {
+            let drafters = self.drafts.for_prompt(prompt, None);
+            for choice in 0..request.choices {
+                let (job, stream) =
+                    self.job(Source::Text(prompt.len()), prompt, &request.sampling, root, choice)?;
+                jobs.push(Job { scores_prompt: request.scores_prompt, drafters: drafters(), ..job });
+                streams.push(stream);
+            }
+        }
+        Ok((jobs, streams))
+    }
+
+    fn job(
+        &self,
+        source: Source,
+        prompt: &[u32],
+        sampling: &Sampling,
+        root: Hash,
+        choice: usize,
+    ) -> Result<(Job, ReplyStream)> {
+        let sampler = Sampler::new(sampling, &self.generation, prompt, self.vocabulary.size(), choice)?;
+        let (responder, stream) =
+            Responder::new(source, sampling, sampler, self.vocabulary.clone(), self.info.context_length);
+        let client = Box::new(responder);
+        let job = Job {
+            root,
+            prompt: prompt.to_vec(),
+            resume_points: Vec::new(),
+            scores_prompt: false,
+            client,
+            drafters: Vec::new(),
+        };
+        Ok((job, stream))
+    }
+
+    pub(super) fn check_tokens(&self, tokens: &[u32]) -> Result<()> {
+        let size = self.vocabulary.size();
+        if let Some(token) = tokens.iter().find(|&&token| token as usize >= size) {
+            let problem = format!("has token {token}, but the ids end at {}", size - 1);
+            return Err(Error::invalid("prompt", problem));
+        }
+        Ok(())
+    }
+
+    fn check_length(&self, prompt: usize) -> Result<()> {
+        let capacity = self.info.context_length;
+        if prompt == 0 {
+            return Err(Error::invalid("prompt", "is empty; send at least one token"));
+        }
+        if prompt >= capacity {
+            return Err(Error::PromptTooLong { prompt: prompt.max(capacity + 1), capacity });
+        }
+        Ok(())
+    }
+}
