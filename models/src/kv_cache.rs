@@ -19,13 +19,13 @@ pub struct StateId(usize);
 #[derive(Clone, Default)]
 pub struct KvLayout {
     shapes: Vec<RowShape>,
-    /// The devices of the leading rows.
-    homes: Vec<Backend>,
-    /// Where the draft layer's rows begin. They come last.
-    draft_from: Option<usize>,
+    /// The device of each of `shapes` that has been placed.
+    row_devices: Vec<Backend>,
+    /// Where the draft layer's rows begin in `shapes`. They come last.
+    first_draft_row: Option<usize>,
     states: Vec<StateShape>,
-    /// The devices of the leading states.
-    state_homes: Vec<Backend>,
+    /// The device of each of `states` that has been placed.
+    state_devices: Vec<Backend>,
 }
 
 impl KvLayout {
@@ -40,14 +40,14 @@ impl KvLayout {
     }
 
     /// Puts the rows and states that were declared since the last call on this device.
-    pub fn settle_on(&mut self, backend: &Backend) {
-        self.homes.resize(self.shapes.len(), backend.clone());
-        self.state_homes.resize(self.states.len(), backend.clone());
+    pub fn place_on(&mut self, backend: &Backend) {
+        self.row_devices.resize(self.shapes.len(), backend.clone());
+        self.state_devices.resize(self.states.len(), backend.clone());
     }
 
     /// The rows that are declared from now on are the draft layer's.
     pub fn begin_draft_rows(&mut self) {
-        self.draft_from = Some(self.shapes.len());
+        self.first_draft_row = Some(self.shapes.len());
     }
 
     pub fn page_bytes(&self, backend: &Backend) -> usize {
@@ -58,21 +58,25 @@ impl KvLayout {
         self.states.iter().map(|shape| shape.slot_bytes()).sum()
     }
 
-    /// What was not settled goes on `backend`.
+    /// Rows and states that were not placed go on `backend`.
     pub fn allocate(&self, backend: &Backend, pages: usize, state_slots: usize) -> Result<KvCache> {
-        let homes = self.homes.iter().chain(std::iter::repeat(backend));
-        let rows = self.shapes.iter().zip(homes).map(|(&shape, home)| KvRows::new(home, shape, pages));
-        let homes = self.state_homes.iter().chain(std::iter::repeat(backend));
-        let states =
-            self.states.iter().zip(homes).map(|(&shape, home)| States::new(home, shape, state_slots));
-        let (own, draft) = self.shapes.split_at(self.draft_from.unwrap_or(self.shapes.len()));
+        let row_devices = self.row_devices.iter().chain(std::iter::repeat(backend));
+        let rows =
+            self.shapes.iter().zip(row_devices).map(|(&shape, device)| KvRows::new(device, shape, pages));
+        let state_devices = self.state_devices.iter().chain(std::iter::repeat(backend));
+        let states = self
+            .states
+            .iter()
+            .zip(state_devices)
+            .map(|(&shape, device)| States::new(device, shape, state_slots));
+        let (own, draft) = self.shapes.split_at(self.first_draft_row.unwrap_or(self.shapes.len()));
         let bytes =
             |shapes: &[RowShape]| shapes.iter().map(|shape| shape.page_bytes(backend) / PAGE_TOKENS).sum();
         Ok(KvCache {
             rows: rows.collect::<Result<_, _>>()?,
             states: states.collect::<Result<_, _>>()?,
-            own_bytes: bytes(own),
-            draft_bytes: bytes(draft),
+            token_bytes: bytes(own),
+            draft_token_bytes: bytes(draft),
         })
     }
 }
@@ -80,9 +84,10 @@ impl KvLayout {
 pub struct KvCache {
     rows: Vec<KvRows>,
     states: Vec<States>,
-    /// What a token takes in the model's own layers, and in the draft layer.
-    own_bytes: usize,
-    draft_bytes: usize,
+    /// What a token takes in the model's own layers.
+    token_bytes: usize,
+    /// What a token takes in the draft layer.
+    draft_token_bytes: usize,
 }
 
 impl KvCache {
@@ -101,8 +106,8 @@ impl KvCache {
 
     /// A page may have been stored with the draft layer's rows or without. Missing ones become zeros.
     pub fn import(&mut self, page: u32, tokens: usize, bytes: &[u8]) -> Result<()> {
-        let own = tokens * self.own_bytes;
-        let all = own + tokens * self.draft_bytes;
+        let own = tokens * self.token_bytes;
+        let all = own + tokens * self.draft_token_bytes;
         let mut bytes = Cow::from(&bytes[..bytes.len().min(all)]);
         if (own..all).contains(&bytes.len()) {
             bytes.to_mut().resize(all, 0);

@@ -15,27 +15,27 @@ use crate::error::{Error, Result};
 use crate::kv_cache::{KvCache, KvLayout};
 use crate::layers::{DraftLayer, Residual};
 use crate::load_options::LoadOptions;
-use crate::stage::Stage;
+use crate::stage::PipelineStage;
 use crate::weights::{Loader, Weights};
 
 /// A device in use, with its part of the cache.
 #[derive(Clone, Copy)]
 pub struct DeviceShare<'a> {
     pub backend: &'a Backend,
-    /// Of a page. It is zero on a device that has only recurrent layers.
+    /// The device's share of a page, which is zero on a device that has only recurrent layers.
     pub page_bytes: usize,
-    /// Of a slot of recurrent state.
+    /// The device's share of a slot of recurrent state.
     pub state_bytes: usize,
 }
 
 pub struct Model {
     embed_tokens: Embedding,
-    stages: Vec<Stage>,
+    stages: Vec<PipelineStage>,
     norm: RmsNorm,
     lm_head: Linear,
     draft_layer: Option<DraftLayer>,
     layout: KvLayout,
-    /// The last stage's, which has the head too.
+    /// The last stage's device, which has the head too.
     backend: Backend,
     vocab_size: usize,
 }
@@ -47,14 +47,20 @@ impl Model {
         let loader = Loader::new(checkpoint, backend, options)?;
         let root = Weights::root(&loader);
         let mut layout = KvLayout::default();
-        let stage = |(device, layers)| Stage::load(checkpoint, &root, device, layers, &mut layout);
+        let load_stage =
+            |(device, layers)| PipelineStage::load(checkpoint, &root, device, layers, &mut layout);
         let table = root.stored("model.embed_tokens", config.vocab_size, config.hidden_size)?;
         let head = if checkpoint.is_tied() { "model.embed_tokens" } else { "lm_head" };
         // The plan counts the draft layer, which goes with the last stage.
-        let own = |(device, layers): (_, Range<usize>)| {
+        let without_draft_layer = |(device, layers): (_, Range<usize>)| {
             (device, layers.start..layers.end.min(config.num_hidden_layers))
         };
-        let stages = loader.stages().into_iter().map(own).map(stage).collect::<Result<Vec<_>>>()?;
+        let stages = loader
+            .stages()
+            .into_iter()
+            .map(without_draft_layer)
+            .map(load_stage)
+            .collect::<Result<Vec<_>>>()?;
         let mut model = Self {
             embed_tokens: Embedding::new(&stages[0].backend, table),
             stages,
@@ -73,7 +79,7 @@ impl Model {
         Ok(model)
     }
 
-    /// Its block is one more of the architecture's own. If this fails, the model is as it was.
+    /// The layer's block is one more of the architecture's own. If this fails, the model is as it was.
     fn add_draft_layer(&mut self, checkpoint: &Checkpoint, root: &Weights) -> Result<()> {
         let weights = root.layer(checkpoint.config.num_hidden_layers);
         let mut layout = self.layout.clone();
@@ -99,7 +105,7 @@ impl Model {
         self.layout.page_bytes(&self.backend)
     }
 
-    /// One slot of recurrent state, over all layers. It is zero unless the model is a hybrid.
+    /// The size of one slot of recurrent state over all layers, which is zero unless the model is a hybrid.
     pub fn state_bytes(&self) -> usize {
         self.layout.state_bytes()
     }
@@ -137,15 +143,9 @@ impl Model {
         temperatures: &[f32],
         cache: &mut KvCache,
     ) -> Result<(Vec<Logits>, Option<Tensor>)> {
-        if self.state_bytes() > 0
-            && let Some(start) = step.start_without_state()
-        {
-            return Err(Error::Compute(format!(
-                "a sequence resumes at token {start} without its recurrent state; give it the slot that was saved \
-                 there, or start it at token 0"
-            )));
-        }
-        let prepare = |stage: &Stage| PreparedStep::with_temperatures(&stage.backend, step, temperatures);
+        self.check_state_slots(step)?;
+        let prepare =
+            |stage: &PipelineStage| PreparedStep::with_temperatures(&stage.backend, step, temperatures);
         let prepared = self.stages.iter().map(prepare).collect::<Result<Vec<_>, _>>()?;
         let mut residual = Residual::new(self.embed_tokens.forward(step.tokens())?);
         if let Some(streams) = &self.stages[0].streams {
@@ -155,7 +155,7 @@ impl Model {
         for (stage, step) in self.stages.iter().zip(&prepared) {
             selection = stage.forward(step, cache, &mut residual, selection)?;
         }
-        if let Some(streams) = &self.stages[self.stages.len() - 1].streams {
+        if let Some(streams) = &self.last_stage().streams {
             residual.merge(streams)?;
         }
         let hidden_states = self.has_draft_layer().then(|| residual.normed(&self.norm)).transpose()?;
@@ -167,5 +167,21 @@ impl Model {
         let x = residual.select(step.outputs())?.normed(&self.norm)?;
         let logits = Logits::rows(&self.lm_head.forward(&x)?, &prepared[prepared.len() - 1])?;
         Ok((logits, hidden_states))
+    }
+
+    fn check_state_slots(&self, step: &Step) -> Result<()> {
+        if self.state_bytes() > 0
+            && let Some(start) = step.start_without_state()
+        {
+            return Err(Error::Compute(format!(
+                "a sequence resumes at token {start} without its recurrent state; give it the slot that was saved \
+                 there, or start it at token 0"
+            )));
+        }
+        Ok(())
+    }
+
+    fn last_stage(&self) -> &PipelineStage {
+        &self.stages[self.stages.len() - 1]
     }
 }

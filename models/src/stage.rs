@@ -1,6 +1,6 @@
-//! A run of layers on one device, with their part of the cache.
+//! A pipeline stage: a run of layers on one device, with their part of the cache.
 //!
-//! Page numbers are the same on every device. The residual stream comes to the next through the host, as an op
+//! Page numbers are the same on every device. The residual stream comes to the next stage through the host, as an op
 //! fetches its input from wherever it is.
 
 use std::ops::Range;
@@ -15,19 +15,19 @@ use crate::kv_cache::{KvCache, KvLayout};
 use crate::layers::{Block, Pass, Residual};
 use crate::weights::Weights;
 
-pub struct Stage {
+pub struct PipelineStage {
     pub backend: Backend,
-    /// Its share of a page.
+    /// The stage's share of a page.
     pub page_bytes: usize,
-    /// Its share of a slot of recurrent state.
+    /// The stage's share of a slot of recurrent state.
     pub state_bytes: usize,
-    /// In a model with several residual streams. The first stage makes them, and the last merges them.
+    /// The op for a model with several residual streams. The first stage makes them, and the last merges them.
     pub streams: Option<Streams>,
     rope: Option<Rope>,
     layers: Vec<Block>,
 }
 
-impl Stage {
+impl PipelineStage {
     pub fn load(
         checkpoint: &Checkpoint,
         root: &Weights,
@@ -41,14 +41,14 @@ impl Stage {
         let rope = rope.map_err(|cause| Error::at(&checkpoint.place, cause))?;
         let streams = (config.hc_mult > 0).then(|| Streams::new(backend, config.hc_mult)).transpose()?;
         let earlier_state_bytes = layout.state_bytes();
-        let earlier_bytes = layout.page_bytes(backend);
+        let earlier_page_bytes = layout.page_bytes(backend);
         let layers =
             layers.map(|layer| (architecture.block)(&root.layer(layer), layout)).collect::<Result<_>>()?;
-        layout.settle_on(backend);
+        layout.place_on(backend);
         backend.synchronize()?;
         Ok(Self {
             backend: backend.clone(),
-            page_bytes: layout.page_bytes(backend) - earlier_bytes,
+            page_bytes: layout.page_bytes(backend) - earlier_page_bytes,
             state_bytes: layout.state_bytes() - earlier_state_bytes,
             streams,
             rope,
@@ -56,16 +56,16 @@ impl Stage {
         })
     }
 
-    /// Runs other layers than its own on its device, in a step of their own.
-    pub fn in_pass<T>(
+    /// Runs a layer that is not the stage's own on the stage's device, in a step of its own.
+    pub fn run_extra_layer<T>(
         &self,
         step: &Step,
         cache: &mut KvCache,
-        layers: impl FnOnce(&mut Pass) -> candle_core::Result<T>,
+        layer: impl FnOnce(&mut Pass) -> candle_core::Result<T>,
     ) -> Result<T> {
         let step = &PreparedStep::new(&self.backend, step)?;
         let angles = self.rope.as_ref().map(|rope| rope.angles(step));
-        Ok(layers(&mut Pass { step, angles, cache, selection: None })?)
+        Ok(layer(&mut Pass { step, angles, cache, selection: None })?)
     }
 
     /// Takes the tokens that the last indexer of the stages before chose, and gives those for the stages after.

@@ -29,8 +29,7 @@ fn logprob(logits: &[f32], token: u32) -> f64 {
     f64::from(logits[token as usize]) - logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln()
 }
 
-/// A text that the model has computed.
-struct Run {
+struct ComputedText {
     model: Model,
     cache: KvCache,
     tokens: Vec<u32>,
@@ -39,7 +38,7 @@ struct Run {
     stored: usize,
 }
 
-impl Run {
+impl ComputedText {
     fn new(name: &str, file: &str, tokens: Vec<u32>) -> Self {
         let mut options = BackendOptions::default();
         options.exact = true;
@@ -80,11 +79,11 @@ fn log_probabilities_match_from_both_formats() {
     for name in ["demo-mtp", "Qwen3.5-27B", "Qwen3.5-35B-A3B", "GLM-5.3-Flash"] {
         let (expected, tokens) = expected(name);
         for file in ["", "model.gguf"] {
-            let mut run = Run::new(name, file, tokens.clone());
+            let mut text = ComputedText::new(name, file, tokens.clone());
             let mut worst: f64 = 0.0;
             for (known, &token) in tokens.iter().enumerate().skip(2) {
                 // The rest of a chain leaves rows behind, which may complete an indexer's pool.
-                let ours = logprob(&run.chain(known, 3).1[0], token);
+                let ours = logprob(&text.chain(known, 3).1[0], token);
                 let error = (ours - expected["draft_logprobs"][known].as_f64().unwrap()).abs();
                 assert!(error < TOLERANCE, "{name}/{file}: token {known} is off by {error}");
                 worst = worst.max(error);
@@ -99,10 +98,10 @@ fn chains_match_from_both_formats() {
     let (expected, tokens) = expected("demo-mtp");
     for file in ["", "model.gguf"] {
         // Each chain leaves rows behind, which the next must replace.
-        let mut run = Run::new("demo-mtp", file, tokens.clone());
+        let mut text = ComputedText::new("demo-mtp", file, tokens.clone());
         for chain in expected["chains"].as_array().unwrap() {
             let known = chain["known"].as_u64().unwrap() as usize;
-            let (drafted, rows) = run.chain(known, 3);
+            let (drafted, rows) = text.chain(known, 3);
             assert_eq!(drafted, list::<u32>(&chain["tokens"]), "{file}: after {known}");
             for (depth, theirs) in list::<f64>(&chain["logprobs"]).into_iter().enumerate() {
                 let error = (logprob(&rows[depth], drafted[depth]) - theirs).abs();
@@ -117,9 +116,10 @@ fn a_chunk_finds_its_hidden_states_among_other_rows_and_passes() {
     const KNOWN: usize = 6;
     let (_, tokens) = expected("demo-mtp");
     let texts = [&tokens[..9], &tokens[2..10], &tokens[5..12]];
-    let alone = texts.map(|text| Run::new("demo-mtp", "", text.to_vec()).chain(KNOWN, 1).1.remove(0));
+    let alone =
+        texts.map(|text| ComputedText::new("demo-mtp", "", text.to_vec()).chain(KNOWN, 1).1.remove(0));
 
-    let Run { model, mut cache, .. } = Run::new("demo-mtp", "", tokens.clone());
+    let ComputedText { model, mut cache, .. } = ComputedText::new("demo-mtp", "", tokens.clone());
     for texts_per_pass in [3, 2, 1] {
         let mut hidden_states = Vec::new();
         for pass in [0, 1, 2].chunks(texts_per_pass) {

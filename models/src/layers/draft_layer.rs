@@ -1,6 +1,6 @@
 //! The multi-token prediction (MTP) layer of GLM-4.5 and later (DeepSeek-V3, section 2.2).
 //!
-//! With `x` the tokens and `h` the model's states after its final norm:
+//! With `x` the tokens and `h` the model's hidden states after its final norm:
 //!
 //! ```text
 //! r[t] = eh_proj([enorm(embed(x[t+1])) ; hnorm(h[t])])
@@ -40,9 +40,9 @@ impl DraftLayer {
         })
     }
 
-    /// `r`, from each state and the embedding of the token after it.
-    pub fn inputs(&self, next_embeddings: &Tensor, states: &Tensor) -> Result<Tensor> {
-        let joined = self.enorm.forward(next_embeddings)?.join_columns(&self.hnorm.forward(states)?)?;
+    /// Gives `r`, from each hidden state and the embedding of the token after it.
+    pub fn inputs(&self, next_embeddings: &Tensor, hidden: &Tensor) -> Result<Tensor> {
+        let joined = self.enorm.forward(next_embeddings)?.join_columns(&self.hnorm.forward(hidden)?)?;
         self.eh_proj.forward(&joined)
     }
 
@@ -51,7 +51,7 @@ impl DraftLayer {
         self.block.store(inputs, pass)
     }
 
-    /// `d`, from `r`.
+    /// Gives `d`, from `r`.
     pub fn forward(&self, inputs: Tensor, pass: &mut Pass) -> Result<Tensor> {
         let mut residual = Residual::new(inputs);
         self.block.forward(&mut residual, pass)?;

@@ -14,11 +14,11 @@ use crate::kv_cache::KvCache;
 pub struct DraftChunk<'a> {
     /// The row of the first token among the hidden states. The other tokens' rows follow it.
     pub first_row: usize,
-    /// The token that follows each.
+    /// For each token, the one that follows it.
     pub next_tokens: Vec<u32>,
-    /// The position of the first.
+    /// The position of the first token.
     pub start: usize,
-    /// They must cover the chunk, and all of its chain but the last token.
+    /// The page table, which must cover the chunk, and all of its chain but the last token.
     pub pages: &'a [u32],
     /// How many tokens to draft after the last of `next_tokens`.
     pub chain: usize,
@@ -40,7 +40,7 @@ impl Model {
         let Some(layer) = &self.draft_layer else {
             return Err(Error::Compute("the model was loaded without a draft layer".into()));
         };
-        let stage = &self.stages[self.stages.len() - 1];
+        let stage = self.last_stage();
         let mut step = Step::default();
         for chunk in chunks {
             step.push(&chunk.next_tokens, chunk.start, chunk.pages, 1);
@@ -48,10 +48,10 @@ impl Model {
         // The embeddings come first, as an upload would cut the launches before it off into a graph of their own.
         let embeddings = self.embed_tokens.forward(step.tokens())?;
         let mut inputs = layer.inputs(&embeddings, &gather_rows(hidden_states, chunks)?)?;
-        stage.in_pass(&step, cache, |pass| layer.store(&inputs, pass))?;
+        stage.run_extra_layer(&step, cache, |pass| layer.store(&inputs, pass))?;
 
         let mut chains = vec![Vec::new(); chunks.len()];
-        // The chunks that draft on, each with its row of `inputs`.
+        // The chunks whose chains are not yet complete, each with its row of `inputs`.
         let mut open: Vec<(usize, u32)> = step.outputs().iter().copied().enumerate().collect();
         for depth in 0.. {
             open.retain(|&(index, _)| depth < chunks[index].chain);
@@ -67,15 +67,15 @@ impl Model {
             }
             let rows: Vec<u32> = open.iter().map(|&(_, row)| row).collect();
             let selected = inputs.select_rows(&rows)?;
-            let states = stage.in_pass(&step, cache, |pass| layer.forward(selected, pass))?;
-            let logits = self.lm_head.forward(&states)?.to_vec()?;
+            let draft_states = stage.run_extra_layer(&step, cache, |pass| layer.forward(selected, pass))?;
+            let logits = self.lm_head.forward(&draft_states)?.to_vec()?;
             let tokens: Vec<u32> = logits.chunks(self.vocab_size).map(&mut choose).collect();
             for (row, (index, input_row)) in open.iter_mut().enumerate() {
                 chains[*index].push(tokens[row]);
                 *input_row = row as u32;
             }
             if open.iter().any(|&(index, _)| depth + 1 < chunks[index].chain) {
-                inputs = layer.inputs(&self.embed_tokens.forward(&tokens)?, &states)?;
+                inputs = layer.inputs(&self.embed_tokens.forward(&tokens)?, &draft_states)?;
             }
         }
         Ok(chains)
