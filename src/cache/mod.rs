@@ -1,23 +1,24 @@
 //! Which tokens have been computed, and where they are. Integers and bytes only: no tensors.
+//!
+//! Each kind of storage has its own rules for what is kept and evicted: KV pages in `tree`, recurrent state
+//! in `snapshots`, and the files of both in `disk`.
 
+mod byte_lru;
 mod disk;
 mod hash;
-mod index;
-mod lock;
-mod memo;
-mod point;
-pub mod record;
-mod shelf;
 mod snapshots;
-mod token_ring;
 mod tree;
-mod writer;
 
 pub use blake3::Hash;
-pub use disk::Disk;
+pub use byte_lru::ByteLru;
+pub use disk::{DiskCache, RecordHeader};
 pub use hash::{common_prefix, derive, page_hash};
-pub use memo::Memo;
-pub use point::{Point, Prefix};
-pub use snapshots::{SlotId, Snapshots, State};
-pub use token_ring::TokenRing;
-pub use tree::{Lease, PageId, Path, Tree};
+pub use snapshots::{Prefix, SlotId, SnapshotPoint, Snapshots, StateHandle};
+pub use tree::{PageId, ReleasedPage, Tree, TreePath};
+
+pub use DiskCache as Disk; // ALIAS
+pub use ReleasedPage as Lease; // ALIAS
+pub use SnapshotPoint as Point; // ALIAS
+pub use StateHandle as State; // ALIAS
+pub use TreePath as Path; // ALIAS
+#[rustfmt::skip] pub mod record { pub use super::RecordHeader as Header; } // ALIAS

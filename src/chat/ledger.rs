@@ -1,4 +1,4 @@
-//! Remembers the tokens that each reply was sampled as.
+//! The replay ledger: remembers the tokens that each reply was sampled as.
 //!
 //! Invariant: a reply is found only by a hash of its salt, the visible history up to and including it, and
 //! its reasoning. So any real edit misses, and the template renders the edited message.
@@ -8,34 +8,34 @@ use std::sync::Arc;
 use jiff::civil::DateTime;
 use serde::{Deserialize, Serialize};
 
-use crate::cache::{Disk, Hash, Memo, derive};
+use crate::cache::{ByteLru, DiskCache, Hash, derive};
 
 const MEMORY_BYTES: usize = 64 << 20;
 
 /// A reply as the model saw it. The texts are escaped, as a template's output is.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub struct Sampled {
-    /// The end of its prompt, from the assistant's tag on.
+pub struct SampledReply {
+    /// The end of the reply's prompt, from the assistant's tag on.
     pub opening: String,
     pub tokens: Vec<u32>,
-    /// What completes a reply that was cut short.
+    /// The text that completes a reply that was cut short.
     pub closing: String,
 }
 
-/// Stored on disk as JSON.
+/// A value of the ledger. Its JSON is a stored format.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Entry {
-    Reply(Arc<Sampled>),
-    /// Under a visible history: the reasoning of the one reply that ends it.
+enum LedgerEntry {
+    Reply(Arc<SampledReply>),
+    /// Keyed by a visible history: the reasoning of the one reply that ends it.
     OnlyReasoning(String),
-    /// Under a visible history: replies with different reasoning end it.
+    /// Keyed by a visible history: replies with different reasoning end it.
     SeveralReasonings,
     /// The local date and time that a reply's prompt showed, in ISO 8601.
     Date(String),
 }
 
-impl Entry {
+impl LedgerEntry {
     fn bytes(&self) -> usize {
         match self {
             Self::Reply(reply) => reply.opening.len() + size_of_val(&reply.tokens[..]) + reply.closing.len(),
@@ -45,15 +45,15 @@ impl Entry {
     }
 }
 
-/// An entry in memory, with the root that its file names.
-struct Kept {
+/// An entry in memory, with the root that its file's header names.
+struct CachedEntry {
     root: Hash,
-    entry: Entry,
+    entry: LedgerEntry,
 }
 
 /// What is known of the reasoning behind a message that came back without any.
 #[derive(PartialEq)]
-pub enum Recollection {
+pub enum KnownReasoning {
     NotOurs,
     One(String),
     Several,
@@ -61,8 +61,8 @@ pub enum Recollection {
 
 /// The replies of one runtime.
 pub struct Ledger {
-    memory: Memo<Kept>,
-    disk: Option<Arc<Disk>>,
+    memory: ByteLru<CachedEntry>,
+    disk: Option<Arc<DiskCache>>,
 }
 
 fn reply_key(history: &Hash, reasoning: &str) -> Hash {
@@ -74,8 +74,8 @@ fn date_key(history: &Hash) -> Hash {
 }
 
 impl Ledger {
-    pub fn new(disk: Option<Arc<Disk>>) -> Self {
-        Self { memory: Memo::new(MEMORY_BYTES), disk }
+    pub fn new(disk: Option<Arc<DiskCache>>) -> Self {
+        Self { memory: ByteLru::new(MEMORY_BYTES), disk }
     }
 
     pub fn bytes(&self) -> usize {
@@ -84,75 +84,75 @@ impl Ledger {
 
     /// `history` ends with the reply. An earlier reply that reads the same keeps its place, as conversations
     /// may have been built on its tokens.
-    pub fn record(&self, root: &Hash, history: &Hash, reasoning: &str, sampled: Sampled) {
+    pub fn record(&self, root: &Hash, history: &Hash, reasoning: &str, sampled: SampledReply) {
         if self.find(history, reasoning).is_some() {
             return;
         }
-        let author = match self.recall(history) {
-            Recollection::NotOurs => Entry::OnlyReasoning(reasoning.to_owned()),
-            Recollection::One(known) if known == reasoning => Entry::OnlyReasoning(known),
-            _ => Entry::SeveralReasonings,
+        let summary = match self.known_reasoning(history) {
+            KnownReasoning::NotOurs => LedgerEntry::OnlyReasoning(reasoning.to_owned()),
+            KnownReasoning::One(known) if known == reasoning => LedgerEntry::OnlyReasoning(known),
+            _ => LedgerEntry::SeveralReasonings,
         };
-        self.put(root, *history, author);
-        self.put(root, reply_key(history, reasoning), Entry::Reply(sampled.into()));
+        self.put(root, *history, summary);
+        self.put(root, reply_key(history, reasoning), LedgerEntry::Reply(sampled.into()));
     }
 
     /// `history` ends with a reply whose prompt showed this date.
     pub fn record_date(&self, root: &Hash, history: &Hash, date: DateTime) {
-        self.put(root, date_key(history), Entry::Date(date.to_string()));
+        self.put(root, date_key(history), LedgerEntry::Date(date.to_string()));
     }
 
     pub fn date(&self, history: &Hash) -> Option<DateTime> {
         match &self.get(&date_key(history))?.entry {
-            Entry::Date(date) => date.parse().ok(),
+            LedgerEntry::Date(date) => date.parse().ok(),
             _ => None,
         }
     }
 
-    pub fn find(&self, history: &Hash, reasoning: &str) -> Option<Arc<Sampled>> {
+    pub fn find(&self, history: &Hash, reasoning: &str) -> Option<Arc<SampledReply>> {
         match &self.get(&reply_key(history, reasoning))?.entry {
-            Entry::Reply(sampled) => Some(sampled.clone()),
+            LedgerEntry::Reply(sampled) => Some(sampled.clone()),
             _ => None,
         }
     }
 
-    pub fn recall(&self, history: &Hash) -> Recollection {
-        match self.get(history).as_ref().map(|kept| &kept.entry) {
-            Some(Entry::OnlyReasoning(reasoning)) => Recollection::One(reasoning.clone()),
-            Some(Entry::SeveralReasonings) => Recollection::Several,
-            _ => Recollection::NotOurs,
+    pub fn known_reasoning(&self, history: &Hash) -> KnownReasoning {
+        match self.get(history).as_ref().map(|cached| &cached.entry) {
+            Some(LedgerEntry::OnlyReasoning(reasoning)) => KnownReasoning::One(reasoning.clone()),
+            Some(LedgerEntry::SeveralReasonings) => KnownReasoning::Several,
+            _ => KnownReasoning::NotOurs,
         }
     }
 
-    fn get(&self, key: &Hash) -> Option<Arc<Kept>> {
-        let Some(kept) = self.memory.get(key) else {
+    fn get(&self, key: &Hash) -> Option<Arc<CachedEntry>> {
+        let Some(cached) = self.memory.get(key) else {
             let record = self.disk.as_ref()?.read_entry(key)?;
             let entry = serde_json::from_slice(&record.payload).ok()?;
-            return Some(self.keep(*key, Kept { root: record.header.parent, entry }));
+            return Some(self.cache(*key, CachedEntry { root: record.header.parent, entry }));
         };
         // An entry in use stays on the disk too, and comes back to it if its file has gone.
-        if self.disk.as_ref().is_some_and(|disk| !disk.ledger.holds(key)) {
-            self.save(*key, &kept);
+        if self.disk.as_ref().is_some_and(|disk| !disk.ledger.file_exists(key)) {
+            self.save(*key, &cached);
         }
-        Some(kept)
+        Some(cached)
     }
 
-    fn put(&self, root: &Hash, key: Hash, entry: Entry) {
-        let kept = self.keep(key, Kept { root: *root, entry });
-        self.save(key, &kept);
+    fn put(&self, root: &Hash, key: Hash, entry: LedgerEntry) {
+        let cached = self.cache(key, CachedEntry { root: *root, entry });
+        self.save(key, &cached);
     }
 
-    fn keep(&self, key: Hash, kept: Kept) -> Arc<Kept> {
-        let kept = Arc::new(kept);
-        self.memory.put(key, kept.clone(), kept.entry.bytes());
-        kept
+    fn cache(&self, key: Hash, cached: CachedEntry) -> Arc<CachedEntry> {
+        let cached = Arc::new(cached);
+        self.memory.put(key, cached.clone(), cached.entry.bytes());
+        cached
     }
 
-    fn save(&self, key: Hash, kept: &Kept) {
+    fn save(&self, key: Hash, cached: &CachedEntry) {
         if let Some(disk) = &self.disk
-            && let Ok(json) = serde_json::to_vec(&kept.entry)
+            && let Ok(json) = serde_json::to_vec(&cached.entry)
         {
-            disk.save_entry(kept.root, key, json);
+            disk.save_entry(cached.root, key, json);
         }
     }
 }
@@ -161,13 +161,13 @@ impl Ledger {
 mod tests {
     use super::*;
 
-    fn sampled(tokens: Vec<u32>) -> Sampled {
-        Sampled { opening: "<a>".into(), tokens, closing: String::new() }
+    fn sampled(tokens: Vec<u32>) -> SampledReply {
+        SampledReply { opening: "<a>".into(), tokens, closing: String::new() }
     }
 
     #[test]
     fn memory_is_bounded_and_the_replies_in_use_stay() {
-        let ledger = Ledger { memory: Memo::new(20_000), disk: None };
+        let ledger = Ledger { memory: ByteLru::new(20_000), disk: None };
         let history = |n: u32| blake3::hash(&n.to_le_bytes());
         for n in 0..500 {
             ledger.record(&history(0), &history(n), "r", sampled(vec![n; 100]));
@@ -178,13 +178,16 @@ mod tests {
 
     #[test]
     fn entries_of_version_1_open() {
-        let open = |json| serde_json::from_str::<Entry>(json).unwrap();
+        let open = |json| serde_json::from_str::<LedgerEntry>(json).unwrap();
         assert_eq!(
             open(r#"{"reply": {"opening": "<a>", "tokens": [1, 2], "closing": ""}}"#),
-            Entry::Reply(sampled(vec![1, 2]).into())
+            LedgerEntry::Reply(sampled(vec![1, 2]).into())
         );
-        assert_eq!(open(r#"{"only_reasoning": "r"}"#), Entry::OnlyReasoning("r".into()));
-        assert_eq!(open(r#""several_reasonings""#), Entry::SeveralReasonings);
-        assert_eq!(open(r#"{"date": "2026-01-02T03:04:05"}"#), Entry::Date("2026-01-02T03:04:05".into()));
+        assert_eq!(open(r#"{"only_reasoning": "r"}"#), LedgerEntry::OnlyReasoning("r".into()));
+        assert_eq!(open(r#""several_reasonings""#), LedgerEntry::SeveralReasonings);
+        assert_eq!(
+            open(r#"{"date": "2026-01-02T03:04:05"}"#),
+            LedgerEntry::Date("2026-01-02T03:04:05".into())
+        );
     }
 }

@@ -1,39 +1,31 @@
 //! From messages to the tokens of a prompt, and from a model's output back to a message.
+//!
+//! `turn` takes a request through `history`, and then through `prompt` with the model's `template`. The reply
+//! goes through `parser`, and its tokens into the replay `ledger`. `misses` says why the cache fell short.
 
-mod cache_miss;
-mod call_text;
-mod conversation;
-mod encoder;
-mod event;
-mod format;
+mod api;
 mod history;
-mod jinja;
 mod ledger;
-mod message;
 mod misses;
 pub mod parser;
-mod probes;
-mod python;
-mod renderer;
-mod request;
-mod resume_points;
+mod prompt;
 pub mod schema;
+#[cfg(feature = "cli")]
+mod scripted;
 mod template;
-mod tracers;
 mod turn;
-pub mod validator;
 
-pub use cache_miss::{CacheMiss, MissCause};
-pub use encoder::Encoder;
-pub(crate) use event::MessageBuilder;
-pub use event::{Event, Finish, Reply, Thinking, TokenLogprob, Usage};
-pub use format::Format;
+pub use api::{
+    CacheMiss, ChatRequest, Effort, Event, Finish, Grammar, Message, MissCause, Prompt, Reply, Role,
+    Sampling, Thinking, ThinkingMode, TokenLogprob, Tool, ToolCall, ToolChoice, Usage,
+};
 #[cfg(feature = "cli")]
 pub use history::lift_inline_reasoning;
 pub use ledger::Ledger;
-pub use message::{Message, Role, Tool, ToolCall};
-pub use misses::Misses;
-pub use renderer::{Prompt, Renderer};
-pub use request::{ChatRequest, Effort, Grammar, Sampling, ThinkingMode, ToolChoice};
-pub use template::Template;
-pub use turn::{Chat, Turn};
+pub use misses::MissTracker;
+pub use prompt::{Encoder, Renderer};
+pub use template::{ChatFormat, Template};
+pub use turn::{ChatPipeline, Turn};
+
+pub use ChatPipeline as Chat; // ALIAS
+pub use MissTracker as Misses; // ALIAS

@@ -2,60 +2,53 @@
 
 use std::sync::Arc;
 
-use super::cache_miss::CacheMiss;
-use super::conversation::{Conversation, Defaults};
-use super::ledger::Sampled;
-use super::misses::{Comparison, Misses, Trace, explain};
-use super::renderer::{Ending, Prompt, Renderer};
-use super::resume_points::resume_points;
+use super::history::{Conversation, ConversationDefaults};
+use super::ledger::SampledReply;
+use super::misses::{MissTracker, RequestTrace, TraceDiff, explain};
+use super::prompt::{
+    PromptEnd, Renderer, masked_reasoning, reasoning_opening, resume_points, thinking_at_start,
+};
 use crate::cache::Hash;
-use crate::{ChatRequest, Message, Parser, Phase, Result, Role, Thinking, ThinkingMode};
+use crate::{CacheMiss, ChatRequest, Message, Parser, Phase, Prompt, Result, Role, Thinking, ThinkingMode};
 
 /// Gives a prompt's tokens, or nothing if it cannot be served.
 type RenderLater = dyn FnOnce() -> Option<Vec<u32>> + Send;
 
-/// All that a runtime knows about conversations.
-pub struct Chat {
+/// A runtime's chat side: its renderer, and what it remembers of earlier conversations.
+pub struct ChatPipeline {
     pub renderer: Renderer,
-    pub misses: Misses,
+    pub misses: MissTracker,
     pub prewarm: bool,
 }
 
-impl Chat {
+impl ChatPipeline {
     pub fn render(&self, request: ChatRequest, root: Hash) -> Result<(Conversation, Prompt)> {
         let renderer = &self.renderer;
-        let defaults = Defaults { mode: renderer.mode, restore_reasoning: renderer.restore_reasoning };
+        let defaults =
+            ConversationDefaults { mode: renderer.mode, restore_reasoning: renderer.restore_reasoning };
         let conversation = Conversation::new(request, root, &renderer.template, &renderer.ledger, defaults)?;
-        let prompt = renderer.render(&conversation, Ending::AsRequested)?;
+        let prompt = renderer.render(&conversation, PromptEnd::AsRequested)?;
         Ok((conversation, prompt))
     }
 }
 
 /// A request on its way to the engine, shared by its choices.
 pub struct Turn {
-    chat: Arc<Chat>,
-    conversation: Conversation,
+    pub(super) chat: Arc<ChatPipeline>,
+    pub(super) conversation: Conversation,
     pub prompt: Prompt,
     pub thinking: Thinking,
     phase: Phase,
-    trace: Trace,
-    comparison: Option<Comparison>,
+    trace: RequestTrace,
+    diff: Option<TraceDiff>,
 }
 
 impl Turn {
-    pub fn new(chat: Arc<Chat>, request: ChatRequest, root: Hash) -> Result<Self> {
+    pub fn new(chat: Arc<ChatPipeline>, request: ChatRequest, root: Hash) -> Result<Self> {
         let (conversation, prompt) = chat.render(request, root)?;
-        let (phase, thinking) = chat.renderer.start(&conversation, &prompt);
-        let trace = Trace::new(&conversation, &prompt);
-        Ok(Self {
-            comparison: chat.misses.compare(&trace),
-            chat,
-            conversation,
-            prompt,
-            thinking,
-            phase,
-            trace,
-        })
+        let (phase, thinking) = thinking_at_start(&chat.renderer.template, &conversation, &prompt);
+        let trace = RequestTrace::new(&conversation, &prompt);
+        Ok(Self { diff: chat.misses.compare(&trace), chat, conversation, prompt, thinking, phase, trace })
     }
 
     pub fn request(&self) -> &ChatRequest {
@@ -79,35 +72,30 @@ impl Turn {
         }
     }
 
-    #[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "only the benchmark has scripts"))]
-    pub fn script(&self, reply: &Message) -> Result<Vec<u32>> {
-        self.chat.renderer.script(&self.conversation, &self.prompt, reply)
-    }
-
-    /// The pieces that the reply must start with.
+    /// The texts that the reply must start with.
     pub fn reasoning_opening(&self) -> Vec<&str> {
-        self.chat.renderer.reasoning_opening(&self.conversation, &self.prompt)
+        reasoning_opening(&self.chat.renderer.template, &self.conversation, &self.prompt)
     }
 
     pub fn masked_reasoning(&self) -> Vec<u32> {
-        self.chat.renderer.masked_reasoning(&self.conversation)
+        masked_reasoning(&self.chat.renderer.encoder, &self.conversation)
     }
 
     pub fn resume_points(&self) -> Vec<usize> {
         resume_points(&self.chat.renderer, &self.conversation, &self.prompt)
     }
 
-    /// Of the prompt's tokens, `cached` were not computed. `matched` had KV, if that is more.
+    /// Explains and logs a miss. `cached` prompt tokens were not computed, and `matched` had KV, if that is more.
     pub fn explain_miss(&self, cached: usize, matched: usize) -> Option<CacheMiss> {
         let miss =
-            explain(&self.conversation, &self.prompt, self.comparison.as_ref(), cached, matched.max(cached))?;
+            explain(&self.conversation, &self.prompt, self.diff.as_ref(), cached, matched.max(cached))?;
         let CacheMiss { message_index, detail, .. } = &miss;
         let cause = serde_json::json!(miss.cause);
         tracing::info!(target: "requests", "cache miss at message {message_index}, {cause}: {detail}");
         Some(miss)
     }
 
-    /// Notes a reply. `computed` are its tokens that have KV. `exact` is what stands for it in a later
+    /// Records a reply, whose tokens with KV are `computed`. `exact` is what stands for the reply in a later
     /// prompt: tokens, plain text after them, and a closing marker.
     pub fn record(&self, reply: &Message, computed: &[u32], exact: Option<(&[u32], &str, &str)>) {
         let conversation = &self.conversation;
@@ -115,19 +103,20 @@ impl Turn {
             return;
         }
         let renderer = &self.chat.renderer;
-        let names = conversation.names_with(reply);
-        self.chat.misses.remember(self.trace.with_reply(reply, &names.visible, computed));
+        let hashes = conversation.hashes_with(reply);
+        self.chat.misses.remember(self.trace.with_reply(reply, &hashes.visible, computed));
         if renderer.template.is_dated {
-            renderer.ledger.record_date(&conversation.root, &names.history, conversation.date);
+            renderer.ledger.record_date(&conversation.root, &hashes.history, conversation.date);
         }
         if let Some((tokens, text, marker)) = exact {
-            let closing = renderer.encoder.defuse(text) + marker;
-            let sampled = Sampled { opening: self.prompt.opening.clone(), tokens: tokens.to_vec(), closing };
-            renderer.ledger.record(&conversation.root, &names.history, reply.trimmed_reasoning(), sampled);
+            let closing = renderer.encoder.escape_markers(text) + marker;
+            let sampled =
+                SampledReply { opening: self.prompt.opening.clone(), tokens: tokens.to_vec(), closing };
+            renderer.ledger.record(&conversation.root, &hashes.history, reply.trimmed_reasoning(), sampled);
         }
     }
 
-    /// The prompt up to the user's next words, if the turn is over and the mode will render it anew.
+    /// Renders, when called, the prompt up to the user's next words, if the turn is over and the mode clears it.
     pub fn prewarm(self: Arc<Self>, reply: Message, context_length: usize) -> Option<Box<RenderLater>> {
         let will_clear =
             self.conversation.mode == ThinkingMode::Interleaved && self.chat.renderer.template.format.thinks;
@@ -144,7 +133,7 @@ impl Turn {
                 next.push(reply);
             }
             next.push(Message::user(""));
-            let tokens = self.chat.renderer.render(&next, Ending::BeforeLastText).ok()?.tokens;
+            let tokens = self.chat.renderer.render(&next, PromptEnd::BeforeLastText).ok()?.tokens;
             (tokens.len() < context_length).then_some(tokens)
         }))
     }

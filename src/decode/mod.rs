@@ -1,17 +1,20 @@
-//! From logits to events: sampling, constraints, text and the end of a reply.
+//! From logits to events.
+//!
+//! For each token, `reply` has `sampling` draw one, within what `guided` and its `grammar` allow, and `output`
+//! turns it into events.
 
-mod forced;
 mod grammar;
-mod repetition;
-mod responder;
-mod sampler;
-pub mod sampling_defaults;
-mod steering;
-mod text;
-mod transcript;
+mod guided;
+mod output;
+mod reply;
+mod sampling;
 mod vocabulary;
 
-pub use responder::{Responder, Source};
-pub use sampler::Sampler;
-pub use steering::Steering;
+pub use guided::Guide;
+pub use reply::{ReplyDecoder, ReplySource};
+pub use sampling::{Sampler, defaults as sampling_defaults};
 pub use vocabulary::Vocabulary;
+
+pub use Guide as Steering; // ALIAS
+pub use ReplyDecoder as Responder; // ALIAS
+pub use ReplySource as Source; // ALIAS

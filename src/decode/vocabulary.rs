@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ruminate_models::Tokenizer;
 
-use super::grammar::Compiler;
+use super::grammar::GrammarCompiler;
 use crate::chat::Template;
 use crate::chat::parser::{THINK_CLOSE, THINK_TAGS, Tag};
 use crate::{CallSyntax, Error, Result};
@@ -17,11 +17,11 @@ pub struct Vocabulary {
     before_closing_tag: &'static str,
     /// The markers that the parser reads, where they have a token of their own.
     pub(super) markers: HashMap<u32, &'static str>,
-    /// All other control tokens.
+    /// The control tokens that are no such marker, and show as no text.
     hidden: HashSet<u32>,
-    /// The markers, and each byte's own token: all that a text can go on with.
-    pub(super) letters: Vec<u32>,
-    pub(super) grammars: Arc<Compiler>,
+    /// The markers, and each byte's own token. Any text can be spelled in these.
+    pub(super) atoms: Vec<u32>,
+    pub(super) grammars: Arc<GrammarCompiler>,
 }
 
 impl Vocabulary {
@@ -37,14 +37,18 @@ impl Vocabulary {
             tags.filter_map(|&(_, marker)| Some((tokenizer.added_id(marker)?, marker))).collect();
         let control = tokenizer.added_tokens().iter().filter(|token| token.special).map(|token| token.id);
         let bytes = (0..).zip(tokenizer.token_bytes()).filter(|(_, bytes)| bytes.len() == 1);
-        let mut letters: Vec<u32> = bytes.map(|(token, _)| token).collect();
-        letters.extend(markers.keys());
-        letters.sort_unstable();
+        let mut atoms: Vec<u32> = bytes.map(|(token, _)| token).collect();
+        atoms.extend(markers.keys());
+        atoms.sort_unstable();
         Self {
-            letters,
+            atoms,
             hidden: control.filter(|token| !markers.contains_key(token)).collect(),
             markers,
-            grammars: Arc::new(Compiler::new(tokenizer.clone(), stop_tokens.clone(), &template.format)),
+            grammars: Arc::new(GrammarCompiler::new(
+                tokenizer.clone(),
+                stop_tokens.clone(),
+                &template.format,
+            )),
             tokenizer,
             stop_tokens,
             syntax,
@@ -77,10 +81,10 @@ impl Vocabulary {
     /// The tokens that end the reasoning after `tail`, as the model would write them.
     pub fn reasoning_end(&self, tail: &[u8]) -> Result<Vec<u32>> {
         let has_gap = tail.ends_with(self.before_closing_tag.as_bytes());
-        self.spell_pieces(&[if has_gap { "" } else { self.before_closing_tag }, THINK_CLOSE])
+        self.spell_all(&[if has_gap { "" } else { self.before_closing_tag }, THINK_CLOSE])
     }
 
-    pub fn spell_pieces(&self, pieces: &[&str]) -> Result<Vec<u32>> {
+    pub fn spell_all(&self, pieces: &[&str]) -> Result<Vec<u32>> {
         Ok(pieces.iter().map(|piece| self.spell(piece)).collect::<Result<Vec<_>>>()?.concat())
     }
 

@@ -4,11 +4,11 @@ use std::collections::HashMap;
 
 use ruminate_kernels::PAGE_TOKENS;
 
-use super::{PageId, Path, Tree};
+use super::{PageId, Tree, TreePath};
 
 impl Tree {
     /// Panics unless the tree is sound, and is held by these paths alone, each for the start of its tokens.
-    pub fn audit<'a>(&self, paths: impl IntoIterator<Item = (&'a Path, &'a [u32])>) {
+    pub fn audit<'a>(&self, paths: impl IntoIterator<Item = (&'a TreePath, &'a [u32])>) {
         let mut holders = vec![0; self.nodes.len()];
         for (path, tokens) in paths {
             let mut held = Vec::new();

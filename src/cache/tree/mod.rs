@@ -35,29 +35,29 @@ pub struct Node {
     releases: u64,
 }
 
-/// Names an idle page for as long as nobody uses it again.
+/// A weak reference to an idle page, valid for as long as nobody uses the page again.
 #[derive(Clone, Copy)]
-pub struct Lease {
+pub struct ReleasedPage {
     page: PageId,
     releases: u64,
 }
 
-/// One sequence's hold on the tree.
-pub struct Path {
+/// One sequence's hold on the tree: its pages, from the root down.
+pub struct TreePath {
     root: Hash,
     pages: Vec<PageId>,
     len: usize,
     /// If set, the only live pages that this path may evict, deepest first.
-    may_evict: Option<Vec<Lease>>,
+    may_evict: Option<Vec<ReleasedPage>>,
 }
 
-impl Path {
+impl TreePath {
     pub fn new(root: Hash) -> Self {
         Self { root, pages: Vec::new(), len: 0, may_evict: None }
     }
 
     /// A path that takes only free pages, stale ones, and last of all these.
-    pub fn sparing_others(root: Hash, own: Vec<Lease>) -> Self {
+    pub fn sparing_others(root: Hash, own: Vec<ReleasedPage>) -> Self {
         Self { may_evict: Some(own), ..Self::new(root) }
     }
 
@@ -77,7 +77,7 @@ impl Path {
 
 pub struct Tree {
     capacity: usize,
-    /// By page. Grows on demand, so that memory is taken as it is used.
+    /// The node of each page. The list grows on demand, so that memory is taken as it is used.
     nodes: Vec<Node>,
     free: Vec<PageId>,
     children: HashMap<Hash, Vec<PageId>>,
@@ -112,7 +112,7 @@ impl Tree {
     }
 
     /// The identity of the path's first `pages` pages.
-    pub fn hash_at(&self, path: &Path, pages: usize) -> Hash {
+    pub fn hash_at(&self, path: &TreePath, pages: usize) -> Hash {
         match path.pages[..pages].last() {
             Some(&page) => self.node(page).hash,
             None => path.root,
@@ -148,18 +148,18 @@ impl Tree {
     }
 
     /// Continues the path with a full page, in place of any partial one that it ends in.
-    pub fn adopt(&mut self, path: &mut Path, page: PageId) {
+    pub fn adopt(&mut self, path: &mut TreePath, page: PageId) {
         let depth = path.len / PAGE_TOKENS;
         self.hold(page);
         for own in path.pages.split_off(depth).into_iter().rev() {
-            self.let_go(own);
+            self.drop_hold(own);
         }
         path.pages.push(page);
         path.len = (depth + 1) * PAGE_TOKENS;
     }
 
     /// Gives the path pages for `len` tokens, if they can be had.
-    pub fn reserve(&mut self, path: &mut Path, len: usize) -> bool {
+    pub fn reserve(&mut self, path: &mut TreePath, len: usize) -> bool {
         while path.pages.len() * PAGE_TOKENS < len {
             let Some(page) = self.allocate(path) else { return false };
             self.hold(page);
@@ -169,14 +169,14 @@ impl Tree {
     }
 
     /// Frees the path's pages that are reserved, and hold no token.
-    pub fn trim(&mut self, path: &mut Path) {
+    pub fn trim(&mut self, path: &mut TreePath) {
         for page in path.pages.split_off(path.len.div_ceil(PAGE_TOKENS)) {
-            self.let_go(page);
+            self.drop_hold(page);
         }
     }
 
     /// Declares that the path's pages now hold the KV of `tokens`, which go on from what they held.
-    pub fn commit(&mut self, path: &mut Path, tokens: &[u32]) {
+    pub fn commit(&mut self, path: &mut TreePath, tokens: &[u32]) {
         for (depth, chunk) in tokens.chunks(PAGE_TOKENS).enumerate().skip(path.len / PAGE_TOKENS) {
             let parent = self.hash_at(path, depth);
             let page = path.pages[depth];
@@ -199,33 +199,33 @@ impl Tree {
     }
 
     /// Ends the path's hold. Its tokens stay to be found.
-    pub fn release(&mut self, path: &mut Path) -> Vec<Lease> {
+    pub fn release(&mut self, path: &mut TreePath) -> Vec<ReleasedPage> {
         path.len = 0;
-        let kept: Vec<_> = path.pages.drain(..).rev().filter_map(|page| self.let_go(page)).collect();
-        kept.into_iter().map(|page| Lease { page, releases: self.node(page).releases }).collect()
+        let kept: Vec<_> = path.pages.drain(..).rev().filter_map(|page| self.drop_hold(page)).collect();
+        kept.into_iter().map(|page| ReleasedPage { page, releases: self.node(page).releases }).collect()
     }
 
     /// Ends the path's hold, and forgets the pages that nothing else needs. Returns their identities.
-    pub fn discard(&mut self, path: &mut Path) -> Vec<Hash> {
+    pub fn discard(&mut self, path: &mut TreePath) -> Vec<Hash> {
         let mut forgotten = Vec::new();
-        for lease in self.release(path) {
-            if self.is_idle_leaf(lease) {
-                forgotten.push(self.node(lease.page).hash);
-                self.forget(lease.page);
+        for page_ref in self.release(path) {
+            if self.is_idle_leaf(page_ref) {
+                forgotten.push(self.node(page_ref.page).hash);
+                self.forget(page_ref.page);
             }
         }
         forgotten
     }
 
-    fn is_idle_leaf(&self, lease: Lease) -> bool {
-        let node = self.node(lease.page);
-        self.idle.contains(&lease.page)
-            && node.releases == lease.releases
+    fn is_idle_leaf(&self, page_ref: ReleasedPage) -> bool {
+        let node = self.node(page_ref.page);
+        self.idle.contains(&page_ref.page)
+            && node.releases == page_ref.releases
             && !self.children.contains_key(&node.hash)
     }
 
-    /// Evicts one page at most, and that is then the page that it returns.
-    fn allocate(&mut self, path: &Path) -> Option<PageId> {
+    /// A free page. To get one it evicts one page at most, which is then the page returned.
+    fn allocate(&mut self, path: &TreePath) -> Option<PageId> {
         if self.free.is_empty() && self.nodes.len() < self.capacity {
             self.free.push(self.nodes.len() as PageId);
             self.nodes.push(Node {
@@ -243,12 +243,12 @@ impl Tree {
         self.free.pop()
     }
 
-    fn victim_for(&self, path: &Path) -> Option<PageId> {
+    fn victim_for(&self, path: &TreePath) -> Option<PageId> {
         let (&oldest, ()) = self.idle.peek_lru()?;
         let is_live = self.node(oldest).released.elapsed() < STALE_AFTER;
         match &path.may_evict {
             Some(own) if is_live => {
-                own.iter().find(|&&lease| self.is_idle_leaf(lease)).map(|lease| lease.page)
+                own.iter().find(|&&page_ref| self.is_idle_leaf(page_ref)).map(|page_ref| page_ref.page)
             }
             _ => Some(oldest),
         }
@@ -259,8 +259,8 @@ impl Tree {
         self.nodes[page as usize].holders += 1;
     }
 
-    /// Returns the page if it stays in the tree.
-    fn let_go(&mut self, page: PageId) -> Option<PageId> {
+    /// Drops one hold on a page. Returns the page if it stays in the tree.
+    fn drop_hold(&mut self, page: PageId) -> Option<PageId> {
         let len = self.node(page).tokens.len();
         if len == 0 {
             self.forget(page);
@@ -290,7 +290,7 @@ impl Tree {
         self.idle.put(page, ());
     }
 
-    /// Keeps the tokens of a page that has stopped growing once among its siblings. Returns where they are.
+    /// Merges a page that has stopped growing with siblings that repeat it. Returns the page that has its tokens.
     fn deduplicate(&mut self, page: PageId) -> PageId {
         let covers = |a: PageId, b: PageId| a != b && self.node(a).tokens.starts_with(&self.node(b).tokens);
         let siblings = self.children[&self.node(page).parent].iter().copied();

@@ -5,18 +5,11 @@
 //! - No call is invented: one that has two readings is no call.
 //! - No output vanishes: what is no call comes back as text, but for a stray think tag.
 
-mod block;
 mod calls;
-mod doubt;
-mod json;
 mod lexer;
 mod output;
-mod prose;
-mod repair;
 mod syntax;
-mod tagged;
-mod untagged;
-mod value;
+mod text;
 
-pub use output::{Binding, OpenBlock, Parser};
+pub use output::{GrammarScope, OpenBlock, Parser};
 pub use syntax::{CallSyntax, Phase, THINK_CLOSE, THINK_OPEN, THINK_TAGS, Tag};

@@ -78,21 +78,21 @@ impl CallSyntax {
     }
 }
 
-/// The unit that the parser reads. As no piece depends on where a chunk ended, no event does.
+/// The unit that the parser reads. As no lexeme depends on where a chunk ended, no event does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Piece {
-    Letter(char),
+pub enum Lexeme {
+    Char(char),
     Tag(Tag),
 }
 
-impl Piece {
+impl Lexeme {
     pub fn is_space(self) -> bool {
-        matches!(self, Self::Letter(letter) if letter.is_whitespace())
+        matches!(self, Self::Char(ch) if ch.is_whitespace())
     }
 
     pub fn write(self, syntax: CallSyntax, text: &mut String) {
         match self {
-            Self::Letter(letter) => text.push(letter),
+            Self::Char(ch) => text.push(ch),
             Self::Tag(tag) => text.push_str(syntax.spelling(tag)),
         }
     }
@@ -102,11 +102,11 @@ impl Piece {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Phase {
-    /// It has written nothing yet, and may open with `<think>`.
+    /// The model has written nothing yet, and may open with `<think>`.
     Undecided,
-    /// It is between the think tags.
+    /// The model is between the think tags.
     Reasoning,
-    /// It is past them.
+    /// The model is past the think tags.
     Answer,
 }
 

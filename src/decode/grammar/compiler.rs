@@ -14,15 +14,15 @@ use parking_lot::Mutex;
 use ruminate_models::Tokenizer;
 
 use super::lark;
-use super::spec::{Form, Spec};
-use crate::cache::{Hash, Memo};
-use crate::chat::Format;
-use crate::chat::parser::Binding;
-use crate::chat::validator::{Validator, Validators};
+use super::spec::{AnswerForm, GrammarSpec};
+use crate::cache::{ByteLru, Hash};
+use crate::chat::ChatFormat;
+use crate::chat::parser::GrammarScope;
+use crate::chat::schema::{Validator, Validators};
 use crate::{CallSyntax, ChatRequest, Error, Result};
 
 const THREADS: usize = 2;
-/// For the wait for a thread, and again for the work.
+/// The limit on the wait for a thread, and again on the work.
 const DEADLINE: Duration = Duration::from_secs(10);
 /// How soon a cancellation is noticed.
 const POLL: Duration = Duration::from_millis(10);
@@ -35,10 +35,10 @@ const BYTES_PER_SOURCE_BYTE: usize = 100;
 
 /// A compiled grammar, at its start.
 #[derive(Clone)]
-pub struct Constraint {
+pub struct CompiledGrammar {
     pub matcher: Matcher,
-    pub binding: Binding,
-    /// The request's field that it came from.
+    pub scope: GrammarScope,
+    /// The request's field that the grammar came from.
     pub param: &'static str,
     pub validators: Arc<Validators>,
     /// Whether an answer may meet the grammar and still break its schema.
@@ -47,36 +47,36 @@ pub struct Constraint {
     pub passed_over: Arc<[String]>,
 }
 
-type Compiled = Result<Mutex<Constraint>>;
+type CompileResult = Result<Mutex<CompiledGrammar>>;
 
-pub struct Compiler {
+pub struct GrammarCompiler {
     tokenizer: Arc<Tokenizer>,
     stop_tokens: Vec<u32>,
     syntax: Option<CallSyntax>,
     python_words: bool,
-    /// Built on first use: most servers never see a grammar.
+    /// The factory is built on first use: most servers never see a grammar.
     factory: OnceLock<Result<ParserFactory>>,
-    /// Refusals too, as they can take as long.
-    cache: Memo<Compiled>,
-    /// Holds one item for each running thread.
-    occupy: flume::Sender<()>,
-    vacate: flume::Receiver<()>,
+    /// Refusals are cached too, as they can take as long.
+    cache: ByteLru<CompileResult>,
+    /// A semaphore: the channel holds one item for each running thread.
+    acquire: flume::Sender<()>,
+    release: flume::Receiver<()>,
     deadline: Duration,
 }
 
 /// The right to run one compilation.
-struct Seat(flume::Receiver<()>);
+struct ThreadPermit(flume::Receiver<()>);
 
-impl Drop for Seat {
+impl Drop for ThreadPermit {
     fn drop(&mut self) {
         self.0.try_recv().ok();
     }
 }
 
-impl Compiler {
-    pub fn new(tokenizer: Arc<Tokenizer>, stop_tokens: Vec<u32>, format: &Format) -> Self {
-        let (occupy, vacate) = flume::bounded(THREADS);
-        let cache = Memo::new(CACHE_BYTES);
+impl GrammarCompiler {
+    pub fn new(tokenizer: Arc<Tokenizer>, stop_tokens: Vec<u32>, format: &ChatFormat) -> Self {
+        let (acquire, release) = flume::bounded(THREADS);
+        let cache = ByteLru::new(CACHE_BYTES);
         Self {
             tokenizer,
             stop_tokens,
@@ -84,40 +84,40 @@ impl Compiler {
             python_words: format.dialect.python_words,
             factory: OnceLock::new(),
             cache,
-            occupy,
-            vacate,
+            acquire,
+            release,
             deadline: DEADLINE,
         }
     }
 
-    /// `None` if the request leaves its reply free.
-    pub fn constraint(self: &Arc<Self>, request: &ChatRequest) -> Result<Option<Constraint>> {
-        let Some(spec) = Spec::of(request)? else { return Ok(None) };
+    /// The request's grammar, or `None` if the request leaves its reply free.
+    pub fn grammar_for(self: &Arc<Self>, request: &ChatRequest) -> Result<Option<CompiledGrammar>> {
+        let Some(spec) = GrammarSpec::of(request)? else { return Ok(None) };
         let key = spec.key(request.cache_salt.as_deref());
         let compiled = match self.cache.get(&key) {
             Some(compiled) => compiled,
-            None => self.compile_aside(spec, key, &request.cancelled)?,
+            None => self.compile_on_thread(spec, key, &request.cancelled)?,
         };
         let cached = compiled.as_ref().as_ref().map_err(Error::clone)?.lock();
-        // Deep, so that the states that a reply adds to the lexer go when it ends.
-        Ok(Some(Constraint { matcher: cached.matcher.deep_clone(), ..cached.clone() }))
+        // The clone is deep, so that the states that a reply adds to the lexer go when it ends.
+        Ok(Some(CompiledGrammar { matcher: cached.matcher.deep_clone(), ..cached.clone() }))
     }
 
-    fn compile_aside(
+    fn compile_on_thread(
         self: &Arc<Self>,
-        spec: Spec,
+        spec: GrammarSpec,
         key: Hash,
         cancelled: &AtomicBool,
-    ) -> Result<Arc<Compiled>> {
-        self.wait(cancelled, || self.occupy.send_timeout((), POLL).ok())?.ok_or(Error::Busy)?;
-        let seat = Seat(self.vacate.clone());
+    ) -> Result<Arc<CompileResult>> {
+        self.wait(cancelled, || self.acquire.send_timeout((), POLL).ok())?.ok_or(Error::Busy)?;
+        let permit = ThreadPermit(self.release.clone());
         let param = spec.param();
         let compiler = self.clone();
         let (done, outcome) = flume::bounded(1);
         let work = move || {
             let compiled =
                 compiler.cache.get(&key).unwrap_or_else(|| compiler.compile_into_cache(&spec, key));
-            drop(seat);
+            drop(permit);
             drop(done.send(compiled));
         };
         let thread = std::thread::Builder::new().name("grammar".into()).stack_size(STACK_BYTES);
@@ -132,7 +132,7 @@ impl Compiler {
         compiled.map_err(|problem| lark::refusal(param, None, &format!("{problem}; simplify it")))
     }
 
-    /// `None` at the deadline.
+    /// Polls until there is a result. `None` at the deadline.
     fn wait<T>(&self, cancelled: &AtomicBool, mut poll: impl FnMut() -> Option<T>) -> Result<Option<T>> {
         let started = Instant::now();
         loop {
@@ -146,18 +146,18 @@ impl Compiler {
         }
     }
 
-    fn compile_into_cache(&self, spec: &Spec, key: Hash) -> Arc<Compiled> {
+    fn compile_into_cache(&self, spec: &GrammarSpec, key: Hash) -> Arc<CompileResult> {
         let compiled = self.compile(spec);
         let source_bytes = compiled.as_ref().map_or(0, |&(_, bytes)| bytes);
-        let compiled = Arc::new(compiled.map(|(constraint, _)| Mutex::new(constraint)));
-        // One that is larger than the cache would only empty it.
+        let compiled = Arc::new(compiled.map(|(grammar, _)| Mutex::new(grammar)));
+        // A grammar that counted for more than the cache would only empty it.
         let bytes = (BYTES_PER_GRAMMAR + source_bytes * BYTES_PER_SOURCE_BYTE).min(CACHE_BYTES / 2);
         self.cache.put(key, compiled.clone(), bytes);
         compiled
     }
 
-    /// Also gives the length of the grammar's source.
-    fn compile(&self, spec: &Spec) -> Result<(Constraint, usize)> {
+    /// The compiled grammar, and the length of its source.
+    fn compile(&self, spec: &GrammarSpec) -> Result<(CompiledGrammar, usize)> {
         let factory = self.factory.get_or_init(|| self.new_factory()).as_ref().map_err(Error::clone)?;
         // Without a syntax there are no tools, and any will do.
         let syntax = self.syntax.unwrap_or(CallSyntax::Json);
@@ -167,19 +167,19 @@ impl Compiler {
         let mut matcher = Matcher::new(Ok(parser));
         let is_answer_loose = written.is_answer_loose || !matcher.grammar_warnings().is_empty();
         let (validators, passed_over) = validators(spec)?;
-        let constraint = Constraint {
+        let grammar = CompiledGrammar {
             matcher,
-            binding: spec.binding,
+            scope: spec.scope,
             param: spec.param(),
             is_answer_loose: is_answer_loose && validators.answer.is_some(),
             validators: Arc::new(validators),
             passed_over: passed_over.into(),
         };
-        Ok((constraint, written.bytes))
+        Ok((grammar, written.bytes))
     }
 
     /// Finds the one tool or form that fails alone, so that the error can name it.
-    fn blame(&self, spec: &Spec, cause: &str, contradiction: Option<&str>) -> Error {
+    fn blame(&self, spec: &GrammarSpec, cause: &str, contradiction: Option<&str>) -> Error {
         // The rest of llguidance's message quotes our rules, which the caller has never seen.
         let cause = cause.lines().next().unwrap_or_default();
         let cause =
@@ -211,17 +211,17 @@ impl Compiler {
         };
         let info = TokRxInfo::new(words.len() as u32, first_stop);
         let tokens: TokEnv =
-            Arc::new(Tokens(TokTrie::from(&info, &words).with_eos_tokens(&self.stop_tokens)));
+            Arc::new(TrieEnv(TokTrie::from(&info, &words).with_eos_tokens(&self.stop_tokens)));
         let mut factory = ParserFactory::new_simple(&tokens).map_err(Error::compute)?;
         factory.quiet();
-        // They would quote the reply and the whole grammar.
+        // Verbose errors would quote the reply and the whole grammar.
         factory.limits_mut().verbose_errors = false;
         Ok(factory)
     }
 }
 
-/// Also gives the keywords that they cannot check, each with its place.
-fn validators(spec: &Spec) -> Result<(Validators, Vec<String>)> {
+/// The spec's validators, and the keywords that they cannot check, each with its place.
+fn validators(spec: &GrammarSpec) -> Result<(Validators, Vec<String>)> {
     let mut validators = Validators::default();
     let mut passed_over = Vec::new();
     let mut compile = |schema, param, tool: Option<&str>| {
@@ -230,7 +230,7 @@ fn validators(spec: &Spec) -> Result<(Validators, Vec<String>)> {
         passed_over.extend(validator.unchecked.iter().map(|keyword| format!("`{keyword}` in {place}")));
         Ok::<_, Error>(validator)
     };
-    if let Some(Form::Schema(schema)) = &spec.form {
+    if let Some(AnswerForm::Schema(schema)) = &spec.form {
         validators.answer = Some(compile(schema, spec.param(), None)?);
     }
     for callable in spec.tools.iter().filter(|callable| callable.is_strict) {
@@ -240,9 +240,9 @@ fn validators(spec: &Spec) -> Result<(Validators, Vec<String>)> {
     Ok((validators, passed_over))
 }
 
-struct Tokens(TokTrie);
+struct TrieEnv(TokTrie);
 
-impl TokenizerEnv for Tokens {
+impl TokenizerEnv for TrieEnv {
     fn tok_trie(&self) -> &TokTrie {
         &self.0
     }
@@ -251,7 +251,7 @@ impl TokenizerEnv for Tokens {
         self.0.greedy_tokenize(bytes)
     }
 
-    /// So the model spells fixed text in the tokens that it prefers.
+    /// No tokenisation is canonical, so the model spells fixed text in the tokens that it prefers.
     fn tokenize_is_canonical(&self) -> bool {
         false
     }
@@ -264,36 +264,36 @@ mod tests {
 
     use super::*;
 
-    fn compiler(deadline: Duration) -> Arc<Compiler> {
+    fn compiler(deadline: Duration) -> Arc<GrammarCompiler> {
         let demo = Checkpoint::open("demo").unwrap();
-        let format = Format::named("glm-4.7").unwrap();
-        let compiler = Compiler::new(demo.tokenizer.clone(), demo.stop_tokens.clone(), &format);
-        Arc::new(Compiler { deadline, ..compiler })
+        let format = ChatFormat::named("glm-4.7").unwrap();
+        let compiler = GrammarCompiler::new(demo.tokenizer.clone(), demo.stop_tokens.clone(), &format);
+        Arc::new(GrammarCompiler { deadline, ..compiler })
     }
 
     fn request(kind: &str) -> ChatRequest {
         ChatRequest { response_schema: Some(json!({"type": kind})), ..ChatRequest::default() }
     }
 
-    fn occupy_all_threads(compiler: &Compiler) {
+    fn occupy_all_threads(compiler: &GrammarCompiler) {
         for _ in 0..THREADS {
-            compiler.occupy.send(()).unwrap();
+            compiler.acquire.send(()).unwrap();
         }
     }
 
     #[test]
     fn plain_chats_and_known_grammars_need_no_thread_but_other_tenants_do() {
         let mut compiler = compiler(DEADLINE);
-        compiler.constraint(&request("string")).unwrap();
+        compiler.grammar_for(&request("string")).unwrap();
         while Arc::get_mut(&mut compiler).map(|compiler| compiler.deadline = Duration::ZERO).is_none() {
             std::thread::yield_now();
         }
         occupy_all_threads(&compiler);
-        assert!(matches!(compiler.constraint(&ChatRequest::default()), Ok(None)));
-        assert!(matches!(compiler.constraint(&request("string")), Ok(Some(_))));
-        assert!(matches!(compiler.constraint(&request("integer")), Err(Error::Busy)));
+        assert!(matches!(compiler.grammar_for(&ChatRequest::default()), Ok(None)));
+        assert!(matches!(compiler.grammar_for(&request("string")), Ok(Some(_))));
+        assert!(matches!(compiler.grammar_for(&request("integer")), Err(Error::Busy)));
         let salted = ChatRequest { cache_salt: Some("other".into()), ..request("string") };
-        assert!(matches!(compiler.constraint(&salted), Err(Error::Busy)));
+        assert!(matches!(compiler.grammar_for(&salted), Err(Error::Busy)));
     }
 
     #[test]
@@ -302,7 +302,7 @@ mod tests {
         occupy_all_threads(&compiler);
         let request = request("string");
         std::thread::scope(|scope| {
-            let waiting = scope.spawn(|| compiler.constraint(&request).err());
+            let waiting = scope.spawn(|| compiler.grammar_for(&request).err());
             request.cancelled.store(true, Relaxed);
             assert!(waiting.join().unwrap().unwrap().to_string().contains("cancelled"));
         });
@@ -314,11 +314,11 @@ mod tests {
         let compiler = compiler(Duration::ZERO);
         // The compilation stalls for as long as the factory is being built here.
         compiler.factory.get_or_init(|| {
-            let error = compiler.constraint(&request("string")).err().unwrap();
+            let error = compiler.grammar_for(&request("string")).err().unwrap();
             assert!(error.to_string().contains("to compile"), "{error}");
             compiler.new_factory()
         });
         occupy_all_threads(&compiler);
-        assert!(matches!(compiler.constraint(&request("string")), Ok(Some(_))));
+        assert!(matches!(compiler.grammar_for(&request("string")), Ok(Some(_))));
     }
 }

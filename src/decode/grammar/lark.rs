@@ -9,18 +9,19 @@ use llguidance::regex_to_lark;
 use ruminate_models::Tokenizer;
 use serde_json::{Map, Value, json};
 
-use super::bundle::{Bundle, Problem, Tally, combine, is_enforceable};
-use super::spec::{Callable, Form, Spec};
-use crate::chat::parser::{Binding, Tag};
-use crate::chat::schema::{Branch, Resolver, Types};
+use super::budget::{GrammarBudget, SchemaProblem};
+use super::document::{SchemaDocument, combine, is_enforceable};
+use super::spec::{AnswerForm, CallableTool, GrammarSpec};
+use crate::chat::parser::{GrammarScope, Tag};
+use crate::chat::schema::{Branch, CopySchema, JsonTypes, Resolver};
 use crate::{CallSyntax, Error, Grammar, Result};
 
-/// For resolving one tool's schema.
+/// The most steps for resolving one tool's schema.
 const SCHEMA_STEPS: usize = 1_000_000;
 /// The arguments of a tool that is not strict.
 static ANY_ARGUMENTS: LazyLock<Value> = LazyLock::new(|| json!({"additionalProperties": true}));
 
-pub struct Written {
+pub struct LarkGrammar {
     pub grammar: TopLevelGrammar,
     pub bytes: usize,
     /// Whether the grammar admits answers that the response schema does not.
@@ -28,13 +29,19 @@ pub struct Written {
     pub contradiction: Option<String>,
 }
 
-pub fn write(spec: &Spec, tokenizer: &Tokenizer, syntax: CallSyntax, python_words: bool) -> Result<Written> {
-    let mut writer = Writer { tokenizer, syntax, python_words, rules: Vec::new(), tally: Tally::default() };
+pub fn write(
+    spec: &GrammarSpec,
+    tokenizer: &Tokenizer,
+    syntax: CallSyntax,
+    python_words: bool,
+) -> Result<LarkGrammar> {
+    let mut writer =
+        LarkWriter { tokenizer, syntax, python_words, rules: Vec::new(), budget: GrammarBudget::default() };
     let mut choices = Vec::new();
     if let Some(form) = &spec.form {
         choices.push(writer.form(form).map_err(|problem| refusal(spec.param(), None, &problem))?);
     }
-    let is_answer_loose = writer.tally.is_loose;
+    let is_answer_loose = writer.budget.is_loose;
     let mut calls = Vec::new();
     for callable in &spec.tools {
         let name = callable.tool.name();
@@ -43,17 +50,17 @@ pub fn write(spec: &Spec, tokenizer: &Tokenizer, syntax: CallSyntax, python_word
     if !calls.is_empty() {
         choices.push(writer.blocks(&calls, spec).map_err(|problem| refusal("tools", None, &problem))?);
     }
-    let gap = if spec.binding == Binding::Answer { "GAP? " } else { "" };
+    let gap = if spec.scope == GrammarScope::Answer { "GAP? " } else { "" };
     let source =
         format!("start: {gap}({})\nGAP: /\\n{{1,2}}/\n{}", choices.join(" | "), writer.rules.join("\n"));
     let mut bytes = source.len();
     let mut grammar = TopLevelGrammar::from_lark(source);
-    if let Some(Form::Grammar(Grammar::Lark(source))) = &spec.form {
+    if let Some(AnswerForm::Grammar(Grammar::Lark(source))) = &spec.form {
         let name = Some("answer".to_owned());
         grammar.grammars.push(GrammarWithLexer { name, ..GrammarWithLexer::from_lark(source.clone()) });
         bytes += source.len();
     }
-    Ok(Written { grammar, bytes, is_answer_loose, contradiction: writer.tally.contradiction })
+    Ok(LarkGrammar { grammar, bytes, is_answer_loose, contradiction: writer.budget.contradiction })
 }
 
 pub fn refusal(param: &str, tool: Option<&str>, problem: &str) -> Error {
@@ -69,7 +76,7 @@ fn either(options: &[String]) -> String {
     format!("({})", options.join(" | "))
 }
 
-fn branches<'a>(resolver: &Resolver<'a>, schemas: &[&'a Value]) -> Result<Vec<Branch<'a>>, Problem> {
+fn branches<'a>(resolver: &Resolver<'a>, schemas: &[&'a Value]) -> Result<Vec<Branch<'a>>, SchemaProblem> {
     let problem = "its `$ref`s, `anyOf`s and `oneOf`s combine in too many ways; flatten it";
     resolver.branches(schemas).ok_or_else(|| problem.to_owned())
 }
@@ -82,40 +89,40 @@ fn arguments<'a>(branch: &Branch<'a>) -> Vec<(&'a str, bool)> {
     keys.map(|key| (key, required.contains(key))).collect()
 }
 
-/// Those of Python's words whose values the branch admits.
+/// The words `True`, `False` and `None`, as far as the branch admits their values.
 fn python_words(branch: &Branch) -> Vec<String> {
     let listed = branch.values();
     let admits = |value: &Value| match &listed {
         Some(values) => values.contains(&value),
-        None => branch.types().has(Types::of(value)),
+        None => branch.types().has(JsonTypes::of(value)),
     };
     let words = [("True", json!(true)), ("False", json!(false)), ("None", Value::Null)];
     words.iter().filter(|(_, value)| admits(value)).map(|(word, _)| quoted(word)).collect()
 }
 
 /// Each method adds rules, and returns an expression for them.
-struct Writer<'a> {
+struct LarkWriter<'a> {
     tokenizer: &'a Tokenizer,
     syntax: CallSyntax,
     /// Whether the model writes `True`, `False` and `None`.
     python_words: bool,
     rules: Vec<String>,
-    tally: Tally,
+    budget: GrammarBudget,
 }
 
-impl Writer<'_> {
-    fn define(&mut self, letter: char, attributes: &str, body: &str) -> Result<String, Problem> {
-        self.tally.spend(body.len())?;
-        let name = format!("{letter}{}", self.rules.len());
+impl LarkWriter<'_> {
+    fn define(&mut self, prefix: char, attributes: &str, body: &str) -> Result<String, SchemaProblem> {
+        self.budget.spend(body.len())?;
+        let name = format!("{prefix}{}", self.rules.len());
         self.rules.push(format!("{name}{attributes}: {body}"));
         Ok(name)
     }
 
-    fn rule(&mut self, body: &str) -> Result<String, Problem> {
+    fn rule(&mut self, body: &str) -> Result<String, SchemaProblem> {
         self.define('r', "", body)
     }
 
-    fn terminal(&mut self, body: &str) -> Result<String, Problem> {
+    fn terminal(&mut self, body: &str) -> Result<String, SchemaProblem> {
         self.define('T', "", body)
     }
 
@@ -136,47 +143,49 @@ impl Writer<'_> {
         }
     }
 
-    fn form(&mut self, form: &Form) -> Result<String, Problem> {
+    fn form(&mut self, form: &AnswerForm) -> Result<String, SchemaProblem> {
         match form {
-            Form::Schema(schema) => {
+            AnswerForm::Schema(schema) => {
                 let resolver = Resolver::new(schema, SCHEMA_STEPS);
-                let mut bundle = Bundle::new(&resolver, &mut self.tally);
-                let copy = bundle.copy(schema)?;
-                let json = bundle.finish(copy);
+                let mut document = SchemaDocument::new(&resolver, &mut self.budget);
+                let copy = document.copy(schema)?;
+                let json = document.finish(copy);
                 self.rule(&json)
             }
-            Form::Grammar(Grammar::Regex(regex)) => self.terminal(&format!("/{}/", regex_to_lark(regex, ""))),
-            Form::Grammar(Grammar::Choice(texts)) => {
+            AnswerForm::Grammar(Grammar::Regex(regex)) => {
+                self.terminal(&format!("/{}/", regex_to_lark(regex, "")))
+            }
+            AnswerForm::Grammar(Grammar::Choice(texts)) => {
                 self.terminal(&either(&texts.iter().map(|text| quoted(text)).collect::<Vec<_>>()))
             }
-            Form::Grammar(Grammar::Lark(_)) => self.rule("@answer"),
+            AnswerForm::Grammar(Grammar::Lark(_)) => self.rule("@answer"),
         }
     }
 
-    /// Where only calls are bound, the grammar starts after a block's opening tag and ends with that block.
-    fn blocks(&mut self, calls: &[String], spec: &Spec) -> Result<String, Problem> {
+    /// Where only calls are constrained, the grammar starts after a block's opening tag and ends with that block.
+    fn blocks(&mut self, calls: &[String], spec: &GrammarSpec) -> Result<String, SchemaProblem> {
         let call = self.rule(&either(calls))?;
         let open = self.tag(Tag::Open);
         let close = self.tag(Tag::Close);
         let holds_several = self.syntax == CallSyntax::Invoke && !spec.is_single;
         let body = format!("{call}{} {close}", if holds_several { "+" } else { "" });
-        Ok(match spec.binding {
-            Binding::Answer if spec.is_single || holds_several => format!("{open} {body}"),
-            Binding::Answer => format!("{open} {body} (GAP? {open} {body})*"),
+        Ok(match spec.scope {
+            GrammarScope::Answer if spec.is_single || holds_several => format!("{open} {body}"),
+            GrammarScope::Answer => format!("{open} {body} (GAP? {open} {body})*"),
             _ => body,
         })
     }
 
-    fn call(&mut self, callable: &Callable) -> Result<String, Problem> {
+    fn call(&mut self, callable: &CallableTool) -> Result<String, SchemaProblem> {
         let schema = if callable.is_strict { callable.tool.parameters() } else { &ANY_ARGUMENTS };
         let resolver = Resolver::new(schema, SCHEMA_STEPS);
         let mut objects = branches(&resolver, &[schema])?;
-        objects.retain(|branch| branch.types().has(Types::OBJECT));
+        objects.retain(|branch| branch.types().has(JsonTypes::OBJECT));
         if objects.is_empty() {
             return Err("its `type` must admit an object".into());
         }
         for object in &objects {
-            self.tally.spend_on_object(arguments(object).len())?;
+            self.budget.spend_on_object(arguments(object).len())?;
         }
         let name = callable.tool.name();
         if self.syntax == CallSyntax::Json {
@@ -206,18 +215,19 @@ impl Writer<'_> {
         &mut self,
         objects: &[Branch<'a>],
         resolver: &Resolver<'a>,
-    ) -> Result<String, Problem> {
-        let mut bundle = Bundle::new(resolver, &mut self.tally);
+    ) -> Result<String, SchemaProblem> {
+        let mut document = SchemaDocument::new(resolver, &mut self.budget);
         let mut copies = Vec::new();
         for object in objects {
             let mut properties = Map::new();
             let mut required = Vec::new();
             for (key, is_required) in arguments(object) {
-                properties.insert(key.to_owned(), bundle.copy_all_of(&object.property(key))?);
+                properties.insert(key.to_owned(), document.copy_all_of(&object.property(key))?);
                 required.extend(is_required.then_some(key));
             }
             let others = object.other_properties();
-            let others = if others.is_empty() { Value::Bool(false) } else { bundle.copy_all_of(&others)? };
+            let others =
+                if others.is_empty() { Value::Bool(false) } else { document.copy_all_of(&others)? };
             copies.push(json!({
                 "type": "object",
                 "properties": properties,
@@ -225,7 +235,7 @@ impl Writer<'_> {
                 "additionalProperties": others,
             }));
         }
-        let json = bundle.finish(combine("anyOf", copies));
+        let json = document.finish(combine("anyOf", copies));
         self.rule(&json)
     }
 
@@ -233,7 +243,7 @@ impl Writer<'_> {
         &mut self,
         object: &Branch<'a>,
         resolver: &Resolver<'a>,
-    ) -> Result<String, Problem> {
+    ) -> Result<String, SchemaProblem> {
         let mut list = vec![quoted("")];
         let mut keys = Vec::new();
         for (key, is_required) in arguments(object) {
@@ -254,13 +264,13 @@ impl Writer<'_> {
         self.rule(&list.join(" "))
     }
 
-    /// `None` if the schemas admit no value.
+    /// The rule for one tagged argument, or `None` if the schemas admit no value.
     fn argument<'a>(
         &mut self,
         key: &str,
         schemas: &[&'a Value],
         resolver: &Resolver<'a>,
-    ) -> Result<Option<String>, Problem> {
+    ) -> Result<Option<String>, SchemaProblem> {
         let values = self.values(&branches(resolver, schemas)?, resolver)?;
         if values.is_empty() {
             return Ok(None);
@@ -280,7 +290,7 @@ impl Writer<'_> {
         &mut self,
         branches: &[Branch<'a>],
         resolver: &Resolver<'a>,
-    ) -> Result<Vec<String>, Problem> {
+    ) -> Result<Vec<String>, SchemaProblem> {
         let layout = if self.syntax == CallSyntax::Function { "\n" } else { "" };
         let end = self.tag_after(layout, Tag::ValueEnd);
         let mut options = Vec::new();
@@ -294,14 +304,14 @@ impl Writer<'_> {
             if let Some(values) = branch.values() {
                 let spell = |value: &Value| value.as_str().map_or_else(|| quoted(&value.to_string()), quoted);
                 literals.extend(values.into_iter().map(spell));
-            } else if types.has(Types::STRING) {
+            } else if types.has(JsonTypes::STRING) {
                 let limits = self.string_limits(branch)?;
                 if limits.is_empty() {
                     return Ok(vec![self.any_text()?]);
                 }
                 options.push(self.limited_text(limits, &end)?);
-                literals.extend(types.has(Types::NULL).then(|| quoted("null")));
-            } else if types != Types::NONE {
+                literals.extend(types.has(JsonTypes::NULL).then(|| quoted("null")));
+            } else if types != JsonTypes::NONE {
                 typed.push(branch);
             }
         }
@@ -309,30 +319,30 @@ impl Writer<'_> {
             options.push(format!("{} {end}", self.terminal(&either(&literals))?));
         }
         if !typed.is_empty() {
-            let mut bundle = Bundle::new(resolver, &mut self.tally);
-            let copies = typed.iter().map(|branch| bundle.copy_branch(branch)).collect::<Result<_, _>>()?;
-            let json = bundle.finish(combine("anyOf", copies));
+            let mut document = SchemaDocument::new(resolver, &mut self.budget);
+            let copies = typed.iter().map(|branch| document.copy_branch(branch)).collect::<Result<_, _>>()?;
+            let json = document.finish(combine("anyOf", copies));
             options.push(format!("{} {end}", self.rule(&json)?));
         }
         Ok(options)
     }
 
     /// Regular expressions that a raw string must all match.
-    fn string_limits(&mut self, branch: &Branch) -> Result<Vec<String>, Problem> {
+    fn string_limits(&mut self, branch: &Branch) -> Result<Vec<String>, SchemaProblem> {
         let mut limits = Vec::new();
         for part in &branch.parts {
             let length = |keyword: &str| part[keyword].as_u64().filter(|&length| length <= 1 << 24);
             limits.extend(length("minLength").map(|least| format!("/(?s:.{{{least},}})/")));
             limits.extend(length("maxLength").map(|most| format!("/(?s:.{{0,{most}}})/")));
             if let Some(pattern) = part["pattern"].as_str() {
-                self.tally.spend_on_pattern(pattern)?;
+                self.budget.spend_on_pattern(pattern)?;
                 limits.extend(whole_match(pattern).map(|regex| format!("/{regex}/")));
             }
         }
         Ok(limits)
     }
 
-    fn any_text(&mut self) -> Result<String, Problem> {
+    fn any_text(&mut self) -> Result<String, SchemaProblem> {
         let end = self.tag(Tag::ValueEnd);
         match self.token(Tag::ValueEnd) {
             Some(_) => Ok(format!("/(?s:.+)/? {end}")),
@@ -340,7 +350,7 @@ impl Writer<'_> {
         }
     }
 
-    fn limited_text(&mut self, mut limits: Vec<String>, end: &str) -> Result<String, Problem> {
+    fn limited_text(&mut self, mut limits: Vec<String>, end: &str) -> Result<String, SchemaProblem> {
         if self.token(Tag::ValueEnd).is_some() {
             return Ok(format!("{} {end}", self.terminal(&limits.join(" & "))?));
         }

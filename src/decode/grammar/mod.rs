@@ -1,8 +1,10 @@
-//! From a request to the grammar that its reply must follow.
+//! From a request to the grammar that its reply must follow: `spec` says what is constrained, `lark` writes
+//! the rules, and `compiler` has llguidance compile them.
 
-mod bundle;
+mod budget;
 mod compiler;
+mod document;
 mod lark;
 mod spec;
 
-pub use compiler::{Compiler, Constraint};
+pub use compiler::{CompiledGrammar, GrammarCompiler};

@@ -3,46 +3,46 @@
 use serde_json::Value;
 
 use crate::cache::Hash;
-use crate::chat::parser::Binding;
+use crate::chat::parser::GrammarScope;
 use crate::{ChatRequest, Error, Grammar, Result, Tool, ToolChoice};
 
-/// Of a regular expression, a list of choices or a Lark grammar.
+/// The most bytes of a regular expression, a list of choices or a Lark grammar.
 const MAX_GRAMMAR_BYTES: usize = 64 << 10;
 
 /// What an answer that is no call must look like.
 #[derive(Clone)]
-pub enum Form {
+pub enum AnswerForm {
     Schema(Value),
     Grammar(Grammar),
 }
 
 #[derive(Clone)]
-pub struct Callable {
+pub struct CallableTool {
     pub tool: Tool,
-    /// If not, the grammar holds the call's name and syntax only.
+    /// Whether the grammar holds the arguments to their schema, and not only the call's name and syntax.
     pub is_strict: bool,
 }
 
 #[derive(Clone)]
-pub struct Spec {
-    pub binding: Binding,
-    pub form: Option<Form>,
-    pub tools: Vec<Callable>,
+pub struct GrammarSpec {
+    pub scope: GrammarScope,
+    pub form: Option<AnswerForm>,
+    pub tools: Vec<CallableTool>,
     pub is_single: bool,
 }
 
-impl Spec {
-    /// `None` if the request leaves its reply free.
+impl GrammarSpec {
+    /// The request's spec, or `None` if the request leaves its reply free.
     pub fn of(request: &ChatRequest) -> Result<Option<Self>> {
         if !request.needs_grammar() {
             return Ok(None);
         }
         let choice = &request.tool_choice;
         let form = form(request)?.filter(|_| !choice.requires_call());
-        let binds_answer = choice.requires_call() || form.is_some();
-        let callable = |tool: &Tool| Callable {
+        let constrains_answer = choice.requires_call() || form.is_some();
+        let callable = |tool: &Tool| CallableTool {
             tool: tool.clone(),
-            is_strict: binds_answer || request.strict_tools || tool.is_strict(),
+            is_strict: constrains_answer || request.strict_tools || tool.is_strict(),
         };
         let tools: Vec<_> = request.tools.iter().filter(|tool| choice.allows(tool)).map(callable).collect();
         let is_known = |name: &String| tools.iter().any(|callable| callable.tool.name() == name);
@@ -55,47 +55,47 @@ impl Spec {
             return Ok(None);
         }
         Ok(Some(Self {
-            binding: if binds_answer { Binding::Answer } else { Binding::Calls },
+            scope: if constrains_answer { GrammarScope::Answer } else { GrammarScope::Calls },
             form,
             tools,
             is_single: request.single_tool_call || matches!(choice, ToolChoice::Named(_)),
         }))
     }
 
-    /// The field to name in an error that no one part of it explains.
+    /// The request's field to name in an error that no single part of the spec explains.
     pub fn param(&self) -> &'static str {
         match self.form {
-            Some(Form::Schema(_)) => "response_format",
-            Some(Form::Grammar(_)) => "grammar",
+            Some(AnswerForm::Schema(_)) => "response_format",
+            Some(AnswerForm::Grammar(_)) => "grammar",
             None => "tools",
         }
     }
 
-    /// Its form and each of its tools, alone.
+    /// The answer's form and each of the tools, as specs of their own.
     pub fn parts(&self) -> impl Iterator<Item = Self> {
-        let alone = |form, tools| Self { binding: self.binding, form, tools, is_single: self.is_single };
+        let alone = |form, tools| Self { scope: self.scope, form, tools, is_single: self.is_single };
         let form = self.form.iter().map(move |form| alone(Some(form.clone()), Vec::new()));
         form.chain(self.tools.iter().map(move |tool| alone(None, vec![tool.clone()])))
     }
 
-    /// With the salt, so that no tenant can tell by the clock which schemas another has sent.
+    /// The spec's cache key. It has the salt, so that no tenant can tell by the clock what another has sent.
     pub fn key(&self, salt: Option<&str>) -> Hash {
         let (schema, grammar) = match &self.form {
-            Some(Form::Schema(schema)) => (Some(schema), None),
-            Some(Form::Grammar(grammar)) => (None, Some(format!("{grammar:?}"))),
+            Some(AnswerForm::Schema(schema)) => (Some(schema), None),
+            Some(AnswerForm::Grammar(grammar)) => (None, Some(format!("{grammar:?}"))),
             None => (None, None),
         };
         let tools: Vec<_> = self.tools.iter().map(|one| (one.tool.definition(), one.is_strict)).collect();
-        let all = (salt, self.binding == Binding::Answer, self.is_single, schema, grammar, tools);
+        let all = (salt, self.scope == GrammarScope::Answer, self.is_single, schema, grammar, tools);
         let mut hasher = blake3::Hasher::new();
         serde_json::to_writer(&mut hasher, &all).expect("a hasher takes any bytes");
         hasher.finalize()
     }
 }
 
-fn form(request: &ChatRequest) -> Result<Option<Form>> {
+fn form(request: &ChatRequest) -> Result<Option<AnswerForm>> {
     let Some(grammar) = &request.grammar else {
-        return Ok(request.response_schema.clone().map(Form::Schema));
+        return Ok(request.response_schema.clone().map(AnswerForm::Schema));
     };
     if request.response_schema.is_some() {
         return Err(Error::invalid("grammar", "cannot be combined with a response schema; send only one"));
@@ -111,5 +111,5 @@ fn form(request: &ChatRequest) -> Result<Option<Form>> {
         let problem = format!("has {bytes} bytes; shorten it to {MAX_GRAMMAR_BYTES}");
         return Err(Error::invalid("grammar", problem));
     }
-    Ok(Some(Form::Grammar(grammar.clone())))
+    Ok(Some(AnswerForm::Grammar(grammar.clone())))
 }

@@ -1,0 +1,154 @@
+//! The disk tier: KV pages, snapshots and ledger entries. Callers read for themselves, and leave all else to
+//! the writer's thread.
+
+mod index;
+mod lock;
+mod record;
+mod store;
+mod writer;
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::thread::JoinHandle;
+
+use blake3::Hash;
+
+use self::lock::FolderLock;
+pub use self::record::RecordHeader;
+pub use self::store::RecordStore;
+use self::store::{ReadError, Record};
+use self::writer::{DiskCommand, DiskWriter};
+use crate::{Error, Result};
+
+/// A ledger entry is thousands of times smaller than its pages, so with this share it outlives them.
+const LEDGER_SHARE: u64 = 16;
+const MAX_BACKLOG_BYTES: usize = 64 << 20;
+/// Past this many waiting commands, those that a later request would repeat anyway are dropped.
+const MAX_COMMANDS: usize = 16_384;
+
+pub struct DiskCache {
+    /// The pages, and the snapshots of recurrent state.
+    pub pages: Arc<RecordStore>,
+    pub ledger: Arc<RecordStore>,
+    commands: flume::Sender<DiskCommand>,
+    backlog: Arc<AtomicUsize>,
+    /// The writer has a clone while it has a snapshot, as one snapshot would fill the backlog.
+    snapshot_ticket: Arc<()>,
+    writer: Option<JoinHandle<()>>,
+}
+
+impl DiskCache {
+    /// Opening deletes no record, even over the budget. That waits for [`Self::trim`] or the first write.
+    pub fn open(folder: &Path, budget: u64) -> Result<Self> {
+        Self::open_version(&folder.join("v1"), budget).map_err(|cause| {
+            Error::load(format_args!("{}: {cause}; choose another `--cache-dir`", folder.display()))
+        })
+    }
+
+    fn open_version(home: &Path, budget: u64) -> io::Result<Self> {
+        let lock = FolderLock::take(home)?;
+        let ledger_budget = budget / LEDGER_SHARE;
+        let pages = Arc::new(RecordStore::open(home.join("pages"), budget - ledger_budget)?);
+        let ledger = Arc::new(RecordStore::open(home.join("ledger"), ledger_budget)?);
+        let backlog = Arc::<AtomicUsize>::default();
+        let writer = DiskWriter {
+            pages: pages.clone(),
+            ledger: ledger.clone(),
+            backlog: backlog.clone(),
+            lock,
+            is_failing: false,
+        };
+        let (commands, inbox) = flume::unbounded();
+        let writer = std::thread::Builder::new().name("disk".into()).spawn(move || writer.run(inbox))?;
+        Ok(Self { pages, ledger, commands, backlog, snapshot_ticket: Arc::default(), writer: Some(writer) })
+    }
+
+    /// Brings the folder within its budget.
+    pub fn trim(&self) {
+        self.send(DiskCommand::Trim);
+        self.flush();
+    }
+
+    pub fn read_page(&self, id: &Hash) -> Option<Record> {
+        self.read(&self.pages, id)
+    }
+
+    /// Reads a ledger entry. Its header's parent is the root that it was saved under.
+    pub fn read_entry(&self, id: &Hash) -> Option<Record> {
+        self.read(&self.ledger, id)
+    }
+
+    fn read(&self, store: &Arc<RecordStore>, id: &Hash) -> Option<Record> {
+        match store.read(id) {
+            Ok(record) => return Some(record),
+            Err(ReadError::Absent) => {}
+            Err(cause) => self.send(DiskCommand::Report { store: store.clone(), id: *id, cause }),
+        }
+        None
+    }
+
+    /// Whether the writer can take more pages without hoarding memory.
+    pub fn is_ready(&self) -> bool {
+        self.backlog.load(Relaxed) < MAX_BACKLOG_BYTES && self.commands.len() < MAX_COMMANDS
+    }
+
+    /// `is_first` says that the page starts a sequence, and so has no parent on disk.
+    pub fn save_page(&self, header: RecordHeader, payload: Vec<u8>, is_first: bool) {
+        self.backlog.fetch_add(payload.len(), Relaxed);
+        self.send(DiskCommand::SavePage { page: Record { header, payload }, is_first });
+    }
+
+    /// Whether the writer is done with the last snapshot.
+    pub fn is_ready_for_snapshot(&self) -> bool {
+        Arc::strong_count(&self.snapshot_ticket) == 1
+    }
+
+    pub fn save_snapshot(&self, header: RecordHeader, payload: Vec<u8>) {
+        let ticket = self.snapshot_ticket.clone();
+        self.send(DiskCommand::SaveSnapshot { snapshot: Record { header, payload }, ticket });
+    }
+
+    /// A writer that is far behind does not get the entry; the ledger offers it again when it is next used.
+    pub fn save_entry(&self, root: Hash, id: Hash, payload: Vec<u8>) {
+        if self.backlog.load(Relaxed) >= 2 * MAX_BACKLOG_BYTES || self.commands.len() >= 2 * MAX_COMMANDS {
+            return;
+        }
+        self.backlog.fetch_add(payload.len(), Relaxed);
+        let header = RecordHeader { id, parent: root, tokens: Vec::new() };
+        self.send(DiskCommand::SaveEntry(Record { header, payload }));
+    }
+
+    pub fn forget_pages(&self, ids: Vec<Hash>) {
+        self.send(DiskCommand::ForgetPages(ids));
+    }
+
+    /// Asks which of these pages are not in the folder once all earlier commands are carried out.
+    pub fn find_missing(&self, ids: Vec<Hash>) -> flume::Receiver<Vec<usize>> {
+        let (answer, indices) = flume::bounded(1);
+        self.send(DiskCommand::FindMissing(ids, answer));
+        indices
+    }
+
+    /// Returns when all earlier commands are carried out.
+    pub fn flush(&self) {
+        let (done, wait) = flume::bounded(1);
+        self.send(DiskCommand::Flush(done));
+        _ = wait.recv();
+    }
+
+    fn send(&self, command: DiskCommand) {
+        _ = self.commands.send(command);
+    }
+}
+
+impl Drop for DiskCache {
+    /// Waits for the writer, which holds the lock, so that the folder can be opened again at once.
+    fn drop(&mut self) {
+        self.send(DiskCommand::Stop);
+        if let Some(writer) = self.writer.take() {
+            _ = writer.join();
+        }
+    }
+}

@@ -1,0 +1,8 @@
+//! Snapshots of a hybrid model's recurrent state. Such state cannot be cut back to an earlier token, so a
+//! request can resume only where a snapshot was kept.
+
+mod point;
+mod slots;
+
+pub use point::{Prefix, SnapshotPoint};
+pub use slots::{SlotId, Snapshots, StateHandle};

@@ -1,0 +1,69 @@
+//! Names the places in a sequence where a snapshot of recurrent state may be.
+
+use blake3::Hash;
+use ruminate_kernels::PAGE_TOKENS;
+
+use crate::cache::disk::{RecordHeader, RecordStore};
+use crate::cache::hash::{derive, page_hash};
+
+/// The place after a sequence's first `len` tokens. It is named as a page that ended there would be.
+#[derive(Clone, PartialEq)]
+pub struct SnapshotPoint {
+    pub len: usize,
+    parent: Hash,
+    tokens: Vec<u32>,
+}
+
+/// How many whole pages come before the last of `len` tokens.
+fn depth(len: usize) -> usize {
+    (len - 1) / PAGE_TOKENS
+}
+
+/// Snapshots share the pages' store. They get a parent of their own, so that none is taken for a page.
+fn parent_on_disk(parent: &Hash) -> Hash {
+    derive(parent, b"state")
+}
+
+impl SnapshotPoint {
+    /// The point after `tokens`, of which there is one at least. `hash_at` gives the identity of so many pages.
+    pub fn after(tokens: &[u32], hash_at: impl FnOnce(usize) -> Hash) -> Self {
+        let depth = depth(tokens.len());
+        Self { len: tokens.len(), parent: hash_at(depth), tokens: tokens[depth * PAGE_TOKENS..].to_vec() }
+    }
+
+    /// The header of the file that holds this point's snapshot.
+    pub fn header(&self) -> RecordHeader {
+        let parent = parent_on_disk(&self.parent);
+        RecordHeader { id: page_hash(&parent, &self.tokens), parent, tokens: self.tokens.clone() }
+    }
+}
+
+/// The start of a sequence.
+pub struct Prefix<'a> {
+    pub tokens: &'a [u32],
+    /// The root, and then the identity of each whole page.
+    pub hashes: Vec<Hash>,
+}
+
+impl Prefix<'_> {
+    pub fn contains(&self, point: &SnapshotPoint) -> bool {
+        point.len <= self.tokens.len()
+            && self.hashes[depth(point.len)] == point.parent
+            && self.tokens[..point.len].ends_with(&point.tokens)
+    }
+
+    /// The prefix's points past the first `after` tokens that have a snapshot in the store.
+    pub fn points_on(&self, store: &RecordStore, after: usize) -> Vec<SnapshotPoint> {
+        let mut points = Vec::new();
+        for (depth, page) in self.tokens.chunks(PAGE_TOKENS).enumerate().skip(after / PAGE_TOKENS) {
+            let parent = self.hashes[depth];
+            for matched in store.prefix_lengths(&parent_on_disk(&parent), page) {
+                let len = depth * PAGE_TOKENS + matched;
+                if len > after {
+                    points.push(SnapshotPoint::after(&self.tokens[..len], |_| parent));
+                }
+            }
+        }
+        points
+    }
+}

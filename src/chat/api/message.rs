@@ -1,0 +1,156 @@
+//! The parts of a conversation.
+
+use std::sync::Arc;
+
+use serde_json::{Map, Value, json};
+
+/// Who wrote a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Role {
+    /// Instructions. They are rendered where they stand.
+    System,
+    /// The user, whose message starts a new turn.
+    User,
+    /// The model.
+    Assistant,
+    /// The result of a tool call.
+    Tool,
+}
+
+/// One message of a history. Send a reply's message back as it came, and it is not prefilled again.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Message {
+    /// Who wrote the message.
+    pub role: Role,
+    /// The visible text, without reasoning or calls.
+    pub content: String,
+    /// What the assistant thought first.
+    pub reasoning: Option<String>,
+    /// What the assistant asked to have run.
+    pub tool_calls: Vec<ToolCall>,
+    /// The call that a tool message answers.
+    pub tool_call_id: Option<String>,
+    /// The index that a cache miss reports for this message, where the caller has split or merged its own.
+    pub origin: Option<usize>,
+}
+
+impl Message {
+    /// A message of text only.
+    pub fn new(role: Role, content: impl Into<String>) -> Self {
+        Self {
+            role,
+            content: content.into(),
+            reasoning: None,
+            tool_calls: Vec::new(),
+            tool_call_id: None,
+            origin: None,
+        }
+    }
+
+    /// A system message.
+    pub fn system(content: impl Into<String>) -> Self {
+        Self::new(Role::System, content)
+    }
+
+    /// A user message.
+    pub fn user(content: impl Into<String>) -> Self {
+        Self::new(Role::User, content)
+    }
+
+    /// An assistant message.
+    pub fn assistant(content: impl Into<String>) -> Self {
+        Self::new(Role::Assistant, content)
+    }
+
+    /// The result of the call with this id.
+    pub fn tool_result(call_id: impl Into<String>, content: impl Into<String>) -> Self {
+        Self { tool_call_id: Some(call_id.into()), ..Self::new(Role::Tool, content) }
+    }
+
+    /// The reasoning as it is compared: without the whitespace that clients and templates trim.
+    pub(crate) fn trimmed_reasoning(&self) -> &str {
+        self.reasoning.as_deref().unwrap_or_default().trim()
+    }
+}
+
+/// The model's request to run a tool.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ToolCall {
+    /// The id that the tool's result refers to.
+    pub id: String,
+    /// The tool's name.
+    pub name: String,
+    /// The arguments, as the text of a JSON object.
+    pub arguments: String,
+}
+
+impl ToolCall {
+    /// A call, as a history records it.
+    pub fn new(id: impl Into<String>, name: impl Into<String>, arguments: impl Into<String>) -> Self {
+        Self { id: id.into(), name: name.into(), arguments: arguments.into() }
+    }
+
+    /// The parsed arguments. Text that is no JSON object becomes one value, so that the conversation can go on.
+    pub(crate) fn argument_map(&self) -> Map<String, Value> {
+        match serde_json::from_str(&self.arguments) {
+            Ok(Value::Object(map)) => map,
+            _ if matches!(self.arguments.trim(), "" | "null") => Map::new(),
+            _ => Map::from_iter([("arguments".to_owned(), self.arguments.as_str().into())]),
+        }
+    }
+}
+
+/// A function that the model may call.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tool {
+    definition: Arc<Value>,
+    is_listed: bool,
+}
+
+impl Tool {
+    /// A tool whose arguments have the JSON Schema `parameters`.
+    pub fn new(name: &str, description: &str, parameters: Value) -> Self {
+        let function = json!({"name": name, "description": description, "parameters": parameters});
+        Self::from_definition(json!({"type": "function", "function": function}))
+    }
+
+    /// A tool from OpenAI's `{"type": "function", "function": {…}}`, which reaches the template as it is.
+    pub fn from_definition(definition: Value) -> Self {
+        Self { definition: Arc::new(definition), is_listed: true }
+    }
+
+    /// The same tool, left out of the prompt's list, for one whose definition is in the history as the result
+    /// of a search. It may be called, and adding it to a conversation keeps the cache.
+    pub fn unlisted(self) -> Self {
+        Self { is_listed: false, ..self }
+    }
+
+    /// Whether the prompt lists the tool.
+    pub fn is_listed(&self) -> bool {
+        self.is_listed
+    }
+
+    /// The tool's name.
+    pub fn name(&self) -> &str {
+        self.definition["function"]["name"].as_str().unwrap_or_default()
+    }
+
+    /// Whether the definition has `"strict": true`. A grammar then holds the tool's calls to their schema.
+    pub fn is_strict(&self) -> bool {
+        self.definition["function"]["strict"] == true
+    }
+
+    /// The JSON Schema of the tool's arguments, or null if it has none.
+    pub fn parameters(&self) -> &Value {
+        &self.definition["function"]["parameters"]
+    }
+
+    /// The whole definition, in OpenAI's form.
+    pub fn definition(&self) -> &Value {
+        &self.definition
+    }
+}

@@ -1,0 +1,150 @@
+//! Renders a request as tokens. Replies of ours that came back unchanged are spliced in as they were sampled.
+
+use serde_json::Value;
+
+use super::canaries::Canaries;
+use super::encoder::Encoder;
+use super::placeholders::{Placeholder, Placeholders};
+use crate::chat::history::Conversation;
+use crate::chat::ledger::Ledger;
+use crate::chat::template::Template;
+use crate::chat::template::escape::{split_placeholders, unescape};
+use crate::{Error, Prompt, Result, ThinkingMode};
+
+/// Where a rendering stops.
+#[derive(Clone, Copy, PartialEq)]
+pub enum PromptEnd {
+    AsRequested,
+    /// Just before the last message's text.
+    BeforeLastText,
+}
+
+/// Renders for one model.
+pub struct Renderer {
+    pub template: Template,
+    pub encoder: Encoder,
+    pub ledger: Ledger,
+    pub mode: ThinkingMode,
+    pub replay: bool,
+    pub restore_reasoning: bool,
+}
+
+impl Renderer {
+    pub fn render(&self, conversation: &Conversation, end: PromptEnd) -> Result<Prompt> {
+        let (text, placeholders) = self.render_text(conversation, end)?;
+        let unknown = vec![0; conversation.hashes.len()];
+        let mut prompt = Prompt { offsets: unknown.clone(), leads: unknown, ..Prompt::default() };
+        let (first, rest) = split_placeholders(&text);
+        let mut pending = first.to_owned();
+        let mut offsets = Vec::new();
+        for (number, after) in rest {
+            match placeholders.get(number) {
+                Some(Placeholder::Offset(message)) => offsets.push((pending.len(), *message)),
+                Some(Placeholder::Paste(text)) => pending += text,
+                Some(Placeholder::Replay(sampled)) => {
+                    pending.truncate(self.last_tag(&pending).unwrap_or(pending.len()));
+                    self.flush(&(pending + &sampled.opening), &mut offsets, conversation, &mut prompt)?;
+                    prompt.tokens.extend(&sampled.tokens);
+                    prompt.text += &self.encoder.decode(&sampled.tokens);
+                    pending = sampled.closing.clone();
+                }
+                Some(Placeholder::End) | None => break,
+            }
+            pending += after;
+        }
+        self.flush(&pending, &mut offsets, conversation, &mut prompt)?;
+        prompt.opening = pending.split_off(self.last_tag(&pending).unwrap_or(0));
+        Ok(prompt)
+    }
+
+    /// Where the last assistant tag starts.
+    pub fn last_tag(&self, text: &str) -> Option<usize> {
+        text.rfind(self.template.assistant_tag.as_ref()?)
+    }
+
+    /// Appends escaped text to the prompt. `offsets` are the places in it where messages start.
+    fn flush(
+        &self,
+        text: &str,
+        offsets: &mut Vec<(usize, usize)>,
+        conversation: &Conversation,
+        prompt: &mut Prompt,
+    ) -> Result<()> {
+        prompt.text += &unescape(text);
+        let mut offsets = offsets.drain(..).peekable();
+        self.encoder.encode(text, &conversation.root, &mut prompt.tokens, &mut |run, tokens_before| {
+            let mut from = run.start;
+            let mut lead = 0;
+            while let Some((at, message)) = offsets.next_if(|&(at, _)| at <= run.end) {
+                // A template may put the text where it completes a marker.
+                let at = at.max(from);
+                lead += unescape(&text[from..at]).len();
+                from = at;
+                prompt.offsets[message] = tokens_before;
+                prompt.leads[message] = lead;
+            }
+        })
+    }
+
+    /// The template's output, and what its placeholders stand for.
+    fn render_text(&self, conversation: &Conversation, end: PromptEnd) -> Result<(String, Placeholders)> {
+        let add_generation_prompt = end == PromptEnd::AsRequested
+            && conversation.continues.is_none()
+            && !conversation.request.omit_generation_prompt;
+        let mut placeholders = Placeholders::default();
+        let mut messages = self.template_messages(conversation, end, &mut placeholders);
+        if self.template.is_built_in {
+            return Ok((self.run_template(conversation, messages, add_generation_prompt)?, placeholders));
+        }
+        // A template that is not built in may look at how a text starts, and then the offsets must give way.
+        let marked = self.run_template(conversation, messages.clone(), add_generation_prompt);
+        for message in &mut messages {
+            let content = placeholders.without_offsets(message["content"].as_str().unwrap_or_default());
+            message["content"] = content.into();
+        }
+        let plain = self.run_template(conversation, messages.clone(), add_generation_prompt)?;
+        self.check_all_is_shown(conversation, messages, add_generation_prompt)?;
+        let marked = marked.ok().filter(|marked| placeholders.without_offsets(marked) == plain);
+        Ok((marked.unwrap_or(plain), placeholders))
+    }
+
+    fn check_all_is_shown(
+        &self,
+        conversation: &Conversation,
+        mut messages: Vec<Value>,
+        add_generation_prompt: bool,
+    ) -> Result<()> {
+        let request = &conversation.request;
+        let mut canaries = Canaries::new();
+        // Messages are paired from the end, as system messages at the start may have been joined.
+        for (message, (index, sent)) in
+            messages.iter_mut().rev().zip(request.messages.iter().enumerate().rev())
+        {
+            canaries.mark_message(message, sent.origin.unwrap_or(index), self.template.format.thinks);
+        }
+        let mut context = self.context(conversation, messages, add_generation_prompt);
+        // A model that may call no tool loses nothing by not seeing the tools.
+        if let Some(tools) = context[self.template.tools_variable].as_array_mut()
+            && !request.tool_choice.forbids_calls()
+        {
+            for (index, tool) in tools.iter_mut().enumerate() {
+                canaries.mark_tool(tool, index);
+            }
+        }
+        // A template that compares texts may refuse those with canaries, which proves nothing.
+        let Ok(rendering) = self.template.render(context, conversation.date) else { return Ok(()) };
+        canaries.check(&rendering)
+    }
+
+    pub fn run_template(
+        &self,
+        conversation: &Conversation,
+        messages: Vec<Value>,
+        add_generation_prompt: bool,
+    ) -> Result<String> {
+        let context = self.context(conversation, messages, add_generation_prompt);
+        self.template.render(context, conversation.date).map_err(|error| {
+            Error::invalid("messages", format_args!("cannot be rendered by the chat template: {error}"))
+        })
+    }
+}
