@@ -1,32 +1,33 @@
-//! Checkpoints in, equations out: finds and reads a model's files, and runs its forward pass.
+//! Finds and reads a model's files, places its weights on devices, and runs its forward pass.
+//!
+//! A model loads in this order: `hub` turns its name into files, `checkpoint` reads their headers into a `config`,
+//! `placement` chooses the devices, and its `arch` builds `layers` from `weights`.
 //!
 //! This crate is internal to ruminate and makes no promise of a stable API, apart from [`Quantize`].
 
 #![forbid(unsafe_code)]
-// Parts of the readers of headers and of the cache serve only downloads.
-#![cfg_attr(not(feature = "hub"), allow(dead_code))]
 
 mod arch;
 mod checkpoint;
 mod config;
 mod error;
+mod hub;
 mod kv_cache;
 mod layers;
-mod load_options;
 mod model;
-pub mod plan;
-mod random_flash;
-mod sources;
+pub mod placement;
 mod stage;
-mod tokenizer;
 mod weights;
 
-pub use checkpoint::hub::Downloaded;
-pub use checkpoint::{Checkpoint, DraftLayerUse, GenerationConfig, Outline, gguf_header};
+pub use checkpoint::gguf::header as gguf_header;
+pub use checkpoint::gguf::synthetic::write_random_flash;
+pub use checkpoint::tokenizer::{AddedToken, Tokenizer};
+pub use checkpoint::{Checkpoint, DraftLayerUse, GenerationConfig, Outline};
 pub use error::{Error, Result};
+pub use hub::{Downloaded, downloaded, pull, remove_downloaded};
 pub use kv_cache::KvCache;
-pub use load_options::{LoadOptions, Quantize, machine};
 pub use model::{DeviceShare, DraftChunk, Model};
-pub use random_flash::write_random_flash;
-pub use sources::{downloaded, pull, remove_downloaded};
-pub use tokenizer::{AddedToken, Tokenizer};
+pub use weights::{LoadOptions, Quantize, machine};
+
+pub use placement as plan; // ALIAS
+pub(crate) use weights as load_options; // ALIAS

@@ -1,61 +1,116 @@
-//! Finds a model's files and reads their headers. No weight is read until a layer asks for it.
+//! Reads a model's files: its config, its tokenizer, and the headers of its tensors. No weight is read until a
+//! layer asks for it. A new file format is a folder here, and a branch in `file_format.rs`.
 
-mod contents;
-mod draft_files;
-mod folder;
-mod folder_names;
-mod gguf;
-mod gguf_config;
-pub mod gguf_header;
-mod gguf_meaning;
-mod gguf_names;
-mod gguf_tokenizer;
-pub mod hub;
-mod names;
-mod outline;
+mod arch_info;
+mod draft_layer;
+mod file_format;
+pub mod gguf;
+pub mod safetensors;
+mod summary;
 mod tensors;
+pub mod tokenizer;
 
-use std::path::Path;
+use std::path::PathBuf;
+use std::sync::Arc;
 
-pub use contents::{Checkpoint, DraftLayerUse, GenerationConfig};
-pub(crate) use folder::open_demo;
-pub(crate) use names::Names;
-use names::Supported;
-pub use outline::Outline;
-pub(crate) use outline::{Kept, Role};
+use serde::Deserialize;
 
+pub use arch_info::{Names, Supported};
+pub use file_format::open_path;
+pub use summary::{Kept, Outline, Role};
+use tensors::Tensors;
+use tokenizer::Tokenizer;
+
+use crate::config::Config;
 use crate::error::{Error, Result};
 
-/// What `--model` names.
-pub(crate) enum Source<'a> {
-    Demo,
-    Path(&'a Path),
-    Hub(hub::Repository),
+/// The publisher's sampling defaults.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[non_exhaustive]
+pub struct GenerationConfig {
+    pub do_sample: Option<bool>,
+    pub temperature: Option<f32>,
+    pub top_p: Option<f32>,
+    pub top_k: Option<i64>,
+    pub min_p: Option<f32>,
+    pub repetition_penalty: Option<f32>,
 }
 
-impl<'a> Source<'a> {
-    pub fn of(model: &'a str) -> Result<Self> {
-        if model.eq_ignore_ascii_case("demo") {
-            Ok(Self::Demo)
-        } else if Path::new(model).exists() {
-            Ok(Self::Path(Path::new(model)))
-        } else if let Some(repository) = hub::Repository::parse(model) {
-            Ok(Self::Hub(repository))
-        } else {
-            let kinds = format!("a checkpoint folder, a .gguf file, `demo`, {}", hub::spellings());
-            Err(Error::at(model, format!("no such file or folder; give {kinds}")))
+pub struct Checkpoint {
+    pub tokenizer: Arc<Tokenizer>,
+    pub chat_template: Option<String>,
+    /// The text of the tokens that a template may name.
+    pub bos_token: Option<String>,
+    pub eos_token: Option<String>,
+    pub stop_tokens: Vec<u32>,
+    pub generation: GenerationConfig,
+    /// The folder or file, for messages.
+    pub(crate) place: String,
+    pub(crate) names: &'static Names,
+    pub(crate) config: Config,
+    pub(crate) tensors: Tensors,
+    is_gguf: bool,
+    /// Files that hold only the draft layer. They are not opened unless it is wanted.
+    draft_shards: Vec<PathBuf>,
+    draft_layer: DraftLayerUse,
+}
+
+/// What is to be done with a model's draft (MTP) layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DraftLayerUse {
+    Skipped,
+    /// It is loaded, unless it turns out to be incomplete or damaged.
+    IfSound,
+    Required,
+}
+
+impl DraftLayerUse {
+    /// Lets a fault of the layer pass with a warning, unless the layer is required.
+    pub(crate) fn excuse(self, error: Error) -> Result<()> {
+        if self == Self::Required {
+            return Err(error);
         }
+        tracing::warn!("the draft layer is left out: {error}");
+        Ok(())
     }
 }
 
-pub(crate) fn open_path(path: &Path, supported: Supported) -> Result<Checkpoint> {
-    if path.is_dir() {
-        folder::open(path, supported)
-    } else if let Some(folder) = path.parent()
-        && path.extension().is_some_and(|extension| extension == "safetensors")
-    {
-        folder::open(&Path::new(".").join(folder), supported)
-    } else {
-        gguf::open(path, supported)
+impl Checkpoint {
+    pub fn model_type(&self) -> &'static str {
+        self.names.model_type
+    }
+
+    /// The name of the chat format to use if there is no template.
+    pub fn default_chat_format(&self) -> &'static str {
+        self.names.chat_format
+    }
+
+    pub fn max_positions(&self) -> usize {
+        self.config.max_position_embeddings
+    }
+
+    /// Changes whenever the weights or the config do.
+    pub fn fingerprint(&self) -> [u8; 32] {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(self.tensors.settings());
+        self.tensors.hash_files(&mut hasher);
+        hasher.finalize().into()
+    }
+
+    /// The bytes of each file that has tensors.
+    pub fn files(&self) -> impl Iterator<Item = &ruminate_kernels::Blob> {
+        self.tensors.files()
+    }
+
+    pub fn draft_layer(&self) -> DraftLayerUse {
+        self.draft_layer
+    }
+
+    pub(crate) fn is_gguf(&self) -> bool {
+        self.is_gguf
+    }
+
+    pub(crate) fn is_tied(&self) -> bool {
+        if self.is_gguf { !self.tensors.contains("output.weight") } else { self.config.tie_word_embeddings }
     }
 }

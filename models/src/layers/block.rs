@@ -4,8 +4,9 @@ use candle_core::Result;
 use ruminate_kernels::Tensor;
 use ruminate_kernels::ops::{HyperConnection, RmsNorm, StreamMixing};
 
+use super::attention::SelfAttention;
+use super::context::Pass;
 use super::feed_forward::FeedForward;
-use super::pass::{Pass, SelfAttention};
 use super::residual::Residual;
 use crate::error;
 use crate::weights::Weights;

@@ -1,0 +1,56 @@
+//! Which files and tensors of a safetensors checkpoint are read.
+
+use std::collections::BTreeSet;
+
+use ruminate_kernels::Format;
+use serde_json::Value;
+
+use super::tensor_names::is_vision;
+use crate::checkpoint::tensors::layer_of;
+
+pub const INDEX: &str = "model.safetensors.index.json";
+
+/// Every file but the weights that is read if it is there.
+pub const SMALL_FILES: [&str; 6] = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "tokenizer.json",
+    INDEX,
+];
+
+/// The files in which an index lists the text model, or the single one.
+pub fn weight_files(index: &Value) -> BTreeSet<&str> {
+    match index["weight_map"].as_object() {
+        Some(map) => {
+            let of_text = map.iter().filter(|(name, _)| !is_vision(name));
+            of_text.filter_map(|(_, file)| file.as_str()).collect()
+        }
+        None => ["model.safetensors"].into(),
+    }
+}
+
+/// A shard that holds only the draft layer may be left out.
+pub fn is_needed(index: &Value, file: &str, layers: usize) -> bool {
+    let tensors = index["weight_map"].as_object().into_iter().flatten();
+    let mut held = tensors.filter(|(name, shard)| *shard == file && !is_vision(name));
+    index.is_null() || held.any(|(name, _)| layer_of(name, layers).is_none_or(|layer| layer < layers))
+}
+
+/// `None` for a type that cannot be read, in a tensor that a model of this many layers can do without.
+pub fn tensor_format(name: &str, dtype: &str, layers: usize) -> Result<Option<Format>, String> {
+    let is_weight = ["weight", "_proj", "experts"].iter().any(|word| name.contains(word));
+    let is_of_draft_layer = layer_of(name, layers).is_some_and(|layer| layer >= layers);
+    match dtype {
+        "F32" => Ok(Some(Format::F32)),
+        "F16" => Ok(Some(Format::F16)),
+        "BF16" => Ok(Some(Format::BF16)),
+        "F8_E4M3" => Ok(Some(Format::Fp8)),
+        _ if !is_weight || is_of_draft_layer => Ok(None),
+        _ => Err(format!(
+            "tensor {name:?} has the type {dtype}, which is not supported; for weights that are packed, as in \
+             NVFP4, MXFP4, AWQ or GPTQ, use a GGUF of this model, or its original"
+        )),
+    }
+}

@@ -1,0 +1,249 @@
+//! Brings files into the cache, going on from wherever an earlier try stopped.
+//!
+//! Invariant: an incomplete blob is a prefix of its file as the server sent it, and takes its final name only
+//! once its length and hash are right.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use indicatif::{DecimalBytes, ProgressBar, ProgressStyle};
+
+use super::retry::Failure;
+use super::transport::{Transport, Version};
+use crate::hub::cache::digest::{self, Hasher};
+use crate::hub::cache::layout::{Folder, INCOMPLETE};
+use crate::placement::gigabytes;
+
+/// A cached file up to this size is hashed again at every pull. Hashing all weights would take minutes.
+const SMALL_BYTES: u64 = 100 << 20;
+/// Smaller downloads are not worth a line in the log.
+const NOTABLE_BYTES: u64 = 10 << 20;
+/// Between lines of progress, where there is no terminal for a bar.
+const LOG_INTERVAL: Duration = Duration::from_secs(30);
+const LOCK_POLL: Duration = Duration::from_millis(200);
+
+/// What the cache has of a file.
+#[derive(Clone, Copy, PartialEq)]
+enum Held {
+    Published,
+    /// Its blob, which another commit or file brought.
+    Blob,
+    Nothing,
+}
+
+fn blob(folder: &Folder, version: &Version) -> PathBuf {
+    folder.blobs().join(&version.etag)
+}
+
+fn held(folder: &Folder, version: &Version) -> Held {
+    let published = folder.snapshot(&version.commit).join(&version.file);
+    let is_sound = |path: &Path| {
+        let is_trusted = version.size > SMALL_BYTES && !was_written_since_linked(path);
+        length(path) == Some(version.size) && (is_trusted || digest::file_matches(path, &version.etag))
+    };
+    if is_sound(&published) {
+        Held::Published
+    } else if length(&published).is_none() && is_sound(&blob(folder, version)) {
+        Held::Blob
+    } else {
+        Held::Nothing
+    }
+}
+
+fn was_written_since_linked(link: &Path) -> bool {
+    let modified =
+        |metadata: io::Result<fs::Metadata>| metadata.and_then(|metadata| metadata.modified()).ok();
+    modified(link.metadata()) > modified(link.symlink_metadata())
+}
+
+fn missing_bytes(folder: &Folder, version: &Version) -> u64 {
+    if held(folder, version) != Held::Nothing {
+        return 0;
+    }
+    version.size.saturating_sub(length(&blob(folder, version).with_extension(INCOMPLETE)).unwrap_or(0))
+}
+
+/// Says what went wrong with a request, and what to do.
+pub fn explain(file: &str, failure: &Failure) -> String {
+    let fix = failure.fix().unwrap_or("run the command again, and it will go on from there");
+    format!("{file}: the download failed ({failure}); {fix}")
+}
+
+/// Fetches the files in order, if the disk has room for all of them. A cached one that is damaged comes again.
+pub fn fetch_all(transport: &Transport, folder: &Folder, files: &[Version]) -> Result<(), String> {
+    let missing = files.iter().map(|file| missing_bytes(folder, file)).fold(0, u64::saturating_add);
+    check_room(&folder.blobs(), missing)?;
+    if missing > NOTABLE_BYTES {
+        tracing::info!("downloading {} into {}", DecimalBytes(missing), folder.path.display());
+    }
+    let mut progress = Progress::new(missing);
+    for wanted in files {
+        progress.bar.set_message(wanted.file.rsplit('/').next().unwrap_or_default().to_owned());
+        fetch(transport, folder, wanted, &mut progress).map_err(|problem| match problem {
+            Problem::Hub(failure) => explain(&wanted.file, &failure),
+            Problem::Damaged => format!(
+                "{}: the download is damaged, as its hash is wrong; run the command again",
+                wanted.file
+            ),
+            Problem::Disk(error) => unwritable(&folder.path, &error),
+        })?;
+    }
+    Ok(())
+}
+
+fn check_room(blobs: &Path, needed: u64) -> Result<(), String> {
+    fs::create_dir_all(blobs).map_err(|error| unwritable(blobs, &error))?;
+    match fs4::available_space(blobs) {
+        Ok(free) if free < needed => Err(format!(
+            "the download needs {}, but the disk of {} has {} free; make room (see `ruminate list` and \
+             `ruminate rm`), set HF_HOME to a folder on another disk, or name a smaller `:QUANT`",
+            gigabytes(needed),
+            blobs.display(),
+            gigabytes(free)
+        )),
+        // A file system that cannot say will fail the write instead.
+        _ => Ok(()),
+    }
+}
+
+pub fn unwritable(folder: &Path, error: &io::Error) -> String {
+    format!(
+        "cannot write in {} ({error}); mend that and run the command again, or set HF_HOME",
+        folder.display()
+    )
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Problem {
+    #[error(transparent)]
+    Hub(#[from] Failure),
+    #[error(transparent)]
+    Disk(#[from] io::Error),
+    #[error("the hash is wrong")]
+    Damaged,
+}
+
+fn fetch(
+    transport: &Transport,
+    folder: &Folder,
+    wanted: &Version,
+    progress: &mut Progress,
+) -> Result<(), Problem> {
+    let _lock = wait_for_lock(folder, wanted)?;
+    match held(folder, wanted) {
+        Held::Published => return Ok(()),
+        Held::Blob => {}
+        Held::Nothing => {
+            let blob = blob(folder, wanted);
+            if blob.exists() {
+                tracing::warn!("the cached {} is not as the hub has it, and is replaced", wanted.file);
+            }
+            let path = blob.with_extension(INCOMPLETE);
+            let mut partial = Partial::open(&path, wanted)?;
+            while partial.len < wanted.size {
+                // Each try that brings some bytes earns a new round of retries.
+                transport.retrying(|| partial.extend(transport, wanted, progress))??;
+            }
+            if !partial.finish()?.matches(&wanted.etag) {
+                fs::remove_file(&path)?;
+                return Err(Problem::Damaged);
+            }
+            fs::rename(&path, &blob)?;
+        }
+    }
+    Ok(folder.publish(&wanted.etag, &wanted.commit, &wanted.file)?)
+}
+
+fn wait_for_lock(folder: &Folder, wanted: &Version) -> io::Result<File> {
+    let mut has_told = false;
+    loop {
+        if let Some(lock) = folder.try_lock(&wanted.etag)? {
+            return Ok(lock);
+        }
+        if !std::mem::replace(&mut has_told, true) {
+            tracing::info!("waiting for another process, which is downloading {}", wanted.file);
+        }
+        std::thread::sleep(LOCK_POLL);
+    }
+}
+
+/// The front of a file, and its hash so far.
+struct Partial {
+    file: File,
+    len: u64,
+    hasher: Hasher,
+}
+
+impl Partial {
+    fn open(path: &Path, wanted: &Version) -> io::Result<Self> {
+        if length(path).is_some_and(|len| len > wanted.size) {
+            fs::remove_file(path)?;
+        }
+        let mut file = File::options().create(true).append(true).read(true).open(path)?;
+        if let Some(len) = length(path).filter(|&len| len > NOTABLE_BYTES) {
+            tracing::info!("resuming after {}, which are read once for their hash", DecimalBytes(len));
+        }
+        let mut hasher = Hasher::new(&wanted.etag, wanted.size);
+        let len = hasher.read_all(&mut file)?;
+        Ok(Self { file, len, hasher })
+    }
+
+    /// Appends what one request brings, and fails if that is nothing. The inner error is the disk's.
+    fn extend(
+        &mut self,
+        transport: &Transport,
+        wanted: &Version,
+        progress: &mut Progress,
+    ) -> Result<io::Result<()>, Failure> {
+        let start = self.len;
+        let mut written = Ok(());
+        let result = transport.download(wanted, start, |bytes| {
+            written = self.file.write_all(bytes);
+            self.hasher.update(bytes);
+            self.len += bytes.len() as u64;
+            progress.advance(bytes.len() as u64);
+            written.is_ok()
+        });
+        if self.len > start {
+            return Ok(written);
+        }
+        result?;
+        Err(Failure::Network(format!("it ended after {start} of {} bytes", wanted.size)))
+    }
+
+    /// The hash, once the bytes would outlast a power cut.
+    fn finish(self) -> io::Result<Hasher> {
+        self.file.sync_all()?;
+        Ok(self.hasher)
+    }
+}
+
+/// A bar on a terminal, or else a line in the log now and then.
+struct Progress {
+    bar: ProgressBar,
+    last_line: Instant,
+}
+
+impl Progress {
+    fn new(total: u64) -> Self {
+        let template = "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec} {eta}";
+        let style = ProgressStyle::with_template(template).expect("the template is valid");
+        // Dropping the bar clears it.
+        Self { bar: ProgressBar::new(total).with_style(style), last_line: Instant::now() }
+    }
+
+    fn advance(&mut self, bytes: u64) {
+        self.bar.inc(bytes);
+        if self.bar.is_hidden() && self.last_line.elapsed() >= LOG_INTERVAL {
+            self.last_line = Instant::now();
+            let total = DecimalBytes(self.bar.length().unwrap_or(0));
+            tracing::info!("downloaded {} of {total}", DecimalBytes(self.bar.position()));
+        }
+    }
+}
+
+fn length(path: &Path) -> Option<u64> {
+    fs::metadata(path).ok().map(|metadata| metadata.len())
+}

@@ -1,0 +1,204 @@
+//! Which of a repository's models to use: the one that is named, or the best that fits.
+
+use std::collections::BTreeMap;
+
+use super::repository::is_gguf;
+use crate::checkpoint::gguf::file_names;
+use crate::placement::{Machine, gigabytes};
+
+/// Paths in a repository, with their sizes.
+pub type Listing = BTreeMap<String, u64>;
+
+/// Below this many bits a model loses enough that a larger file is worth spilling from the GPUs.
+const GOOD_BITS: u32 = 4;
+/// More bits than this are slower, and no better.
+const AMPLE_BITS: u32 = 8;
+/// Other files of eight bits keep some tensors wider, for no gain either.
+const AMPLE_LABEL: &str = "Q8_0";
+
+/// A GGUF model, in one file or several.
+#[derive(Clone, Copy)]
+pub struct Candidate<'a> {
+    pub first: &'a str,
+    pub bytes: u64,
+}
+
+impl Candidate<'_> {
+    /// The number in its type's name. One that names no type counts as unquantised.
+    fn bits(&self) -> u32 {
+        let label = label(self.first);
+        let mut numbers = label.split(|letter: char| !letter.is_ascii_digit());
+        let bits = numbers.find_map(|digits| digits.parse().ok());
+        bits.filter(|_| is_type_name(label.trim_start_matches("UD-"))).unwrap_or(16)
+    }
+}
+
+/// The GGUF models that have all of their parts.
+pub fn candidates(listing: &Listing) -> Vec<Candidate<'_>> {
+    let firsts = listing.keys().filter(|name| file_names::begins_model(name));
+    let whole = firsts.filter_map(|first| {
+        let mut parts = file_names::parts(first).into_iter();
+        let bytes = parts.try_fold(0u64, |bytes, part| Some(bytes.saturating_add(*listing.get(&part)?)))?;
+        Some(Candidate { first, bytes })
+    });
+    whole.collect()
+}
+
+/// Chooses, and tells the user what and why. `among` says where the candidates are.
+pub fn choose<'a>(
+    candidates: &[Candidate<'a>],
+    quant: Option<&str>,
+    machine: &Machine,
+    among: &str,
+) -> Result<Candidate<'a>, String> {
+    let models =
+        if quant.is_some_and(is_gguf) { candidates.to_vec() } else { without_side_files(candidates) };
+    let candidates = &models[..];
+    match quant {
+        None if candidates.is_empty() => Err("it has neither safetensors weights nor GGUF files".into()),
+        Some(_) if candidates.is_empty() => {
+            Err("it has no GGUF files; drop the `:QUANT`, and use `--quantize` if you like".into())
+        }
+        Some(quant) => {
+            let labels: Vec<_> = candidates.iter().map(|candidate| label(candidate.first)).collect();
+            let lacks = || format!("it has no {quant} file; it has {}", labels.join(", "));
+            let chosen = named(candidates, quant).ok_or_else(lacks)?;
+            tracing::info!("using {}", chosen.first);
+            Ok(chosen)
+        }
+        None => {
+            let (chosen, reason) = best(candidates, machine);
+            tracing::info!(
+                "using {} ({}): of the files {among}, {reason}; add `:QUANT` to the model's name for another",
+                chosen.first,
+                gigabytes(chosen.bytes)
+            );
+            Ok(chosen)
+        }
+    }
+}
+
+/// If all have such a word in their path, it is part of the model's name.
+fn without_side_files<'a>(candidates: &[Candidate<'a>]) -> Vec<Candidate<'a>> {
+    let mut models = candidates.to_vec();
+    models.retain(|candidate| !file_names::hints_at_side_file(candidate.first));
+    if models.is_empty() { candidates.to_vec() } else { models }
+}
+
+/// The plainest of those that match.
+pub fn named<'a>(candidates: &[Candidate<'a>], quant: &str) -> Option<Candidate<'a>> {
+    if is_gguf(quant) {
+        let wanted = stem(quant);
+        let ending = format!("/{wanted}");
+        let matching = candidates.iter().copied().filter(|candidate| {
+            let stem = stem(candidate.first);
+            stem == wanted || stem.ends_with(&ending)
+        });
+        return matching.min_by_key(|candidate| candidate.first.len());
+    }
+    let quant = quant.to_uppercase();
+    let matches = |candidate: &Candidate| {
+        let label = label(candidate.first);
+        let stem = stem(candidate.first);
+        let is_last_word = stem.ends_with(&format!("-{quant}"));
+        let is_folder = stem.starts_with(&format!("{quant}/"));
+        let is_label = label == quant || label.strip_prefix("UD-") == Some(&quant);
+        is_label || is_last_word || is_folder || stem == quant
+    };
+    let matching = candidates.iter().copied().filter(matches);
+    matching.min_by_key(|candidate| (label(candidate.first).len(), candidate.first.len()))
+}
+
+/// One of the candidates, of which there are some, and the reason for it.
+fn best<'a>(candidates: &[Candidate<'a>], machine: &Machine) -> (Candidate<'a>, String) {
+    let has_quantised = candidates.iter().any(|candidate| candidate.bits() <= AMPLE_BITS);
+    let is_ample = |candidate: &Candidate| label(candidate.first) == AMPLE_LABEL;
+    let has_ample = candidates.iter().any(is_ample);
+    let useful = candidates.iter().copied().filter(|candidate| match candidate.bits() {
+        ..AMPLE_BITS => true,
+        AMPLE_BITS => !has_ample || is_ample(candidate),
+        _ => !has_quantised,
+    });
+    let largest_within = |room: u64, least_bits: u32| {
+        // A tenth of a GLM's size at four bits holds the cache of about 32,000 tokens.
+        let fits = |candidate: &Candidate| candidate.bytes.saturating_add(candidate.bytes / 10) <= room;
+        let good = useful.clone().filter(|candidate| candidate.bits() >= least_bits);
+        good.filter(fits).max_by_key(|candidate| candidate.bytes)
+    };
+    let reason = |room: u64, place: &str| {
+        let kind = if has_quantised { "the largest quantised one" } else { "the largest" };
+        format!("it is {kind} that fits, with a cache, in the {} to spare {place}", gigabytes(room))
+    };
+    if let Some(chosen) = largest_within(machine.room_on_cards(), GOOD_BITS) {
+        return (chosen, reason(machine.room_on_cards(), "on the GPU"));
+    }
+    if let Some(chosen) = largest_within(machine.room(), 0) {
+        let place = if machine.cards.is_empty() { "in memory" } else { "on the GPU and the host" };
+        return (chosen, reason(machine.room(), place));
+    }
+    let smallest = candidates.iter().min_by_key(|candidate| candidate.bytes).expect("there are candidates");
+    (*smallest, format!("it is the smallest, as none fits in the {} to spare", gigabytes(machine.room())))
+}
+
+/// In capitals, without the extension and any part's number.
+pub fn stem(path: &str) -> String {
+    file_names::split_of(path).map_or(&path[..path.len() - ".gguf".len()], |(stem, ..)| stem).to_uppercase()
+}
+
+/// `UD-Q4_K_XL` for `UD-Q4_K_XL/GLM-4.5-Air-UD-Q4_K_XL-00001-of-00002.gguf`.
+pub fn label(path: &str) -> String {
+    let stem = stem(path);
+    let words: Vec<&str> = stem.split(['-', '.', '/']).collect();
+    let place = words.iter().rposition(|word| is_type_name(word)).unwrap_or(words.len() - 1);
+    if words[..place].ends_with(&["UD"]) { format!("UD-{}", words[place]) } else { words[place].to_owned() }
+}
+
+fn is_type_name(word: &str) -> bool {
+    let mut bits =
+        ["Q", "IQ", "TQ", "F", "BF", "MXFP"].into_iter().filter_map(|prefix| word.strip_prefix(prefix));
+    bits.any(|bits| bits.starts_with(|letter: char| letter.is_ascii_digit()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::placement::Card;
+
+    const GB: u64 = 1_000_000_000;
+
+    fn default_on(cards: &[u64], host: u64) -> (String, String) {
+        let files = [
+            ("m-UD-IQ1_S.gguf", 9),
+            ("m-UD-Q2_K_XL.gguf", 12),
+            ("m-Q4_K_M.gguf", 18),
+            ("m-Q6_K.gguf", 25),
+            ("Q8_0/m-Q8_0-00001-of-00002.gguf", 20),
+            ("Q8_0/m-Q8_0-00002-of-00002.gguf", 12),
+            ("m-UD-Q8_K_XL.gguf", 35),
+            ("m-BF16.gguf", 60),
+            ("mmproj-Q8_0.gguf", 1),
+        ];
+        let listing = files.map(|(name, size)| (name.to_owned(), size * GB)).into();
+        let cards = cards.iter().map(|size| Card::dedicated(0, size * GB)).collect();
+        let (chosen, reason) = best(&candidates(&listing), &Machine { cards, host: host * GB });
+        (label(chosen.first), reason)
+    }
+
+    #[test]
+    fn the_default_is_the_best_that_fits() {
+        for (cards, host, label, words) in [
+            (&[][..], 8, "UD-IQ1_S", "none fits"),
+            (&[], 16, "UD-Q2_K_XL", "in memory"),
+            (&[], 24, "Q4_K_M", "in memory"),
+            (&[], 32, "Q6_K", "in memory"),
+            (&[], 512, "Q8_0", "in memory"),
+            (&[24], 512, "Q4_K_M", "to spare on the GPU"),
+            (&[24, 24], 8, "Q8_0", "to spare on the GPU"),
+            (&[16], 16, "Q6_K", "and the host"),
+        ] {
+            let (chosen, reason) = default_on(cards, host);
+            assert_eq!(chosen, label, "{cards:?} and {host}");
+            assert!(reason.contains(words), "{reason}");
+        }
+    }
+}

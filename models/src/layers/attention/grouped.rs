@@ -1,0 +1,138 @@
+//! Grouped-query attention.
+
+use candle_core::Result;
+use ruminate_kernels::Tensor;
+use ruminate_kernels::ops::{Attention, Linear, RmsNorm, SigmoidGate};
+
+use super::SelfAttention;
+use crate::error;
+use crate::kv_cache::{KvLayout, RowsId};
+use crate::layers::Pass;
+use crate::weights::Weights;
+
+/// How queries and keys are normalised before they rotate.
+#[derive(Clone, Copy, PartialEq)]
+pub enum QkNorm {
+    None,
+    PerHead,
+    AcrossHeads,
+}
+
+/// Queries or keys.
+struct Projection {
+    linear: Linear,
+    /// With the width that it normalises over.
+    norm: Option<(RmsNorm, usize)>,
+}
+
+pub struct GroupedAttention {
+    q_proj: Projection,
+    k_proj: Projection,
+    v_proj: Linear,
+    /// With one, `q_proj` gives each head's query and then its gate.
+    output_gate: Option<SigmoidGate>,
+    o_proj: Linear,
+    heads: usize,
+    head_dim: usize,
+    rotates: bool,
+    keys: RowsId,
+    values: RowsId,
+}
+
+impl GroupedAttention {
+    pub fn load(w: &Weights, layout: &mut KvLayout, qk_norm: QkNorm) -> error::Result<Self> {
+        Self::with_gate(w, layout, qk_norm, None)
+    }
+
+    /// Gated attention (Qiu et al., 2025): a sigmoid of the input scales each value of the output.
+    pub fn gated(w: &Weights, layout: &mut KvLayout) -> error::Result<Self> {
+        Self::with_gate(w, layout, QkNorm::PerHead, Some(SigmoidGate::new(w.backend())))
+    }
+
+    fn with_gate(
+        w: &Weights,
+        layout: &mut KvLayout,
+        qk_norm: QkNorm,
+        output_gate: Option<SigmoidGate>,
+    ) -> error::Result<Self> {
+        let c = w.config();
+        let width = c.hidden_size;
+        let head_dim = c.head_dim;
+        let heads = c.num_attention_heads;
+        let kv_heads = c.num_key_value_heads;
+        let projection = |name: &str, linear: Linear, heads: usize| -> error::Result<_> {
+            let span = if qk_norm == QkNorm::PerHead { head_dim } else { heads * head_dim };
+            let norm = (qk_norm != QkNorm::None)
+                .then(|| w.norm(&format!("self_attn.{name}_norm"), span))
+                .transpose()?;
+            Ok(Projection { linear, norm: norm.map(|norm| (norm, span)) })
+        };
+        let rows_per_head = if output_gate.is_some() { 2 * head_dim } else { head_dim };
+        let [q_proj, k_proj, v_proj] = w.qkv(heads * rows_per_head, kv_heads * head_dim)?;
+        Ok(Self {
+            q_proj: projection("q", q_proj, heads)?,
+            k_proj: projection("k", k_proj, kv_heads)?,
+            v_proj,
+            output_gate,
+            o_proj: w.linear("self_attn.o_proj", width, heads * head_dim)?,
+            heads,
+            head_dim,
+            rotates: true,
+            keys: layout.declare(kv_heads, head_dim),
+            values: layout.declare(kv_heads, head_dim),
+        })
+    }
+
+    /// For a layer with no position embedding (NoPE).
+    pub fn without_rope(self) -> Self {
+        Self { rotates: false, ..self }
+    }
+
+    fn write(&self, k: &Tensor, v: &Tensor, pass: &mut Pass) -> Result<()> {
+        match &pass.angles {
+            Some(angles) if self.rotates => angles.rotate_and_store(None, k, &mut pass.cache[self.keys])?,
+            _ => pass.cache[self.keys].write(k, pass.step)?,
+        }
+        pass.cache[self.values].write(v, pass.step)
+    }
+}
+
+impl Projection {
+    /// Maps `[tokens, heads, head_dim]` to the same.
+    fn normed(&self, y: Tensor) -> Result<Tensor> {
+        match &self.norm {
+            Some((norm, span)) => norm.forward(&y.split_heads(*span)?)?.reshape(y.shape()),
+            None => Ok(y),
+        }
+    }
+}
+
+impl SelfAttention for GroupedAttention {
+    fn forward(&self, x: &Tensor, pass: &mut Pass) -> Result<Tensor> {
+        let projected = self.q_proj.linear.forward(x)?.reshape((x.dim(0)?, self.heads, ()))?;
+        let k = self.k_proj.linear.forward(x)?.split_heads(self.head_dim)?;
+        let v = self.v_proj.forward(x)?.split_heads(self.head_dim)?;
+        let mut q = self.q_proj.normed(projected.narrow(2, 0, self.head_dim)?)?;
+        let k = self.k_proj.normed(k)?;
+        if self.rotates
+            && let Some(angles) = &pass.angles
+        {
+            q = angles.rotate(&q)?;
+        }
+        self.write(&k, &v, pass)?;
+
+        let scale = (self.head_dim as f32).powf(-0.5);
+        let attention = Attention::grouped(&pass.cache[self.keys], &pass.cache[self.values], scale);
+        let mut mixed = attention.forward(&q, None, pass.step)?;
+        if let Some(gate) = &self.output_gate {
+            mixed = gate.forward(&mixed, &projected.narrow(2, self.head_dim, self.head_dim)?)?;
+        }
+        self.o_proj.forward(&mixed.join_heads()?)
+    }
+
+    fn store(&self, x: &Tensor, pass: &mut Pass) -> Result<()> {
+        let k = self.k_proj.linear.forward(x)?.split_heads(self.head_dim)?;
+        let v = self.v_proj.forward(x)?.split_heads(self.head_dim)?;
+        self.write(&self.k_proj.normed(k)?, &v, pass)
+    }
+}

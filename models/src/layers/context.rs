@@ -1,0 +1,15 @@
+//! What the layers of one forward pass share.
+
+use ruminate_kernels::PreparedStep;
+use ruminate_kernels::ops::{Angles, Selection};
+
+use crate::kv_cache::KvCache;
+
+pub struct Pass<'a> {
+    pub step: &'a PreparedStep<'a>,
+    /// `None` in a model with no position embedding.
+    pub angles: Option<Angles<'a>>,
+    pub cache: &'a mut KvCache,
+    /// The tokens that the latest indexer chose.
+    pub selection: Option<Selection>,
+}

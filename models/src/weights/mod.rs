@@ -1,0 +1,243 @@
+//! Turns a checkpoint's tensors into ops, deciding each one's format and device.
+//!
+//! Layers ask by the safetensors name and state the shape that they expect.
+
+mod loader;
+mod options;
+
+use std::fmt::Display;
+use std::ops::Range;
+
+use ruminate_kernels::ops::{Experts, GatedMlp, Linear, RmsNorm};
+use ruminate_kernels::{Backend, Matrix};
+
+pub use loader::Loader;
+pub use options::{LoadOptions, Quantize, machine};
+
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::placement::Mapped;
+
+/// Where a checkpoint keeps a mixture's tensors.
+pub struct MixtureNames {
+    pub gate: &'static str,
+    pub bias: &'static str,
+    pub experts: &'static str,
+    /// Gate, up and down.
+    pub parts: [&'static str; 3],
+}
+
+impl MixtureNames {
+    pub const USUAL: Self = Self {
+        gate: "mlp.gate",
+        bias: "mlp.gate.e_score_correction_bias",
+        experts: "mlp.experts",
+        parts: ["gate_proj", "up_proj", "down_proj"],
+    };
+}
+
+/// The tensors of one block, or those outside the blocks.
+pub struct Weights<'a> {
+    loader: &'a Loader<'a>,
+    layer: Option<usize>,
+}
+
+impl<'a> Weights<'a> {
+    pub fn root(loader: &'a Loader<'a>) -> Self {
+        Self { loader, layer: None }
+    }
+
+    pub fn layer(&self, index: usize) -> Self {
+        Self { layer: Some(index), ..*self }
+    }
+
+    pub fn index(&self) -> usize {
+        self.layer.expect("only blocks ask for their index")
+    }
+
+    pub fn config(&self) -> &'a Config {
+        &self.loader.checkpoint.config
+    }
+
+    pub fn backend(&self) -> &'a Backend {
+        self.loader.device(self.loader.place(self.layer))
+    }
+
+    pub fn is_gguf(&self) -> bool {
+        self.loader.checkpoint.is_gguf()
+    }
+
+    pub fn invalid(&self, cause: impl Display) -> Error {
+        Error::at(&self.loader.checkpoint.place, cause)
+    }
+
+    fn full_name(&self, name: &str) -> String {
+        self.loader.checkpoint.tensor_name(self.layer, name)
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.loader.checkpoint.tensors.contains(&self.full_name(name))
+    }
+
+    /// By its whole name, in the checkpoint's own format.
+    pub fn tensor(&self, name: &str, dims: &[usize]) -> Result<Matrix> {
+        self.loader.checkpoint.tensors.matrix(&self.full_name(name), dims)
+    }
+
+    pub fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>> {
+        Ok(self.tensor(name, &[len])?.values()?)
+    }
+
+    /// `exp(A_log)`. GGUF stores that, negated.
+    pub fn decay_rates(&self, name: &str, len: usize) -> Result<Vec<f32>> {
+        let rate = |stored: f32| if self.is_gguf() { -stored } else { stored.exp() };
+        Ok(self.vector(name, len)?.into_iter().map(rate).collect())
+    }
+
+    /// A module's weight, in the checkpoint's own format.
+    pub fn stored(&self, module: &str, rows: usize, cols: usize) -> Result<Matrix> {
+        self.tensor(&format!("{module}.weight"), &[rows, cols])
+    }
+
+    /// The matrices of a three-dimensional weight.
+    pub fn stack(&self, module: &str, count: usize, rows: usize, cols: usize) -> Result<Vec<Matrix>> {
+        Ok(self.tensor(&format!("{module}.weight"), &[count, rows, cols])?.chunks(rows).collect())
+    }
+
+    fn quantized(&self, matrix: Matrix, is_head: bool) -> Result<Matrix> {
+        let format = self.loader.options.format(matrix.format(), matrix.cols(), is_head);
+        Ok(if format == matrix.format() { matrix } else { self.backend().convert(&matrix, format)? })
+    }
+
+    fn all_quantized(&self, stack: Vec<Matrix>) -> Result<Vec<Matrix>> {
+        stack.into_iter().map(|matrix| self.quantized(matrix, false)).collect()
+    }
+
+    pub fn norm(&self, module: &str, len: usize) -> Result<RmsNorm> {
+        self.norm_with_eps(module, len, self.config().eps())
+    }
+
+    pub fn norm_with_eps(&self, module: &str, len: usize, eps: f32) -> Result<RmsNorm> {
+        let mut weight = self.vector(&format!("{module}.weight"), len)?;
+        if self.loader.checkpoint.names.norms_less_one && !self.is_gguf() {
+            for value in &mut weight {
+                *value += 1.0;
+            }
+        }
+        Ok(RmsNorm::new(self.backend(), weight, eps)?)
+    }
+
+    /// With its bias, if the checkpoint has one.
+    pub fn linear(&self, module: &str, rows: usize, cols: usize) -> Result<Linear> {
+        self.linear_part(module, rows, cols, 0..rows)
+    }
+
+    /// A small projection that `--quantize` leaves alone, as its errors would count for much.
+    pub fn unrounded(&self, module: &str, rows: usize, cols: usize) -> Result<Linear> {
+        Ok(Linear::new(self.backend(), self.stored(module, rows, cols)?)?)
+    }
+
+    /// Some rows of a module that joins several.
+    fn linear_part(&self, module: &str, rows: usize, cols: usize, part: Range<usize>) -> Result<Linear> {
+        let weight = self.quantized(self.stored(module, rows, cols)?.slice(part.clone()), false)?;
+        let bias = format!("{module}.bias");
+        let bias = self.has(&bias).then(|| self.vector(&bias, rows)).transpose()?;
+        Ok(Linear::with_bias(self.backend(), vec![weight], bias.as_ref().map(|bias| &bias[part]))?)
+    }
+
+    /// The projections of queries, keys and values. They may be one tensor, in that order.
+    pub fn qkv(&self, query_rows: usize, kv_rows: usize) -> Result<[Linear; 3]> {
+        let width = self.config().hidden_size;
+        let is_fused = self.has("self_attn.qkv_proj.weight");
+        let part = |name: &str, start: usize, rows: usize| {
+            if is_fused {
+                return self.linear_part(
+                    "self_attn.qkv_proj",
+                    query_rows + 2 * kv_rows,
+                    width,
+                    start..start + rows,
+                );
+            }
+            self.linear(&format!("self_attn.{name}_proj"), rows, width)
+        };
+        Ok([
+            part("q", 0, query_rows)?,
+            part("k", query_rows, kv_rows)?,
+            part("v", query_rows + kv_rows, kv_rows)?,
+        ])
+    }
+
+    /// Two projections of a layer's input, each with its rows. They may be the one module `joined`, in that order.
+    pub fn joined_or_apart(&self, joined: &str, parts: [(&str, usize); 2]) -> Result<[Linear; 2]> {
+        let width = self.config().hidden_size;
+        let [(first, first_rows), (second, second_rows)] = parts;
+        if !self.has(&format!("{joined}.weight")) {
+            return Ok([self.linear(first, first_rows, width)?, self.linear(second, second_rows, width)?]);
+        }
+        let rows = first_rows + second_rows;
+        let part = |range| self.linear_part(joined, rows, width, range);
+        Ok([part(0..first_rows)?, part(first_rows..rows)?])
+    }
+
+    pub fn head(&self, module: &str) -> Result<Linear> {
+        let weight = self.stored(module, self.config().vocab_size, self.config().hidden_size)?;
+        Ok(Linear::new(self.backend(), self.quantized(weight, true)?)?)
+    }
+
+    pub fn per_head(&self, stack: Vec<Matrix>) -> Result<Linear> {
+        Ok(Linear::per_head(self.backend(), self.all_quantized(stack)?)?)
+    }
+
+    /// Gate and up may be one tensor, gate first.
+    pub fn gated_mlp(&self, module: &str, hidden: usize) -> Result<GatedMlp> {
+        let width = self.config().hidden_size;
+        let part = |name: &str, rows, cols| {
+            self.quantized(self.stored(&format!("{module}.{name}"), rows, cols)?, false)
+        };
+        let has = |name: &str| self.has(&format!("{module}.{name}.weight"));
+        let (gate, up) = if !has("gate_proj") && has("gate_up_proj") {
+            let both = part("gate_up_proj", 2 * hidden, width)?;
+            (both.slice(0..hidden), both.slice(hidden..2 * hidden))
+        } else {
+            (part("gate_proj", hidden, width)?, part("up_proj", hidden, width)?)
+        };
+        let mlp = GatedMlp::new(self.backend(), [gate, up, part("down_proj", width, hidden)?])?;
+        Ok(mlp.with_limit(self.config().swiglu_limit))
+    }
+
+    /// A checkpoint has a tensor for each expert, or stacks them, gate and up perhaps together.
+    pub fn experts(&self, names: &MixtureNames, hidden: usize) -> Result<Experts> {
+        let count = self.config().n_routed_experts;
+        let width = self.config().hidden_size;
+        let stack_name = |part: &str| match self.is_gguf() {
+            true => format!("experts.{part}.weight"),
+            false => format!("{}.{part}_proj", names.experts),
+        };
+        let stack = |part: &str, rows, cols| {
+            self.all_quantized(self.tensor(&stack_name(part), &[count, rows, cols])?.chunks(rows).collect())
+        };
+        let part = |index: usize, rows, cols| {
+            let part = ["gate", "up", "down"][index];
+            if self.is_gguf() || self.has(&stack_name(part)) {
+                return stack(part, rows, cols);
+            }
+            let module = |expert| format!("{}.{expert}.{}", names.experts, names.parts[index]);
+            (0..count)
+                .map(|expert| self.quantized(self.stored(&module(expert), rows, cols)?, false))
+                .collect()
+        };
+        let (gate, up) = if self.has(&stack_name("gate_up")) {
+            let both = stack("gate_up", 2 * hidden, width)?;
+            both.iter().map(|both| (both.slice(0..hidden), both.slice(hidden..2 * hidden))).unzip()
+        } else {
+            (part(0, hidden, width)?, part(1, hidden, width)?)
+        };
+        let stacks = [gate, up, part(2, width, hidden)?];
+        let experts = match self.loader.place(self.layer).experts {
+            Some(_) => Experts::new(self.backend(), stacks)?,
+            None if self.loader.plan.mapped == Mapped::Nothing => Experts::offloaded(self.backend(), stacks)?,
+            None => Experts::offloaded(&self.backend().without_repacking(), stacks)?,
+        };
+        Ok(experts.with_limit(self.config().swiglu_limit))
+    }
+}
