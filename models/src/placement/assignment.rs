@@ -1,6 +1,6 @@
-//! Which device has each layer, and what that leaves free on each device.
+//! Which device has each layer, and the memory that this takes on each.
 
-use super::sizes::{LEAST_STATE_SLOTS, Sizes};
+use super::sizes::Sizes;
 
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -33,13 +33,6 @@ pub struct Usage {
     pub token: u64,
     /// One slot of recurrent state.
     pub state: u64,
-}
-
-impl Usage {
-    /// The cache of this many tokens, with the fewest slots of state.
-    pub fn cache(&self, tokens: u64) -> u64 {
-        tokens.saturating_mul(self.token).saturating_add(LEAST_STATE_SLOTS * self.state)
-    }
 }
 
 impl Plan {

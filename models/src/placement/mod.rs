@@ -5,6 +5,7 @@
 
 mod advice;
 mod assignment;
+mod cache_size;
 mod machine;
 mod search;
 mod sizes;
@@ -13,6 +14,7 @@ mod tests;
 
 pub use advice::{Advice, Refusal, plan};
 pub use assignment::{Mapped, Place, Plan, Usage};
-pub use machine::{Card, Machine, WORKING_BYTES, gigabytes};
-pub use search::{Request, USEFUL_TOKENS};
-pub use sizes::{LEAST_STATE_SLOTS, LayerSizes, Sizes};
+pub use cache_size::{CacheBudget, CacheOptions, CacheSize, size_cache};
+pub use machine::{Card, Machine, gigabytes};
+pub use search::Request;
+pub use sizes::{LayerSizes, Sizes};

@@ -6,11 +6,10 @@
 use ruminate_kernels::PAGE_TOKENS;
 
 use super::assignment::{Mapped, Place, Plan};
+use super::cache_size::{CacheOptions, USEFUL_TOKENS, size_cache};
 use super::machine::{Card, Machine, gigabytes};
 use super::sizes::{LEAST_STATE_SLOTS, Sizes};
 
-/// Enough for a coding agent. Experts leave the GPU to make room for this much.
-pub const USEFUL_TOKENS: u64 = 32_768;
 /// A plan with less than this is not worth running, unless it was asked for.
 const LEAST_TOKENS: u64 = 2048;
 const PAGE: u64 = PAGE_TOKENS as u64;
@@ -86,14 +85,7 @@ fn on_cards(sizes: &Sizes, machine: &Machine, request: Request, least_tokens: u6
     };
     let mut plan = Plan { layers: homes.iter().enumerate().map(place).collect(), mapped: Mapped::Nothing };
 
-    let mut room = machine.room_on_host();
-    for card in cards.into_iter().filter(|&card| machine.cards[card].shares_host_memory) {
-        // The host's programs need this memory too, so the cache takes half of what is left, as on a CPU.
-        let usage = plan.usage(sizes, Some(card));
-        let spare = machine.cards[card].free.saturating_sub(usage.weights) / 2;
-        let cache = spare.max(usage.cache(useful)).min(usage.cache(most));
-        room = room.saturating_sub(usage.weights + cache);
-    }
+    let room = machine.room_on_host().saturating_sub(shared_with_host(&plan, sizes, machine, request)?);
     if sizes.experts(cpu_moe) > room {
         if sizes.is_converted {
             return Err(host_shortage(sizes.experts(cpu_moe), room));
@@ -101,6 +93,24 @@ fn on_cards(sizes: &Sizes, machine: &Machine, request: Request, least_tokens: u6
         plan.mapped = Mapped::Experts;
     }
     Ok(plan)
+}
+
+/// The host memory that weights and cache take on cards that have no memory of their own.
+fn shared_with_host(plan: &Plan, sizes: &Sizes, machine: &Machine, request: Request) -> Result<u64, String> {
+    let shared: Vec<_> =
+        (0..machine.cards.len()).filter(|&card| machine.cards[card].shares_host_memory).collect();
+    if shared.is_empty() {
+        return Ok(0);
+    }
+    // `tokens` is only a minimum, like a context length: the cache may grow past it.
+    let context_length = request.tokens.map(|tokens| tokens as usize);
+    let options = CacheOptions { context_length, ..CacheOptions::default() };
+    let cache = size_cache(options, sizes.positions as usize, plan.cache_budgets(sizes, machine))?;
+    let bytes = |card| {
+        let usage = plan.usage(sizes, Some(card));
+        usage.weights + cache.cache_pages as u64 * PAGE * usage.token + cache.state_slots as u64 * usage.state
+    };
+    Ok(shared.into_iter().map(bytes).sum())
 }
 
 /// Each layer's card, if they all fit when each card in turn takes as many as it can.

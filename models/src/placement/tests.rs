@@ -1,5 +1,6 @@
 use fastrand::Rng;
 
+use super::machine::WORKING_BYTES;
 use super::*;
 
 const GB: u64 = 1_000_000_000;
@@ -209,6 +210,19 @@ fn every_plan_fits_and_all_advice_works() {
     assert!(plans > 4500, "{plans}");
     for advice in [Advice::Tokens(0), Advice::Gguf, Advice::Cpu, Advice::CpuAndGguf] {
         assert!(advised.contains(&std::mem::discriminant(&advice)), "no case gives {advice:?}");
+    }
+}
+
+#[test]
+fn every_plan_leaves_room_for_the_context_that_was_asked_for() {
+    for seed in 0..2000 {
+        let (sizes, machine, request) = random_case(&mut Rng::with_seed(seed));
+        let Ok(plan) = plan(&sizes, &machine, request) else { continue };
+        let context_length = request.tokens.map(|tokens| tokens as usize);
+        let options = CacheOptions { context_length, ..CacheOptions::default() };
+        let cache = size_cache(options, sizes.positions as usize, plan.cache_budgets(&sizes, &machine));
+        let cache = cache.unwrap_or_else(|error| panic!("seed {seed}: {error}"));
+        assert!(cache.cache_pages * 64 >= cache.context_length, "seed {seed}");
     }
 }
 
