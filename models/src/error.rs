@@ -6,8 +6,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 pub enum Error {
     /// A file or repository is missing, damaged, or asks for something that is not supported.
-    #[error("{place}: {cause}")]
-    Checkpoint { place: String, cause: String },
+    #[error("{location}: {cause}")]
+    Checkpoint { location: String, cause: String },
     #[error("{0}")]
     DoesNotFit(String),
     #[error("{0}")]
@@ -17,8 +17,8 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn at(place: impl Display, cause: impl Display) -> Self {
-        Self::Checkpoint { place: place.to_string(), cause: first_line(cause) }
+    pub(crate) fn at(location: impl Display, cause: impl Display) -> Self {
+        Self::Checkpoint { location: location.to_string(), cause: first_line(cause) }
     }
 }
 

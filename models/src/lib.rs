@@ -20,14 +20,19 @@ mod stage;
 mod weights;
 
 pub use checkpoint::gguf::header as gguf_header;
-pub use checkpoint::gguf::synthetic::write_random_flash;
+pub use checkpoint::gguf::synthetic::write_synthetic_gguf;
 pub use checkpoint::tokenizer::{AddedToken, Tokenizer};
-pub use checkpoint::{Checkpoint, DraftLayerUse, GenerationConfig, Outline};
+pub use checkpoint::{Checkpoint, DraftLayerUse, GenerationConfig, ModelSummary};
 pub use error::{Error, Result};
-pub use hub::{Downloaded, downloaded, pull, remove_downloaded};
+pub use hub::{DownloadedModel, list_downloaded, pull, remove_downloaded};
 pub use kv_cache::KvCache;
 pub use model::{DeviceShare, DraftChunk, Model};
-pub use weights::{LoadOptions, Quantize, machine};
+pub use weights::{LoadOptions, Quantize, machine_memory};
 
+pub use checkpoint::ModelSummary as Outline; // ALIAS
+pub use checkpoint::gguf::synthetic::write_synthetic_gguf as write_random_flash; // ALIAS
+pub use hub::list_downloaded as downloaded; // ALIAS
 pub use placement as plan; // ALIAS
+pub use weights::machine_memory as machine; // ALIAS
+
 pub(crate) use weights as load_options; // ALIAS

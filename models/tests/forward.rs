@@ -1,4 +1,4 @@
-//! Whole models, below the engine: the same bits under any batching, and the GPU's bodies run on the CPU.
+//! Whole models, below the engine: the same bits under any batching, and every op's portable implementation.
 
 use std::path::{Path, PathBuf};
 
@@ -31,9 +31,9 @@ fn quantized(quantize: Quantize) -> LoadOptions {
 struct Sequence {
     tokens: Vec<u32>,
     pages: Vec<u32>,
-    /// The first has its recurrent state, and the second takes the next.
+    /// The slot that holds the recurrent state, and the slot that the next step writes.
     slots: [u32; 2],
-    /// A row for each token that has been run.
+    /// A row of logits for each token that has been run.
     logits: Vec<Vec<f32>>,
 }
 
@@ -222,7 +222,7 @@ fn errors(folder: &Path, backend: &Backend, options: LoadOptions) -> Vec<f32> {
 }
 
 #[test]
-fn every_reference_checkpoint_runs_through_the_portable_bodies() {
+fn every_reference_checkpoint_runs_through_the_portable_ops() {
     let folders: Vec<PathBuf> =
         checkpoints().read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
     assert!(folders.len() > 10);
@@ -247,17 +247,17 @@ fn every_reference_checkpoint_runs_through_the_portable_bodies() {
     }
 }
 
-/// The plan is made before any layer exists, so it must know what they will store.
+/// The placement is made before any layer exists, so it must know what they will store.
 #[test]
 fn the_headers_tell_the_size_of_the_cache() {
     let backend = cpu(1, false);
     for folder in checkpoints().read_dir().unwrap().map(|entry| entry.unwrap().path()) {
         for path in [folder.join("model.gguf"), folder].into_iter().filter(|path| path.exists()) {
-            let outline = Checkpoint::open(path.to_str().unwrap()).unwrap().outline();
-            let planned = LoadOptions::default().sizes(&outline, &backend);
+            let summary = Checkpoint::open(path.to_str().unwrap()).unwrap().summary();
+            let predicted = LoadOptions::default().sizes(&summary, &backend);
             let model = load(&path, &backend, LoadOptions::default());
-            assert_eq!(planned.token() as usize * PAGE_TOKENS, model.page_bytes(), "{path:?}");
-            assert_eq!(planned.state() as usize, model.state_bytes(), "{path:?}");
+            assert_eq!(predicted.token() as usize * PAGE_TOKENS, model.page_bytes(), "{path:?}");
+            assert_eq!(predicted.state() as usize, model.state_bytes(), "{path:?}");
         }
     }
 }

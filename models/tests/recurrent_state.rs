@@ -19,16 +19,16 @@ struct Expected {
 }
 
 /// One reference text on one model.
-struct Run {
+struct Fixture {
     name: String,
     model: Model,
     cache: KvCache,
     expected: Expected,
-    /// All but the last can be fed.
+    /// The prompt and the greedy reply. The last token has no successor to check, so it is never fed.
     tokens: Vec<u32>,
 }
 
-impl Run {
+impl Fixture {
     fn new(name: &str, file: &str) -> Self {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/checkpoints").join(name);
         let expected: Expected =
@@ -94,75 +94,75 @@ impl Run {
 
 #[test]
 fn prefill_and_decode_match() {
-    for mut run in Run::all() {
-        let worst = run.check_in_spans(run.expected.prompt.len()..=run.end());
-        println!("{}: off by at most {worst:.1e}", run.name);
+    for mut fixture in Fixture::all() {
+        let worst = fixture.check_in_spans(fixture.expected.prompt.len()..=fixture.end());
+        println!("{}: off by at most {worst:.1e}", fixture.name);
     }
 }
 
 #[test]
 fn chunked_prefill_matches() {
-    for mut run in Run::all() {
+    for mut fixture in Fixture::all() {
         // Some chunks are shorter than the convolution, and some end inside an indexer's pool.
-        run.check_in_spans([1, 2, 4, 7, 64, 65, 131, run.end()].into_iter());
+        fixture.check_in_spans([1, 2, 4, 7, 64, 65, 131, fixture.end()].into_iter());
     }
 }
 
 #[test]
 fn a_slot_saved_inside_a_span_resumes_there() {
     let saves = [(2, 3), (63, 0), (64, 5), (101, 1)];
-    for mut run in Run::all() {
-        let end = run.end();
-        run.check(0..end, None, &saves);
+    for mut fixture in Fixture::all() {
+        let end = fixture.end();
+        fixture.check(0..end, None, &saves);
         // The second time shows that reading a slot leaves it as it was.
         for (position, slot) in [saves, saves].concat() {
-            run.check(position..end, Some(slot), &[(end, 2)]);
+            fixture.check(position..end, Some(slot), &[(end, 2)]);
         }
-        let stale = run.error(64..end, Some(0), &[]).unwrap();
-        assert!(stale > 10.0 * TOLERANCE, "{}: the state of a token earlier would pass", run.name);
+        let stale = fixture.error(64..end, Some(0), &[]).unwrap();
+        assert!(stale > 10.0 * TOLERANCE, "{}: the state of a token earlier would pass", fixture.name);
     }
 }
 
 #[test]
 fn an_exported_slot_resumes_in_another_cache() {
-    for mut run in Run::all() {
-        run.check(0..50, None, &[(50, 1)]);
-        let state = run.cache.export_state(1).unwrap();
-        let page = run.cache.export(PAGES[0], 50).unwrap();
-        assert_eq!(state.len(), run.model.state_bytes());
+    for mut fixture in Fixture::all() {
+        fixture.check(0..50, None, &[(50, 1)]);
+        let state = fixture.cache.export_state(1).unwrap();
+        let page = fixture.cache.export(PAGES[0], 50).unwrap();
+        assert_eq!(state.len(), fixture.model.state_bytes());
 
-        run.cache = run.model.new_cache(PAGES.len(), SLOTS).unwrap();
-        run.cache.import_state(4, &state).unwrap();
-        run.cache.import(PAGES[0], 50, &page).unwrap();
-        run.check(50..run.end(), Some(4), &[]);
+        fixture.cache = fixture.model.new_cache(PAGES.len(), SLOTS).unwrap();
+        fixture.cache.import_state(4, &state).unwrap();
+        fixture.cache.import(PAGES[0], 50, &page).unwrap();
+        fixture.check(50..fixture.end(), Some(4), &[]);
     }
 }
 
 #[test]
 fn a_slot_holds_the_matrices_and_the_last_three_inputs_of_three_layers() {
-    // Each has heads of 32, and this many for queries, keys and values together.
+    // Each model has heads of width 32, and `all_heads` of them for queries, keys and values together.
     for (name, value_heads, all_heads) in [(HYBRIDS[0], 6, 10), (HYBRIDS[1], 4, 8), (HYBRIDS[2], 3, 9)] {
-        let model = Run::new(name, "").model;
+        let model = Fixture::new(name, "").model;
         assert_eq!(model.state_bytes(), 3 * 4 * (value_heads * 32 * 32 + 3 * all_heads * 32), "{name}");
         assert_eq!(
             model.devices().iter().map(|device| device.state_bytes).sum::<usize>(),
             model.state_bytes()
         );
     }
-    assert_eq!(Run::new("Qwen3-0.6B", "").model.state_bytes(), 0);
+    assert_eq!(Fixture::new("Qwen3-0.6B", "").model.state_bytes(), 0);
 }
 
 #[test]
 fn a_missing_or_malformed_state_is_an_error() {
-    let mut run = Run::new(HYBRIDS[0], "");
-    run.check(0..10, None, &[(10, 0)]);
-    let error = run.error(10..20, None, &[]).unwrap_err().to_string();
+    let mut fixture = Fixture::new(HYBRIDS[0], "");
+    fixture.check(0..10, None, &[(10, 0)]);
+    let error = fixture.error(10..20, None, &[]).unwrap_err().to_string();
     assert!(error.contains("token 10 without its recurrent state"), "{error}");
-    assert!(run.error(10..20, Some(SLOTS as u32), &[]).is_err());
+    assert!(fixture.error(10..20, Some(SLOTS as u32), &[]).is_err());
 
-    let state = run.cache.export_state(0).unwrap();
-    assert!(run.cache.import_state(1, &state[4..]).is_err());
-    assert!(run.cache.import_state(1, &[&state[..], &[0; 4]].concat()).is_err());
-    assert!(run.cache.import_state(SLOTS as u32, &state).is_err());
-    assert!(run.cache.export_state(SLOTS as u32).is_err());
+    let state = fixture.cache.export_state(0).unwrap();
+    assert!(fixture.cache.import_state(1, &state[4..]).is_err());
+    assert!(fixture.cache.import_state(1, &[&state[..], &[0; 4]].concat()).is_err());
+    assert!(fixture.cache.import_state(SLOTS as u32, &state).is_err());
+    assert!(fixture.cache.export_state(SLOTS as u32).is_err());
 }

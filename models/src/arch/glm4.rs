@@ -1,14 +1,14 @@
 //! GLM-4-0414 and GLM-Z1: dense, with a norm on each side of attention and of the MLP.
 
 use super::architecture::Architecture;
-use crate::checkpoint::Names;
+use crate::checkpoint::ArchInfo;
 use crate::error::Result;
 use crate::kv_cache::KvLayout;
 use crate::layers::{Block, FeedForward, GroupedAttention, QkNorm, Rotary};
 use crate::weights::Weights;
 
 pub const ARCHITECTURE: Architecture = Architecture {
-    names: Names {
+    info: ArchInfo {
         model_type: "glm4",
         gguf_name: "glm4",
         chat_format: "glm-4.5",
@@ -16,9 +16,9 @@ pub const ARCHITECTURE: Architecture = Architecture {
             ("post_self_attn_layernorm", "post_attention_norm"),
             ("post_mlp_layernorm", "post_ffw_norm"),
         ],
-        ..Names::USUAL
+        ..ArchInfo::DEFAULT
     },
-    rotary: Some(|checkpoint| Rotary::front(&checkpoint.config, 0.5, true)),
+    rotary: Some(|checkpoint| Rotary::leading(&checkpoint.config, 0.5, true)),
     block,
 };
 

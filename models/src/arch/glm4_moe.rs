@@ -1,26 +1,26 @@
 //! GLM-4.5, 4.5-Air, 4.6 and 4.7: grouped-query attention and a mixture of experts.
 
 use super::architecture::Architecture;
-use crate::checkpoint::Names;
+use crate::checkpoint::ArchInfo;
 use crate::error::Result;
 use crate::kv_cache::KvLayout;
 use crate::layers::{Block, FeedForward, GroupedAttention, QkNorm, Rotary};
 use crate::weights::Weights;
 
 pub const ARCHITECTURE: Architecture = Architecture {
-    names: Names {
+    info: ArchInfo {
         model_type: "glm4_moe",
         gguf_name: "glm4moe",
         chat_format: "glm-4.7",
         gguf_tensors: &[("post_attention_layernorm", "post_attention_norm")],
-        ..Names::USUAL
+        ..ArchInfo::DEFAULT
     },
-    rotary: Some(|checkpoint| Rotary::front(&checkpoint.config, 0.5, false)),
+    rotary: Some(|checkpoint| Rotary::leading(&checkpoint.config, 0.5, false)),
     block,
 };
 
 fn block(w: &Weights, layout: &mut KvLayout) -> Result<Block> {
-    // GGUF has no key for it.
+    // GGUF has no key for `use_qk_norm`.
     let normed = w.config().use_qk_norm || w.has("self_attn.q_norm.weight");
     let attention = GroupedAttention::load(w, layout, if normed { QkNorm::PerHead } else { QkNorm::None })?;
     Block::load(w, attention, FeedForward::glm(w)?)

@@ -1,18 +1,18 @@
 //! GLM-4.7-Flash: latent attention and a mixture of experts.
 
 use super::architecture::Architecture;
-use crate::checkpoint::Names;
+use crate::checkpoint::ArchInfo;
 use crate::error::Result;
 use crate::kv_cache::KvLayout;
 use crate::layers::{Block, FeedForward, LatentAttention, Rotary};
 use crate::weights::Weights;
 
 pub const ARCHITECTURE: Architecture = Architecture {
-    names: Names {
+    info: ArchInfo {
         model_type: "glm4_moe_lite",
         gguf_name: "deepseek2",
         chat_format: "glm-4.7",
-        ..Names::USUAL
+        ..ArchInfo::DEFAULT
     },
     rotary: Some(|checkpoint| Rotary {
         dims: checkpoint.config.qk_rope_head_dim,

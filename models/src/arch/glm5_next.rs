@@ -2,19 +2,19 @@
 
 use super::architecture::Architecture;
 use super::glm_moe_dsa::has_indexer;
-use crate::checkpoint::Names;
+use crate::checkpoint::ArchInfo;
 use crate::error::Result;
 use crate::kv_cache::KvLayout;
 use crate::layers::{Block, FeedForward, Indexer, KimiDelta, LatentAttention};
 use crate::weights::Weights;
 
 pub const ARCHITECTURE: Architecture = Architecture {
-    names: Names {
+    info: ArchInfo {
         model_type: "glm5_next",
         gguf_name: "glm5-next",
         chat_format: "glm-5.3",
         is_hybrid: true,
-        ..Names::USUAL
+        ..ArchInfo::DEFAULT
     },
     // The recurrent layers alone tell the order of the tokens.
     rotary: None,
@@ -26,7 +26,7 @@ fn block(w: &Weights, layout: &mut KvLayout) -> Result<Block> {
     if c.qk_rope_head_dim != 0 {
         return Err(w.invalid("`qk_rope_head_dim` must be 0, as this architecture has no position embedding"));
     }
-    // Without any of these the layers would still load, and compute something else.
+    // With one of these settings missing, the layers would still load, and compute something else.
     let given = [
         ("hc_mult", c.hc_mult > 0),
         ("index_kpool", c.index_kpool > 0),

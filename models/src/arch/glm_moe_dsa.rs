@@ -1,14 +1,19 @@
 //! GLM-5 to 5.3: as GLM-4.7-Flash, but attention sees only the tokens that an indexer picks.
 
 use super::architecture::Architecture;
-use crate::checkpoint::Names;
+use crate::checkpoint::ArchInfo;
 use crate::error::Result;
 use crate::kv_cache::KvLayout;
 use crate::layers::{Block, FeedForward, Indexer, LatentAttention};
 use crate::weights::Weights;
 
 pub const ARCHITECTURE: Architecture = Architecture {
-    names: Names { model_type: "glm_moe_dsa", gguf_name: "glm-dsa", chat_format: "glm-5", ..Names::USUAL },
+    info: ArchInfo {
+        model_type: "glm_moe_dsa",
+        gguf_name: "glm-dsa",
+        chat_format: "glm-5",
+        ..ArchInfo::DEFAULT
+    },
     rotary: super::glm4_moe_lite::ARCHITECTURE.rotary,
     block,
 };
@@ -18,7 +23,7 @@ fn block(w: &Weights, layout: &mut KvLayout) -> Result<Block> {
     Block::load(w, LatentAttention::load(w, layout, indexer)?, FeedForward::glm(w)?)
 }
 
-/// A layer without one reuses the selection of the last layer that has one.
+/// A layer without an indexer reuses the selection of the last layer that has one.
 pub fn has_indexer(w: &Weights) -> bool {
     let c = w.config();
     let layer = w.index();

@@ -1,16 +1,16 @@
 //! Llama, and so SmolLM2.
 
 use super::architecture::Architecture;
-use crate::checkpoint::Names;
+use crate::checkpoint::ArchInfo;
 use crate::error::Result;
 use crate::kv_cache::KvLayout;
 use crate::layers::{Block, FeedForward, GroupedAttention, QkNorm, Rotary};
 use crate::weights::Weights;
 
 pub const ARCHITECTURE: Architecture = Architecture {
-    names: Names { model_type: "llama", gguf_name: "llama", chat_format: "chatml", ..Names::USUAL },
+    info: ArchInfo { model_type: "llama", gguf_name: "llama", chat_format: "chatml", ..ArchInfo::DEFAULT },
     // The GGUF converter reorders the rows of Q and K so that pairs are neighbours.
-    rotary: Some(|checkpoint| Rotary::front(&checkpoint.config, 1.0, checkpoint.is_gguf())),
+    rotary: Some(|checkpoint| Rotary::leading(&checkpoint.config, 1.0, checkpoint.is_gguf())),
     block,
 };
 

@@ -1,21 +1,21 @@
 //! MiniMax-M2: a mixture of experts in every layer, and one norm across all heads.
 
 use super::architecture::Architecture;
-use crate::checkpoint::Names;
+use crate::checkpoint::ArchInfo;
 use crate::error::Result;
 use crate::kv_cache::KvLayout;
 use crate::layers::{Block, FeedForward, GroupedAttention, QkNorm, Rotary};
 use crate::weights::{MixtureNames, Weights};
 
 pub const ARCHITECTURE: Architecture = Architecture {
-    names: Names {
+    info: ArchInfo {
         model_type: "minimax_m2",
         gguf_name: "minimax-m2",
         chat_format: "minimax-m2",
         gguf_tensors: &[(MIXTURE.gate, "ffn_gate_inp"), (MIXTURE.bias, "exp_probs_b.bias")],
-        ..Names::USUAL
+        ..ArchInfo::DEFAULT
     },
-    rotary: Some(|checkpoint| Rotary::front(&checkpoint.config, 1.0, false)),
+    rotary: Some(|checkpoint| Rotary::leading(&checkpoint.config, 1.0, false)),
     block,
 };
 

@@ -16,7 +16,7 @@ mod smollm3;
 
 use architecture::Architecture;
 
-use crate::checkpoint::{Checkpoint, Names};
+use crate::checkpoint::{ArchInfo, Checkpoint};
 
 const ALL: &[&Architecture] = &[
     &glm4::ARCHITECTURE,
@@ -33,12 +33,12 @@ const ALL: &[&Architecture] = &[
     &smollm3::ARCHITECTURE,
 ];
 
-/// The names of them all.
-pub fn supported() -> Vec<&'static Names> {
-    ALL.iter().map(|architecture| &architecture.names).collect()
+/// What the readers of checkpoints need to know of each architecture.
+pub fn supported() -> Vec<&'static ArchInfo> {
+    ALL.iter().map(|architecture| &architecture.info).collect()
 }
 
 pub fn of(checkpoint: &Checkpoint) -> &'static Architecture {
-    let found = ALL.iter().find(|architecture| architecture.names.model_type == checkpoint.model_type());
+    let found = ALL.iter().find(|architecture| architecture.info.model_type == checkpoint.model_type());
     found.expect("a checkpoint opens only if its architecture is here")
 }

@@ -2,14 +2,14 @@
 
 use super::architecture::Architecture;
 use super::qwen3_5;
-use crate::checkpoint::Names;
+use crate::checkpoint::ArchInfo;
 use crate::error::Result;
 use crate::kv_cache::KvLayout;
 use crate::layers::{Block, FeedForward};
 use crate::weights::Weights;
 
 pub const ARCHITECTURE: Architecture = Architecture {
-    names: Names { model_type: "qwen3_5_moe", gguf_name: "qwen35moe", ..qwen3_5::ARCHITECTURE.names },
+    info: ArchInfo { model_type: "qwen3_5_moe", gguf_name: "qwen35moe", ..qwen3_5::ARCHITECTURE.info },
     rotary: qwen3_5::ARCHITECTURE.rotary,
     block,
 };
@@ -21,6 +21,6 @@ fn block(w: &Weights, layout: &mut KvLayout) -> Result<Block> {
     }
     let gate = w.stored("mlp.shared_expert_gate", 1, c.hidden_size)?;
     let shared = w.gated_mlp("mlp.shared_expert", c.shared_expert_intermediate_size)?;
-    let mlp = FeedForward::beside(w, shared.with_output_gate(w.backend(), &gate)?)?;
+    let mlp = FeedForward::with_shared_expert(w, shared.with_output_gate(w.backend(), &gate)?)?;
     qwen3_5::block_with(w, layout, mlp)
 }

@@ -1,7 +1,7 @@
 //! SmolLM3: Llama, with no position embedding in some layers.
 
 use super::architecture::Architecture;
-use crate::checkpoint::Names;
+use crate::checkpoint::ArchInfo;
 use crate::error::Result;
 use crate::kv_cache::KvLayout;
 use crate::layers::{Block, FeedForward, GroupedAttention, QkNorm};
@@ -11,7 +11,12 @@ use crate::weights::Weights;
 const NO_ROPE_INTERVAL: usize = 4;
 
 pub const ARCHITECTURE: Architecture = Architecture {
-    names: Names { model_type: "smollm3", gguf_name: "smollm3", chat_format: "smollm3", ..Names::USUAL },
+    info: ArchInfo {
+        model_type: "smollm3",
+        gguf_name: "smollm3",
+        chat_format: "smollm3",
+        ..ArchInfo::DEFAULT
+    },
     rotary: super::llama::ARCHITECTURE.rotary,
     block,
 };

@@ -1,9 +1,9 @@
-//! What checkpoints call an architecture, and its tensors.
+//! What the readers of checkpoints must know of an architecture: its names, and how its files differ.
 
-pub struct Names {
-    /// Its name in `config.json`.
+pub struct ArchInfo {
+    /// The architecture's name in `config.json`.
     pub model_type: &'static str,
-    /// Its name in GGUF.
+    /// The architecture's name in GGUF.
     pub gguf_name: &'static str,
     /// The chat format of a checkpoint that ships no template.
     pub chat_format: &'static str,
@@ -13,34 +13,34 @@ pub struct Names {
     pub end_of_turn: Option<&'static str>,
     /// Whether some layers keep a recurrent state instead of attending.
     pub is_hybrid: bool,
-    /// Whether safetensors store each norm's weight less one. GGUF has the one added.
-    pub norms_less_one: bool,
+    /// Whether safetensors store each norm's weight minus one. GGUF has the one added back.
+    pub has_zero_centered_norms: bool,
 }
 
-impl Names {
-    /// For the fields that few architectures need.
-    pub const USUAL: Self = Self {
+impl ArchInfo {
+    /// Defaults for the fields that few architectures set.
+    pub const DEFAULT: Self = Self {
         model_type: "",
         gguf_name: "",
         chat_format: "",
         gguf_tensors: &[],
         end_of_turn: None,
         is_hybrid: false,
-        norms_less_one: false,
+        has_zero_centered_norms: false,
     };
 }
 
 /// The architectures that can be run. A checkpoint of any other is refused before it is read or fetched.
-pub type Supported<'a> = &'a [&'static Names];
+pub type SupportedArchs<'a> = &'a [&'static ArchInfo];
 
-/// Looks `name` up by `spelling`, one of the two name fields.
+/// Finds an architecture by the name that `name_of` selects.
 pub fn find(
-    supported: Supported,
+    supported: SupportedArchs,
     name: &str,
-    spelling: fn(&Names) -> &'static str,
-) -> Result<&'static Names, String> {
-    supported.iter().copied().find(|names| spelling(names) == name).ok_or_else(|| {
-        let known: Vec<_> = supported.iter().map(|names| spelling(names)).collect();
+    name_of: fn(&ArchInfo) -> &'static str,
+) -> Result<&'static ArchInfo, String> {
+    supported.iter().copied().find(|arch| name_of(arch) == name).ok_or_else(|| {
+        let known: Vec<_> = supported.iter().map(|arch| name_of(arch)).collect();
         format!("the architecture {name:?} is not supported; the supported ones are {}", known.join(", "))
     })
 }

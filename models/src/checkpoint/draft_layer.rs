@@ -9,7 +9,7 @@ use super::{Checkpoint, DraftLayerUse, gguf, safetensors};
 use crate::error::{Error, Result};
 
 impl Checkpoint {
-    /// Says whether `Model::load` is to load the draft layer. It fails only if that is required.
+    /// Sets whether `Model::load` loads the draft layer. Fails only if the layer is required, and unusable.
     pub fn use_draft_layer(&mut self, wanted: DraftLayerUse) -> Result<()> {
         self.draft_layer = DraftLayerUse::Skipped;
         if wanted == DraftLayerUse::Skipped {
@@ -46,14 +46,14 @@ impl Checkpoint {
     }
 
     fn add_draft_file(&mut self, file: &Path) -> Result<()> {
-        let blame = |cause| Error::at(file.display(), cause);
+        let in_file = |cause| Error::at(file.display(), cause);
         let bytes = map_file(file)?;
-        let header = gguf::header::parse(&bytes).map_err(|error| blame(error.to_string()))?;
+        let header = gguf::header::parse(&bytes).map_err(|error| in_file(error.to_string()))?;
         bytes.release();
-        let (_, theirs) = gguf::config::parse(&header.metadata, &[self.names]).map_err(blame)?;
+        let (_, draft_config) = gguf::config::parse(&header.metadata, &[self.arch]).map_err(in_file)?;
         let layer = self.config.num_hidden_layers;
-        if (theirs.num_hidden_layers, theirs.hidden_size) != (layer, self.config.hidden_size) {
-            return Err(blame("it is the draft layer of another model; move it to another folder".into()));
+        if (draft_config.num_hidden_layers, draft_config.hidden_size) != (layer, self.config.hidden_size) {
+            return Err(in_file("it is the draft layer of another model; move it to another folder".into()));
         }
         self.tensors.begin_file(file.display().to_string(), bytes);
         for tensor in header.tensors.into_iter().filter(|tensor| layer_of(&tensor.name, layer) == Some(layer))

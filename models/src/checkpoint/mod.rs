@@ -15,9 +15,9 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
-pub use arch_info::{Names, Supported};
+pub use arch_info::{ArchInfo, SupportedArchs};
 pub use file_format::open_path;
-pub use summary::{Kept, Outline, Role};
+pub use summary::{LayerCacheSpec, MatrixRole, ModelSummary};
 use tensors::Tensors;
 use tokenizer::Tokenizer;
 
@@ -46,11 +46,11 @@ pub struct Checkpoint {
     pub generation: GenerationConfig,
     /// The folder or file, for messages.
     pub(crate) place: String,
-    pub(crate) names: &'static Names,
+    pub(crate) arch: &'static ArchInfo,
     pub(crate) config: Config,
     pub(crate) tensors: Tensors,
     is_gguf: bool,
-    /// Files that hold only the draft layer. They are not opened unless it is wanted.
+    /// Files that hold only the draft layer, and are opened only if that is wanted.
     draft_shards: Vec<PathBuf>,
     draft_layer: DraftLayerUse,
 }
@@ -59,7 +59,7 @@ pub struct Checkpoint {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DraftLayerUse {
     Skipped,
-    /// It is loaded, unless it turns out to be incomplete or damaged.
+    /// The layer is loaded, unless it turns out to be incomplete or damaged.
     IfSound,
     Required,
 }
@@ -77,22 +77,22 @@ impl DraftLayerUse {
 
 impl Checkpoint {
     pub fn model_type(&self) -> &'static str {
-        self.names.model_type
+        self.arch.model_type
     }
 
     /// The name of the chat format to use if there is no template.
     pub fn default_chat_format(&self) -> &'static str {
-        self.names.chat_format
+        self.arch.chat_format
     }
 
     pub fn max_positions(&self) -> usize {
         self.config.max_position_embeddings
     }
 
-    /// Changes whenever the weights or the config do.
+    /// A hash that changes whenever the weights or the config do.
     pub fn fingerprint(&self) -> [u8; 32] {
         let mut hasher = blake3::Hasher::new();
-        hasher.update(self.tensors.settings());
+        hasher.update(self.tensors.config_bytes());
         self.tensors.hash_files(&mut hasher);
         hasher.finalize().into()
     }

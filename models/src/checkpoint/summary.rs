@@ -1,4 +1,4 @@
-//! What a model's headers say of its size. It can be had from the hub without any weights.
+//! What a model's headers say of its size, which the hub can tell without sending any weights.
 
 use ruminate_kernels::{Format, RowShape, StateShape};
 
@@ -8,13 +8,13 @@ use crate::config::Config;
 
 /// What a matrix is for, as far as that decides its format and device.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Role {
+pub enum MatrixRole {
     Head,
     Expert { layer: usize },
     Other { layer: usize },
 }
 
-pub struct Shape {
+pub struct MatrixInfo {
     name: String,
     pub format: Format,
     pub rows: usize,
@@ -23,32 +23,32 @@ pub struct Shape {
 
 /// What a layer keeps in the cache.
 #[derive(Clone)]
-pub struct Kept {
-    /// For each token.
+pub struct LayerCacheSpec {
+    /// The rows stored for each token.
     pub rows: Vec<RowShape>,
-    /// For each sequence.
+    /// The recurrent state stored for each sequence.
     pub state: Option<StateShape>,
 }
 
-pub struct Outline {
+pub struct ModelSummary {
     /// The file, folder or repository, for messages.
-    pub(crate) place: String,
-    /// Without the draft layer.
-    own_layers: usize,
-    /// Those that will be loaded, without their indexers.
-    layers: Vec<Kept>,
-    /// What the draft layer keeps, if it is loaded.
-    draft_layer: Kept,
-    positions: usize,
+    pub(crate) location: String,
+    /// The number of layers, without the draft layer.
+    num_hidden_layers: usize,
+    /// The caches of the layers that will be loaded, without their indexers' rows.
+    layers: Vec<LayerCacheSpec>,
+    /// The draft layer's cache, if that layer is loaded.
+    draft_layer: LayerCacheSpec,
+    max_positions: usize,
     /// What an indexer adds to its layer.
     indexer_rows: Vec<RowShape>,
-    /// `None` for a GGUF, which says so by having no head of its own.
+    /// Whether the head is the embedding. `None` for a GGUF, which shows it by having no head of its own.
     is_tied: Option<bool>,
-    shapes: Vec<Shape>,
+    matrices: Vec<MatrixInfo>,
 }
 
-impl Kept {
-    fn by(layer: usize, config: &Config) -> Self {
+impl LayerCacheSpec {
+    fn for_layer(layer: usize, config: &Config) -> Self {
         if config.is_recurrent(layer) {
             return Self { rows: Vec::new(), state: Some(config.state_shape()) };
         }
@@ -60,33 +60,35 @@ impl Kept {
     }
 }
 
-impl Outline {
-    pub(crate) fn new(place: String, config: &Config, is_gguf: bool) -> Self {
-        // One that pools keeps each token's gate beside its key.
-        let rows_of_indexer = if config.pools_keys() { 2 } else { 1 };
+impl ModelSummary {
+    pub(crate) fn new(location: String, config: &Config, is_gguf: bool) -> Self {
+        // An indexer that pools keeps each token's gate beside its key.
+        let indexer_row_count = if config.pools_keys() { 2 } else { 1 };
         Self {
-            place,
-            own_layers: config.num_hidden_layers,
-            layers: (0..config.num_hidden_layers).map(|layer| Kept::by(layer, config)).collect(),
-            draft_layer: Kept::by(config.num_hidden_layers, config),
-            positions: config.max_position_embeddings,
-            indexer_rows: vec![RowShape { heads: 1, width: config.index_head_dim }; rows_of_indexer],
+            location,
+            num_hidden_layers: config.num_hidden_layers,
+            layers: (0..config.num_hidden_layers)
+                .map(|layer| LayerCacheSpec::for_layer(layer, config))
+                .collect(),
+            draft_layer: LayerCacheSpec::for_layer(config.num_hidden_layers, config),
+            max_positions: config.max_position_embeddings,
+            indexer_rows: vec![RowShape { heads: 1, width: config.index_head_dim }; indexer_row_count],
             is_tied: (!is_gguf).then_some(config.tie_word_embeddings),
-            shapes: Vec::new(),
+            matrices: Vec::new(),
         }
     }
 
     pub fn max_positions(&self) -> usize {
-        self.positions
+        self.max_positions
     }
 
     pub(crate) fn has_draft_layer(&self) -> bool {
-        self.shapes.iter().any(|shape| shape.name.contains(".eh_proj.") || shape.name == "mtp.fc.weight")
+        self.matrices.iter().any(|matrix| matrix.name.contains(".eh_proj.") || matrix.name == "mtp.fc.weight")
     }
 
-    /// Says whether the draft layer will be loaded.
+    /// Sets whether the draft layer counts as loaded.
     pub fn count_draft_layer(&mut self, is_loaded: bool) {
-        self.layers.truncate(self.own_layers);
+        self.layers.truncate(self.num_hidden_layers);
         if is_loaded {
             self.layers.push(self.draft_layer.clone());
         }
@@ -98,36 +100,36 @@ impl Outline {
         if let Some(elements @ 1..0x100_0000_0000) = elements
             && let [_, .., cols] = *dims
         {
-            self.shapes.push(Shape { name, format, rows: elements / cols, cols });
+            self.matrices.push(MatrixInfo { name, format, rows: elements / cols, cols });
         }
     }
 
     /// Each matrix that will be loaded.
-    pub(crate) fn matrices(&self) -> impl Iterator<Item = (Role, &Shape)> {
-        let has_head = || self.shapes.iter().any(|shape| shape.name == "output.weight");
+    pub(crate) fn loaded_matrices(&self) -> impl Iterator<Item = (MatrixRole, &MatrixInfo)> {
+        let has_head = || self.matrices.iter().any(|matrix| matrix.name == "output.weight");
         let is_tied = self.is_tied.unwrap_or_else(|| !has_head());
-        self.shapes.iter().filter_map(move |shape| {
-            let has = |word| shape.name.contains(word);
-            let role = match layer_of(&shape.name, self.own_layers) {
+        self.matrices.iter().filter_map(move |matrix| {
+            let has = |word| matrix.name.contains(word);
+            let role = match layer_of(&matrix.name, self.num_hidden_layers) {
                 Some(layer) if layer >= self.layers.len() => return None,
                 // The draft layer's copies of the embedding and the head.
                 Some(_) if has("embed_tokens") || has("shared_head") => return None,
-                Some(layer) if has("_exps.") || has(".experts.") => Role::Expert { layer },
-                Some(layer) => Role::Other { layer },
+                Some(layer) if has("_exps.") || has(".experts.") => MatrixRole::Expert { layer },
+                Some(layer) => MatrixRole::Other { layer },
                 // The embedding stays in its file, and is loaded only where it is the head too.
-                None if has("emb") == is_tied => Role::Head,
+                None if has("emb") == is_tied => MatrixRole::Head,
                 None => return None,
             };
-            Some((role, shape))
+            Some((role, matrix))
         })
     }
 
     /// What each layer keeps in the cache.
-    pub(crate) fn kept(&self) -> Vec<Kept> {
+    pub(crate) fn cache_specs(&self) -> Vec<LayerCacheSpec> {
         let mut layers = self.layers.clone();
-        for (role, shape) in self.matrices() {
-            if let Role::Other { layer } = role
-                && ["indexer.wk.weight", "indexer.attn_k.weight"].iter().any(|key| shape.name.ends_with(key))
+        for (role, matrix) in self.loaded_matrices() {
+            if let MatrixRole::Other { layer } = role
+                && ["indexer.wk.weight", "indexer.attn_k.weight"].iter().any(|key| matrix.name.ends_with(key))
             {
                 layers[layer].rows.extend(&self.indexer_rows);
             }
@@ -137,12 +139,12 @@ impl Outline {
 }
 
 impl Checkpoint {
-    pub fn outline(&self) -> Outline {
-        let mut outline = Outline::new(self.place.clone(), &self.config, self.is_gguf());
-        outline.count_draft_layer(self.draft_layer != DraftLayerUse::Skipped);
+    pub fn summary(&self) -> ModelSummary {
+        let mut summary = ModelSummary::new(self.place.clone(), &self.config, self.is_gguf());
+        summary.count_draft_layer(self.draft_layer != DraftLayerUse::Skipped);
         for (name, format, rows, cols) in self.tensors.shapes() {
-            outline.add(name.to_owned(), format, &[rows, cols]);
+            summary.add(name.to_owned(), format, &[rows, cols]);
         }
-        outline
+        summary
     }
 }

@@ -9,16 +9,16 @@ use ruminate_kernels::{Blob, Format, Matrix};
 use crate::error::{Error, Result};
 
 /// Files up to this size are hashed whole; hashing a larger one would hold up the start.
-const HASHED_WHOLE: usize = 512 << 20;
+const MAX_FULLY_HASHED_BYTES: usize = 512 << 20;
 const FP8_BLOCK: usize = 128;
 
-struct File {
+struct TensorFile {
     name: String,
     bytes: Blob,
     modified: Option<SystemTime>,
 }
 
-struct Entry {
+struct StoredTensor {
     /// `Fp8` here means bare codes, with their scales in another tensor. The error is the name of a
     /// type that we cannot read, which matters only if a layer asks for the tensor.
     format: Result<Format, String>,
@@ -28,24 +28,24 @@ struct Entry {
 }
 
 pub struct Tensors {
-    place: String,
+    location: String,
     /// The part of the config that is not in the tensors' files.
-    settings: Vec<u8>,
-    files: Vec<File>,
+    config_bytes: Vec<u8>,
+    files: Vec<TensorFile>,
     /// How many of the files the fingerprint covers, if not all.
     fingerprinted: Option<usize>,
-    entries: HashMap<String, Entry>,
+    by_name: HashMap<String, StoredTensor>,
 }
 
 impl Tensors {
-    pub fn new(place: String, settings: Vec<u8>) -> Self {
-        Self { place, settings, files: Vec::new(), fingerprinted: None, entries: HashMap::new() }
+    pub fn new(location: String, config_bytes: Vec<u8>) -> Self {
+        Self { location, config_bytes, files: Vec::new(), fingerprinted: None, by_name: HashMap::new() }
     }
 
     /// The tensors that follow are in this file.
     pub fn begin_file(&mut self, name: String, bytes: Blob) {
         let modified = std::fs::metadata(&name).and_then(|metadata| metadata.modified()).ok();
-        self.files.push(File { name, bytes, modified });
+        self.files.push(TensorFile { name, bytes, modified });
     }
 
     /// Files that are begun after this are left out of the fingerprint.
@@ -70,49 +70,49 @@ impl Tensors {
             );
             return Err(Error::at(&file.name, cause));
         };
-        self.entries.insert(name, Entry { format, dims, bytes, file: self.files.len() - 1 });
+        self.by_name.insert(name, StoredTensor { format, dims, bytes, file: self.files.len() - 1 });
         Ok(())
     }
 
     pub fn contains(&self, name: &str) -> bool {
-        self.entries.contains_key(name)
+        self.by_name.contains_key(name)
     }
 
     pub fn dims(&self, name: &str) -> Option<&[usize]> {
-        self.entries.get(name).map(|entry| &entry.dims[..])
+        self.by_name.get(name).map(|tensor| &tensor.dims[..])
     }
 
     /// The name, format, rows and columns of everything with two dimensions or more.
     pub fn shapes(&self) -> impl Iterator<Item = (&str, Format, usize, usize)> {
-        self.entries.iter().filter(|(_, entry)| entry.dims.len() > 1).filter_map(|(name, entry)| {
-            let (&cols, leading) = entry.dims.split_last()?;
-            Some((name.as_str(), *entry.format.as_ref().ok()?, leading.iter().product(), cols))
+        self.by_name.iter().filter(|(_, tensor)| tensor.dims.len() > 1).filter_map(|(name, tensor)| {
+            let (&cols, leading) = tensor.dims.split_last()?;
+            Some((name.as_str(), *tensor.format.as_ref().ok()?, leading.iter().product(), cols))
         })
     }
 
     /// A tensor of this shape, with all but its last dimension flattened.
     pub fn matrix(&self, name: &str, dims: &[usize]) -> Result<Matrix> {
-        let entry = self
-            .entries
+        let tensor = self
+            .by_name
             .get(name)
-            .ok_or_else(|| Error::at(&self.place, format!("tensor {name:?} is missing")))?;
+            .ok_or_else(|| Error::at(&self.location, format!("tensor {name:?} is missing")))?;
         let invalid =
-            |cause: String| Error::at(&self.files[entry.file].name, format!("tensor {name:?} {cause}"));
-        let long = |dims: &[usize]| dims.iter().copied().filter(|&dim| dim != 1).collect::<Vec<_>>();
-        if long(&entry.dims) != long(dims) || dims.contains(&0) {
+            |cause: String| Error::at(&self.files[tensor.file].name, format!("tensor {name:?} {cause}"));
+        let squeezed = |dims: &[usize]| dims.iter().copied().filter(|&dim| dim != 1).collect::<Vec<_>>();
+        if squeezed(&tensor.dims) != squeezed(dims) || dims.contains(&0) {
             return Err(invalid(format!(
                 "has the shape {:?}, but the config calls for {dims:?}",
-                entry.dims
+                tensor.dims
             )));
         }
         let cols = dims.last().copied().unwrap_or(1);
         let rows = dims.iter().product::<usize>() / cols;
-        let matrix = match &entry.format {
+        let matrix = match &tensor.format {
             Ok(Format::Fp8) => {
                 let scale = self.fp8_scales(name, dims).map_err(invalid)?;
-                Matrix::from_fp8(cols, &entry.bytes, scale)
+                Matrix::from_fp8(cols, &tensor.bytes, scale)
             }
-            Ok(format) => Matrix::new(*format, rows, cols, entry.bytes.clone()),
+            Ok(format) => Matrix::new(*format, rows, cols, tensor.bytes.clone()),
             Err(kind) => return Err(invalid(format!("has the type {kind}, which is not supported"))),
         };
         matrix.map_err(|error| invalid(format!("is malformed: {error}")))
@@ -127,25 +127,26 @@ impl Tensors {
         };
         let found = [format!("{name}_scale_inv"), format!("{name}_scale")]
             .into_iter()
-            .find_map(|name| self.entries.get_key_value(&name));
-        let (name, entry) =
-            found.filter(|(_, entry)| entry.format != Ok(Format::Fp8)).ok_or("is FP8 but has no scales")?;
-        let mut of_one = entry.dims.iter().copied().skip(usize::from(dims.len() == 3));
-        let down = of_one.next().unwrap_or(1);
-        let across = of_one.next().unwrap_or(1);
+            .find_map(|name| self.by_name.get_key_value(&name));
+        let (name, tensor) =
+            found.filter(|(_, tensor)| tensor.format != Ok(Format::Fp8)).ok_or("is FP8 but has no scales")?;
+        let mut scale_dims = tensor.dims.iter().copied().skip(usize::from(dims.len() == 3));
+        let scale_rows = scale_dims.next().unwrap_or(1);
+        let scale_cols = scale_dims.next().unwrap_or(1);
         let step = |len: usize, count: usize, steps: &[usize]| {
             let step = steps.iter().copied().find(|&step| len.div_ceil(step) == count);
             step.ok_or_else(|| {
-                format!("is {rows} x {cols}, which scales of shape {:?} do not cover", entry.dims)
+                format!("is {rows} x {cols}, which scales of shape {:?} do not cover", tensor.dims)
             })
         };
-        let row_step = step(rows, down, &[1, FP8_BLOCK, rows])?;
-        let col_step = step(cols, across, &[FP8_BLOCK, cols])?;
-        let scales = self.matrix(name, &[count, down, across]).and_then(|scales| Ok(scales.values()?));
+        let row_step = step(rows, scale_rows, &[1, FP8_BLOCK, rows])?;
+        let col_step = step(cols, scale_cols, &[FP8_BLOCK, cols])?;
+        let scales =
+            self.matrix(name, &[count, scale_rows, scale_cols]).and_then(|scales| Ok(scales.values()?));
         let scales = scales.map_err(|error| format!("has unusable scales ({error})"))?;
         Ok(move |row: usize, col: usize| {
-            let scale_row = row / rows * down + row % rows / row_step;
-            scales[scale_row * across + col / col_step]
+            let scale_row = row / rows * scale_rows + row % rows / row_step;
+            scales[scale_row * scale_cols + col / col_step]
         })
     }
 
@@ -153,24 +154,25 @@ impl Tensors {
         self.files.iter().map(|file| &file.bytes)
     }
 
-    pub fn settings(&self) -> &[u8] {
-        &self.settings
+    pub fn config_bytes(&self) -> &[u8] {
+        &self.config_bytes
     }
 
-    /// A large file is known by its size, its time of change, and a thousand samples of it.
+    /// A large file is identified by its size, its modification time, and a thousand samples of its bytes.
     pub fn hash_files(&self, hasher: &mut blake3::Hasher) {
         let files = &self.files[..self.fingerprinted.unwrap_or(self.files.len())];
-        let whole = files.iter().map(|file| file.bytes.len()).sum::<usize>() <= HASHED_WHOLE;
-        for File { bytes, modified, .. } in files {
+        let is_fully_hashed =
+            files.iter().map(|file| file.bytes.len()).sum::<usize>() <= MAX_FULLY_HASHED_BYTES;
+        for TensorFile { bytes, modified, .. } in files {
             hasher.update(&(bytes.len() as u64).to_le_bytes());
-            if whole {
+            if is_fully_hashed {
                 hasher.update(bytes);
             } else {
                 let since_epoch = modified.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
                 hasher.update(&since_epoch.unwrap_or_default().as_nanos().to_le_bytes());
                 for piece in bytes.chunks(bytes.len().div_ceil(1000)) {
                     hasher.update(&piece[..piece.len().min(1024)]);
-                    // Each read maps its neighbourhood too.
+                    // Each read maps the pages around it too, which would add up to much of the file.
                     bytes.release();
                 }
             }
@@ -179,7 +181,7 @@ impl Tensors {
     }
 }
 
-/// The layer that a tensor belongs to, in a model with this many. Draft layers come after those.
+/// The layer that a tensor belongs to. Draft layers are numbered from `layers`, after the model's own.
 pub fn layer_of(name: &str, layers: usize) -> Option<usize> {
     let number: Option<usize> = name.split('.').find_map(|part| part.parse().ok());
     if name.starts_with("mtp.") { Some(layers.saturating_add(number.unwrap_or(0))) } else { number }

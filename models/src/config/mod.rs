@@ -8,7 +8,7 @@ use ruminate_kernels::StateShape;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-/// Larger than any real size, and small enough that products of sizes cannot overflow.
+/// The limit on every size: above any real one, and low enough that products of sizes cannot overflow.
 pub const MAX_SIZE: usize = 1 << 20;
 const MAX_STREAMS: usize = 4;
 
@@ -31,7 +31,7 @@ pub struct Config {
 
     layer_types: Option<Vec<String>>,
     full_attention_interval: Option<usize>,
-    /// What those two come to. It is empty unless the model is a hybrid.
+    /// Whether each layer is recurrent, by the two settings above. The list is empty unless the model is a hybrid.
     #[serde(skip)]
     recurrent_layers: Vec<bool>,
     pub linear_num_key_heads: usize,
@@ -103,18 +103,12 @@ impl Config {
     /// The error names a setting that is malformed, or that would be ignored if we went on.
     pub fn parse(mut json: Map<String, Value>, is_hybrid: bool) -> Result<Self, String> {
         json.retain(|_, value| !value.is_null());
-        // Some tools write every number with a decimal point.
-        for value in json.values_mut().filter(|value| value.is_f64()) {
-            let whole = value.as_f64().filter(|number| number.fract() == 0.0 && number.abs() < 1e15);
-            if let Some(whole) = whole {
-                *value = (whole as i64).into();
-            }
-        }
+        convert_whole_floats(&mut json);
         gather_rope_parameters(&mut json);
         if is_hybrid {
-            hybrid::gather(&mut json);
+            hybrid::normalize(&mut json);
         } else {
-            hybrid::refuse_in_others(&mut json)?;
+            hybrid::refuse_in_non_hybrid(&mut json)?;
         }
         for alias in ["num_experts", "num_local_experts"] {
             if let Some(count) = json.remove(alias) {
@@ -133,36 +127,40 @@ impl Config {
                 config.num_hidden_layers,
             )?;
         }
-        if config.num_key_value_heads == 0 {
-            config.num_key_value_heads = config.num_attention_heads;
+        config.fill_defaults();
+        Ok(config)
+    }
+
+    fn fill_defaults(&mut self) {
+        if self.num_key_value_heads == 0 {
+            self.num_key_value_heads = self.num_attention_heads;
         }
-        if config.head_dim == 0 {
-            config.head_dim = config.hidden_size / config.num_attention_heads;
+        if self.head_dim == 0 {
+            self.head_dim = self.hidden_size / self.num_attention_heads;
         }
-        if config.max_position_embeddings == 0 {
-            config.max_position_embeddings = 4096;
+        if self.max_position_embeddings == 0 {
+            self.max_position_embeddings = 4096;
         }
         // Publishers tell users to add YaRN to a config and leave its stated length alone.
-        let rope = &config.rope_parameters;
+        let rope = &self.rope_parameters;
         if rope.is_yarn()
             && let Some(factor) = rope.factor
             && let Some(original) = rope.original_max_position_embeddings
         {
-            config.max_position_embeddings = config.max_position_embeddings.max((factor * original) as usize);
+            self.max_position_embeddings = self.max_position_embeddings.max((factor * original) as usize);
         }
-        Ok(config)
     }
 
     pub fn eps(&self) -> f32 {
         self.rms_norm_eps.unwrap_or(1e-5)
     }
 
-    /// A draft layer never is.
+    /// A draft layer is never recurrent.
     pub fn is_recurrent(&self, layer: usize) -> bool {
         self.recurrent_layers.get(layer) == Some(&true)
     }
 
-    /// Of each recurrent layer.
+    /// The shape of each recurrent layer's state.
     pub fn state_shape(&self) -> StateShape {
         StateShape {
             key_heads: self.linear_num_key_heads,
@@ -180,8 +178,8 @@ impl Config {
 
     fn check_sizes(&self, is_hybrid: bool) -> Result<(), String> {
         macro_rules! within {
-            ($least:literal: $($name:ident)*) => {$(
-                if !($least..=MAX_SIZE).contains(&self.$name) {
+            ($min:literal: $($name:ident)*) => {$(
+                if !($min..=MAX_SIZE).contains(&self.$name) {
                     return Err(format!("`{}` is missing or absurd ({})", stringify!($name), self.$name));
                 }
             )*};
@@ -227,7 +225,7 @@ impl RopeParameters {
     }
 }
 
-/// Older configs spread these over the top level and `rope_scaling`.
+/// Older configs spread the RoPE settings over the top level and `rope_scaling`.
 fn gather_rope_parameters(json: &mut Map<String, Value>) {
     let mut rope = Map::new();
     for key in ["rope_theta", "partial_rotary_factor"] {
@@ -242,4 +240,14 @@ fn gather_rope_parameters(json: &mut Map<String, Value>) {
         }
     }
     json.insert("rope_parameters".into(), rope.into());
+}
+
+/// Some tools write every number with a decimal point.
+fn convert_whole_floats(json: &mut Map<String, Value>) {
+    for value in json.values_mut().filter(|value| value.is_f64()) {
+        let whole = value.as_f64().filter(|number| number.fract() == 0.0 && number.abs() < 1e15);
+        if let Some(whole) = whole {
+            *value = (whole as i64).into();
+        }
+    }
 }

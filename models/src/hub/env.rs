@@ -13,7 +13,7 @@ pub fn text(name: &str) -> Option<String> {
     (!value.is_empty()).then(|| value.to_owned())
 }
 
-/// With `~` and `$NAME` expanded.
+/// A variable's path, with `~` and `$NAME` expanded.
 pub fn path(name: &str) -> Option<PathBuf> {
     let home = || std::env::home_dir()?.into_os_string().into_string().ok();
     let lookup = |name: &str| std::env::var(name).ok();
@@ -29,7 +29,7 @@ pub fn cache() -> PathBuf {
     path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE")).unwrap_or_else(|| home().join("hub"))
 }
 
-/// Without a slash at its end.
+/// The hub's address, without a slash at its end.
 pub fn endpoint() -> String {
     text("HF_ENDPOINT").as_deref().unwrap_or(DEFAULT_ENDPOINT).trim_end_matches('/').to_owned()
 }

@@ -12,5 +12,5 @@ mod repository;
 mod resolve;
 mod selection;
 
-pub use cache::inventory::Downloaded;
-pub use resolve::{downloaded, pull, remove_downloaded};
+pub use cache::inventory::DownloadedModel;
+pub use resolve::{list_downloaded, pull, remove_downloaded};

@@ -3,22 +3,22 @@
 use std::path::PathBuf;
 
 use super::repository::Repository;
-use crate::checkpoint::{Outline, Supported};
+use crate::checkpoint::{ModelSummary, SupportedArchs};
 use crate::error::Result;
-use crate::placement::Machine;
+use crate::placement::MachineMemory;
 
 const NO_HUB: &str = "it is neither a local path nor in the hub's cache, and this build cannot download; \
                       enable ruminate's `hub` feature, or run `ruminate pull` first";
 
 pub fn model(
     repository: &Repository,
-    _: &Machine,
-    _: Supported,
-    _: impl FnOnce(&Outline) -> Result<()>,
+    _: &MachineMemory,
+    _: SupportedArchs,
+    _: impl FnOnce(&ModelSummary) -> Result<()>,
 ) -> Result<PathBuf> {
     Err(repository.error(NO_HUB))
 }
 
-pub fn outline(repository: &Repository, _: &Machine, _: Supported) -> Result<Outline> {
+pub fn summary(repository: &Repository, _: &MachineMemory, _: SupportedArchs) -> Result<ModelSummary> {
     Err(repository.error(NO_HUB))
 }

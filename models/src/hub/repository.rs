@@ -25,8 +25,8 @@ const SHORT_NAMES: [(&str, &str); 11] = [
     ("smollm3", "ggml-org/SmolLM3-3B-GGUF"),
 ];
 
-/// For a message about a name that is none of them.
-pub fn spellings() -> String {
+/// Lists the ways to name a model, for a message about a name that follows none.
+pub fn accepted_names() -> String {
     format!("`owner/repo`, or one of {}", SHORT_NAMES.map(|(short, _)| short).join(", "))
 }
 
@@ -36,7 +36,7 @@ pub struct Repository {
     pub name: String,
     /// A quantisation, a GGUF file, or the folder of one.
     pub quant: Option<String>,
-    /// A branch, tag or commit other than `main`. Safe in a path.
+    /// A branch, tag or commit other than `main`. The name is safe in a path.
     pub pinned: Option<String>,
 }
 
@@ -44,31 +44,31 @@ impl Repository {
     /// Reads a short name or `owner/repo`, with or without a `:QUANT`, or the address of a repository or its file.
     pub fn parse(text: &str) -> Option<Self> {
         let text = text.trim();
-        let Some(address) = without_host(text) else { return Self::of_name(text) };
+        let Some(address) = without_host(text) else { return Self::from_name(text) };
         let address = address.split('#').next()?;
         let (path, query) = address.split_once('?').unwrap_or((address, ""));
         let mut parts = path.trim_end_matches('/').splitn(3, '/');
-        let mut repository = Self::of_name(&format!("{}/{}", parts.next()?, parts.next()?))?;
+        let mut repository = Self::from_name(&format!("{}/{}", parts.next()?, parts.next()?))?;
         // A repository's page names the file whose details are open.
-        let mut place = query.split('&').find_map(|pair| pair.strip_prefix("show_file_info="));
+        let mut file_path = query.split('&').find_map(|pair| pair.strip_prefix("show_file_info="));
         let mut is_folder = false;
         if let Some(rest) = parts.next() {
             match rest.split_once('/') {
                 Some((view @ ("tree" | "blob" | "resolve" | "raw"), rest)) => {
                     let (revision, inside) = split_revision(rest);
                     repository.pinned = Some(decoded(revision)?).filter(|revision| revision != MAIN);
-                    is_folder = view == "tree" && place.is_none();
-                    place = place.or(inside);
+                    is_folder = view == "tree" && file_path.is_none();
+                    file_path = file_path.or(inside);
                 }
-                _ if is_gguf(rest) => place = Some(rest),
+                _ if is_gguf(rest) => file_path = Some(rest),
                 _ => return None,
             }
         }
-        if let Some(place) = place {
-            let place = decoded(place)?;
-            if is_folder || is_gguf(&place) {
-                repository.quant = Some(place);
-            } else if place.contains('/') {
+        if let Some(file_path) = file_path {
+            let file_path = decoded(file_path)?;
+            if is_folder || is_gguf(&file_path) {
+                repository.quant = Some(file_path);
+            } else if file_path.contains('/') {
                 // Safetensors are taken only from the top of a repository.
                 return None;
             }
@@ -76,7 +76,7 @@ impl Repository {
         Some(repository)
     }
 
-    fn of_name(text: &str) -> Option<Self> {
+    fn from_name(text: &str) -> Option<Self> {
         let (id, quant) = text.split_once(':').unwrap_or((text, ""));
         let known = SHORT_NAMES.iter().find(|(short, _)| short.eq_ignore_ascii_case(id));
         let (owner, name) = known.map_or(id, |(_, id)| id).split_once('/')?;
@@ -99,7 +99,7 @@ impl Repository {
     }
 }
 
-/// Without the quantisation.
+/// Shows `owner/name`, without the quantisation.
 impl fmt::Display for Repository {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.owner, self.name)
@@ -109,18 +109,19 @@ impl fmt::Display for Repository {
 /// The rest of an address on the hub, or on the mirror in use.
 fn without_host(text: &str) -> Option<&str> {
     let mirror = env::endpoint() + "/";
-    let whole = [&mirror, "hf://", "hf:"].into_iter().find_map(|prefix| after(text, prefix));
-    let rest = after(text, "https://").or_else(|| after(text, "http://")).unwrap_or(text);
-    whole.or_else(|| HOSTS.into_iter().find_map(|host| after(rest, host)))
+    let whole = [&mirror, "hf://", "hf:"].into_iter().find_map(|prefix| strip_prefix_any_case(text, prefix));
+    let rest = strip_prefix_any_case(text, "https://")
+        .or_else(|| strip_prefix_any_case(text, "http://"))
+        .unwrap_or(text);
+    whole.or_else(|| HOSTS.into_iter().find_map(|host| strip_prefix_any_case(rest, host)))
 }
 
-/// In any letter case.
-fn after<'a>(text: &'a str, prefix: &str) -> Option<&'a str> {
+fn strip_prefix_any_case<'a>(text: &'a str, prefix: &str) -> Option<&'a str> {
     let (front, rest) = text.split_at_checked(prefix.len())?;
     front.eq_ignore_ascii_case(prefix).then_some(rest)
 }
 
-/// The revision, and the path after it. That of a pull request is `refs/pr/N`.
+/// Splits off the revision from the path after it. A pull request's revision is `refs/pr/N`.
 fn split_revision(text: &str) -> (&str, Option<&str>) {
     let slashes = if text.starts_with("refs/") { 2 } else { 0 };
     match text.match_indices('/').nth(slashes) {
@@ -130,7 +131,7 @@ fn split_revision(text: &str) -> (&str, Option<&str>) {
 }
 
 fn decoded(text: &str) -> Option<String> {
-    Some(percent_decode_str(text).decode_utf8().ok()?.into_owned()).filter(|path| stays_inside(path))
+    Some(percent_decode_str(text).decode_utf8().ok()?.into_owned()).filter(|path| is_safe_relative_path(path))
 }
 
 pub fn is_gguf(name: &str) -> bool {
@@ -138,6 +139,6 @@ pub fn is_gguf(name: &str) -> bool {
 }
 
 /// Whether a path leads below the folder that it is joined to, on every system.
-pub fn stays_inside(path: &str) -> bool {
+pub fn is_safe_relative_path(path: &str) -> bool {
     !path.contains(['\\', ':']) && path.split('/').all(|part| !matches!(part, "" | "." | ".."))
 }

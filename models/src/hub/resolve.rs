@@ -4,40 +4,40 @@ use std::path::{Path, PathBuf};
 
 use ruminate_kernels::Backend;
 
-use super::cache::inventory::{self, Downloaded};
-use super::cache::layout::Folder;
+use super::cache::inventory::{self, DownloadedModel};
+use super::cache::layout::RepoCache;
 use super::download;
-use super::repository::{Repository, spellings};
+use super::repository::{Repository, accepted_names};
 use crate::arch::supported;
-use crate::checkpoint::{self, Checkpoint, DraftLayerUse, Outline, safetensors};
+use crate::checkpoint::{self, Checkpoint, DraftLayerUse, ModelSummary, safetensors};
 use crate::error::{Error, Result};
-use crate::placement::Machine;
-use crate::weights::{LoadOptions, machine};
+use crate::placement::MachineMemory;
+use crate::weights::{LoadOptions, machine_memory};
 
 impl Checkpoint {
     /// Opens `demo`, a folder, a GGUF file, or a model on the hub, which is downloaded if need be and if it can be
     /// loaded with these options.
     ///
-    /// If no quantisation is named, it is the best that fits the machine.
+    /// If the name gives no quantisation, the best one that fits the machine is taken.
     pub fn open_for(model: &str, backend: &Backend, options: LoadOptions) -> Result<Self> {
-        let machine = machine(backend)?;
-        Self::open_checked(model, &machine, |outline| options.plan(outline, backend, &machine).map(drop))
+        let machine = machine_memory(backend)?;
+        Self::open_with_check(model, &machine, |summary| options.plan(summary, backend, &machine).map(drop))
     }
 
-    /// The same, for the CPU.
+    /// Opens a model as [`Self::open_for`] does, but for the CPU, and without checking that it fits.
     pub fn open(model: &str) -> Result<Self> {
         let host = ruminate_kernels::available_host_memory() as u64;
-        Self::open_checked(model, &Machine { cards: Vec::new(), host }, |_| Ok(()))
+        Self::open_with_check(model, &MachineMemory { cards: Vec::new(), host }, |_| Ok(()))
     }
 
-    fn open_checked(
+    fn open_with_check(
         model: &str,
-        machine: &Machine,
-        check: impl FnOnce(&Outline) -> Result<()>,
+        machine: &MachineMemory,
+        check: impl FnOnce(&ModelSummary) -> Result<()>,
     ) -> Result<Self> {
-        match locate(model, machine)? {
-            Located::Here(checkpoint) => Ok(*checkpoint),
-            Located::OnHub(repository) => {
+        match resolve(model, machine)? {
+            Resolved::Local(checkpoint) => Ok(*checkpoint),
+            Resolved::OnHub(repository) => {
                 let supported = supported();
                 let path = download::model(&repository, machine, &supported, check)?;
                 checkpoint::open_path(&path, &supported)
@@ -46,63 +46,64 @@ impl Checkpoint {
     }
 }
 
-impl Outline {
-    /// Of the model that [`Checkpoint::open_for`] would open. Nothing is downloaded but headers.
-    pub fn read(model: &str, machine: &Machine, draft_layer: DraftLayerUse) -> Result<Self> {
-        match locate(model, machine)? {
-            Located::Here(mut checkpoint) => {
+impl ModelSummary {
+    /// Summarises the model that [`Checkpoint::open_for`] would open. Nothing is downloaded but headers.
+    pub fn read(model: &str, machine: &MachineMemory, draft_layer: DraftLayerUse) -> Result<Self> {
+        match resolve(model, machine)? {
+            Resolved::Local(mut checkpoint) => {
                 checkpoint.use_draft_layer(draft_layer)?;
-                Ok(checkpoint.outline())
+                Ok(checkpoint.summary())
             }
-            Located::OnHub(repository) => {
-                let mut outline = download::outline(&repository, machine, &supported())?;
-                outline.count_draft_layer(draft_layer != DraftLayerUse::Skipped && outline.has_draft_layer());
-                Ok(outline)
+            Resolved::OnHub(repository) => {
+                let mut summary = download::summary(&repository, machine, &supported())?;
+                summary.count_draft_layer(draft_layer != DraftLayerUse::Skipped && summary.has_draft_layer());
+                Ok(summary)
             }
         }
     }
 }
 
-enum Located {
-    Here(Box<Checkpoint>),
+enum Resolved {
+    Local(Box<Checkpoint>),
     OnHub(Repository),
 }
 
-fn locate(model: &str, machine: &Machine) -> Result<Located> {
+fn resolve(model: &str, machine: &MachineMemory) -> Result<Resolved> {
     let supported = supported();
     let checkpoint = if model.eq_ignore_ascii_case("demo") {
         safetensors::open_demo(&supported)?
     } else if Path::new(model).exists() {
         checkpoint::open_path(Path::new(model), &supported)?
     } else if let Some(repository) = Repository::parse(model) {
-        match Folder::of(&repository).find(&repository, machine) {
+        match RepoCache::of(&repository).find(&repository, machine) {
             Some(path) => checkpoint::open_path(&path, &supported)?,
-            None => return Ok(Located::OnHub(repository)),
+            None => return Ok(Resolved::OnHub(repository)),
         }
     } else {
-        let kinds = format!("a checkpoint folder, a .gguf file, `demo`, {}", spellings());
+        let kinds = format!("a checkpoint folder, a .gguf file, `demo`, {}", accepted_names());
         return Err(Error::at(model, format!("no such file or folder; give {kinds}")));
     };
-    Ok(Located::Here(Box::new(checkpoint)))
+    Ok(Resolved::Local(Box::new(checkpoint)))
 }
 
 /// Downloads what the cache lacks of a model's latest version. Returns its folder, or its first GGUF file.
-pub fn pull(model: &str, machine: &Machine) -> Result<PathBuf> {
-    // It may be for another machine, or for flags that are not known here.
+pub fn pull(model: &str, machine: &MachineMemory) -> Result<PathBuf> {
+    // The fit is not checked: the model may be for another machine, or for flags that are not known here.
     download::model(&repository(model)?, machine, &supported(), |_| Ok(()))
 }
 
 /// The models in the hub cache.
-pub fn downloaded() -> Vec<Downloaded> {
+pub fn list_downloaded() -> Vec<DownloadedModel> {
     inventory::list(&supported())
 }
 
-/// Takes a model out of the hub cache. Returns what went, with the bytes that this freed.
-pub fn remove_downloaded(model: &str) -> Result<Vec<Downloaded>> {
+/// Removes a model from the hub cache. Returns what was removed, with the bytes that this freed.
+pub fn remove_downloaded(model: &str) -> Result<Vec<DownloadedModel>> {
     inventory::remove(&repository(model)?, &supported())
 }
 
 fn repository(model: &str) -> Result<Repository> {
-    let unknown = || Error::at(model, format!("this is no name of a model on the hub; give {}", spellings()));
+    let unknown =
+        || Error::at(model, format!("this is no name of a model on the hub; give {}", accepted_names()));
     Repository::parse(model).ok_or_else(unknown)
 }

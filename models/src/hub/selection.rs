@@ -4,27 +4,27 @@ use std::collections::BTreeMap;
 
 use super::repository::is_gguf;
 use crate::checkpoint::gguf::file_names;
-use crate::placement::{Machine, gigabytes};
+use crate::placement::{MachineMemory, gigabytes};
 
 /// Paths in a repository, with their sizes.
-pub type Listing = BTreeMap<String, u64>;
+pub type FileListing = BTreeMap<String, u64>;
 
 /// Below this many bits a model loses enough that a larger file is worth spilling from the GPUs.
-const GOOD_BITS: u32 = 4;
-/// More bits than this are slower, and no better.
-const AMPLE_BITS: u32 = 8;
-/// Other files of eight bits keep some tensors wider, for no gain either.
-const AMPLE_LABEL: &str = "Q8_0";
+const MIN_GOOD_BITS: u32 = 4;
+/// More bits a weight than this are slower, and no better.
+const MAX_USEFUL_BITS: u32 = 8;
+/// Other files of eight bits keep some tensors wider, for no gain.
+const PREFERRED_8_BIT: &str = "Q8_0";
 
 /// A GGUF model, in one file or several.
 #[derive(Clone, Copy)]
-pub struct Candidate<'a> {
+pub struct GgufCandidate<'a> {
     pub first: &'a str,
     pub bytes: u64,
 }
 
-impl Candidate<'_> {
-    /// The number in its type's name. One that names no type counts as unquantised.
+impl GgufCandidate<'_> {
+    /// The bits a weight, by the type in the file's name. A file that names no type counts as unquantised.
     fn bits(&self) -> u32 {
         let label = label(self.first);
         let mut numbers = label.split(|letter: char| !letter.is_ascii_digit());
@@ -34,23 +34,23 @@ impl Candidate<'_> {
 }
 
 /// The GGUF models that have all of their parts.
-pub fn candidates(listing: &Listing) -> Vec<Candidate<'_>> {
-    let firsts = listing.keys().filter(|name| file_names::begins_model(name));
+pub fn candidates(listing: &FileListing) -> Vec<GgufCandidate<'_>> {
+    let firsts = listing.keys().filter(|name| file_names::is_first_model_file(name));
     let whole = firsts.filter_map(|first| {
         let mut parts = file_names::parts(first).into_iter();
         let bytes = parts.try_fold(0u64, |bytes, part| Some(bytes.saturating_add(*listing.get(&part)?)))?;
-        Some(Candidate { first, bytes })
+        Some(GgufCandidate { first, bytes })
     });
     whole.collect()
 }
 
 /// Chooses, and tells the user what and why. `among` says where the candidates are.
 pub fn choose<'a>(
-    candidates: &[Candidate<'a>],
+    candidates: &[GgufCandidate<'a>],
     quant: Option<&str>,
-    machine: &Machine,
+    machine: &MachineMemory,
     among: &str,
-) -> Result<Candidate<'a>, String> {
+) -> Result<GgufCandidate<'a>, String> {
     let models =
         if quant.is_some_and(is_gguf) { candidates.to_vec() } else { without_side_files(candidates) };
     let candidates = &models[..];
@@ -62,7 +62,7 @@ pub fn choose<'a>(
         Some(quant) => {
             let labels: Vec<_> = candidates.iter().map(|candidate| label(candidate.first)).collect();
             let lacks = || format!("it has no {quant} file; it has {}", labels.join(", "));
-            let chosen = named(candidates, quant).ok_or_else(lacks)?;
+            let chosen = find_named(candidates, quant).ok_or_else(lacks)?;
             tracing::info!("using {}", chosen.first);
             Ok(chosen)
         }
@@ -78,15 +78,15 @@ pub fn choose<'a>(
     }
 }
 
-/// If all have such a word in their path, it is part of the model's name.
-fn without_side_files<'a>(candidates: &[Candidate<'a>]) -> Vec<Candidate<'a>> {
+/// Drops drafters and adapters. If every path looks like one, the word is part of the model's name.
+fn without_side_files<'a>(candidates: &[GgufCandidate<'a>]) -> Vec<GgufCandidate<'a>> {
     let mut models = candidates.to_vec();
-    models.retain(|candidate| !file_names::hints_at_side_file(candidate.first));
+    models.retain(|candidate| !file_names::looks_like_side_file(candidate.first));
     if models.is_empty() { candidates.to_vec() } else { models }
 }
 
-/// The plainest of those that match.
-pub fn named<'a>(candidates: &[Candidate<'a>], quant: &str) -> Option<Candidate<'a>> {
+/// The candidate that `quant` names; of several, the one with the shortest name.
+pub fn find_named<'a>(candidates: &[GgufCandidate<'a>], quant: &str) -> Option<GgufCandidate<'a>> {
     if is_gguf(quant) {
         let wanted = stem(quant);
         let ending = format!("/{wanted}");
@@ -97,7 +97,7 @@ pub fn named<'a>(candidates: &[Candidate<'a>], quant: &str) -> Option<Candidate<
         return matching.min_by_key(|candidate| candidate.first.len());
     }
     let quant = quant.to_uppercase();
-    let matches = |candidate: &Candidate| {
+    let matches = |candidate: &GgufCandidate| {
         let label = label(candidate.first);
         let stem = stem(candidate.first);
         let is_last_word = stem.ends_with(&format!("-{quant}"));
@@ -109,27 +109,27 @@ pub fn named<'a>(candidates: &[Candidate<'a>], quant: &str) -> Option<Candidate<
     matching.min_by_key(|candidate| (label(candidate.first).len(), candidate.first.len()))
 }
 
-/// One of the candidates, of which there are some, and the reason for it.
-fn best<'a>(candidates: &[Candidate<'a>], machine: &Machine) -> (Candidate<'a>, String) {
-    let has_quantised = candidates.iter().any(|candidate| candidate.bits() <= AMPLE_BITS);
-    let is_ample = |candidate: &Candidate| label(candidate.first) == AMPLE_LABEL;
-    let has_ample = candidates.iter().any(is_ample);
+/// The best candidate for the machine, and the reason for it. There must be at least one.
+fn best<'a>(candidates: &[GgufCandidate<'a>], machine: &MachineMemory) -> (GgufCandidate<'a>, String) {
+    let has_quantised = candidates.iter().any(|candidate| candidate.bits() <= MAX_USEFUL_BITS);
+    let is_preferred = |candidate: &GgufCandidate| label(candidate.first) == PREFERRED_8_BIT;
+    let has_preferred = candidates.iter().any(is_preferred);
     let useful = candidates.iter().copied().filter(|candidate| match candidate.bits() {
-        ..AMPLE_BITS => true,
-        AMPLE_BITS => !has_ample || is_ample(candidate),
+        ..MAX_USEFUL_BITS => true,
+        MAX_USEFUL_BITS => !has_preferred || is_preferred(candidate),
         _ => !has_quantised,
     });
-    let largest_within = |room: u64, least_bits: u32| {
+    let largest_within = |room: u64, min_bits: u32| {
         // A tenth of a GLM's size at four bits holds the cache of about 32,000 tokens.
-        let fits = |candidate: &Candidate| candidate.bytes.saturating_add(candidate.bytes / 10) <= room;
-        let good = useful.clone().filter(|candidate| candidate.bits() >= least_bits);
+        let fits = |candidate: &GgufCandidate| candidate.bytes.saturating_add(candidate.bytes / 10) <= room;
+        let good = useful.clone().filter(|candidate| candidate.bits() >= min_bits);
         good.filter(fits).max_by_key(|candidate| candidate.bytes)
     };
     let reason = |room: u64, place: &str| {
         let kind = if has_quantised { "the largest quantised one" } else { "the largest" };
         format!("it is {kind} that fits, with a cache, in the {} to spare {place}", gigabytes(room))
     };
-    if let Some(chosen) = largest_within(machine.room_on_cards(), GOOD_BITS) {
+    if let Some(chosen) = largest_within(machine.room_on_cards(), MIN_GOOD_BITS) {
         return (chosen, reason(machine.room_on_cards(), "on the GPU"));
     }
     if let Some(chosen) = largest_within(machine.room(), 0) {
@@ -140,17 +140,19 @@ fn best<'a>(candidates: &[Candidate<'a>], machine: &Machine) -> (Candidate<'a>, 
     (*smallest, format!("it is the smallest, as none fits in the {} to spare", gigabytes(machine.room())))
 }
 
-/// In capitals, without the extension and any part's number.
+/// A path in capitals, without its extension and any part's number.
 pub fn stem(path: &str) -> String {
-    file_names::split_of(path).map_or(&path[..path.len() - ".gguf".len()], |(stem, ..)| stem).to_uppercase()
+    file_names::parse_split(path)
+        .map_or(&path[..path.len() - ".gguf".len()], |(stem, ..)| stem)
+        .to_uppercase()
 }
 
-/// `UD-Q4_K_XL` for `UD-Q4_K_XL/GLM-4.5-Air-UD-Q4_K_XL-00001-of-00002.gguf`.
+/// A file's quantisation: `UD-Q4_K_XL` for `UD-Q4_K_XL/GLM-4.5-Air-UD-Q4_K_XL-00001-of-00002.gguf`.
 pub fn label(path: &str) -> String {
     let stem = stem(path);
     let words: Vec<&str> = stem.split(['-', '.', '/']).collect();
-    let place = words.iter().rposition(|word| is_type_name(word)).unwrap_or(words.len() - 1);
-    if words[..place].ends_with(&["UD"]) { format!("UD-{}", words[place]) } else { words[place].to_owned() }
+    let index = words.iter().rposition(|word| is_type_name(word)).unwrap_or(words.len() - 1);
+    if words[..index].ends_with(&["UD"]) { format!("UD-{}", words[index]) } else { words[index].to_owned() }
 }
 
 fn is_type_name(word: &str) -> bool {
@@ -162,7 +164,7 @@ fn is_type_name(word: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::placement::Card;
+    use crate::placement::CardMemory;
 
     const GB: u64 = 1_000_000_000;
 
@@ -179,8 +181,8 @@ mod tests {
             ("mmproj-Q8_0.gguf", 1),
         ];
         let listing = files.map(|(name, size)| (name.to_owned(), size * GB)).into();
-        let cards = cards.iter().map(|size| Card::dedicated(0, size * GB)).collect();
-        let (chosen, reason) = best(&candidates(&listing), &Machine { cards, host: host * GB });
+        let cards = cards.iter().map(|size| CardMemory::dedicated(0, size * GB)).collect();
+        let (chosen, reason) = best(&candidates(&listing), &MachineMemory { cards, host: host * GB });
         (label(chosen.first), reason)
     }
 

@@ -5,20 +5,20 @@ use ruminate_kernels::Tensor;
 use ruminate_kernels::ops::{HyperConnection, RmsNorm, StreamMixing};
 
 use super::attention::SelfAttention;
-use super::context::Pass;
+use super::context::ForwardContext;
 use super::feed_forward::FeedForward;
 use super::residual::Residual;
 use crate::error;
 use crate::weights::Weights;
 
-const USUAL_HC_EPS: f32 = 1e-6;
+const DEFAULT_HC_EPS: f32 = 1e-6;
 
 pub struct Block {
     input_layernorm: RmsNorm,
     self_attn: Box<dyn SelfAttention>,
     post_attention_layernorm: RmsNorm,
     mlp: FeedForward,
-    /// Around attention and around the MLP, in a model with several residual streams.
+    /// The hyper-connections around attention and around the MLP, in a model with several residual streams.
     connections: Option<[HyperConnection; 2]>,
     /// Some architectures also normalise each half's output, before it joins the residual stream.
     pub attention_output_norm: Option<RmsNorm>,
@@ -42,8 +42,8 @@ impl Block {
         })
     }
 
-    pub fn forward(&self, residual: &mut Residual, pass: &mut Pass) -> Result<()> {
-        let attention = |x: &Tensor| normed(&self.attention_output_norm, self.self_attn.forward(x, pass)?);
+    pub fn forward(&self, residual: &mut Residual, ctx: &mut ForwardContext) -> Result<()> {
+        let attention = |x: &Tensor| normed(&self.attention_output_norm, self.self_attn.forward(x, ctx)?);
         let mlp = |x: &Tensor| normed(&self.mlp_output_norm, self.mlp.forward(x)?);
         match &self.connections {
             None => {
@@ -58,8 +58,8 @@ impl Block {
     }
 
     /// Writes the KV of these inputs, and computes nothing else.
-    pub fn store(&self, x: &Tensor, pass: &mut Pass) -> Result<()> {
-        self.self_attn.store(&self.input_layernorm.forward(x)?, pass)
+    pub fn store(&self, x: &Tensor, ctx: &mut ForwardContext) -> Result<()> {
+        self.self_attn.store(&self.input_layernorm.forward(x)?, ctx)
     }
 }
 
@@ -70,15 +70,15 @@ fn hyper_connections(w: &Weights) -> error::Result<Option<[HyperConnection; 2]>>
     if streams == 0 || w.index() == c.num_hidden_layers {
         return Ok(None);
     }
-    let shares = streams * (streams + 2);
+    let mixing_weights = streams * (streams + 2);
     let load = |half: &str| {
-        let projection = w.tensor(&format!("hc_{half}_fn"), &[shares, streams * c.hidden_size])?;
+        let projection = w.tensor(&format!("hc_{half}_fn"), &[mixing_weights, streams * c.hidden_size])?;
         let mixing = StreamMixing {
             streams,
-            base: w.vector(&format!("hc_{half}_base"), shares)?,
+            base: w.vector(&format!("hc_{half}_base"), mixing_weights)?,
             scale: w.vector(&format!("hc_{half}_scale"), 3)?,
             sinkhorn_rounds: c.hc_sinkhorn_iters,
-            eps: c.hc_eps.unwrap_or(USUAL_HC_EPS),
+            eps: c.hc_eps.unwrap_or(DEFAULT_HC_EPS),
             norm_eps: c.eps(),
         };
         HyperConnection::new(w.backend(), &projection, mixing).map_err(|error| w.invalid(error))

@@ -5,9 +5,9 @@ use ruminate_kernels::ops::{Angles, Selection};
 
 use crate::kv_cache::KvCache;
 
-pub struct Pass<'a> {
+pub struct ForwardContext<'a> {
     pub step: &'a PreparedStep<'a>,
-    /// `None` in a model with no position embedding.
+    /// The RoPE angles, or `None` in a model with no position embedding.
     pub angles: Option<Angles<'a>>,
     pub cache: &'a mut KvCache,
     /// The tokens that the latest indexer chose.

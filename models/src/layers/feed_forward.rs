@@ -17,7 +17,7 @@ impl FeedForward {
         Ok(Self::Dense(Box::new(w.gated_mlp("mlp", w.config().intermediate_size)?)))
     }
 
-    /// GLM's: the first layers are dense, and the rest mix experts beside a shared one.
+    /// GLM's layout: the first layers are dense, and the rest have routed experts and a shared one.
     pub fn glm(w: &Weights) -> error::Result<Self> {
         let c = w.config();
         let listed = c.mlp_layer_types.as_ref().and_then(|kinds| kinds.get(w.index()));
@@ -28,7 +28,7 @@ impl FeedForward {
         if is_dense {
             return Self::dense(w);
         }
-        Self::mixture(w, &MixtureNames::USUAL, c.moe_intermediate_size, c.norm_topk_prob.unwrap_or(true))
+        Self::mixture(w, &MixtureNames::DEFAULT, c.moe_intermediate_size, c.norm_topk_prob.unwrap_or(true))
     }
 
     pub fn mixture(w: &Weights, names: &MixtureNames, hidden: usize, normalize: bool) -> error::Result<Self> {
@@ -37,9 +37,9 @@ impl FeedForward {
         Self::routed(w, names, hidden, normalize, shared)
     }
 
-    /// The usual mixture, beside this shared expert.
-    pub fn beside(w: &Weights, shared: GatedMlp) -> error::Result<Self> {
-        Self::routed(w, &MixtureNames::USUAL, w.config().moe_intermediate_size, true, Some(shared))
+    /// A mixture with the default tensor names, and this shared expert.
+    pub fn with_shared_expert(w: &Weights, shared: GatedMlp) -> error::Result<Self> {
+        Self::routed(w, &MixtureNames::DEFAULT, w.config().moe_intermediate_size, true, Some(shared))
     }
 
     fn routed(
@@ -51,7 +51,7 @@ impl FeedForward {
     ) -> error::Result<Self> {
         let c = w.config();
         let bias = w.has(names.bias).then(|| w.vector(names.bias, c.n_routed_experts)).transpose()?;
-        // Flash's files do not name their scoring function; a router with a bias uses the sigmoid.
+        // GLM-4.7-Flash's files do not name their scoring function; a router with a bias uses the sigmoid.
         let sigmoid = c.scoring_func.as_ref().map_or(bias.is_some(), |name| name == "sigmoid");
         let config = RouterConfig {
             gating: if sigmoid { Gating::Sigmoid } else { Gating::Softmax },

@@ -10,10 +10,11 @@ mod rotary;
 
 pub use attention::{DeltaNet, GroupedAttention, Indexer, KimiDelta, LatentAttention, QkNorm};
 pub use block::Block;
-pub use context::Pass;
+pub use context::ForwardContext;
 pub use draft_layer::DraftLayer;
 pub use feed_forward::FeedForward;
 pub use residual::Residual;
 pub use rotary::Rotary;
 
 pub(crate) use super::layers as pass; // ALIAS
+pub use context::ForwardContext as Pass; // ALIAS

@@ -9,7 +9,7 @@ use ruminate_kernels::ops::{HyperConnection, RmsNorm, Streams};
 /// `[tokens, width]`, or `[tokens, streams, width]` between `spread` and `merge`.
 pub struct Residual {
     sum: Tensor,
-    /// Not yet added.
+    /// The last layer's output, which is not yet added to `sum`.
     pending: Option<Tensor>,
 }
 
@@ -36,13 +36,13 @@ impl Residual {
         Ok(())
     }
 
-    /// Makes several streams of the one.
+    /// Copies the one stream into several.
     pub fn spread(&mut self, streams: &Streams) -> Result<()> {
         self.sum = streams.spread(&self.sum)?;
         Ok(())
     }
 
-    /// Makes one stream again, their mean.
+    /// Replaces the streams with their mean.
     pub fn merge(&mut self, streams: &Streams) -> Result<()> {
         self.sum = streams.mean(&self.sum)?;
         Ok(())

@@ -14,10 +14,14 @@ pub struct Rotary {
 }
 
 impl Rotary {
-    /// The front of each head; all of it times `share`, unless the config says otherwise.
-    pub fn front(config: &Config, share: f64, interleaved: bool) -> Self {
-        let by_share = config.head_dim as f64 * config.rope_parameters.partial_rotary_factor.unwrap_or(share);
-        Self { dims: if config.rotary_dim > 0 { config.rotary_dim } else { by_share as usize }, interleaved }
+    /// Rotates the leading values of each head: `default_fraction` of them, unless the config says how many.
+    pub fn leading(config: &Config, default_fraction: f64, interleaved: bool) -> Self {
+        let by_fraction =
+            config.head_dim as f64 * config.rope_parameters.partial_rotary_factor.unwrap_or(default_fraction);
+        Self {
+            dims: if config.rotary_dim > 0 { config.rotary_dim } else { by_fraction as usize },
+            interleaved,
+        }
     }
 
     pub fn build(&self, config: &Config, backend: &Backend) -> Result<Rope, String> {
@@ -36,9 +40,9 @@ impl Rotary {
         if rope.is_yarn() {
             let original =
                 rope.original_max_position_embeddings.unwrap_or(config.max_position_embeddings as f64);
-            let pair_turning = |turns: f64| dims * (original / (turns * TAU)).ln() / (2.0 * theta.ln());
-            let mut low = pair_turning(rope.beta_fast.unwrap_or(32.0));
-            let mut high = pair_turning(rope.beta_slow.unwrap_or(1.0));
+            let pair_with_turns = |turns: f64| dims * (original / (turns * TAU)).ln() / (2.0 * theta.ln());
+            let mut low = pair_with_turns(rope.beta_fast.unwrap_or(32.0));
+            let mut high = pair_with_turns(rope.beta_slow.unwrap_or(1.0));
             if rope.truncate != Some(false) {
                 low = low.floor();
                 high = high.ceil();

@@ -1,17 +1,17 @@
-//! A plan, or a refusal whose advice has been tried.
+//! Gives a placement, or an error with advice that is known to work.
 
 use std::fmt;
 
-use super::assignment::Plan;
-use super::machine::Machine;
-use super::search::{Request, largest, place};
-use super::sizes::Sizes;
+use super::assignment::Placement;
+use super::machine::MachineMemory;
+use super::search::{PlacementOptions, largest, try_place};
+use super::sizes::ModelSizes;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Advice {
-    /// Ask for no more tokens than these.
+    /// Ask for at most this many tokens.
     Tokens(u64),
-    /// Round the weights to Q4_K. Only a caller that knows their sizes then can give this.
+    /// Quantise the weights to Q4_K. Only a caller that knows their quantised sizes can give this advice.
     Quantize,
     /// Use weights that need no conversion.
     Gguf,
@@ -23,31 +23,38 @@ pub enum Advice {
 
 #[derive(Debug, thiserror::Error)]
 #[error("{cause}; {advice}")]
-pub struct Refusal {
+pub struct PlacementError {
     pub cause: String,
     pub advice: Advice,
 }
 
-pub fn plan(sizes: &Sizes, machine: &Machine, request: Request) -> Result<Plan, Refusal> {
-    place(sizes, machine, request).map_err(|cause| Refusal { cause, advice: advise(sizes, machine, request) })
+pub fn place(
+    sizes: &ModelSizes,
+    machine: &MachineMemory,
+    options: PlacementOptions,
+) -> Result<Placement, PlacementError> {
+    try_place(sizes, machine, options)
+        .map_err(|cause| PlacementError { cause, advice: advise(sizes, machine, options) })
 }
 
 /// The least drastic change that works.
-fn advise(sizes: &Sizes, machine: &Machine, request: Request) -> Advice {
-    let works = |sizes: &Sizes, machine: &Machine, request| place(sizes, machine, request).is_ok();
-    let unasked = Request { tokens: None, ..request };
-    if let Some(asked) = request.tokens
-        && works(sizes, machine, unasked)
+fn advise(sizes: &ModelSizes, machine: &MachineMemory, options: PlacementOptions) -> Advice {
+    let works =
+        |sizes: &ModelSizes, machine: &MachineMemory, options| try_place(sizes, machine, options).is_ok();
+    let with_default_tokens = PlacementOptions { tokens: None, ..options };
+    if let Some(asked) = options.tokens
+        && works(sizes, machine, with_default_tokens)
     {
-        let tokens =
-            largest(asked, |tokens| works(sizes, machine, Request { tokens: Some(tokens), ..request }));
+        let tokens = largest(asked, |tokens| {
+            works(sizes, machine, PlacementOptions { tokens: Some(tokens), ..options })
+        });
         return Advice::Tokens(tokens);
     }
-    let gguf = Sizes { is_converted: false, ..sizes.clone() };
-    let cpu = Machine { cards: Vec::new(), ..*machine };
+    let gguf = ModelSizes { is_converted: false, ..sizes.clone() };
+    let cpu = MachineMemory { cards: Vec::new(), ..*machine };
     let changes =
         [(Advice::Gguf, &gguf, machine), (Advice::Cpu, sizes, &cpu), (Advice::CpuAndGguf, &gguf, &cpu)];
-    let found = changes.into_iter().find(|(_, sizes, machine)| works(sizes, machine, request));
+    let found = changes.into_iter().find(|(_, sizes, machine)| works(sizes, machine, options));
     found.map_or(Advice::SmallerModel, |(advice, ..)| advice)
 }
 

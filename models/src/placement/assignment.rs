@@ -1,33 +1,33 @@
 //! Which device has each layer, and the memory that this takes on each.
 
-use super::sizes::Sizes;
+use super::sizes::ModelSizes;
 
 #[derive(Clone, Debug)]
-pub struct Plan {
-    /// The head goes with the last.
-    pub layers: Vec<Place>,
-    pub mapped: Mapped,
+pub struct Placement {
+    /// The output head goes with the last layer.
+    pub layers: Vec<LayerPlacement>,
+    pub mapped: MappedWeights,
 }
 
-/// Where a layer goes. Each is a card's index in the machine, or `None` for the host.
+/// A layer's devices. Each is an index into `MachineMemory::cards`, or `None` for the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place {
-    /// And its cache.
+pub struct LayerPlacement {
+    /// The device of all but the routed experts, and of the layer's cache.
     pub attention: Option<usize>,
     pub experts: Option<usize>,
 }
 
 /// Which of the host's weights are read from their file at each use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mapped {
+pub enum MappedWeights {
     Nothing,
     Experts,
     Everything,
 }
 
-/// What a plan puts on one device.
+/// The bytes that a placement puts on one device.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Usage {
+pub struct DeviceUsage {
     pub weights: u64,
     /// The cache of one token.
     pub token: u64,
@@ -35,17 +35,17 @@ pub struct Usage {
     pub state: u64,
 }
 
-impl Plan {
-    /// Of a card, or of the host. Mapped weights count too.
-    pub fn usage(&self, sizes: &Sizes, device: Option<usize>) -> Usage {
-        let mut usage = Usage::default();
-        for (place, layer) in self.layers.iter().zip(&sizes.layers) {
-            if place.attention == device {
+impl Placement {
+    /// The usage of a card, or of the host for `None`. Mapped weights count too.
+    pub fn usage(&self, sizes: &ModelSizes, device: Option<usize>) -> DeviceUsage {
+        let mut usage = DeviceUsage::default();
+        for (devices, layer) in self.layers.iter().zip(&sizes.layers) {
+            if devices.attention == device {
                 usage.weights += layer.attention;
                 usage.token += layer.token;
                 usage.state += layer.state;
             }
-            if place.experts == device {
+            if devices.experts == device {
                 usage.weights += layer.experts;
             }
         }
@@ -55,12 +55,12 @@ impl Plan {
         usage
     }
 
-    /// The weights that take a device's memory for good.
-    pub fn resident(&self, sizes: &Sizes, device: Option<usize>) -> u64 {
-        let on_host = self.layers.iter().all(|place| place.attention.is_none());
+    /// The bytes of weights that stay in a device's memory, and so are not mapped.
+    pub fn resident(&self, sizes: &ModelSizes, device: Option<usize>) -> u64 {
+        let on_host = self.layers.iter().all(|devices| devices.attention.is_none());
         match (device, self.mapped) {
-            (Some(_), _) | (None, Mapped::Nothing) => self.usage(sizes, device).weights,
-            (None, Mapped::Experts) if on_host => sizes.without_experts(),
+            (Some(_), _) | (None, MappedWeights::Nothing) => self.usage(sizes, device).weights,
+            (None, MappedWeights::Experts) if on_host => sizes.without_experts(),
             (None, _) => 0,
         }
     }

@@ -4,13 +4,13 @@
 
 use ruminate_kernels::PAGE_TOKENS;
 
-use super::assignment::{Place, Plan};
-use super::machine::{Machine, WORKING_BYTES, gigabytes};
-use super::sizes::{LEAST_STATE_SLOTS, Sizes};
+use super::assignment::{LayerPlacement, Placement};
+use super::machine::{MachineMemory, WORKING_BYTES, gigabytes};
+use super::sizes::{MIN_STATE_SLOTS, ModelSizes};
 
 /// A context long enough for a coding agent. Experts leave the GPU to make room for this many tokens.
-pub const USEFUL_TOKENS: u64 = 32_768;
-/// Enough for some fifty conversations.
+pub const TARGET_CONTEXT_TOKENS: u64 = 32_768;
+/// This many slots serve some fifty conversations.
 const MAX_DEFAULT_SLOTS: usize = 256;
 /// Without `--cache-tokens`, the cache is larger than this only for a longer context.
 const MAX_DEFAULT_TOKENS: usize = 1 << 20;
@@ -63,10 +63,10 @@ pub fn size_cache(
     })
 }
 
-impl Plan {
+impl Placement {
     /// What each device with layers will have for the cache once the weights are loaded.
-    pub fn cache_budgets(&self, sizes: &Sizes, machine: &Machine) -> Vec<CacheBudget> {
-        let budget = |stage: &[Place]| {
+    pub fn cache_budgets(&self, sizes: &ModelSizes, machine: &MachineMemory) -> Vec<CacheBudget> {
+        let budget = |stage: &[LayerPlacement]| {
             let device = stage[0].attention;
             let card = device.map(|card| &machine.cards[card]);
             let free = card.map_or(machine.host, |card| card.free);
@@ -104,11 +104,12 @@ impl CacheBudget {
     /// Slots take half of the cache, unless the pages that the placement counted on leave less.
     /// `None` on a device without recurrent layers.
     fn default_slots(&self, options: CacheOptions) -> Option<usize> {
-        let tokens = options.cache_tokens.or(options.context_length).unwrap_or(USEFUL_TOKENS as usize);
+        let tokens =
+            options.cache_tokens.or(options.context_length).unwrap_or(TARGET_CONTEXT_TOKENS as usize);
         let for_pages = tokens.div_ceil(PAGE_TOKENS).saturating_mul(self.page_bytes);
         let for_slots = (self.default_bytes / 2).min(self.default_bytes.saturating_sub(for_pages));
         let slots = for_slots.checked_div(self.state_bytes)?;
-        Some(slots.clamp(LEAST_STATE_SLOTS as usize, MAX_DEFAULT_SLOTS))
+        Some(slots.clamp(MIN_STATE_SLOTS as usize, MAX_DEFAULT_SLOTS))
     }
 
     fn reserve_slots(&mut self, slots: usize) -> Result<(), String> {

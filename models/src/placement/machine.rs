@@ -4,16 +4,17 @@
 pub const WORKING_BYTES: u64 = 3 << 29;
 
 #[derive(Clone, Debug)]
-pub struct Card {
-    /// As `--device` spells it.
+pub struct CardMemory {
+    /// The card's name, as `--device` spells it.
     pub name: String,
     pub free: u64,
-    /// Whether what it takes is taken from the host, as on a Mac.
+    /// Whether the card's memory is the host's, as on a Mac.
     pub shares_host_memory: bool,
 }
 
-impl Card {
-    pub fn dedicated(ordinal: usize, free: u64) -> Self {
+impl CardMemory {
+    #[cfg(test)]
+    pub(crate) fn dedicated(ordinal: usize, free: u64) -> Self {
         Self { name: format!("cuda:{ordinal}"), free, shares_host_memory: false }
     }
 
@@ -24,16 +25,16 @@ impl Card {
 }
 
 #[derive(Clone, Debug)]
-pub struct Machine {
-    /// None, for a model on the CPU.
-    pub cards: Vec<Card>,
-    /// Free bytes.
+pub struct MachineMemory {
+    /// The GPUs; a model on the CPU has none.
+    pub cards: Vec<CardMemory>,
+    /// The host's free bytes.
     pub host: u64,
 }
 
-impl Machine {
+impl MachineMemory {
     pub fn room_on_cards(&self) -> u64 {
-        self.cards.iter().map(Card::room).sum()
+        self.cards.iter().map(CardMemory::room).sum()
     }
 
     /// What weights may take on the host. The rest is for activations, and for other programs to grow.
@@ -41,10 +42,10 @@ impl Machine {
         self.host - self.host / 10
     }
 
-    /// On the cards and the host together.
+    /// The room on the cards and the host together.
     pub fn room(&self) -> u64 {
         let dedicated = self.cards.iter().filter(|card| !card.shares_host_memory);
-        self.room_on_host() + dedicated.map(Card::room).sum::<u64>()
+        self.room_on_host() + dedicated.map(CardMemory::room).sum::<u64>()
     }
 }
 

@@ -1,6 +1,6 @@
-//! Decides where each layer's attention, experts and cache go, from sizes alone.
+//! Decides where each layer's attention, experts and cache go, and how large the cache is, from sizes alone.
 //!
-//! Invariant: a plan keeps within every device's free memory, and the advice in a refusal leads to a plan.
+//! Invariant: a placement keeps within every device's free memory, and following an error's advice gives one.
 //! Nothing here touches a device or a file, so the tests check both on thousands of machines.
 
 mod advice;
@@ -12,9 +12,15 @@ mod sizes;
 #[cfg(test)]
 mod tests;
 
-pub use advice::{Advice, Refusal, plan};
-pub use assignment::{Mapped, Place, Plan, Usage};
+pub use advice::{Advice, PlacementError, place};
+pub use assignment::{DeviceUsage, LayerPlacement, MappedWeights, Placement};
 pub use cache_size::{CacheBudget, CacheOptions, CacheSize, size_cache};
-pub use machine::{Card, Machine, gigabytes};
-pub use search::Request;
-pub use sizes::{LayerSizes, Sizes};
+pub use machine::{CardMemory, MachineMemory, gigabytes};
+pub use search::PlacementOptions;
+pub use sizes::{LayerSizes, ModelSizes};
+
+pub use assignment::LayerPlacement as Place; // ALIAS
+pub use assignment::MappedWeights as Mapped; // ALIAS
+pub use assignment::Placement as Plan; // ALIAS
+pub use machine::MachineMemory as Machine; // ALIAS
+pub use sizes::ModelSizes as Sizes; // ALIAS

@@ -1,13 +1,13 @@
 //! What a model's parts take once they are loaded, in bytes.
 
-/// A plan leaves room for this many slots of recurrent state: two for a running sequence, and its snapshots.
-pub const LEAST_STATE_SLOTS: u64 = 8;
+/// A placement leaves room for this many slots of recurrent state: two for a running sequence, and its snapshots.
+pub const MIN_STATE_SLOTS: u64 = 8;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct LayerSizes {
-    /// With all else that every token uses: a dense MLP, a router, a shared expert.
+    /// Attention, and all else that every token uses: a dense MLP, a router, a shared expert.
     pub attention: u64,
-    /// The routed ones.
+    /// The routed experts.
     pub experts: u64,
     /// The cache of one token.
     pub token: u64,
@@ -16,10 +16,10 @@ pub struct LayerSizes {
 }
 
 #[derive(Clone, Debug)]
-pub struct Sizes {
-    /// At least one.
+pub struct ModelSizes {
+    /// There is at least one layer.
     pub layers: Vec<LayerSizes>,
-    /// It goes with the last layer. The embedding stays in its file.
+    /// The output head, which goes with the last layer. The embedding stays in its file, and is not counted.
     pub head: u64,
     /// The longest context.
     pub positions: u64,
@@ -27,7 +27,7 @@ pub struct Sizes {
     pub is_converted: bool,
 }
 
-impl Sizes {
+impl ModelSizes {
     /// The cache of one token, in all layers.
     pub fn token(&self) -> u64 {
         self.layers.iter().map(|layer| layer.token).sum()
@@ -40,7 +40,7 @@ impl Sizes {
 
     /// The cache of this many tokens, with the fewest slots of state.
     pub fn cache(&self, tokens: u64) -> u64 {
-        tokens.saturating_mul(self.token()).saturating_add(LEAST_STATE_SLOTS * self.state())
+        tokens.saturating_mul(self.token()).saturating_add(MIN_STATE_SLOTS * self.state())
     }
 
     pub fn weights(&self) -> u64 {
@@ -51,7 +51,7 @@ impl Sizes {
         self.head + self.layers.iter().map(|layer| layer.attention).sum::<u64>()
     }
 
-    /// Those of this many leading layers.
+    /// The routed experts of this many leading layers.
     pub fn experts(&self, layers: usize) -> u64 {
         self.layers.iter().take(layers).map(|layer| layer.experts).sum()
     }

@@ -6,7 +6,7 @@ use super::*;
 const GB: u64 = 1_000_000_000;
 
 /// The sizes of a published config, in weights and in values.
-struct Published {
+struct PublishedModel {
     layers: usize,
     dense_layers: usize,
     width: u64,
@@ -16,11 +16,11 @@ struct Published {
     expert_hidden: u64,
     cached_values: u64,
     positions: u64,
-    /// In billions, as its publisher gives it.
+    /// The parameter count in billions, as the publisher gives it.
     parameters: u64,
 }
 
-const FLASH: Published = Published {
+const FLASH: PublishedModel = PublishedModel {
     layers: 47,
     dense_layers: 1,
     width: 2048,
@@ -32,7 +32,7 @@ const FLASH: Published = Published {
     positions: 202_752,
     parameters: 30,
 };
-const AIR: Published = Published {
+const AIR: PublishedModel = PublishedModel {
     layers: 46,
     dense_layers: 1,
     width: 4096,
@@ -44,7 +44,7 @@ const AIR: Published = Published {
     positions: 131_072,
     parameters: 106,
 };
-const GLM_4_7: Published = Published {
+const GLM_4_7: PublishedModel = PublishedModel {
     layers: 92,
     dense_layers: 3,
     width: 5120,
@@ -56,7 +56,7 @@ const GLM_4_7: Published = Published {
     positions: 202_752,
     parameters: 355,
 };
-const GLM_5: Published = Published {
+const GLM_5: PublishedModel = PublishedModel {
     layers: 78,
     dense_layers: 3,
     width: 6144,
@@ -68,11 +68,11 @@ const GLM_5: Published = Published {
     positions: 202_752,
     parameters: 744,
 };
-const MODELS: [Published; 4] = [FLASH, AIR, GLM_4_7, GLM_5];
+const MODELS: [PublishedModel; 4] = [FLASH, AIR, GLM_4_7, GLM_5];
 
-impl Published {
-    /// With experts of this many bits a weight, and the rest of at least 4.5, as popular files have them.
-    fn at(&self, bits: f64) -> Sizes {
+impl PublishedModel {
+    /// The sizes with experts of this many bits a weight, and the rest of at least 4.5, as in popular files.
+    fn sizes_at(&self, bits: f64) -> ModelSizes {
         let bytes = |weights: u64, bits: f64| (weights as f64 * bits / 8.0) as u64;
         let layer = |index| {
             let is_dense = index < self.dense_layers;
@@ -85,7 +85,7 @@ impl Published {
                 state: 0,
             }
         };
-        Sizes {
+        ModelSizes {
             layers: (0..self.layers).map(layer).collect(),
             head: bytes(154_880 * self.width, bits.max(6.5)),
             positions: self.positions,
@@ -95,20 +95,21 @@ impl Published {
 }
 
 /// Three layers in four get the state of GLM-5.3-Flash's, and no cache.
-fn make_hybrid(sizes: &mut Sizes) {
+fn make_hybrid(sizes: &mut ModelSizes) {
     for (_, layer) in sizes.layers.iter_mut().enumerate().filter(|(index, _)| index % 4 != 3) {
         layer.token = 0;
         layer.state = 4 * (64 * 128 * 128 + 3 * 3 * 8192);
     }
 }
 
-fn machine(cards: &[u64], host: u64) -> Machine {
-    let cards = cards.iter().enumerate().map(|(ordinal, size)| Card::dedicated(ordinal, size * GB));
-    Machine { cards: cards.collect(), host: host * GB }
+fn machine(cards: &[u64], host: u64) -> MachineMemory {
+    let cards = cards.iter().enumerate().map(|(ordinal, size)| CardMemory::dedicated(ordinal, size * GB));
+    MachineMemory { cards: cards.collect(), host: host * GB }
 }
 
-fn random_case(rng: &mut Rng) -> (Sizes, Machine, Request) {
-    let mut sizes = MODELS[rng.usize(..MODELS.len())].at([1.6, 2.3, 3.4, 4.8, 8.5, 16.0][rng.usize(..6)]);
+fn random_case(rng: &mut Rng) -> (ModelSizes, MachineMemory, PlacementOptions) {
+    let mut sizes =
+        MODELS[rng.usize(..MODELS.len())].sizes_at([1.6, 2.3, 3.4, 4.8, 8.5, 16.0][rng.usize(..6)]);
     sizes.is_converted = rng.u8(..5) == 0;
     if rng.u8(..4) == 0 {
         make_hybrid(&mut sizes);
@@ -124,33 +125,38 @@ fn random_case(rng: &mut Rng) -> (Sizes, Machine, Request) {
         only.shares_host_memory = true;
         only.free = machine.host / 4 * 3;
     }
-    let most_tokens = 1 << rng.u32(10..21);
-    let request = Request {
+    let max_tokens = 1 << rng.u32(10..21);
+    let options = PlacementOptions {
         cpu_moe: [0, 0, rng.usize(..100), usize::MAX][rng.usize(..4)],
-        tokens: rng.bool().then(|| rng.u64(2..most_tokens)),
-        takes_all_cards: rng.bool(),
+        tokens: rng.bool().then(|| rng.u64(2..max_tokens)),
+        uses_all_cards: rng.bool(),
     };
-    (sizes, machine, request)
+    (sizes, machine, options)
 }
 
-/// Adds up the plan by its own means, and not by `Plan::usage`.
-fn assert_fits(plan: &Plan, sizes: &Sizes, machine: &Machine, request: Request) {
+/// Adds up the placement independently of `Placement::usage`.
+fn assert_fits(
+    placement: &Placement,
+    sizes: &ModelSizes,
+    machine: &MachineMemory,
+    options: PlacementOptions,
+) {
     let host = machine.cards.len();
     let mut weights = vec![0; host + 1];
     let mut cache = vec![0; host + 1];
-    assert_eq!(plan.layers.len(), sizes.layers.len());
-    for (index, (place, layer)) in plan.layers.iter().zip(&sizes.layers).enumerate() {
-        let home = place.attention.unwrap_or(host);
+    assert_eq!(placement.layers.len(), sizes.layers.len());
+    for (index, (devices, layer)) in placement.layers.iter().zip(&sizes.layers).enumerate() {
+        let device = devices.attention.unwrap_or(host);
         let head = if index + 1 == sizes.layers.len() { sizes.head } else { 0 };
-        cache[home] += request.tokens.unwrap_or(2048).next_multiple_of(64) * layer.token + 8 * layer.state;
-        if home != host || plan.mapped != Mapped::Everything {
-            weights[home] += layer.attention + head;
+        cache[device] += options.tokens.unwrap_or(2048).next_multiple_of(64) * layer.token + 8 * layer.state;
+        if device != host || placement.mapped != MappedWeights::Everything {
+            weights[device] += layer.attention + head;
         }
-        if place.experts.is_some() || plan.mapped == Mapped::Nothing {
-            weights[place.experts.unwrap_or(host)] += layer.experts;
+        if devices.experts.is_some() || placement.mapped == MappedWeights::Nothing {
+            weights[devices.experts.unwrap_or(host)] += layer.experts;
         }
-        assert!(index >= request.cpu_moe || layer.experts == 0 || place.experts.is_none());
-        assert!(place.experts.is_none() || place.experts == place.attention);
+        assert!(index >= options.cpu_moe || layer.experts == 0 || devices.experts.is_none());
+        assert!(devices.experts.is_none() || devices.experts == devices.attention);
     }
     let mut on_host = weights[host] + cache[host];
     for (index, card) in machine.cards.iter().enumerate() {
@@ -159,35 +165,38 @@ fn assert_fits(plan: &Plan, sizes: &Sizes, machine: &Machine, request: Request) 
         on_host += if card.shares_host_memory { used } else { 0 };
     }
     assert!(on_host <= machine.host, "{on_host} bytes on the host");
-    assert!(plan.mapped == Mapped::Nothing || !sizes.is_converted);
+    assert!(placement.mapped == MappedWeights::Nothing || !sizes.is_converted);
     // The residual stream comes to each device once.
-    let mut homes: Vec<_> = plan.layers.iter().map(|place| place.attention).collect();
-    homes.dedup();
-    assert!(homes.iter().enumerate().all(|(index, home)| !homes[..index].contains(home)), "{homes:?}");
+    let mut devices: Vec<_> = placement.layers.iter().map(|devices| devices.attention).collect();
+    devices.dedup();
+    assert!(
+        devices.iter().enumerate().all(|(index, device)| !devices[..index].contains(device)),
+        "{devices:?}"
+    );
 }
 
 #[test]
 fn the_models_here_have_their_published_sizes() {
     for model in MODELS {
-        let parameters = model.at(8.0).weights() as f64 / 1e9;
+        let parameters = model.sizes_at(8.0).weights() as f64 / 1e9;
         assert!((parameters / model.parameters as f64 - 1.0).abs() < 0.02, "{parameters}");
     }
 }
 
 #[test]
-fn every_plan_fits_and_all_advice_works() {
+fn every_placement_fits_and_all_advice_works() {
     let mut advised = Vec::new();
-    let mut plans = 0;
+    let mut placed = 0;
     for seed in 0..5000 {
-        let (mut sizes, mut machine, mut request) = random_case(&mut Rng::with_seed(seed));
-        let case = format!("seed {seed}: {machine:?}, {request:?}");
-        if let Err(refusal) = plan(&sizes, &machine, request) {
+        let (mut sizes, mut machine, mut options) = random_case(&mut Rng::with_seed(seed));
+        let case = format!("seed {seed}: {machine:?}, {options:?}");
+        if let Err(refusal) = place(&sizes, &machine, options) {
             advised.push(std::mem::discriminant(&refusal.advice));
             match refusal.advice {
                 Advice::Tokens(tokens) => {
-                    let more = Request { tokens: Some(tokens + 1), ..request };
-                    assert!(tokens >= 2048 && plan(&sizes, &machine, more).is_err(), "{case}");
-                    request.tokens = Some(tokens);
+                    let more = PlacementOptions { tokens: Some(tokens + 1), ..options };
+                    assert!(tokens >= 2048 && place(&sizes, &machine, more).is_err(), "{case}");
+                    options.tokens = Some(tokens);
                 }
                 Advice::Gguf => sizes.is_converted = false,
                 Advice::Cpu => machine.cards.clear(),
@@ -196,65 +205,74 @@ fn every_plan_fits_and_all_advice_works() {
                     machine.cards.clear();
                 }
                 Advice::SmallerModel => {
-                    assert!(request.tokens.unwrap_or(0) * sizes.token() > machine.host / 2, "{case}");
+                    assert!(options.tokens.unwrap_or(0) * sizes.token() > machine.host / 2, "{case}");
                     continue;
                 }
                 Advice::Quantize => panic!("nothing here knows of quantising; {case}"),
             }
         }
-        let plan = plan(&sizes, &machine, request).unwrap_or_else(|refusal| panic!("{refusal}; {case}"));
+        let placement =
+            place(&sizes, &machine, options).unwrap_or_else(|refusal| panic!("{refusal}; {case}"));
         println!("{case}");
-        assert_fits(&plan, &sizes, &machine, request);
-        plans += 1;
+        assert_fits(&placement, &sizes, &machine, options);
+        placed += 1;
     }
-    assert!(plans > 4500, "{plans}");
+    assert!(placed > 4500, "{placed}");
     for advice in [Advice::Tokens(0), Advice::Gguf, Advice::Cpu, Advice::CpuAndGguf] {
         assert!(advised.contains(&std::mem::discriminant(&advice)), "no case gives {advice:?}");
     }
 }
 
 #[test]
-fn every_plan_leaves_room_for_the_context_that_was_asked_for() {
+fn every_placement_leaves_room_for_the_context_that_was_asked_for() {
     for seed in 0..2000 {
-        let (sizes, machine, request) = random_case(&mut Rng::with_seed(seed));
-        let Ok(plan) = plan(&sizes, &machine, request) else { continue };
-        let context_length = request.tokens.map(|tokens| tokens as usize);
-        let options = CacheOptions { context_length, ..CacheOptions::default() };
-        let cache = size_cache(options, sizes.positions as usize, plan.cache_budgets(&sizes, &machine));
+        let (sizes, machine, options) = random_case(&mut Rng::with_seed(seed));
+        let Ok(placement) = place(&sizes, &machine, options) else { continue };
+        let context_length = options.tokens.map(|tokens| tokens as usize);
+        let cache_options = CacheOptions { context_length, ..CacheOptions::default() };
+        let cache =
+            size_cache(cache_options, sizes.positions as usize, placement.cache_budgets(&sizes, &machine));
         let cache = cache.unwrap_or_else(|error| panic!("seed {seed}: {error}"));
         assert!(cache.cache_pages * 64 >= cache.context_length, "seed {seed}");
     }
 }
 
-fn spilled(plan: &Plan) -> usize {
-    plan.layers.iter().filter(|place| place.experts != place.attention).count()
+fn spilled(placement: &Placement) -> usize {
+    placement.layers.iter().filter(|devices| devices.experts != devices.attention).count()
 }
 
-fn layers_on(plan: &Plan, card: usize) -> usize {
-    plan.layers.iter().filter(|place| place.attention == Some(card)).count()
+fn layers_on(placement: &Placement, card: usize) -> usize {
+    placement.layers.iter().filter(|devices| devices.attention == Some(card)).count()
 }
 
 #[test]
 fn experts_spill_only_until_a_useful_context_fits() {
-    let sizes = FLASH.at(4.8);
-    let on = |card, request| plan(&sizes, &machine(&[card], 64), request).unwrap();
-    assert_eq!(spilled(&on(24, Request::default())), 0);
+    let sizes = FLASH.sizes_at(4.8);
+    let on = |card, options| place(&sizes, &machine(&[card], 64), options).unwrap();
+    assert_eq!(spilled(&on(24, PlacementOptions::default())), 0);
 
     // 17.8 GB of weights, 1.8 of cache and 1.6 of working memory are 5.2 too many, and a layer's experts are 0.36.
-    let tight = on(16, Request::default());
+    let tight = on(16, PlacementOptions::default());
     assert_eq!(spilled(&tight), 15);
-    assert_fits(&tight, &sizes, &machine(&[16], 64), Request { tokens: Some(32_768), ..Request::default() });
-    assert_eq!(spilled(&on(16, Request { tokens: Some(4096), ..Request::default() })), 11);
+    assert_fits(
+        &tight,
+        &sizes,
+        &machine(&[16], 64),
+        PlacementOptions { tokens: Some(32_768), ..PlacementOptions::default() },
+    );
+    assert_eq!(spilled(&on(16, PlacementOptions { tokens: Some(4096), ..PlacementOptions::default() })), 11);
 }
 
 #[test]
 fn auto_takes_the_cards_it_needs_and_a_list_is_shared_out_by_size() {
-    let sizes = AIR.at(4.8);
+    let sizes = AIR.sizes_at(4.8);
     let machine = machine(&[24, 96, 48], 64);
-    let needed = plan(&sizes, &machine, Request::default()).unwrap();
+    let needed = place(&sizes, &machine, PlacementOptions::default()).unwrap();
     assert_eq!(layers_on(&needed, 1), 46);
 
-    let all = plan(&sizes, &machine, Request { takes_all_cards: true, ..Request::default() }).unwrap();
+    let all =
+        place(&sizes, &machine, PlacementOptions { uses_all_cards: true, ..PlacementOptions::default() })
+            .unwrap();
     for (card, share) in [(0, 1.0), (1, 4.0), (2, 2.0)] {
         assert!((layers_on(&all, card) as f64 - 46.0 * share / 7.0).abs() < 1.5, "{all:?}");
     }
@@ -262,6 +280,11 @@ fn auto_takes_the_cards_it_needs_and_a_list_is_shared_out_by_size() {
 
 #[test]
 fn a_model_larger_than_memory_keeps_what_every_token_uses() {
-    let on = |host| plan(&GLM_4_7.at(2.3), &machine(&[], host), Request::default()).unwrap().mapped;
-    assert_eq!([on(128), on(64), on(16)], [Mapped::Nothing, Mapped::Experts, Mapped::Everything]);
+    let on = |host| {
+        place(&GLM_4_7.sizes_at(2.3), &machine(&[], host), PlacementOptions::default()).unwrap().mapped
+    };
+    assert_eq!(
+        [on(128), on(64), on(16)],
+        [MappedWeights::Nothing, MappedWeights::Experts, MappedWeights::Everything]
+    );
 }

@@ -4,57 +4,60 @@ use std::ops::Range;
 
 use ruminate_kernels::Backend;
 
-use super::options::{LoadOptions, machine};
+use super::options::{LoadOptions, machine_memory};
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
-use crate::placement::{Mapped, Place, Plan, gigabytes};
+use crate::placement::{LayerPlacement, MappedWeights, Placement, gigabytes};
 
 pub struct Loader<'a> {
     pub(super) checkpoint: &'a Checkpoint,
     pub(super) options: LoadOptions,
-    pub(super) plan: Plan,
-    /// The cards that the plan counts, or just the CPU.
+    pub(super) placement: Placement,
+    /// The cards that the placement's indices refer to, or just the CPU.
     devices: Vec<Backend>,
 }
 
 impl<'a> Loader<'a> {
     pub fn new(checkpoint: &'a Checkpoint, backend: &Backend, options: LoadOptions) -> Result<Self> {
-        let outline = checkpoint.outline();
-        let machine = machine(backend)?;
-        let plan = options.plan(&outline, backend, &machine)?;
-        let on_host = gigabytes(plan.usage(&options.sizes(&outline, backend), None).weights);
-        let spilled = plan.layers.iter().filter(|place| place.experts != place.attention).count();
+        let summary = checkpoint.summary();
+        let machine = machine_memory(backend)?;
+        let placement = options.plan(&summary, backend, &machine)?;
+        let on_host = gigabytes(placement.usage(&options.sizes(&summary, backend), None).weights);
+        let spilled = placement.layers.iter().filter(|layer| layer.experts != layer.attention).count();
         if spilled > 0 {
             tracing::info!("the experts of {spilled} layers ({on_host}) stay on the host");
         }
-        if plan.mapped != Mapped::Nothing {
+        if placement.mapped != MappedWeights::Nothing {
             tracing::warn!(
                 "the weights need {on_host} of host memory and {} is free, so they will be read from their \
                  files as needed, which is slow",
                 gigabytes(machine.host)
             );
         }
-        let backend =
-            if plan.mapped == Mapped::Everything { backend.without_repacking() } else { backend.clone() };
-        Ok(Self { checkpoint, options, plan, devices: backend.devices() })
+        let backend = if placement.mapped == MappedWeights::Everything {
+            backend.without_repacking()
+        } else {
+            backend.clone()
+        };
+        Ok(Self { checkpoint, options, placement, devices: backend.devices() })
     }
 
     /// Each device in use, with its run of layers.
     pub fn stages(&self) -> Vec<(&Backend, Range<usize>)> {
         let mut end = 0;
-        let runs = self.plan.layers.chunk_by(|one, next| one.attention == next.attention).map(|run| {
+        let runs = self.placement.layers.chunk_by(|one, next| one.attention == next.attention).map(|run| {
             end += run.len();
             (self.device(run[0]), end - run.len()..end)
         });
         runs.collect()
     }
 
-    pub(super) fn device(&self, place: Place) -> &Backend {
-        &self.devices[place.attention.unwrap_or(0)]
+    pub(super) fn device(&self, layer: LayerPlacement) -> &Backend {
+        &self.devices[layer.attention.unwrap_or(0)]
     }
 
-    /// What is in no layer, or after the last, goes with the last.
-    pub(super) fn place(&self, layer: Option<usize>) -> Place {
-        self.plan.layers[layer.unwrap_or(usize::MAX).min(self.plan.layers.len() - 1)]
+    /// A tensor outside the layers, or after the last one, goes with the last layer.
+    pub(super) fn layer_placement(&self, layer: Option<usize>) -> LayerPlacement {
+        self.placement.layers[layer.unwrap_or(usize::MAX).min(self.placement.layers.len() - 1)]
     }
 }

@@ -12,23 +12,23 @@ use ruminate_kernels::ops::{Experts, GatedMlp, Linear, RmsNorm};
 use ruminate_kernels::{Backend, Matrix};
 
 pub use loader::Loader;
-pub use options::{LoadOptions, Quantize, machine};
+pub use options::{LoadOptions, Quantize, machine_memory};
 
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::placement::Mapped;
+use crate::placement::MappedWeights;
 
 /// Where a checkpoint keeps a mixture's tensors.
 pub struct MixtureNames {
     pub gate: &'static str,
     pub bias: &'static str,
     pub experts: &'static str,
-    /// Gate, up and down.
+    /// An expert's gate, up and down projections.
     pub parts: [&'static str; 3],
 }
 
 impl MixtureNames {
-    pub const USUAL: Self = Self {
+    pub const DEFAULT: Self = Self {
         gate: "mlp.gate",
         bias: "mlp.gate.e_score_correction_bias",
         experts: "mlp.experts",
@@ -60,7 +60,7 @@ impl<'a> Weights<'a> {
     }
 
     pub fn backend(&self) -> &'a Backend {
-        self.loader.device(self.loader.place(self.layer))
+        self.loader.device(self.loader.layer_placement(self.layer))
     }
 
     pub fn is_gguf(&self) -> bool {
@@ -79,7 +79,7 @@ impl<'a> Weights<'a> {
         self.loader.checkpoint.tensors.contains(&self.full_name(name))
     }
 
-    /// By its whole name, in the checkpoint's own format.
+    /// A tensor by its whole name, in the checkpoint's own format.
     pub fn tensor(&self, name: &str, dims: &[usize]) -> Result<Matrix> {
         self.loader.checkpoint.tensors.matrix(&self.full_name(name), dims)
     }
@@ -88,7 +88,7 @@ impl<'a> Weights<'a> {
         Ok(self.tensor(name, &[len])?.values()?)
     }
 
-    /// `exp(A_log)`. GGUF stores that, negated.
+    /// The decay rates `exp(A_log)`. GGUF stores them negated, in place of `A_log`.
     pub fn decay_rates(&self, name: &str, len: usize) -> Result<Vec<f32>> {
         let rate = |stored: f32| if self.is_gguf() { -stored } else { stored.exp() };
         Ok(self.vector(name, len)?.into_iter().map(rate).collect())
@@ -119,7 +119,7 @@ impl<'a> Weights<'a> {
 
     pub fn norm_with_eps(&self, module: &str, len: usize, eps: f32) -> Result<RmsNorm> {
         let mut weight = self.vector(&format!("{module}.weight"), len)?;
-        if self.loader.checkpoint.names.norms_less_one && !self.is_gguf() {
+        if self.loader.checkpoint.arch.has_zero_centered_norms && !self.is_gguf() {
             for value in &mut weight {
                 *value += 1.0;
             }
@@ -127,17 +127,17 @@ impl<'a> Weights<'a> {
         Ok(RmsNorm::new(self.backend(), weight, eps)?)
     }
 
-    /// With its bias, if the checkpoint has one.
+    /// A projection, with its bias if the checkpoint has one.
     pub fn linear(&self, module: &str, rows: usize, cols: usize) -> Result<Linear> {
         self.linear_part(module, rows, cols, 0..rows)
     }
 
     /// A small projection that `--quantize` leaves alone, as its errors would count for much.
-    pub fn unrounded(&self, module: &str, rows: usize, cols: usize) -> Result<Linear> {
+    pub fn unquantized(&self, module: &str, rows: usize, cols: usize) -> Result<Linear> {
         Ok(Linear::new(self.backend(), self.stored(module, rows, cols)?)?)
     }
 
-    /// Some rows of a module that joins several.
+    /// One projection of a fused module, by its rows.
     fn linear_part(&self, module: &str, rows: usize, cols: usize, part: Range<usize>) -> Result<Linear> {
         let weight = self.quantized(self.stored(module, rows, cols)?.slice(part.clone()), false)?;
         let bias = format!("{module}.bias");
@@ -145,7 +145,7 @@ impl<'a> Weights<'a> {
         Ok(Linear::with_bias(self.backend(), vec![weight], bias.as_ref().map(|bias| &bias[part]))?)
     }
 
-    /// The projections of queries, keys and values. They may be one tensor, in that order.
+    /// The projections of queries, keys and values, which may be fused in that order.
     pub fn qkv(&self, query_rows: usize, kv_rows: usize) -> Result<[Linear; 3]> {
         let width = self.config().hidden_size;
         let is_fused = self.has("self_attn.qkv_proj.weight");
@@ -167,15 +167,15 @@ impl<'a> Weights<'a> {
         ])
     }
 
-    /// Two projections of a layer's input, each with its rows. They may be the one module `joined`, in that order.
-    pub fn joined_or_apart(&self, joined: &str, parts: [(&str, usize); 2]) -> Result<[Linear; 2]> {
+    /// Two projections of a layer's input, by name and row count. The module `fused` may hold both, in that order.
+    pub fn fused_or_separate(&self, fused: &str, parts: [(&str, usize); 2]) -> Result<[Linear; 2]> {
         let width = self.config().hidden_size;
         let [(first, first_rows), (second, second_rows)] = parts;
-        if !self.has(&format!("{joined}.weight")) {
+        if !self.has(&format!("{fused}.weight")) {
             return Ok([self.linear(first, first_rows, width)?, self.linear(second, second_rows, width)?]);
         }
         let rows = first_rows + second_rows;
-        let part = |range| self.linear_part(joined, rows, width, range);
+        let part = |range| self.linear_part(fused, rows, width, range);
         Ok([part(0..first_rows)?, part(first_rows..rows)?])
     }
 
@@ -188,7 +188,7 @@ impl<'a> Weights<'a> {
         Ok(Linear::per_head(self.backend(), self.all_quantized(stack)?)?)
     }
 
-    /// Gate and up may be one tensor, gate first.
+    /// A gated MLP, whose gate and up projections may be fused, gate first.
     pub fn gated_mlp(&self, module: &str, hidden: usize) -> Result<GatedMlp> {
         let width = self.config().hidden_size;
         let part = |name: &str, rows, cols| {
@@ -205,7 +205,7 @@ impl<'a> Weights<'a> {
         Ok(mlp.with_limit(self.config().swiglu_limit))
     }
 
-    /// A checkpoint has a tensor for each expert, or stacks them, gate and up perhaps together.
+    /// The routed experts. A checkpoint has a tensor for each, or stacks them, perhaps with gate and up fused.
     pub fn experts(&self, names: &MixtureNames, hidden: usize) -> Result<Experts> {
         let count = self.config().n_routed_experts;
         let width = self.config().hidden_size;
@@ -233,9 +233,11 @@ impl<'a> Weights<'a> {
             (part(0, hidden, width)?, part(1, hidden, width)?)
         };
         let stacks = [gate, up, part(2, width, hidden)?];
-        let experts = match self.loader.place(self.layer).experts {
+        let experts = match self.loader.layer_placement(self.layer).experts {
             Some(_) => Experts::new(self.backend(), stacks)?,
-            None if self.loader.plan.mapped == Mapped::Nothing => Experts::offloaded(self.backend(), stacks)?,
+            None if self.loader.placement.mapped == MappedWeights::Nothing => {
+                Experts::offloaded(self.backend(), stacks)?
+            }
             None => Experts::offloaded(&self.backend().without_repacking(), stacks)?,
         };
         Ok(experts.with_limit(self.config().swiglu_limit))

@@ -1,12 +1,14 @@
-//! What a model's weights are rounded to and where they go, and whether they then fit.
+//! The options for loading a model: its quantisation and placement, and whether it then fits.
 
 use std::str::FromStr;
 
 use ruminate_kernels::{Backend, Format, PAGE_TOKENS, StateShape, available_host_memory};
 
-use crate::checkpoint::{Checkpoint, Kept, Outline, Role};
+use crate::checkpoint::{Checkpoint, LayerCacheSpec, MatrixRole, ModelSummary};
 use crate::error::{Error, Result};
-use crate::placement::{self, Advice, Card, LayerSizes, Machine, Plan, Request, Sizes};
+use crate::placement::{
+    self, Advice, CardMemory, LayerSizes, MachineMemory, ModelSizes, Placement, PlacementOptions,
+};
 
 /// What to round a 16-bit or FP8 checkpoint to while it loads.
 // ruminate re-exports this, so it is frozen: variants may be added, and nothing renamed or removed.
@@ -37,7 +39,7 @@ pub struct LoadOptions {
     pub quantize: Option<Quantize>,
     /// The routed experts of at least this many leading layers stay on the CPU.
     pub cpu_moe: usize,
-    /// Room is left for a cache of this many. By default it is for a useful context.
+    /// The placement leaves room for a cache of this many tokens; by default, enough for a coding agent.
     pub tokens: Option<usize>,
 }
 
@@ -55,10 +57,11 @@ impl LoadOptions {
 
     /// The formats that a checkpoint's weights have once loaded.
     pub fn formats(&self, checkpoint: &Checkpoint) -> Vec<Format> {
-        let outline = checkpoint.outline();
-        let loaded =
-            outline.matrices().map(|(role, shape)| self.format(shape.format, shape.cols, role == Role::Head));
-        // Routers and transposed projections are converted to these.
+        let summary = checkpoint.summary();
+        let loaded = summary
+            .loaded_matrices()
+            .map(|(role, matrix)| self.format(matrix.format, matrix.cols, role == MatrixRole::Head));
+        // Routers and transposed projections are converted to F32 or F16.
         let used: Vec<_> = loaded.chain([Format::F32, Format::F16]).collect();
         Format::ALL.into_iter().filter(|format| used.contains(format)).collect()
     }
@@ -74,18 +77,25 @@ impl LoadOptions {
         candidates.iter().copied().find(|format| format.fits(cols)).unwrap_or(stored)
     }
 
-    /// Where the model's parts go, or a refusal that says what would fit.
-    pub fn plan(&self, outline: &Outline, backend: &Backend, machine: &Machine) -> Result<Plan> {
-        let is_quantized = outline.matrices().any(|(_, shape)| shape.format.is_quantized());
+    /// Places the model on the devices, or fails with advice on what would fit.
+    pub fn plan(
+        &self,
+        summary: &ModelSummary,
+        backend: &Backend,
+        machine: &MachineMemory,
+    ) -> Result<Placement> {
+        let is_quantized = summary.loaded_matrices().any(|(_, matrix)| matrix.format.is_quantized());
         if self.quantize.is_some() && is_quantized {
-            return Err(Error::at(&outline.place, "it is quantised already; drop `--quantize`"));
+            return Err(Error::at(&summary.location, "it is quantised already; drop `--quantize`"));
         }
         let tokens = self.tokens.map(|tokens| tokens as u64);
-        let request = Request { cpu_moe: self.cpu_moe, tokens, takes_all_cards: backend.spreads() };
-        let attempt = |options: &Self| placement::plan(&options.sizes(outline, backend), machine, request);
-        attempt(self).map_err(|mut refusal| {
+        let placement_options =
+            PlacementOptions { cpu_moe: self.cpu_moe, tokens, uses_all_cards: backend.spreads() };
+        let try_with =
+            |options: &Self| placement::place(&options.sizes(summary, backend), machine, placement_options);
+        try_with(self).map_err(|mut refusal| {
             let smallest = Self { quantize: Some(Quantize::Q4K), ..*self };
-            if !matches!(refusal.advice, Advice::Tokens(_)) && !is_quantized && attempt(&smallest).is_ok() {
+            if !matches!(refusal.advice, Advice::Tokens(_)) && !is_quantized && try_with(&smallest).is_ok() {
                 refusal.advice = Advice::Quantize;
             }
             Error::DoesNotFit(refusal.to_string())
@@ -93,43 +103,47 @@ impl LoadOptions {
     }
 
     /// What the model takes once it is loaded on a device like `backend`.
-    pub fn sizes(&self, outline: &Outline, backend: &Backend) -> Sizes {
-        let layer = |kept: Kept| {
-            let page: usize = kept.rows.iter().map(|shape| shape.page_bytes(backend)).sum();
+    pub fn sizes(&self, summary: &ModelSummary, backend: &Backend) -> ModelSizes {
+        let layer = |spec: LayerCacheSpec| {
+            let page: usize = spec.rows.iter().map(|shape| shape.page_bytes(backend)).sum();
             LayerSizes {
                 token: page.div_ceil(PAGE_TOKENS) as u64,
-                state: kept.state.map_or(0, StateShape::slot_bytes) as u64,
+                state: spec.state.map_or(0, StateShape::slot_bytes) as u64,
                 ..LayerSizes::default()
             }
         };
-        let mut sizes = Sizes {
-            layers: outline.kept().into_iter().map(layer).collect(),
+        let mut sizes = ModelSizes {
+            layers: summary.cache_specs().into_iter().map(layer).collect(),
             head: 0,
-            positions: outline.max_positions() as u64,
+            positions: summary.max_positions() as u64,
             is_converted: false,
         };
-        for (role, shape) in outline.matrices() {
-            let format = self.format(shape.format, shape.cols, role == Role::Head);
+        for (role, matrix) in summary.loaded_matrices() {
+            let format = self.format(matrix.format, matrix.cols, role == MatrixRole::Head);
             let part = match role {
-                Role::Head => &mut sizes.head,
-                Role::Expert { layer } => &mut sizes.layers[layer].experts,
-                Role::Other { layer } => &mut sizes.layers[layer].attention,
+                MatrixRole::Head => &mut sizes.head,
+                MatrixRole::Expert { layer } => &mut sizes.layers[layer].experts,
+                MatrixRole::Other { layer } => &mut sizes.layers[layer].attention,
             };
-            *part += (shape.rows * format.row_bytes(shape.cols)) as u64;
-            sizes.is_converted |= format != shape.format || format == Format::Fp8;
+            *part += (matrix.rows * format.row_bytes(matrix.cols)) as u64;
+            sizes.is_converted |= format != matrix.format || format == Format::Fp8;
         }
         sizes
     }
 }
 
 /// What is free now on this backend's cards, in their order, and on the host.
-pub fn machine(backend: &Backend) -> Result<Machine> {
+pub fn machine_memory(backend: &Backend) -> Result<MachineMemory> {
     let mut cards = Vec::new();
     for card in backend.devices().into_iter().filter(Backend::is_gpu) {
         let free = card.available_memory()? as u64;
-        cards.push(Card { name: card.to_string(), free, shares_host_memory: !card.has_dedicated_memory() });
+        cards.push(CardMemory {
+            name: card.to_string(),
+            free,
+            shares_host_memory: !card.has_dedicated_memory(),
+        });
     }
-    Ok(Machine { cards, host: available_host_memory() as u64 })
+    Ok(MachineMemory { cards, host: available_host_memory() as u64 })
 }
 
 #[cfg(test)]
@@ -147,14 +161,15 @@ mod tests {
 
     #[test]
     fn a_refusal_names_quantize_only_if_that_is_enough() {
-        let demo = Checkpoint::open("demo").unwrap().outline();
+        let demo = Checkpoint::open("demo").unwrap().summary();
         let backend = cpu(KvDtype::Auto);
         let options = |quantize| LoadOptions { quantize, cpu_moe: 0, tokens: Some(64) };
         // The demo's file holds 1.58 MB. Its 0.18 MB of embeddings stay there.
         let whole = options(None).sizes(&demo, &backend).weights();
         assert!((1_350_000..1_400_000).contains(&whole), "{whole}");
 
-        let plan = |quantize, host| options(quantize).plan(&demo, &backend, &Machine { cards: vec![], host });
+        let plan =
+            |quantize, host| options(quantize).plan(&demo, &backend, &MachineMemory { cards: vec![], host });
         let refusal = |host| plan(Some(Quantize::Q8_0), host).unwrap_err().to_string();
         assert!(refusal(700_000).contains("`--quantize q4_k`"), "{}", refusal(700_000));
         assert!(plan(Some(Quantize::Q4K), 700_000).is_ok());

@@ -3,12 +3,12 @@
 use serde_json::{Map, Value, json};
 
 use super::{tokenizer, unsupported};
-use crate::checkpoint::arch_info::{self, Names, Supported};
+use crate::checkpoint::arch_info::{self, ArchInfo, SupportedArchs};
 use crate::config::Config;
 
 /// Names that other converters gave an architecture, each with llama.cpp's.
-const OTHER_NAMES: &[(&str, &str)] = &[("glm5next", "glm5-next"), (OLLAMAS_FLASH, "deepseek2")];
-const OLLAMAS_FLASH: &str = "glm4moelite";
+const ARCHITECTURE_ALIASES: &[(&str, &str)] = &[("glm5next", "glm5-next"), (OLLAMA_GLM_FLASH, "deepseek2")];
+const OLLAMA_GLM_FLASH: &str = "glm4moelite";
 
 const SETTINGS: &[(&str, &str)] = &[
     ("max_position_embeddings", "context_length"),
@@ -61,21 +61,25 @@ const ROPE_SETTINGS: &[(&str, &str)] = &[
     ("truncate", "rope.scaling.yarn_truncate"),
 ];
 
-/// Says whether the metadata can be honoured.
+/// Finds the architecture and its config, or says which setting is not supported.
 pub fn parse(
     metadata: &Map<String, Value>,
-    supported: Supported,
-) -> Result<(&'static Names, Config), String> {
+    supported: SupportedArchs,
+) -> Result<(&'static ArchInfo, Config), String> {
     let name =
         metadata.get("general.architecture").and_then(Value::as_str).ok_or("it names no architecture")?;
-    let usual_name = OTHER_NAMES.iter().find(|(other, _)| *other == name).map_or(name, |(_, usual)| usual);
-    let names = arch_info::find(supported, usual_name, |names| names.gguf_name)?;
+    let canonical_name =
+        ARCHITECTURE_ALIASES.iter().find(|(other, _)| *other == name).map_or(name, |(_, usual)| usual);
+    let arch = arch_info::find(supported, canonical_name, |arch| arch.gguf_name)?;
     unsupported::check_metadata(metadata, name)?;
-    tokenizer::dialect(metadata)?;
+    tokenizer::pre_tokenizer(metadata)?;
     let get = |key: &str| metadata.get(&format!("{name}.{key}"));
     let size = |key: &str| get(key).and_then(Value::as_u64);
     let renamed = |table: &[(&str, &str)]| -> Map<_, _> {
-        table.iter().filter_map(|&(ours, theirs)| Some((ours.to_owned(), get(theirs)?.clone()))).collect()
+        table
+            .iter()
+            .filter_map(|&(config_key, gguf_key)| Some((config_key.to_owned(), get(gguf_key)?.clone())))
+            .collect()
     };
     let mut json = renamed(SETTINGS);
     let mut rope = renamed(ROPE_SETTINGS);
@@ -99,32 +103,24 @@ pub fn parse(
         let kind = |full: &Value| if is_set(full) { "full" } else { "shared" };
         set("indexer_types", kinds.iter().map(kind).collect());
     }
-    if size("attention.kv_lora_rank").is_some() {
-        // With the `_mla` keys there, the plain ones describe the cache instead of a head. ollama swaps them.
-        let of_head = |key: &str| {
-            let of_mla = size(&format!("attention.{key}_mla")).filter(|_| name != OLLAMAS_FLASH);
-            of_mla.or(size(&format!("attention.{key}")))
-        };
-        let rotated = size("rope.dimension_count").unwrap_or(0);
-        set("qk_rope_head_dim", rotated.into());
-        set("qk_nope_head_dim", json!(of_head("key_length").and_then(|len| len.checked_sub(rotated))));
-        set("v_head_dim", json!(of_head("value_length")));
-    }
     set("swiglu_limit", swiglu_limit([get("swiglu_clamp_exp"), get("swiglu_clamp_shexp")])?);
-    if names.is_hybrid {
+    if size("attention.kv_lora_rank").is_some() {
+        json.extend(latent_settings(name, size));
+    }
+    if arch.is_hybrid {
         json.extend(recurrent_settings(get));
     }
-    let mut config = Config::parse(json, names.is_hybrid)?;
-    // Converters reorder them unless they say otherwise.
+    let mut config = Config::parse(json, arch.is_hybrid)?;
+    // Converters reorder the value heads unless the file says otherwise.
     config.has_tiled_value_heads = get("ssm.v_head_reordered").is_none_or(is_set);
-    Ok((names, config))
+    Ok((arch, config))
 }
 
 fn is_set(flag: &Value) -> bool {
     *flag == true || *flag == 1
 }
 
-/// GGUF lists it for each layer, and for routed and shared experts apart. Zero stands for no limit.
+/// GGUF lists the limit for each layer, and for routed and shared experts apart. Zero stands for no limit.
 fn swiglu_limit(lists: [Option<&Value>; 2]) -> Result<Value, String> {
     let mut limits = Vec::new();
     for list in lists {
@@ -140,7 +136,23 @@ fn swiglu_limit(lists: [Option<&Value>; 2]) -> Result<Value, String> {
     }
 }
 
-/// Those that are not just renamed.
+/// The widths of a head of latent attention.
+fn latent_settings(architecture: &str, size: impl Fn(&str) -> Option<u64>) -> Map<String, Value> {
+    // With the `_mla` keys there, the plain ones describe the cache instead of a head. ollama swaps them.
+    let head_width = |key: &str| {
+        let mla = size(&format!("attention.{key}_mla")).filter(|_| architecture != OLLAMA_GLM_FLASH);
+        mla.or(size(&format!("attention.{key}")))
+    };
+    let rope_dim = size("rope.dimension_count").unwrap_or(0);
+    let nope_dim = head_width("key_length").and_then(|width| width.checked_sub(rope_dim));
+    Map::from_iter([
+        ("qk_rope_head_dim".into(), json!(rope_dim)),
+        ("qk_nope_head_dim".into(), json!(nope_dim)),
+        ("v_head_dim".into(), json!(head_width("value_length"))),
+    ])
+}
+
+/// The settings of recurrent layers that need more than a new name.
 fn recurrent_settings<'a>(get: impl Fn(&str) -> Option<&'a Value>) -> Map<String, Value> {
     let size = |key: &str| get(key).and_then(Value::as_u64);
     let list = |key: &str| get(key).and_then(Value::as_array);

@@ -3,8 +3,8 @@
 /// The kinds of small model that draft for a large one, and are published beside it.
 const DRAFTERS: [&str; 4] = ["dflash", "dspark", "eagle", "draft"];
 
-/// For `stem-00002-of-00003.gguf`: the stem, 2 and 3.
-pub fn split_of(name: &str) -> Option<(&str, usize, usize)> {
+/// Reads `stem-00002-of-00003.gguf` as the stem, 2 and 3.
+pub fn parse_split(name: &str) -> Option<(&str, usize, usize)> {
     let (front, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
     let (stem, part) = front.rsplit_once('-').filter(|(_, part)| part.len() == 5 && count.len() == 5)?;
     Some((stem, part.parse().ok()?, count.parse().ok().filter(|&count| count > 0)?))
@@ -12,7 +12,7 @@ pub fn split_of(name: &str) -> Option<(&str, usize, usize)> {
 
 /// The names of all the files of the model that `name` belongs to.
 pub fn parts(name: &str) -> Vec<String> {
-    match split_of(name) {
+    match parse_split(name) {
         Some((stem, _, count)) => {
             (1..=count).map(|part| format!("{stem}-{part:05}-of-{count:05}.gguf")).collect()
         }
@@ -21,22 +21,22 @@ pub fn parts(name: &str) -> Vec<String> {
 }
 
 /// Whether this is the first or only file of a language model.
-pub fn begins_model(name: &str) -> bool {
+pub fn is_first_model_file(name: &str) -> bool {
     let file = name.rsplit('/').next().unwrap_or(name).to_lowercase();
     let is_importance_matrix = file.starts_with("imatrix") || file.ends_with("imatrix.gguf");
-    // Later in a name, these may mean a whole model that has its drafter too.
+    // Only the first word counts: later in a name, it may mean a whole model that includes its drafter.
     let is_drafter = words(&file).next().is_some_and(|word| word == "mtp" || DRAFTERS.contains(&word));
     let accessory = file.contains("mmproj") || is_importance_matrix || is_drafter;
-    file.ends_with(".gguf") && !accessory && split_of(name).is_none_or(|(_, part, _)| part == 1)
+    file.ends_with(".gguf") && !accessory && parse_split(name).is_none_or(|(_, part, _)| part == 1)
 }
 
 /// Whether a path has a word that drafters and adapters have, and a few models too.
-pub fn hints_at_side_file(path: &str) -> bool {
+pub fn looks_like_side_file(path: &str) -> bool {
     let others = ["drafter", "speculator", "lora", "adapter", "vocab"];
     words(&path.to_lowercase()).any(|word| DRAFTERS.contains(&word) || others.contains(&word))
 }
 
-/// Without a version at their end, as in `eagle3`.
+/// A name's words, without any version number at their end, as in `eagle3`.
 fn words(name: &str) -> impl Iterator<Item = &str> {
     name.split(['-', '_', '.', '/']).map(|word| word.trim_end_matches(|letter: char| letter.is_ascii_digit()))
 }

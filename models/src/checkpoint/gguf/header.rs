@@ -5,7 +5,7 @@
 use ruminate_kernels::Format;
 use serde_json::{Map, Value};
 
-/// Array elements in all of the metadata; a large vocabulary with its merges has under a million.
+/// The limit on array elements in all of the metadata; a large vocabulary with its merges has under a million.
 const MAX_ELEMENTS: usize = 8 << 20;
 const MAX_STRING: usize = 16 << 20;
 const MAX_DIMS: usize = 4;
@@ -13,33 +13,33 @@ const MAX_DIMS: usize = 4;
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum HeaderError {
     #[error("the file ends inside its header, or the header claims absurd sizes; download it again")]
-    CutShort,
+    Truncated,
     #[error("{0}")]
     Invalid(String),
 }
 
-use HeaderError::{CutShort, Invalid};
+use HeaderError::{Invalid, Truncated};
 
 pub struct TensorInfo {
     pub name: String,
-    /// Outermost first, the reverse of the file's order.
+    /// The dimensions, outermost first: the reverse of the file's order.
     pub dims: Vec<usize>,
-    /// Or the name of a type that is not supported.
+    /// The format, or the name of a type that is not supported.
     pub format: Result<Format, String>,
-    /// From the start of the file.
+    /// The data's offset from the start of the file.
     pub start: usize,
-    /// Zero for a type that is not supported.
+    /// The data's length in bytes, which is zero for a type that is not supported.
     pub len: usize,
 }
 
-pub struct Header {
+pub struct GgufHeader {
     pub metadata: Map<String, Value>,
     pub tensors: Vec<TensorInfo>,
 }
 
 /// `bytes` need only reach the end of the header.
-pub fn parse(bytes: &[u8]) -> Result<Header, HeaderError> {
-    let mut reader = Reader { rest: bytes, elements: 0 };
+pub fn parse(bytes: &[u8]) -> Result<GgufHeader, HeaderError> {
+    let mut reader = HeaderReader { rest: bytes, elements: 0 };
     if reader.take()? != *b"GGUF" {
         return Err(Invalid("this is not a GGUF file; give a .gguf file or a checkpoint's folder".into()));
     }
@@ -68,17 +68,17 @@ pub fn parse(bytes: &[u8]) -> Result<Header, HeaderError> {
         tensor.start =
             start.ok_or_else(|| Invalid(format!("tensor {:?} has an absurd offset", tensor.name)))?;
     }
-    Ok(Header { metadata, tensors })
+    Ok(GgufHeader { metadata, tensors })
 }
 
-struct Reader<'a> {
+struct HeaderReader<'a> {
     rest: &'a [u8],
     elements: usize,
 }
 
-impl Reader<'_> {
+impl HeaderReader<'_> {
     fn take<const N: usize>(&mut self) -> Result<[u8; N], HeaderError> {
-        let (bytes, rest) = self.rest.split_first_chunk().ok_or(CutShort)?;
+        let (bytes, rest) = self.rest.split_first_chunk().ok_or(Truncated)?;
         self.rest = rest;
         Ok(*bytes)
     }
@@ -88,7 +88,7 @@ impl Reader<'_> {
     }
 
     fn size(&mut self) -> Result<usize, HeaderError> {
-        usize::try_from(u64::from_le_bytes(self.take()?)).map_err(|_| CutShort)
+        usize::try_from(u64::from_le_bytes(self.take()?)).map_err(|_| Truncated)
     }
 
     fn count(&mut self) -> Result<usize, HeaderError> {
@@ -104,9 +104,9 @@ impl Reader<'_> {
     fn string(&mut self) -> Result<String, HeaderError> {
         let len = self.size()?;
         if len > MAX_STRING {
-            return Err(CutShort);
+            return Err(Truncated);
         }
-        Ok(String::from_utf8_lossy(self.rest.split_off(..len).ok_or(CutShort)?).into_owned())
+        Ok(String::from_utf8_lossy(self.rest.split_off(..len).ok_or(Truncated)?).into_owned())
     }
 
     fn value(&mut self, kind: u32) -> Result<Value, HeaderError> {

@@ -13,24 +13,24 @@ use std::path::Path;
 use ruminate_kernels::Blob;
 use serde_json::{Map, Value};
 
-use header::{Header, HeaderError};
+use header::{GgufHeader, HeaderError};
 
-use super::arch_info::Supported;
+use super::arch_info::SupportedArchs;
 use super::tensors::{Tensors, map_file};
 use super::{Checkpoint, DraftLayerUse, GenerationConfig};
 use crate::config::{Config, MAX_SIZE};
 use crate::error::{Error, Result};
 
-/// What ollama keeps in a model's file beside its text model.
+/// The prefixes of tensors that ollama keeps in a model's file beside its text model.
 const UNUSED_TENSORS: [&str; 3] = ["v.", "mm.", "mtp."];
 
-pub fn open(path: &Path, supported: Supported) -> Result<Checkpoint> {
-    let place = path.display().to_string();
-    let mut tensors = Tensors::new(place.clone(), Vec::new());
+pub fn open(path: &Path, supported: SupportedArchs) -> Result<Checkpoint> {
+    let location = path.display().to_string();
+    let mut tensors = Tensors::new(location.clone(), Vec::new());
     let mut metadata = None;
     // Reported after the config's errors, as an unknown architecture explains an unknown tensor.
     let mut tensor_check = Ok(());
-    let files = file_names::parts(&place);
+    let files = file_names::parts(&location);
     for file in &files {
         let bytes = map_part(file)?;
         let header = read_header(&bytes).map_err(|error| Error::at(file, error))?;
@@ -44,19 +44,19 @@ pub fn open(path: &Path, supported: Supported) -> Result<Checkpoint> {
         metadata.get_or_insert(header.metadata);
     }
     let metadata = metadata.expect("a model has at least one file");
-    let blame = |cause| Error::at(&place, cause);
-    check_part_count(&metadata, files.len()).map_err(blame)?;
-    let (names, mut config) = config::parse(&metadata, supported).map_err(blame)?;
+    let in_file = |cause| Error::at(&location, cause);
+    check_part_count(&metadata, files.len()).map_err(in_file)?;
+    let (arch, mut config) = config::parse(&metadata, supported).map_err(in_file)?;
     tensor_check?;
     take_sizes_from_tensors(&mut config, &tensors);
 
-    let tokenizer = tokenizer::build(&metadata, config.vocab_size).map_err(blame)?;
+    let tokenizer = tokenizer::build(&metadata, config.vocab_size).map_err(in_file)?;
     let token_text = |kind| {
         let bytes = tokenizer.token_bytes().get(special_token(&metadata, kind)? as usize)?;
         Some(String::from_utf8_lossy(bytes).into_owned())
     };
     let mut stop_tokens = listed_stop_tokens(&metadata);
-    stop_tokens.extend(names.end_of_turn.and_then(|text| tokenizer.added_id(text)));
+    stop_tokens.extend(arch.end_of_turn.and_then(|text| tokenizer.added_id(text)));
     Ok(Checkpoint {
         chat_template: metadata.get("tokenizer.chat_template").and_then(Value::as_str).map(str::to_owned),
         bos_token: token_text("bos"),
@@ -64,8 +64,8 @@ pub fn open(path: &Path, supported: Supported) -> Result<Checkpoint> {
         stop_tokens,
         generation: generation_config(&metadata),
         tokenizer: tokenizer.into(),
-        place,
-        names,
+        place: location,
+        arch,
         config,
         tensors,
         is_gguf: true,
@@ -95,7 +95,7 @@ fn check_part_count(metadata: &Map<String, Value>, found: usize) -> Result<(), S
 }
 
 /// A header with the text model's tensors, under llama.cpp's names.
-pub fn read_header(bytes: &[u8]) -> Result<Header, HeaderError> {
+pub fn read_header(bytes: &[u8]) -> Result<GgufHeader, HeaderError> {
     let mut header = header::parse(bytes)?;
     header.tensors.retain(|tensor| !UNUSED_TENSORS.iter().any(|prefix| tensor.name.starts_with(prefix)));
     for tensor in header.tensors.iter_mut().filter(|tensor| tensor.name.ends_with(".ssm_dt")) {

@@ -1,4 +1,4 @@
-//! Writes a GGUF with GLM-4.7-Flash's real sizes and random weights, for timing a machine that is offline.
+//! Writes a GGUF with GLM-4.7-Flash's real sizes and random weights, so that `doctor` can time a machine offline.
 
 use std::fs::File;
 use std::io::BufWriter;
@@ -12,7 +12,7 @@ use candle_core::{Device, Tensor};
 use crate::error::{Error, Result};
 
 const VOCABULARY: usize = 154_880;
-/// Quantising is slow, so a tensor repeats this many blocks. A prime, so that its rows differ.
+/// Quantising is slow, so a tensor repeats this many blocks. The count is prime, so that rows differ.
 const POOL_BLOCKS: usize = 4099;
 
 const SIZES: [(&str, u32); 17] = [
@@ -35,14 +35,14 @@ const SIZES: [(&str, u32); 17] = [
     ("expert_gating_func", 2),
 ];
 
-/// Names, shapes and types.
-type Plan = &'static [(&'static str, &'static [usize], GgmlDType)];
-const OUTER: Plan = &[
+/// Each tensor's name, shape and type.
+type TensorSpecs = &'static [(&'static str, &'static [usize], GgmlDType)];
+const OUTSIDE_BLOCKS: TensorSpecs = &[
     ("token_embd.weight", &[VOCABULARY, 2048], Q4K),
     ("output_norm.weight", &[2048], F32),
     ("output.weight", &[VOCABULARY, 2048], Q6K),
 ];
-const ATTENTION: Plan = &[
+const ATTENTION: TensorSpecs = &[
     ("attn_norm.weight", &[2048], F32),
     ("attn_q_a.weight", &[768, 2048], Q4K),
     ("attn_q_a_norm.weight", &[768], F32),
@@ -54,12 +54,12 @@ const ATTENTION: Plan = &[
     ("attn_output.weight", &[2048, 5120], Q4K),
     ("ffn_norm.weight", &[2048], F32),
 ];
-const DENSE: Plan = &[
+const DENSE: TensorSpecs = &[
     ("ffn_gate.weight", &[10_240, 2048], Q4K),
     ("ffn_up.weight", &[10_240, 2048], Q4K),
     ("ffn_down.weight", &[2048, 10_240], Q6K),
 ];
-const MIXTURE: Plan = &[
+const MIXTURE: TensorSpecs = &[
     ("ffn_gate_inp.weight", &[64, 2048], F32),
     ("exp_probs_b.bias", &[64], F32),
     ("ffn_gate_exps.weight", &[64, 1536, 2048], Q4K),
@@ -72,14 +72,14 @@ const MIXTURE: Plan = &[
 
 fn random_tensor(name: &str, dims: &[usize], dtype: GgmlDType) -> candle_core::Result<QTensor> {
     // Large embeddings keep the experts evenly used.
-    let (mean, spread) = match name {
+    let (mean, std_dev) = match name {
         "token_embd.weight" => (0f32, 4.0),
         "exp_probs_b.bias" => (0.0, 1e-3),
         _ if dims.len() == 1 => (1.0, 1e-3),
         _ => (0.0, 0.02),
     };
     let pool = QTensor::quantize(
-        &Tensor::randn(mean, spread, POOL_BLOCKS * dtype.block_size(), &Device::Cpu)?,
+        &Tensor::randn(mean, std_dev, POOL_BLOCKS * dtype.block_size(), &Device::Cpu)?,
         dtype,
     )?;
     let blocks = dims.iter().product::<usize>() / dtype.block_size();
@@ -87,23 +87,34 @@ fn random_tensor(name: &str, dims: &[usize], dtype: GgmlDType) -> candle_core::R
     ggml_file::qtensor_from_ggml(dtype, &bytes[..blocks * dtype.type_size()], dims.to_vec(), &Device::Cpu)
 }
 
-/// The real model has 47 layers. The tokens have no text, so only token ids can be sent.
-pub fn write_random_flash(path: &Path, layers: u32) -> Result<()> {
-    let make = |plan: Plan| {
-        plan.iter()
+/// Writes `layers` layers, of the real model's 47. The tokens have no text, so only token ids can be sent.
+pub fn write_synthetic_gguf(path: &Path, layers: u32) -> Result<()> {
+    let make = |specs: TensorSpecs| {
+        specs
+            .iter()
             .map(|&(name, dims, dtype)| Ok((name, random_tensor(name, dims, dtype)?)))
             .collect::<Result<Vec<_>>>()
     };
-    let outer = make(OUTER)?;
+    let outside_blocks = make(OUTSIDE_BLOCKS)?;
     let attention = make(ATTENTION)?;
     let dense = make(DENSE)?;
     let mixture = make(MIXTURE)?;
     let mut tensors: Vec<(String, &QTensor)> =
-        outer.iter().map(|(name, tensor)| (name.to_string(), tensor)).collect();
+        outside_blocks.iter().map(|(name, tensor)| (name.to_string(), tensor)).collect();
     for layer in 0..layers {
-        let own = attention.iter().chain(if layer == 0 { &dense } else { &mixture });
-        tensors.extend(own.map(|(name, tensor)| (format!("blk.{layer}.{name}"), tensor)));
+        let in_block = attention.iter().chain(if layer == 0 { &dense } else { &mixture });
+        tensors.extend(in_block.map(|(name, tensor)| (format!("blk.{layer}.{name}"), tensor)));
     }
+
+    let metadata = metadata(layers);
+    let metadata: Vec<_> = metadata.iter().map(|(key, value)| (key.as_str(), value)).collect();
+    let tensors: Vec<_> = tensors.iter().map(|(name, tensor)| (name.as_str(), *tensor)).collect();
+    let mut file = BufWriter::new(File::create(path).map_err(|error| Error::at(path.display(), error))?);
+    gguf_file::write(&mut file, &metadata, &tensors).map_err(|error| Error::at(path.display(), error))?;
+    file.into_inner().map(drop).map_err(|error| Error::at(path.display(), error))
+}
+
+fn metadata(layers: u32) -> Vec<(String, Value)> {
     let others = [
         ("block_count", Value::U32(layers)),
         ("rope.freq_base", Value::F32(1e6)),
@@ -123,10 +134,5 @@ pub fn write_random_flash(path: &Path, layers: u32) -> Result<()> {
         "tokenizer.ggml.tokens".into(),
         Value::Array((0..VOCABULARY).map(|id| Value::String(format!("[{id}]"))).collect()),
     ));
-
-    let metadata: Vec<_> = metadata.iter().map(|(key, value)| (key.as_str(), value)).collect();
-    let tensors: Vec<_> = tensors.iter().map(|(name, tensor)| (name.as_str(), *tensor)).collect();
-    let mut file = BufWriter::new(File::create(path).map_err(|error| Error::at(path.display(), error))?);
-    gguf_file::write(&mut file, &metadata, &tensors).map_err(|error| Error::at(path.display(), error))?;
-    file.into_inner().map(drop).map_err(|error| Error::at(path.display(), error))
+    metadata
 }

@@ -1,6 +1,6 @@
 //! What GGUF files call their tensors.
 
-use crate::checkpoint::arch_info::Names;
+use crate::checkpoint::arch_info::ArchInfo;
 
 const TENSORS: &[(&str, &str)] = &[
     ("model.embed_tokens", "token_embd"),
@@ -81,10 +81,10 @@ const TENSORS: &[(&str, &str)] = &[
 ];
 
 /// The GGUF name of a tensor that a layer asks for.
-pub fn tensor_name(names: &Names, layer: Option<usize>, name: &str) -> String {
+pub fn tensor_name(arch: &ArchInfo, layer: Option<usize>, name: &str) -> String {
     let prefix = layer.map(|layer| format!("blk.{layer}.")).unwrap_or_default();
     let suffix = [".weight", ".bias"].into_iter().find(|suffix| name.ends_with(suffix)).unwrap_or_default();
     let module = &name[..name.len() - suffix.len()];
-    let renamed = names.gguf_tensors.iter().chain(TENSORS).find(|(ours, _)| *ours == module);
-    format!("{prefix}{}{suffix}", renamed.map_or(module, |(_, theirs)| theirs))
+    let renamed = arch.gguf_tensors.iter().chain(TENSORS).find(|(hf_name, _)| *hf_name == module);
+    format!("{prefix}{}{suffix}", renamed.map_or(module, |(_, gguf_name)| gguf_name))
 }

@@ -18,7 +18,7 @@ const QWEN: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+",
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
-/// Combining marks stay with their letters.
+/// Qwen3.5's pattern keeps combining marks with their letters.
 const QWEN_3_5: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+",
     r"|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
@@ -36,29 +36,34 @@ const CONTROL: u64 = 3;
 const USER_DEFINED: u64 = 4;
 const UNUSED: u64 = 5;
 
-pub struct Dialect {
+pub struct PreTokenizerSpec {
     names: &'static [&'static str],
     splits: &'static [&'static str],
     /// Whether a word that is in the vocabulary is taken whole, whatever the merges would make of it.
     ignore_merges: bool,
-    composes_unicode: bool,
+    uses_nfc: bool,
 }
 
-const DIALECTS: &[Dialect] = &[
-    Dialect {
+const PRE_TOKENIZERS: &[PreTokenizerSpec] = &[
+    PreTokenizerSpec {
         names: &["glm4", "glm5", "llama-bpe", "smaug-bpe"],
         splits: &[GLM],
         ignore_merges: true,
-        composes_unicode: false,
+        uses_nfc: false,
     },
-    Dialect { names: &["chatglm-bpe"], splits: &[GLM], ignore_merges: false, composes_unicode: false },
-    Dialect { names: &["qwen2"], splits: &[QWEN], ignore_merges: false, composes_unicode: true },
-    Dialect { names: &["qwen35"], splits: &[QWEN_3_5], ignore_merges: false, composes_unicode: true },
-    Dialect { names: &["minimax-m2"], splits: &[GPT_4O], ignore_merges: false, composes_unicode: true },
-    Dialect { names: &["smollm"], splits: &[r"\p{N}", GPT_2], ignore_merges: false, composes_unicode: false },
+    PreTokenizerSpec { names: &["chatglm-bpe"], splits: &[GLM], ignore_merges: false, uses_nfc: false },
+    PreTokenizerSpec { names: &["qwen2"], splits: &[QWEN], ignore_merges: false, uses_nfc: true },
+    PreTokenizerSpec { names: &["qwen35"], splits: &[QWEN_3_5], ignore_merges: false, uses_nfc: true },
+    PreTokenizerSpec { names: &["minimax-m2"], splits: &[GPT_4O], ignore_merges: false, uses_nfc: true },
+    PreTokenizerSpec {
+        names: &["smollm"],
+        splits: &[r"\p{N}", GPT_2],
+        ignore_merges: false,
+        uses_nfc: false,
+    },
 ];
 
-pub fn dialect(metadata: &Map<String, Value>) -> Result<&'static Dialect, String> {
+pub fn pre_tokenizer(metadata: &Map<String, Value>) -> Result<&'static PreTokenizerSpec, String> {
     let text = |key: &str| metadata.get(key).and_then(Value::as_str).unwrap_or("none");
     let model = text("tokenizer.ggml.model");
     // ollama's own engine goes by the architecture, so its files need not name the splitting.
@@ -68,14 +73,14 @@ pub fn dialect(metadata: &Map<String, Value>) -> Result<&'static Dialect, String
         ("default" | "none", "qwen35" | "qwen35moe") => "qwen35",
         (name, _) => name,
     };
-    DIALECTS.iter().find(|dialect| model == "gpt2" && dialect.names.contains(&name)).ok_or_else(|| {
-        let known = DIALECTS.iter().flat_map(|dialect| dialect.names).copied().collect::<Vec<_>>().join(", ");
+    PRE_TOKENIZERS.iter().find(|spec| model == "gpt2" && spec.names.contains(&name)).ok_or_else(|| {
+        let known = PRE_TOKENIZERS.iter().flat_map(|spec| spec.names).copied().collect::<Vec<_>>().join(", ");
         format!("the tokenizer {model:?} with splitting {name:?} is not supported; \"gpt2\" is, with {known}")
     })
 }
 
-pub fn build(metadata: &Map<String, Value>, rows: usize) -> Result<Tokenizer, String> {
-    let dialect = dialect(metadata)?;
+pub fn build(metadata: &Map<String, Value>, vocab_size: usize) -> Result<Tokenizer, String> {
+    let spec = pre_tokenizer(metadata)?;
     let list = |key: &str| metadata.get(key).and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
     let mut vocabulary = Vocab::default();
     let mut added = Vec::new();
@@ -95,17 +100,17 @@ pub fn build(metadata: &Map<String, Value>, rows: usize) -> Result<Tokenizer, St
     let malformed = |error| format!("the tokenizer is malformed: {error}");
     let model = BPE::builder()
         .vocab_and_merges(vocabulary, merges)
-        .ignore_merges(dialect.ignore_merges)
+        .ignore_merges(spec.ignore_merges)
         .cache_capacity(CACHED_WORDS)
         .build();
     let mut steps: Vec<PreTokenizerWrapper> = Vec::new();
-    for &pattern in dialect.splits {
+    for &pattern in spec.splits {
         let split = Split::new(SplitPattern::Regex(pattern.into()), SplitDelimiterBehavior::Isolated, false);
         steps.push(split.map_err(malformed)?.into());
     }
     steps.push(ByteLevel::new(false, false, false).into());
     let mut plain = tokenizers::Tokenizer::new(model.map_err(malformed)?);
     plain.with_pre_tokenizer(Some(Sequence::new(steps)));
-    plain.with_normalizer(dialect.composes_unicode.then_some(NFC)).map_err(malformed)?;
-    Tokenizer::new(plain, added, rows)
+    plain.with_normalizer(spec.uses_nfc.then_some(NFC)).map_err(malformed)?;
+    Tokenizer::new(plain, added, vocab_size)
 }

@@ -1,13 +1,13 @@
-//! GGUF metadata that changes what the weights mean, and that no layer here reads.
+//! Refuses GGUF metadata and tensors that change what the weights mean, and that no layer here reads.
 //!
 //! Such a file has the usual tensors, so it would load, and answer nonsense.
 
 use ruminate_kernels::Format;
 use serde_json::{Map, Value, json};
 
-use super::header::Header;
+use super::header::GgufHeader;
 
-/// In a key's name, these say that activations must be transformed to match the weights, as `prism.hadamard.*` does.
+/// Words in a key that say that activations must be transformed to match the weights, as in `prism.hadamard.*`.
 const TRANSFORMS: &[&str] = &[
     "hadamard",
     "fwht",
@@ -96,8 +96,8 @@ fn is_off(value: &Value) -> bool {
     }
 }
 
-/// Says whether the tensors of one file can be honoured.
-pub fn check_tensors(header: &Header) -> Result<(), String> {
+/// Refuses a file with a tensor that ruminate cannot read, or would silently ignore.
+pub fn check_tensors(header: &GgufHeader) -> Result<(), String> {
     for tensor in header.tensors.iter().filter(|tensor| !tensor.name.contains(".nextn.")) {
         if tensor.name.starts_with("rope_f") {
             return Err(format!(
@@ -105,7 +105,7 @@ pub fn check_tensors(header: &Header) -> Result<(), String> {
                 tensor.name
             ));
         }
-        if changes_a_product(&tensor.name) {
+        if is_unapplied_scale_or_bias(&tensor.name) {
             return Err(format!(
                 "tensor {:?} is a scale or a bias that ruminate does not apply; use a file without it",
                 tensor.name
@@ -124,8 +124,8 @@ pub fn check_tensors(header: &Header) -> Result<(), String> {
     Ok(())
 }
 
-/// llama.cpp applies these where a file has them. No layer here asks for one, so its absence would go unnoticed.
-fn changes_a_product(tensor: &str) -> bool {
+/// llama.cpp applies these tensors where a file has them. No layer here asks for one, so it would be ignored.
+fn is_unapplied_scale_or_bias(tensor: &str) -> bool {
     let is_unread_bias = tensor == "output.bias" || (tensor.contains(".ffn_") && tensor.ends_with(".bias"));
     tensor.ends_with(".scale") || is_unread_bias
 }

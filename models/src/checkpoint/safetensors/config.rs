@@ -3,16 +3,16 @@
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::checkpoint::arch_info::{self, Names, Supported};
+use crate::checkpoint::arch_info::{self, ArchInfo, SupportedArchs};
 use crate::config::Config;
 
-/// Says whether a `config.json` can be honoured.
-pub fn parse_config(json: &Value, supported: Supported) -> Result<(&'static Names, Config), String> {
+/// Finds the architecture and its config, or says which setting is not supported.
+pub fn parse_config(json: &Value, supported: SupportedArchs) -> Result<(&'static ArchInfo, Config), String> {
     let model_type = json["model_type"].as_str().ok_or("it names no `model_type`")?;
     // A release without a vision tower has the type of its family's `text_config`.
     let family = model_type.strip_suffix("_text").unwrap_or(model_type);
-    let names = arch_info::find(supported, family, |names| names.model_type)?;
-    Ok((names, Config::parse(text_settings(json), names.is_hybrid)?))
+    let arch = arch_info::find(supported, family, |arch| arch.model_type)?;
+    Ok((arch, Config::parse(text_settings(json), arch.is_hybrid)?))
 }
 
 /// A model with a vision tower nests the settings of its text model.
@@ -20,9 +20,9 @@ fn text_settings(json: &Value) -> Map<String, Value> {
     let outer = json.as_object().cloned().unwrap_or_default();
     let Some(mut settings) = json["text_config"].as_object().cloned() else { return outer };
     // The head and the format of the weights belong to the whole model.
-    let is_of_the_whole =
+    let is_model_wide =
         |key: &str| matches!(key, "tie_word_embeddings" | "quantization_config" | "quantization");
-    settings.extend(outer.into_iter().filter(|(key, value)| is_of_the_whole(key) && !value.is_null()));
+    settings.extend(outer.into_iter().filter(|(key, value)| is_model_wide(key) && !value.is_null()));
     settings
 }
 

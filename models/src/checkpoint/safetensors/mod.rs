@@ -17,37 +17,37 @@ use shards::is_needed;
 pub use shards::{INDEX, SMALL_FILES, tensor_format, weight_files};
 use tensor_names::is_vision;
 
-use super::arch_info::Supported;
+use super::arch_info::SupportedArchs;
 use super::tensors::{Tensors, map_file};
 use super::tokenizer::Tokenizer;
 use super::{Checkpoint, DraftLayerUse, GenerationConfig};
 use crate::error::{Error, Result};
 
-enum Folder<'a> {
+enum CheckpointDir<'a> {
     Disk(&'a Path),
     Demo,
 }
 
-pub fn open(path: &Path, supported: Supported) -> Result<Checkpoint> {
-    Folder::Disk(path).open(supported)
+pub fn open(path: &Path, supported: SupportedArchs) -> Result<Checkpoint> {
+    CheckpointDir::Disk(path).open(supported)
 }
 
-pub fn open_demo(supported: Supported) -> Result<Checkpoint> {
-    Folder::Demo.open(supported)
+pub fn open_demo(supported: SupportedArchs) -> Result<Checkpoint> {
+    CheckpointDir::Demo.open(supported)
 }
 
 /// Adds those of the draft layer's shards that were downloaded.
 pub fn add_draft_shards(shards: &[PathBuf], layers: usize, tensors: &mut Tensors) -> Result<()> {
     for shard in shards.iter().filter(|shard| shard.exists()) {
         if let (Some(folder), Some(file)) = (shard.parent(), shard.file_name()) {
-            Folder::Disk(folder).add_tensors(&file.to_string_lossy(), layers, tensors)?;
+            CheckpointDir::Disk(folder).add_tensors(&file.to_string_lossy(), layers, tensors)?;
         }
     }
     Ok(())
 }
 
-impl Folder<'_> {
-    fn name(&self, file: &str) -> String {
+impl CheckpointDir<'_> {
+    fn path_of(&self, file: &str) -> String {
         match self {
             Self::Disk(path) => path.join(file).display().to_string(),
             Self::Demo => format!("demo/{file}"),
@@ -76,39 +76,32 @@ impl Folder<'_> {
     }
 
     fn require(&self, file: &str) -> Result<Blob> {
-        self.read(file)?
-            .ok_or_else(|| Error::at(self.name(file), "the file is missing; download the whole checkpoint"))
+        self.read(file)?.ok_or_else(|| {
+            Error::at(self.path_of(file), "the file is missing; download the whole checkpoint")
+        })
     }
 
-    /// Null if the file is absent.
+    /// A file's JSON, which is null if the file is absent.
     fn json(&self, file: &str) -> Result<Value> {
-        self.read(file)?.map_or(Ok(Value::Null), |bytes| parse_json(&bytes)).map_err(self.blame(file))
+        self.read(file)?.map_or(Ok(Value::Null), |bytes| parse_json(&bytes)).map_err(self.in_file(file))
     }
 
-    fn blame(&self, file: &str) -> impl Fn(String) -> Error {
-        let name = self.name(file);
-        move |cause| Error::at(&name, cause)
+    fn in_file(&self, file: &str) -> impl Fn(String) -> Error {
+        let path = self.path_of(file);
+        move |cause| Error::at(&path, cause)
     }
 
-    fn open(&self, supported: Supported) -> Result<Checkpoint> {
-        let settings = self.require("config.json")?;
-        let json = parse_json(&settings).map_err(self.blame("config.json"))?;
-        let (names, config) = parse_config(&json, supported).map_err(self.blame("config.json"))?;
+    fn open(&self, supported: SupportedArchs) -> Result<Checkpoint> {
+        let config_bytes = self.require("config.json")?;
+        let json = parse_json(&config_bytes).map_err(self.in_file("config.json"))?;
+        let (arch, config) = parse_config(&json, supported).map_err(self.in_file("config.json"))?;
 
-        let mut tensors = Tensors::new(self.name(""), settings.to_vec());
-        let index = self.json(INDEX)?;
-        let mut draft_shards = Vec::new();
-        for file in weight_files(&index) {
-            if is_needed(&index, file, config.num_hidden_layers) {
-                self.add_tensors(file, config.num_hidden_layers, &mut tensors)?;
-            } else {
-                draft_shards.push(self.name(file).into());
-            }
-        }
+        let mut tensors = Tensors::new(self.path_of(""), config_bytes.to_vec());
+        let draft_shards = self.add_shards(config.num_hidden_layers, &mut tensors)?;
 
         let tokenizer = parse_json(&self.require("tokenizer.json")?)
             .and_then(|json| Tokenizer::from_json(json, config.vocab_size));
-        let tokenizer = tokenizer.map_err(self.blame("tokenizer.json"))?;
+        let tokenizer = tokenizer.map_err(self.in_file("tokenizer.json"))?;
         let tokenizer_config = self.json("tokenizer_config.json")?;
         let generation = self.json("generation_config.json")?;
         let token = |key: &str| {
@@ -119,7 +112,7 @@ impl Folder<'_> {
         stop_tokens.extend(listed_stop_tokens(&json["text_config"]));
         stop_tokens.extend(listed_stop_tokens(&generation));
         stop_tokens.extend(token("eos_token").and_then(|text| tokenizer.added_id(&text)));
-        stop_tokens.extend(names.end_of_turn.and_then(|text| tokenizer.added_id(text)));
+        stop_tokens.extend(arch.end_of_turn.and_then(|text| tokenizer.added_id(text)));
         let chat_template = match self.read("chat_template.jinja")? {
             Some(bytes) => Some(String::from_utf8_lossy(without_bom(&bytes)).into_owned()),
             None => default_template(&tokenizer_config["chat_template"]),
@@ -132,9 +125,9 @@ impl Folder<'_> {
             chat_template,
             bos_token: token("bos_token"),
             eos_token: token("eos_token"),
-            generation: defaults.map_err(self.blame("generation_config.json"))?.unwrap_or_default(),
-            place: self.name(""),
-            names,
+            generation: defaults.map_err(self.in_file("generation_config.json"))?.unwrap_or_default(),
+            place: self.path_of(""),
+            arch,
             config,
             tensors,
             is_gguf: false,
@@ -143,15 +136,29 @@ impl Folder<'_> {
         })
     }
 
+    /// Adds the model's own shards, and returns the paths of those that hold only the draft layer.
+    fn add_shards(&self, layers: usize, tensors: &mut Tensors) -> Result<Vec<PathBuf>> {
+        let index = self.json(INDEX)?;
+        let mut draft_shards = Vec::new();
+        for file in weight_files(&index) {
+            if is_needed(&index, file, layers) {
+                self.add_tensors(file, layers, tensors)?;
+            } else {
+                draft_shards.push(self.path_of(file).into());
+            }
+        }
+        Ok(draft_shards)
+    }
+
     fn add_tensors(&self, file: &str, layers: usize, tensors: &mut Tensors) -> Result<()> {
         let bytes = self.require(file)?;
         let damaged = |error| format!("the file is damaged or cut short ({error}); download it again");
         let (header_len, header) =
-            SafeTensors::read_metadata(&bytes).map_err(damaged).map_err(self.blame(file))?;
-        tensors.begin_file(self.name(file), bytes);
+            SafeTensors::read_metadata(&bytes).map_err(damaged).map_err(self.in_file(file))?;
+        tensors.begin_file(self.path_of(file), bytes);
         for (name, info) in header.tensors().into_iter().filter(|(name, _)| !is_vision(name)) {
             let dtype = info.dtype.to_string();
-            let format = tensor_format(&name, &dtype, layers).map_err(self.blame(file))?.ok_or(dtype);
+            let format = tensor_format(&name, &dtype, layers).map_err(self.in_file(file))?.ok_or(dtype);
             let (start, end) = info.data_offsets;
             tensors.add(name, format, info.shape.clone(), 8 + header_len + start, end - start)?;
         }

@@ -10,7 +10,7 @@ use crate::checkpoint::tensors::layer_of;
 
 pub const INDEX: &str = "model.safetensors.index.json";
 
-/// Every file but the weights that is read if it is there.
+/// The files other than weights that are read if they exist.
 pub const SMALL_FILES: [&str; 6] = [
     "config.json",
     "generation_config.json",
@@ -24,8 +24,8 @@ pub const SMALL_FILES: [&str; 6] = [
 pub fn weight_files(index: &Value) -> BTreeSet<&str> {
     match index["weight_map"].as_object() {
         Some(map) => {
-            let of_text = map.iter().filter(|(name, _)| !is_vision(name));
-            of_text.filter_map(|(_, file)| file.as_str()).collect()
+            let text_tensors = map.iter().filter(|(name, _)| !is_vision(name));
+            text_tensors.filter_map(|(_, file)| file.as_str()).collect()
         }
         None => ["model.safetensors"].into(),
     }
@@ -34,20 +34,20 @@ pub fn weight_files(index: &Value) -> BTreeSet<&str> {
 /// A shard that holds only the draft layer may be left out.
 pub fn is_needed(index: &Value, file: &str, layers: usize) -> bool {
     let tensors = index["weight_map"].as_object().into_iter().flatten();
-    let mut held = tensors.filter(|(name, shard)| *shard == file && !is_vision(name));
-    index.is_null() || held.any(|(name, _)| layer_of(name, layers).is_none_or(|layer| layer < layers))
+    let mut in_file = tensors.filter(|(name, shard)| *shard == file && !is_vision(name));
+    index.is_null() || in_file.any(|(name, _)| layer_of(name, layers).is_none_or(|layer| layer < layers))
 }
 
-/// `None` for a type that cannot be read, in a tensor that a model of this many layers can do without.
+/// A tensor's format. An unreadable type is an error, or `None` if a model of this many layers can do without it.
 pub fn tensor_format(name: &str, dtype: &str, layers: usize) -> Result<Option<Format>, String> {
     let is_weight = ["weight", "_proj", "experts"].iter().any(|word| name.contains(word));
-    let is_of_draft_layer = layer_of(name, layers).is_some_and(|layer| layer >= layers);
+    let is_draft_layer = layer_of(name, layers).is_some_and(|layer| layer >= layers);
     match dtype {
         "F32" => Ok(Some(Format::F32)),
         "F16" => Ok(Some(Format::F16)),
         "BF16" => Ok(Some(Format::BF16)),
         "F8_E4M3" => Ok(Some(Format::Fp8)),
-        _ if !is_weight || is_of_draft_layer => Ok(None),
+        _ if !is_weight || is_draft_layer => Ok(None),
         _ => Err(format!(
             "tensor {name:?} has the type {dtype}, which is not supported; for weights that are packed, as in \
              NVFP4, MXFP4, AWQ or GPTQ, use a GGUF of this model, or its original"

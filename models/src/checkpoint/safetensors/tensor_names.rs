@@ -5,10 +5,10 @@
 
 use crate::checkpoint::tensors::Tensors;
 
-const NESTED: &str = "model.language_model.";
+const NESTED_PREFIX: &str = "model.language_model.";
 
 /// The draft layer's tensors outside its block, as Qwen calls them.
-const APART: &[(&str, &str)] = &[
+const QWEN_DRAFT_TENSORS: &[(&str, &str)] = &[
     ("enorm.", "mtp.pre_fc_norm_embedding."),
     ("hnorm.", "mtp.pre_fc_norm_hidden."),
     ("eh_proj.", "mtp.fc."),
@@ -18,19 +18,20 @@ const APART: &[(&str, &str)] = &[
 /// The stored name of a tensor that a layer asks for. The draft layer's index is `layers`.
 pub fn tensor_name(tensors: &Tensors, layers: usize, layer: Option<usize>, name: &str) -> String {
     let is_nested = tensors.contains("model.language_model.embed_tokens.weight");
-    let prefix = if is_nested { NESTED } else { "model." };
+    let prefix = if is_nested { NESTED_PREFIX } else { "model." };
     match layer {
         Some(layer) if layer == layers && tensors.contains("mtp.fc.weight") => {
-            let renamed =
-                |(ours, theirs): &(&str, &str)| Some(format!("{theirs}{}", name.strip_prefix(ours)?));
-            APART.iter().find_map(renamed).unwrap_or_else(|| format!("mtp.layers.0.{name}"))
+            let renamed = |(glm_name, qwen_name): &(&str, &str)| {
+                Some(format!("{qwen_name}{}", name.strip_prefix(glm_name)?))
+            };
+            QWEN_DRAFT_TENSORS.iter().find_map(renamed).unwrap_or_else(|| format!("mtp.layers.0.{name}"))
         }
         Some(layer) => format!("{prefix}layers.{layer}.{name}"),
         None => name.replacen("model.", prefix, 1),
     }
 }
 
-/// Only text is served, so these are neither loaded nor counted.
+/// Only text is served, so a vision tower's tensors are neither loaded nor counted.
 pub fn is_vision(name: &str) -> bool {
     name.split('.').any(|part| part == "visual")
 }

@@ -9,14 +9,14 @@ use sha2::{Digest, Sha256};
 
 const BUFFER_BYTES: usize = 1 << 20;
 
-pub enum Hasher {
+pub enum BlobHasher {
     Sha256(Sha256),
     Git(Sha1),
     /// A mirror may name versions in a way of its own.
     Unknown,
 }
 
-impl Hasher {
+impl BlobHasher {
     pub fn new(etag: &str, size: u64) -> Self {
         let is_hex = etag.bytes().all(|letter| letter.is_ascii_hexdigit());
         match etag.len() {
@@ -34,7 +34,7 @@ impl Hasher {
         }
     }
 
-    /// Returns the number of bytes.
+    /// Hashes the rest of the file, and returns the number of bytes read.
     pub fn read_all(&mut self, file: &mut File) -> io::Result<u64> {
         let mut buffer = vec![0; BUFFER_BYTES];
         let mut total = 0;
@@ -61,7 +61,7 @@ impl Hasher {
 pub fn file_matches(path: &Path, etag: &str) -> bool {
     let check = || -> io::Result<bool> {
         let mut file = File::open(path)?;
-        let mut hasher = Hasher::new(etag, file.metadata()?.len());
+        let mut hasher = BlobHasher::new(etag, file.metadata()?.len());
         hasher.read_all(&mut file)?;
         Ok(hasher.matches(etag))
     };

@@ -1,84 +1,86 @@
 //! What the cache holds of models that ruminate runs, and how to remove one.
 //!
 //! Invariant: removal takes a model's own links, and the blobs behind them that nothing else links to.
-//! A draft head belongs to each model that would load it, and goes with the last of them.
+//! A draft layer's file belongs to each model that would load it, and goes with the last of them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::PathBuf;
 
-use super::layout::{Folder, INCOMPLETE, Snapshot};
+use super::layout::{INCOMPLETE, RepoCache, RepoSnapshot};
 use super::removal::{delete, files_below};
 use crate::checkpoint::gguf::file_names;
-use crate::checkpoint::{Supported, safetensors};
+use crate::checkpoint::{SupportedArchs, safetensors};
 use crate::error::Result;
 use crate::hub::env;
 use crate::hub::repository::Repository;
-use crate::hub::selection::{self, Candidate};
+use crate::hub::selection::{self, GgufCandidate};
 
 /// Stands for a quantisation in the name of a repository's incomplete blobs, which belong to no file yet.
 const UNFINISHED: &str = "unfinished";
 
 /// A model in the cache, or the unfinished downloads of a repository.
 #[non_exhaustive]
-pub struct Downloaded {
-    /// As `--model` and `rm` take it.
+pub struct DownloadedModel {
+    /// The name, as `--model` and `rm` take it.
     pub name: String,
     pub bytes: u64,
     pub is_whole: bool,
     pub is_damaged: bool,
-    /// In every snapshot.
+    /// The model's files, in every snapshot.
     files: Vec<PathBuf>,
-    kind: Kind,
+    kind: DownloadKind,
 }
 
 #[derive(PartialEq)]
-enum Kind {
+enum DownloadKind {
     Safetensors,
-    /// With its first file.
+    /// A GGUF model, by its first file.
     Gguf(String),
     Unfinished,
 }
 
-/// By name.
-pub fn list(supported: Supported) -> Vec<Downloaded> {
+/// The models in the cache, sorted by name.
+pub fn list(supported: SupportedArchs) -> Vec<DownloadedModel> {
     let mut all = Vec::new();
     for entry in env::cache().read_dir().into_iter().flatten().flatten() {
         let name = entry.file_name().to_string_lossy().into_owned();
         if let Some(id) = name.strip_prefix("models--")
             && let Some(repository) = Repository::parse(&id.replacen("--", "/", 1))
         {
-            all.extend(held(&repository, supported));
+            all.extend(models_of(&repository, supported));
         }
     }
     all.sort_by_key(|model| model.name.to_lowercase());
     all
 }
 
-/// What was removed, with the bytes that this freed.
-pub fn remove(repository: &Repository, supported: Supported) -> Result<Vec<Downloaded>> {
+/// Removes the model, and returns what was removed, with the bytes that this freed.
+pub fn remove(repository: &Repository, supported: SupportedArchs) -> Result<Vec<DownloadedModel>> {
     if repository.pinned.is_some() {
         return Err(
             repository.error("a model is removed in all its revisions; name it as `ruminate list` does")
         );
     }
-    let folder = Folder::of(repository);
-    let mut chosen = select(held(repository, supported), repository.quant.as_deref())
+    let folder = RepoCache::of(repository);
+    let mut chosen = select(models_of(repository, supported), repository.quant.as_deref())
         .map_err(|cause| repository.error(cause))?;
     let failed =
         |error| repository.error(format!("cannot remove it from {} ({error})", folder.path.display()));
     let mut locks = Vec::new();
-    for blob in chosen.iter().filter(|model| model.kind == Kind::Unfinished).flat_map(|model| &model.files) {
+    for blob in
+        chosen.iter().filter(|model| model.kind == DownloadKind::Unfinished).flat_map(|model| &model.files)
+    {
         let lock =
             folder.try_lock(&blob.file_stem().unwrap_or_default().to_string_lossy()).map_err(failed)?;
         locks.push(lock.ok_or_else(|| repository.error("it is being downloaded; stop that first"))?);
     }
-    let mut staying = held(repository, supported);
-    staying.retain(|other| chosen.iter().all(|model| model.kind != other.kind));
-    let mut spared: BTreeSet<PathBuf> = staying.into_iter().flat_map(|model| model.files).collect();
+    let mut remaining = models_of(repository, supported);
+    remaining.retain(|other| chosen.iter().all(|model| model.kind != other.kind));
+    let mut in_use: BTreeSet<PathBuf> = remaining.into_iter().flat_map(|model| model.files).collect();
     for model in &mut chosen {
         // A file that two of the chosen share is deleted once.
-        model.files.retain(|file| spared.insert(file.clone()));
+        model.files.retain(|file| in_use.insert(file.clone()));
         model.bytes = delete(&folder, &model.files).map_err(failed)?;
     }
     let has_files = |name| !files_below(&folder.path.join(name)).is_empty();
@@ -88,48 +90,52 @@ pub fn remove(repository: &Repository, supported: Supported) -> Result<Vec<Downl
     Ok(chosen)
 }
 
-fn select(held: Vec<Downloaded>, quant: Option<&str>) -> Result<Vec<Downloaded>, String> {
-    if held.is_empty() {
+fn select(downloaded: Vec<DownloadedModel>, quant: Option<&str>) -> Result<Vec<DownloadedModel>, String> {
+    if downloaded.is_empty() {
         return Err("the hub cache has no such model; `ruminate list` shows what it has".into());
     }
-    let names = held.iter().map(|model| model.name.as_str()).collect::<Vec<_>>().join(", ");
+    let names = downloaded.iter().map(|model| model.name.as_str()).collect::<Vec<_>>().join(", ");
     let wanted = match quant {
-        Some(quant) if quant.eq_ignore_ascii_case(UNFINISHED) => Some(Kind::Unfinished),
-        Some(quant) => selection::named(&ggufs(&held), quant).map(|found| Kind::Gguf(found.first.to_owned())),
-        None if held.iter().filter(|model| model.kind != Kind::Unfinished).count() <= 1 => return Ok(held),
-        None => Some(Kind::Safetensors),
+        Some(quant) if quant.eq_ignore_ascii_case(UNFINISHED) => Some(DownloadKind::Unfinished),
+        Some(quant) => selection::find_named(&ggufs(&downloaded), quant)
+            .map(|found| DownloadKind::Gguf(found.first.to_owned())),
+        None if downloaded.iter().filter(|model| model.kind != DownloadKind::Unfinished).count() <= 1 => {
+            return Ok(downloaded);
+        }
+        None => Some(DownloadKind::Safetensors),
     };
-    let found = held.into_iter().find(|model| Some(&model.kind) == wanted.as_ref());
+    let found = downloaded.into_iter().find(|model| Some(&model.kind) == wanted.as_ref());
     found.map(|model| vec![model]).ok_or(format!("name one of what the cache has of it: {names}"))
 }
 
-fn ggufs(held: &[Downloaded]) -> Vec<Candidate<'_>> {
-    let firsts = held.iter().filter_map(|model| match &model.kind {
-        Kind::Gguf(first) => Some(Candidate { first, bytes: model.bytes }),
+fn ggufs(downloaded: &[DownloadedModel]) -> Vec<GgufCandidate<'_>> {
+    let firsts = downloaded.iter().filter_map(|model| match &model.kind {
+        DownloadKind::Gguf(first) => Some(GgufCandidate { first, bytes: model.bytes }),
         _ => None,
     });
     firsts.collect()
 }
 
 #[derive(Default)]
-pub struct Found {
+pub struct ModelFiles {
     pub files: Vec<PathBuf>,
     is_whole: bool,
     is_damaged: bool,
 }
 
-/// By the first GGUF file, or `None` for the safetensors.
-pub fn models_in(snapshot: &Snapshot, supported: Supported) -> BTreeMap<Option<String>, Found> {
-    let mut models: BTreeMap<Option<String>, Found> = BTreeMap::new();
+/// A snapshot's models, by their first GGUF file, or `None` for the safetensors.
+pub fn models_in(snapshot: &RepoSnapshot, supported: SupportedArchs) -> BTreeMap<Option<String>, ModelFiles> {
+    let mut models: BTreeMap<Option<String>, ModelFiles> = BTreeMap::new();
     let is_ours = safetensors::parse_config(&snapshot.json("config.json"), supported).is_ok();
     let index = snapshot.json(safetensors::INDEX);
     let weights = safetensors::weight_files(&index);
     for file in snapshot.listing.keys().map(String::as_str) {
         let parts = file_names::parts(file);
-        if file_names::begins_model(&parts[0]) {
-            let head = file_names::draft_file(file, snapshot.listing.keys()).filter(|_| file == parts[0]);
+        if file_names::is_first_model_file(&parts[0]) {
+            let draft_file =
+                file_names::draft_file(file, snapshot.listing.keys()).filter(|_| file == parts[0]);
             let model = models.entry(Some(parts[0].clone())).or_default();
-            model.files.extend([file].into_iter().chain(head).map(|file| snapshot.path.join(file)));
+            model.files.extend([file].into_iter().chain(draft_file).map(|file| snapshot.path.join(file)));
             model.is_whole = parts.iter().all(|part| snapshot.listing.contains_key(part));
         } else if is_ours && (weights.contains(file) || safetensors::SMALL_FILES.contains(&file)) {
             models.entry(None).or_default().files.push(snapshot.path.join(file));
@@ -142,9 +148,9 @@ pub fn models_in(snapshot: &Snapshot, supported: Supported) -> BTreeMap<Option<S
     models
 }
 
-fn held(repository: &Repository, supported: Supported) -> Vec<Downloaded> {
-    let cache = Folder::of(repository);
-    let mut models: BTreeMap<Option<String>, Found> = BTreeMap::new();
+fn models_of(repository: &Repository, supported: SupportedArchs) -> Vec<DownloadedModel> {
+    let cache = RepoCache::of(repository);
+    let mut models: BTreeMap<Option<String>, ModelFiles> = BTreeMap::new();
     for (first, found) in cache.snapshots().iter().flat_map(|snapshot| models_in(snapshot, supported)) {
         let model = models.entry(first).or_default();
         model.files.extend(found.files);
@@ -156,33 +162,40 @@ fn held(repository: &Repository, supported: Supported) -> Vec<Downloaded> {
     }
 
     let labels: Vec<String> = models.keys().flatten().map(|first| selection::label(first)).collect();
-    let mut held = Vec::new();
-    for (first, Found { files, is_whole, is_damaged }) in models {
+    let mut downloaded = Vec::new();
+    for (first, ModelFiles { files, is_whole, is_damaged }) in models {
         let (name, kind) = match first {
-            None => (repository.to_string(), Kind::Safetensors),
+            None => (repository.to_string(), DownloadKind::Safetensors),
             Some(first) => {
                 let label = selection::label(&first);
                 let is_unique = labels.iter().filter(|other| **other == label).count() == 1;
                 let quant = if is_unique { label } else { selection::stem(&first) };
-                (format!("{repository}:{quant}"), Kind::Gguf(first))
+                (format!("{repository}:{quant}"), DownloadKind::Gguf(first))
             }
         };
-        held.push(Downloaded { name, bytes: size_of_all(&files), is_whole, is_damaged, files, kind });
+        downloaded.push(DownloadedModel {
+            name,
+            bytes: size_of_all(&files),
+            is_whole,
+            is_damaged,
+            files,
+            kind,
+        });
     }
     let mut files = files_below(&cache.blobs());
     files.retain(|blob| blob.extension().is_some_and(|extension| extension == INCOMPLETE));
     if !files.is_empty() {
         let name = format!("{repository}:{UNFINISHED}");
-        held.push(Downloaded {
+        downloaded.push(DownloadedModel {
             name,
             bytes: size_of_all(&files),
             is_whole: false,
             is_damaged: false,
             files,
-            kind: Kind::Unfinished,
+            kind: DownloadKind::Unfinished,
         });
     }
-    held
+    downloaded
 }
 
 /// A blob that several snapshots share counts once.

@@ -17,26 +17,26 @@ use super::digest;
 use crate::checkpoint::safetensors;
 use crate::hub::env;
 use crate::hub::repository::{MAIN, Repository};
-use crate::hub::selection::{self, Listing};
-use crate::placement::Machine;
+use crate::hub::selection::{self, FileListing};
+use crate::placement::MachineMemory;
 
 /// The extension of a blob that is still being downloaded.
 pub const INCOMPLETE: &str = "incomplete";
-pub const MAINS: &str = "ruminate-mains";
+pub const MAIN_HISTORY: &str = "ruminate-mains";
 
 /// One repository's part of the cache.
-pub struct Folder {
+pub struct RepoCache {
     pub path: PathBuf,
     locks: PathBuf,
 }
 
 /// The files that were fetched at one commit.
-pub struct Snapshot {
+pub struct RepoSnapshot {
     pub path: PathBuf,
-    pub listing: Listing,
+    pub listing: FileListing,
 }
 
-impl Folder {
+impl RepoCache {
     pub fn of(repository: &Repository) -> Self {
         let name = format!("models--{}--{}", repository.owner, repository.name);
         let root = env::cache();
@@ -51,8 +51,8 @@ impl Folder {
         self.path.join("snapshots").join(commit)
     }
 
-    /// The one that `main` names, and then the others from the newest.
-    pub fn snapshots(&self) -> Vec<Snapshot> {
+    /// The snapshot that `main` names, and then the others from the newest.
+    pub fn snapshots(&self) -> Vec<RepoSnapshot> {
         let main = self.commit_of(MAIN).unwrap_or_default();
         let mut entries: Vec<_> =
             self.path.join("snapshots").read_dir().into_iter().flatten().flatten().collect();
@@ -60,27 +60,27 @@ impl Folder {
             let modified = entry.metadata().and_then(|metadata| metadata.modified()).ok();
             Reverse((entry.file_name() == *main, modified))
         });
-        entries.iter().map(|entry| Snapshot::read(entry.path())).collect()
+        entries.iter().map(|entry| RepoSnapshot::read(entry.path())).collect()
     }
 
     pub fn commit_of(&self, revision: &str) -> Option<String> {
         Some(fs::read_to_string(self.path.join("refs").join(revision)).ok()?.trim().to_owned())
     }
 
-    pub fn was_main(&self, snapshot: &Snapshot) -> bool {
-        let mains = fs::read_to_string(self.path.join(MAINS)).unwrap_or_default();
+    pub fn was_main(&self, snapshot: &RepoSnapshot) -> bool {
+        let mains = fs::read_to_string(self.path.join(MAIN_HISTORY)).unwrap_or_default();
         let now = self.commit_of(MAIN);
         mains.lines().chain(now.as_deref()).any(|commit| snapshot.path == self.snapshot(commit))
     }
 
-    pub fn has_ref(&self, snapshot: &Snapshot) -> bool {
+    pub fn has_ref(&self, snapshot: &RepoSnapshot) -> bool {
         let refs = WalkDir::new(self.path.join("refs")).into_iter().flatten();
         let mut commits = refs.filter_map(|entry| fs::read_to_string(entry.path()).ok());
         commits.any(|commit| snapshot.path == self.snapshot(commit.trim()))
     }
 
     /// A whole model's folder, or its first GGUF file.
-    pub fn find(&self, repository: &Repository, machine: &Machine) -> Option<PathBuf> {
+    pub fn find(&self, repository: &Repository, machine: &MachineMemory) -> Option<PathBuf> {
         let quant = repository.quant.as_deref();
         // A download moves `main`, and leaves earlier files in the snapshot that they came with.
         let mut snapshots = self.snapshots();
@@ -96,7 +96,7 @@ impl Folder {
             return (!snapshot.is_damaged()).then(|| snapshot.path.clone());
         }
         let mut paths = Vec::new();
-        let mut candidates: Vec<selection::Candidate> = Vec::new();
+        let mut candidates: Vec<selection::GgufCandidate> = Vec::new();
         for snapshot in &snapshots {
             for candidate in selection::candidates(&snapshot.listing) {
                 if !candidates.iter().any(|newer| newer.first == candidate.first) {
@@ -111,14 +111,14 @@ impl Folder {
 
     /// The lock that the hub's other clients take for this blob too. Dropping it unlocks it.
     ///
-    /// `None` if another process holds it.
+    /// Returns `None` if another process holds the lock.
     pub fn try_lock(&self, etag: &str) -> io::Result<Option<File>> {
         fs::create_dir_all(&self.locks)?;
         try_lock(&self.locks.join(format!("{etag}.lock")))
     }
 }
 
-/// `None` if another process holds it.
+/// Returns `None` if another process holds the lock.
 pub fn try_lock(path: &Path) -> io::Result<Option<File>> {
     let file = File::options().create(true).append(true).read(true).open(path)?;
     match file.try_lock() {
@@ -128,9 +128,9 @@ pub fn try_lock(path: &Path) -> io::Result<Option<File>> {
     }
 }
 
-impl Snapshot {
+impl RepoSnapshot {
     fn read(path: PathBuf) -> Self {
-        let mut listing = Listing::new();
+        let mut listing = FileListing::new();
         for entry in WalkDir::new(&path).into_iter().flatten() {
             if let Ok(metadata) = fs::metadata(entry.path())
                 && metadata.is_file()
@@ -142,7 +142,7 @@ impl Snapshot {
         Self { path, listing }
     }
 
-    /// Null if the file is absent or damaged.
+    /// A file's JSON, which is null if the file is absent or damaged.
     pub fn json(&self, file: &str) -> Value {
         let bytes = fs::read(self.path.join(file)).unwrap_or_default();
         safetensors::parse_json(&bytes).unwrap_or_default()

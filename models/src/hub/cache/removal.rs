@@ -10,15 +10,15 @@ use std::path::{Path, PathBuf};
 
 use walkdir::WalkDir;
 
-use super::layout::{self, Folder};
+use super::layout::{self, RepoCache};
 use crate::hub::env;
 
-/// It holds the version of the shared store's layout.
+/// The file that holds the version of the shared store's layout.
 const SHARED_MARKER: &str = ".huggingface-shared-blobs";
 const SHARED_LAYOUT: &str = "1";
 
 /// Returns the bytes freed.
-pub fn delete(folder: &Folder, files: &[PathBuf]) -> io::Result<u64> {
+pub fn delete(folder: &RepoCache, files: &[PathBuf]) -> io::Result<u64> {
     let own_blobs = folder.blobs().canonicalize().ok();
     let mut blobs = targets(files);
     blobs.retain(|blob| blob.parent() == own_blobs.as_deref());
@@ -46,9 +46,9 @@ fn delete_shared(blob: &Path) -> io::Result<u64> {
     if !is_known || blob.ancestors().nth(2) != store.canonicalize().ok().as_deref() {
         return Ok(0);
     }
-    // huggingface_hub holds this while it adds a link.
+    // huggingface_hub holds this lock while it adds a link.
     let Some(_lock) = layout::try_lock(&blob.with_extension("lock"))? else { return Ok(0) };
-    // Its list of links finds those in a folder that the walk cannot enter.
+    // huggingface_hub's list of links also has those in a folder that the walk cannot enter.
     let list = blob.with_extension("refs");
     let listed = fs::read_to_string(&list).unwrap_or_default();
     let may_exist = |link: &str| !link.is_empty() && root.join(link).try_exists().unwrap_or(true);
@@ -60,13 +60,13 @@ fn delete_shared(blob: &Path) -> io::Result<u64> {
     Ok(freed)
 }
 
-/// Of every link in the cache. A repository's folder may itself be a link to another disk.
+/// The targets of every link in the cache. A repository's folder may itself be a link to another disk.
 fn all_targets() -> BTreeSet<PathBuf> {
     let folders = env::cache().read_dir().into_iter().flatten().flatten();
     folders.flat_map(|folder| targets(&files_below(&folder.path()))).collect()
 }
 
-/// What the links among these point to, one step on.
+/// The direct targets of those files that are links.
 fn targets(files: &[PathBuf]) -> BTreeSet<PathBuf> {
     let target = |link: &PathBuf| {
         let target = link.parent()?.join(fs::read_link(link).ok()?);

@@ -11,24 +11,28 @@ mod xet;
 
 use std::path::PathBuf;
 
-use remote::Remote;
+use remote::RemoteModel;
 
 use super::repository::Repository;
-use crate::checkpoint::{Outline, Supported};
+use crate::checkpoint::{ModelSummary, SupportedArchs};
 use crate::error::Result;
-use crate::placement::Machine;
+use crate::placement::MachineMemory;
 
 /// Downloads a model unless `check` refuses it. Returns its folder, or its first GGUF file.
 pub fn model(
     repository: &Repository,
-    machine: &Machine,
-    supported: Supported,
-    check: impl FnOnce(&Outline) -> Result<()>,
+    machine: &MachineMemory,
+    supported: SupportedArchs,
+    check: impl FnOnce(&ModelSummary) -> Result<()>,
 ) -> Result<PathBuf> {
-    Remote::open(repository, machine, supported)?.download(check)
+    RemoteModel::open(repository, machine, supported)?.download(check)
 }
 
 /// Reads only a model's headers.
-pub fn outline(repository: &Repository, machine: &Machine, supported: Supported) -> Result<Outline> {
-    Remote::open(repository, machine, supported)?.outline()
+pub fn summary(
+    repository: &Repository,
+    machine: &MachineMemory,
+    supported: SupportedArchs,
+) -> Result<ModelSummary> {
+    RemoteModel::open(repository, machine, supported)?.summary()
 }

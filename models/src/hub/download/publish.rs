@@ -7,14 +7,14 @@ use std::path::{Path, PathBuf};
 
 use walkdir::WalkDir;
 
-use crate::checkpoint::Supported;
+use crate::checkpoint::SupportedArchs;
 use crate::hub::cache::inventory::models_in;
-use crate::hub::cache::layout::{Folder, MAINS, Snapshot};
+use crate::hub::cache::layout::{MAIN_HISTORY, RepoCache, RepoSnapshot};
 use crate::hub::cache::removal::{delete, files_below};
 use crate::hub::repository::MAIN;
 use crate::hub::selection;
 
-impl Folder {
+impl RepoCache {
     /// Makes a whole blob appear as `file` at this commit.
     pub fn publish(&self, etag: &str, commit: &str, file: &str) -> io::Result<()> {
         let path = self.snapshot(commit).join(file);
@@ -27,8 +27,8 @@ impl Folder {
     }
 
     /// Records that the hub's `main` is this commit now, and what the cache's was.
-    pub fn note_main(&self, commit: &str) -> io::Result<()> {
-        let path = self.path.join(MAINS);
+    pub fn record_main(&self, commit: &str) -> io::Result<()> {
+        let path = self.path.join(MAIN_HISTORY);
         let known = fs::read_to_string(&path).unwrap_or_default();
         for commit in self.commit_of(MAIN).as_deref().into_iter().chain([commit]) {
             if !known.lines().any(|line| line == commit) {
@@ -45,8 +45,8 @@ impl Folder {
         fs::write(path, commit)
     }
 
-    /// Those that `main` once named, and that no ref names now.
-    fn former_snapshots(&self) -> Vec<Snapshot> {
+    /// The snapshots that `main` once named, and that no ref names now.
+    fn former_snapshots(&self) -> Vec<RepoSnapshot> {
         let mut snapshots = self.snapshots();
         snapshots.retain(|snapshot| self.was_main(snapshot) && !self.has_ref(snapshot));
         snapshots
@@ -64,14 +64,14 @@ fn link(_target: &Path, _path: &Path) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
 }
 
-/// Takes away the earlier versions of the model in the snapshot `new`, and returns the bytes freed.
+/// Removes the earlier versions of the model in the snapshot `new`, and returns the bytes freed.
 ///
 /// `first` is its first GGUF file, or `None` for the safetensors.
 pub fn remove_replaced(
-    folder: &Folder,
+    folder: &RepoCache,
     new: &Path,
     first: Option<&str>,
-    supported: Supported,
+    supported: SupportedArchs,
 ) -> io::Result<u64> {
     let is_same =
         |other: &Option<String>| other.as_deref().map(selection::stem) == first.map(selection::stem);
@@ -100,7 +100,7 @@ pub fn remove_replaced(
 fn remove_empty_folders(top: &Path) {
     for entry in WalkDir::new(top).contents_first(true).into_iter().flatten() {
         if entry.file_type().is_dir() {
-            // It fails for one that is not empty.
+            // Removal fails for a folder that is not empty, as it should.
             let _ = fs::remove_dir(entry.path());
         }
     }

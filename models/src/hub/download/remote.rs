@@ -7,39 +7,43 @@ use indicatif::DecimalBytes;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::retry::Failure;
-use super::transport::{Transport, Version};
+use super::retry::HubError;
+use super::transport::{FileVersion, Transport};
 use super::{publish, settings, transfer};
-use crate::checkpoint::gguf::header::{Header, HeaderError};
+use crate::checkpoint::gguf::header::{GgufHeader, HeaderError};
 use crate::checkpoint::gguf::{self, file_names};
 use crate::checkpoint::safetensors::tensor_names::is_vision;
-use crate::checkpoint::{Outline, Supported, safetensors};
+use crate::checkpoint::{ModelSummary, SupportedArchs, safetensors};
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::hub::cache::layout::Folder;
+use crate::hub::cache::layout::RepoCache;
 use crate::hub::env;
 use crate::hub::repository::Repository;
-use crate::hub::selection::{self, Listing};
-use crate::placement::Machine;
+use crate::hub::selection::{self, FileListing};
+use crate::placement::MachineMemory;
 
 /// How much of a GGUF to read in search of the end of its header. A vocabulary takes about 10 MB.
 const HEADER_GUESSES: [u64; 3] = [256 << 10, 16 << 20, 128 << 20];
-/// Most safetensors headers end within this.
+/// Most safetensors headers end within this many bytes.
 const SHARD_HEADER_GUESS: u64 = 64 << 10;
-/// More than any config, index or safetensors header.
+/// No real config, index or safetensors header is this large.
 const MAX_JSON_BYTES: u64 = 100 << 20;
 
-pub struct Remote<'a> {
+pub struct RemoteModel<'a> {
     repository: Repository,
     transport: Transport,
-    listing: Listing,
+    listing: FileListing,
     /// The first GGUF file, or `None` for the safetensors.
     gguf: Option<String>,
-    supported: Supported<'a>,
+    supported: SupportedArchs<'a>,
 }
 
-impl<'a> Remote<'a> {
-    pub fn open(repository: &Repository, machine: &Machine, supported: Supported<'a>) -> Result<Self> {
+impl<'a> RemoteModel<'a> {
+    pub fn open(
+        repository: &Repository,
+        machine: &MachineMemory,
+        supported: SupportedArchs<'a>,
+    ) -> Result<Self> {
         if settings::is_on("HF_HUB_OFFLINE") {
             let cause = "it is not a local path, and the hub is needed; unset HF_HUB_OFFLINE to download it";
             return Err(repository.error(cause));
@@ -64,17 +68,17 @@ impl<'a> Remote<'a> {
         Ok(Self { repository: repository.clone(), transport, listing, gguf, supported })
     }
 
-    /// The checkpoint's folder, or its first GGUF file.
+    /// Downloads the model, and returns its folder or its first GGUF file.
     ///
     /// What cannot be run, or what `check` refuses, is refused before any weights come.
-    pub fn download(&self, check: impl FnOnce(&Outline) -> Result<()>) -> Result<PathBuf> {
-        let outline = self.outline()?;
-        check(&outline)?;
+    pub fn download(&self, check: impl FnOnce(&ModelSummary) -> Result<()>) -> Result<PathBuf> {
+        let summary = self.summary()?;
+        check(&summary)?;
         if let Some(first) = &self.gguf {
             let mut files = file_names::parts(first);
-            if !outline.has_draft_layer() {
-                // It comes last, as the model runs without it.
-                files.extend(self.draft_head(first));
+            if !summary.has_draft_layer() {
+                // The draft layer's file comes last, as the model runs without it.
+                files.extend(self.usable_draft_file(first));
             }
             return Ok(self.fetch(files)?.join(first));
         }
@@ -85,43 +89,43 @@ impl<'a> Remote<'a> {
     }
 
     /// Reads only headers, and keeps nothing.
-    pub fn outline(&self) -> Result<Outline> {
+    pub fn summary(&self) -> Result<ModelSummary> {
         if let Some(first) = &self.gguf {
-            return self.gguf_outline(first);
+            return self.gguf_summary(first);
         }
         let config = self.config()?;
-        let mut outline = Outline::new(self.repository.to_string(), &config, false);
+        let mut summary = ModelSummary::new(self.repository.to_string(), &config, false);
         self.size("tokenizer.json")?;
         for file in safetensors::weight_files(&self.index()?) {
             let header = self.shard_header(file)?;
-            add_shard(&mut outline, &header, config.num_hidden_layers)
+            add_shard(&mut summary, &header, config.num_hidden_layers)
                 .map_err(|cause| self.error(file, cause))?;
         }
-        Ok(outline)
+        Ok(summary)
     }
 
-    /// The snapshot that then has these files, all from one commit. They replace their earlier versions.
+    /// Fetches these files from one commit, in place of their earlier versions, and returns their snapshot.
     fn fetch(&self, files: Vec<String>) -> Result<PathBuf> {
         let revision = self.transport.revision();
         let mut commit = revision.to_owned();
-        let mut wanted: Vec<Version> = Vec::new();
+        let mut versions: Vec<FileVersion> = Vec::new();
         for file in files {
             let version = self.transport.version(&commit, &file, self.size(&file)?);
             let mut version = version.map_err(self.failed(&file))?;
-            if wanted.is_empty() {
+            if versions.is_empty() {
                 commit = version.commit;
             }
             version.commit = commit.clone();
-            wanted.push(version);
+            versions.push(version);
         }
-        let folder = Folder::of(&self.repository);
-        let blame = |cause| self.repository.error(cause);
-        let unwritable = |error| blame(transfer::unwritable(&folder.path, &error));
+        let folder = RepoCache::of(&self.repository);
+        let in_repository = |cause| self.repository.error(cause);
+        let unwritable = |error| in_repository(transfer::unwritable(&folder.path, &error));
         if self.repository.pinned.is_none() {
-            folder.note_main(&commit).map_err(unwritable)?;
+            folder.record_main(&commit).map_err(unwritable)?;
         }
-        transfer::fetch_all(&self.transport, &folder, &wanted).map_err(blame)?;
-        // Only now, so that a download that stops leaves the earlier version in use.
+        transfer::fetch_all(&self.transport, &folder, &versions).map_err(in_repository)?;
+        // The ref moves only now, so that a download that stops leaves the earlier version in use.
         folder.set_ref(revision, &commit).map_err(unwritable)?;
         let snapshot = folder.snapshot(&commit);
         if self.repository.pinned.is_none() {
@@ -142,7 +146,7 @@ impl<'a> Remote<'a> {
         Ok(parsed.map_err(|cause| self.error("config.json", cause))?.1)
     }
 
-    /// Null if the weights are in one file.
+    /// The index of the shards, which is null if the weights are in one file.
     fn index(&self) -> Result<Value> {
         if self.listing.contains_key(safetensors::INDEX) {
             self.whole_json(safetensors::INDEX)
@@ -152,44 +156,45 @@ impl<'a> Remote<'a> {
     }
 
     /// The file of this model's draft layer, if there is one that can be run.
-    fn draft_head(&self, first: &str) -> Option<String> {
-        let head = file_names::draft_file(first, self.listing.keys())?;
-        self.gguf_outline(head)
+    fn usable_draft_file(&self, first: &str) -> Option<String> {
+        let file = file_names::draft_file(first, self.listing.keys())?;
+        self.gguf_summary(file)
             .inspect_err(|error| tracing::warn!("the draft layer is left out: {error}"))
             .ok()?;
-        Some(head.to_owned())
+        Some(file.to_owned())
     }
 
-    fn gguf_outline(&self, first: &str) -> Result<Outline> {
-        let mut outline = None;
+    fn gguf_summary(&self, first: &str) -> Result<ModelSummary> {
+        let mut summary = None;
         for part in file_names::parts(first) {
             let header = self.gguf_header(&part)?;
-            let blame = |cause| self.error(&part, cause);
-            let outline = match &mut outline {
-                Some(outline) => outline,
+            let in_part = |cause| self.error(&part, cause);
+            let summary = match &mut summary {
+                Some(summary) => summary,
                 None => {
-                    let (_, config) = gguf::config::parse(&header.metadata, self.supported).map_err(blame)?;
-                    outline.insert(Outline::new(self.repository.to_string(), &config, true))
+                    let (_, config) =
+                        gguf::config::parse(&header.metadata, self.supported).map_err(in_part)?;
+                    summary.insert(ModelSummary::new(self.repository.to_string(), &config, true))
                 }
             };
-            gguf::unsupported::check_tensors(&header).map_err(blame)?;
+            gguf::unsupported::check_tensors(&header).map_err(in_part)?;
             for tensor in header.tensors {
                 if let Ok(format) = tensor.format {
-                    outline.add(tensor.name, format, &tensor.dims);
+                    summary.add(tensor.name, format, &tensor.dims);
                 }
             }
         }
-        Ok(outline.expect("a model has at least one file"))
+        Ok(summary.expect("a model has at least one file"))
     }
 
-    fn gguf_header(&self, file: &str) -> Result<Header> {
+    fn gguf_header(&self, file: &str) -> Result<GgufHeader> {
         for len in HEADER_GUESSES {
             match gguf::read_header(&self.bytes(file, 0..len)?) {
-                Err(HeaderError::CutShort) if len < self.size(file)? => {}
+                Err(HeaderError::Truncated) if len < self.size(file)? => {}
                 parsed => return parsed.map_err(|error| self.error(file, error)),
             }
         }
-        Err(self.error(file, HeaderError::CutShort))
+        Err(self.error(file, HeaderError::Truncated))
     }
 
     fn shard_header(&self, file: &str) -> Result<Value> {
@@ -214,7 +219,7 @@ impl<'a> Remote<'a> {
         Ok(())
     }
 
-    /// As much of the range as the file has.
+    /// Reads as much of the range as the file has.
     fn bytes(&self, file: &str, range: Range<u64>) -> Result<Vec<u8>> {
         let end = range.end.min(self.size(file)?);
         let mut bytes = Vec::new();
@@ -229,7 +234,7 @@ impl<'a> Remote<'a> {
                 if bytes.len() > before {
                     return Ok(());
                 }
-                result.and(Err(Failure::Network(format!("it ended after {start} bytes"))))
+                result.and(Err(HubError::Network(format!("it ended after {start} bytes"))))
             };
             self.transport.retrying(attempt).map_err(self.failed(file))?;
             start = range.start + bytes.len() as u64;
@@ -245,17 +250,17 @@ impl<'a> Remote<'a> {
         self.repository.error(format!("{file}: {cause}"))
     }
 
-    fn failed(&self, file: &str) -> impl Fn(Failure) -> Error {
+    fn failed(&self, file: &str) -> impl Fn(HubError) -> Error {
         move |failure| self.repository.error(transfer::explain(file, &failure))
     }
 }
 
-fn has_safetensors(listing: &Listing) -> bool {
+fn has_safetensors(listing: &FileListing) -> bool {
     let has_weights = listing.contains_key("model.safetensors") || listing.contains_key(safetensors::INDEX);
     has_weights && listing.contains_key("config.json")
 }
 
-fn add_shard(outline: &mut Outline, header: &Value, layers: usize) -> Result<(), String> {
+fn add_shard(summary: &mut ModelSummary, header: &Value, layers: usize) -> Result<(), String> {
     #[derive(Deserialize)]
     struct TensorHeader {
         dtype: String,
@@ -266,7 +271,7 @@ fn add_shard(outline: &mut Outline, header: &Value, layers: usize) -> Result<(),
     for (name, tensor) in tensors.filter(|(name, _)| *name != "__metadata__" && !is_vision(name)) {
         let tensor = TensorHeader::deserialize(tensor).map_err(|error| format!("it is damaged ({error})"))?;
         if let Some(format) = safetensors::tensor_format(name, &tensor.dtype, layers)? {
-            outline.add(name.clone(), format, &tensor.shape);
+            summary.add(name.clone(), format, &tensor.shape);
         }
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! Why a request to the hub failed, and when to try it again.
+//! Tells why a request to the hub failed, and decides when to try it again.
 
 use std::error::Error;
 use std::time::{Duration, SystemTime};
@@ -6,14 +6,14 @@ use std::time::{Duration, SystemTime};
 use reqwest::header::HeaderMap;
 use reqwest::{Response, StatusCode};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const FIRST_BACKOFF: Duration = Duration::from_millis(250);
+const MAX_BACKOFF: Duration = Duration::from_secs(60);
 /// The hub counts requests in windows of five minutes.
-const LONGEST_WAIT: Duration = Duration::from_secs(15 * 60);
-const MOST_WAITS: u32 = 10;
+const MAX_RATE_LIMIT_WAIT: Duration = Duration::from_secs(15 * 60);
+const MAX_RATE_LIMIT_WAITS: u32 = 10;
 
 #[derive(Debug, thiserror::Error)]
-pub enum Failure {
+pub enum HubError {
     /// No answer came, or only part of one.
     #[error("{0}")]
     Network(String),
@@ -22,17 +22,17 @@ pub enum Failure {
     Busy(StatusCode),
     /// The server has said when to come back.
     #[error("it takes no more requests for {} s", .0.as_secs())]
-    Limited(Duration),
+    RateLimited(Duration),
     #[error("access is denied")]
     Denied(StatusCode),
-    /// With the token's source.
+    /// The token is refused, and so is a request without it. The field names the token's source.
     #[error("access is denied, as the token in {0} has lapsed or is wrong")]
-    Lapsed(String),
+    TokenExpired(String),
     #[error("{0}")]
-    Lasting(String),
+    Permanent(String),
 }
 
-impl Failure {
+impl HubError {
     /// Names the innermost cause, as the outer ones may quote a signed address.
     pub fn network(mut error: &(dyn Error + 'static)) -> Self {
         while let Some(source) = error.source() {
@@ -41,40 +41,40 @@ impl Failure {
         Self::Network(error.to_string())
     }
 
-    pub fn of_status(status: StatusCode, headers: &HeaderMap) -> Self {
+    pub fn from_status(status: StatusCode, headers: &HeaderMap) -> Self {
         match status.as_u16() {
             401 | 403 => Self::Denied(status),
-            429 | 503 => asked_wait(headers).map_or(Self::Busy(status), Self::Limited),
+            429 | 503 => requested_wait(headers).map_or(Self::Busy(status), Self::RateLimited),
             408 | 500.. => Self::Busy(status),
-            _ => Self::Lasting(status.to_string()),
+            _ => Self::Permanent(status.to_string()),
         }
     }
 
-    /// `None` if there is nothing to say but "try again".
+    /// The fix to suggest, or `None` if there is nothing to say but "try again".
     pub fn fix(&self) -> Option<&'static str> {
         match self {
             Self::Denied(_) => Some(
                 "check the name; if the model is gated or private, ask for access on its page, and set HF_TOKEN",
             ),
-            Self::Lapsed(_) => {
+            Self::TokenExpired(_) => {
                 Some("check the name, and renew the token with `hf auth login` or in HF_TOKEN")
             }
-            Self::Limited(_) => Some("run the command again then; the limits are higher with HF_TOKEN"),
+            Self::RateLimited(_) => Some("run the command again then; the limits are higher with HF_TOKEN"),
             _ => None,
         }
     }
 }
 
-pub fn checked(response: reqwest::Result<Response>) -> Result<Response, Failure> {
-    let response = response.map_err(|error| Failure::network(&error.without_url()))?;
+pub fn error_for_status(response: reqwest::Result<Response>) -> Result<Response, HubError> {
+    let response = response.map_err(|error| HubError::network(&error.without_url()))?;
     if response.status().as_u16() >= 400 {
-        return Err(Failure::of_status(response.status(), response.headers()));
+        return Err(HubError::from_status(response.status(), response.headers()));
     }
     Ok(response)
 }
 
-/// From `Retry-After`, or else from `RateLimit: "api";r=0;t=55`, in which `t` counts seconds.
-fn asked_wait(headers: &HeaderMap) -> Option<Duration> {
+/// The wait in `Retry-After`, or else in `RateLimit: "api";r=0;t=55`, in which `t` counts seconds.
+fn requested_wait(headers: &HeaderMap) -> Option<Duration> {
     let text = |name| headers.get(name)?.to_str().ok().map(str::trim);
     let seconds = |text: &str| Duration::try_from_secs_f64(text.parse().ok()?).ok();
     let until = |text| {
@@ -99,7 +99,7 @@ pub struct Retries {
 
 impl Retries {
     /// Tries again while the failure may pass: after the wait that the server asks for, or pauses that double.
-    pub fn run<T>(self, mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T, Failure> {
+    pub fn run<T>(self, mut attempt: impl FnMut() -> Result<T, HubError>) -> Result<T, HubError> {
         let mut failures = 0;
         let mut waits = 0;
         loop {
@@ -108,21 +108,21 @@ impl Retries {
                 Err(failure) => failure,
             };
             let may_retry = match failure {
-                Failure::Network(_) => failures < self.network,
-                Failure::Busy(_) => failures < self.busy,
-                Failure::Limited(wait) => waits < MOST_WAITS && wait <= LONGEST_WAIT,
+                HubError::Network(_) => failures < self.network,
+                HubError::Busy(_) => failures < self.busy,
+                HubError::RateLimited(wait) => waits < MAX_RATE_LIMIT_WAITS && wait <= MAX_RATE_LIMIT_WAIT,
                 _ => false,
             };
             if !may_retry {
                 return Err(failure);
             }
-            let pause = if let Failure::Limited(wait) = failure {
+            let pause = if let HubError::RateLimited(wait) = failure {
                 waits += 1;
                 // The server has rounded its seconds.
                 wait + Duration::from_secs(1)
             } else {
                 failures += 1;
-                FIRST_PAUSE.saturating_mul(2u32.saturating_pow(failures - 1)).min(LONGEST_PAUSE)
+                FIRST_BACKOFF.saturating_mul(2u32.saturating_pow(failures - 1)).min(MAX_BACKOFF)
             };
             if pause.as_secs() > 0 {
                 tracing::warn!("the hub failed ({failure}); trying again in {} s", pause.as_secs());

@@ -10,45 +10,45 @@ use std::time::{Duration, Instant};
 
 use indicatif::{DecimalBytes, ProgressBar, ProgressStyle};
 
-use super::retry::Failure;
-use super::transport::{Transport, Version};
-use crate::hub::cache::digest::{self, Hasher};
-use crate::hub::cache::layout::{Folder, INCOMPLETE};
+use super::retry::HubError;
+use super::transport::{FileVersion, Transport};
+use crate::hub::cache::digest::{self, BlobHasher};
+use crate::hub::cache::layout::{INCOMPLETE, RepoCache};
 use crate::placement::gigabytes;
 
 /// A cached file up to this size is hashed again at every pull. Hashing all weights would take minutes.
-const SMALL_BYTES: u64 = 100 << 20;
+const MAX_REHASHED_BYTES: u64 = 100 << 20;
 /// Smaller downloads are not worth a line in the log.
-const NOTABLE_BYTES: u64 = 10 << 20;
-/// Between lines of progress, where there is no terminal for a bar.
+const MIN_LOGGED_BYTES: u64 = 10 << 20;
+/// The time between lines of progress, where there is no terminal for a bar.
 const LOG_INTERVAL: Duration = Duration::from_secs(30);
 const LOCK_POLL: Duration = Duration::from_millis(200);
 
 /// What the cache has of a file.
 #[derive(Clone, Copy, PartialEq)]
-enum Held {
+enum CacheStatus {
     Published,
-    /// Its blob, which another commit or file brought.
-    Blob,
-    Nothing,
+    /// The file's blob, which another commit or file brought, but no link to it.
+    BlobOnly,
+    Missing,
 }
 
-fn blob(folder: &Folder, version: &Version) -> PathBuf {
+fn blob(folder: &RepoCache, version: &FileVersion) -> PathBuf {
     folder.blobs().join(&version.etag)
 }
 
-fn held(folder: &Folder, version: &Version) -> Held {
+fn cache_status(folder: &RepoCache, version: &FileVersion) -> CacheStatus {
     let published = folder.snapshot(&version.commit).join(&version.file);
-    let is_sound = |path: &Path| {
-        let is_trusted = version.size > SMALL_BYTES && !was_written_since_linked(path);
+    let is_intact = |path: &Path| {
+        let is_trusted = version.size > MAX_REHASHED_BYTES && !was_written_since_linked(path);
         length(path) == Some(version.size) && (is_trusted || digest::file_matches(path, &version.etag))
     };
-    if is_sound(&published) {
-        Held::Published
-    } else if length(&published).is_none() && is_sound(&blob(folder, version)) {
-        Held::Blob
+    if is_intact(&published) {
+        CacheStatus::Published
+    } else if length(&published).is_none() && is_intact(&blob(folder, version)) {
+        CacheStatus::BlobOnly
     } else {
-        Held::Nothing
+        CacheStatus::Missing
     }
 }
 
@@ -58,36 +58,36 @@ fn was_written_since_linked(link: &Path) -> bool {
     modified(link.metadata()) > modified(link.symlink_metadata())
 }
 
-fn missing_bytes(folder: &Folder, version: &Version) -> u64 {
-    if held(folder, version) != Held::Nothing {
+fn missing_bytes(folder: &RepoCache, version: &FileVersion) -> u64 {
+    if cache_status(folder, version) != CacheStatus::Missing {
         return 0;
     }
     version.size.saturating_sub(length(&blob(folder, version).with_extension(INCOMPLETE)).unwrap_or(0))
 }
 
 /// Says what went wrong with a request, and what to do.
-pub fn explain(file: &str, failure: &Failure) -> String {
+pub fn explain(file: &str, failure: &HubError) -> String {
     let fix = failure.fix().unwrap_or("run the command again, and it will go on from there");
     format!("{file}: the download failed ({failure}); {fix}")
 }
 
 /// Fetches the files in order, if the disk has room for all of them. A cached one that is damaged comes again.
-pub fn fetch_all(transport: &Transport, folder: &Folder, files: &[Version]) -> Result<(), String> {
+pub fn fetch_all(transport: &Transport, folder: &RepoCache, files: &[FileVersion]) -> Result<(), String> {
     let missing = files.iter().map(|file| missing_bytes(folder, file)).fold(0, u64::saturating_add);
     check_room(&folder.blobs(), missing)?;
-    if missing > NOTABLE_BYTES {
+    if missing > MIN_LOGGED_BYTES {
         tracing::info!("downloading {} into {}", DecimalBytes(missing), folder.path.display());
     }
-    let mut progress = Progress::new(missing);
-    for wanted in files {
-        progress.bar.set_message(wanted.file.rsplit('/').next().unwrap_or_default().to_owned());
-        fetch(transport, folder, wanted, &mut progress).map_err(|problem| match problem {
-            Problem::Hub(failure) => explain(&wanted.file, &failure),
-            Problem::Damaged => format!(
+    let mut progress = DownloadProgress::new(missing);
+    for version in files {
+        progress.bar.set_message(version.file.rsplit('/').next().unwrap_or_default().to_owned());
+        fetch(transport, folder, version, &mut progress).map_err(|error| match error {
+            FetchError::Hub(failure) => explain(&version.file, &failure),
+            FetchError::Damaged => format!(
                 "{}: the download is damaged, as its hash is wrong; run the command again",
-                wanted.file
+                version.file
             ),
-            Problem::Disk(error) => unwritable(&folder.path, &error),
+            FetchError::Disk(error) => unwritable(&folder.path, &error),
         })?;
     }
     Ok(())
@@ -116,9 +116,9 @@ pub fn unwritable(folder: &Path, error: &io::Error) -> String {
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Problem {
+enum FetchError {
     #[error(transparent)]
-    Hub(#[from] Failure),
+    Hub(#[from] HubError),
     #[error(transparent)]
     Disk(#[from] io::Error),
     #[error("the hash is wrong")]
@@ -127,65 +127,65 @@ enum Problem {
 
 fn fetch(
     transport: &Transport,
-    folder: &Folder,
-    wanted: &Version,
-    progress: &mut Progress,
-) -> Result<(), Problem> {
-    let _lock = wait_for_lock(folder, wanted)?;
-    match held(folder, wanted) {
-        Held::Published => return Ok(()),
-        Held::Blob => {}
-        Held::Nothing => {
-            let blob = blob(folder, wanted);
+    folder: &RepoCache,
+    version: &FileVersion,
+    progress: &mut DownloadProgress,
+) -> Result<(), FetchError> {
+    let _lock = wait_for_lock(folder, version)?;
+    match cache_status(folder, version) {
+        CacheStatus::Published => return Ok(()),
+        CacheStatus::BlobOnly => {}
+        CacheStatus::Missing => {
+            let blob = blob(folder, version);
             if blob.exists() {
-                tracing::warn!("the cached {} is not as the hub has it, and is replaced", wanted.file);
+                tracing::warn!("the cached {} is not as the hub has it, and is replaced", version.file);
             }
             let path = blob.with_extension(INCOMPLETE);
-            let mut partial = Partial::open(&path, wanted)?;
-            while partial.len < wanted.size {
+            let mut partial = PartialFile::open(&path, version)?;
+            while partial.len < version.size {
                 // Each try that brings some bytes earns a new round of retries.
-                transport.retrying(|| partial.extend(transport, wanted, progress))??;
+                transport.retrying(|| partial.extend(transport, version, progress))??;
             }
-            if !partial.finish()?.matches(&wanted.etag) {
+            if !partial.finish()?.matches(&version.etag) {
                 fs::remove_file(&path)?;
-                return Err(Problem::Damaged);
+                return Err(FetchError::Damaged);
             }
             fs::rename(&path, &blob)?;
         }
     }
-    Ok(folder.publish(&wanted.etag, &wanted.commit, &wanted.file)?)
+    Ok(folder.publish(&version.etag, &version.commit, &version.file)?)
 }
 
-fn wait_for_lock(folder: &Folder, wanted: &Version) -> io::Result<File> {
-    let mut has_told = false;
+fn wait_for_lock(folder: &RepoCache, version: &FileVersion) -> io::Result<File> {
+    let mut has_logged = false;
     loop {
-        if let Some(lock) = folder.try_lock(&wanted.etag)? {
+        if let Some(lock) = folder.try_lock(&version.etag)? {
             return Ok(lock);
         }
-        if !std::mem::replace(&mut has_told, true) {
-            tracing::info!("waiting for another process, which is downloading {}", wanted.file);
+        if !std::mem::replace(&mut has_logged, true) {
+            tracing::info!("waiting for another process, which is downloading {}", version.file);
         }
         std::thread::sleep(LOCK_POLL);
     }
 }
 
-/// The front of a file, and its hash so far.
-struct Partial {
+/// The downloaded prefix of a file, and its hash so far.
+struct PartialFile {
     file: File,
     len: u64,
-    hasher: Hasher,
+    hasher: BlobHasher,
 }
 
-impl Partial {
-    fn open(path: &Path, wanted: &Version) -> io::Result<Self> {
-        if length(path).is_some_and(|len| len > wanted.size) {
+impl PartialFile {
+    fn open(path: &Path, version: &FileVersion) -> io::Result<Self> {
+        if length(path).is_some_and(|len| len > version.size) {
             fs::remove_file(path)?;
         }
         let mut file = File::options().create(true).append(true).read(true).open(path)?;
-        if let Some(len) = length(path).filter(|&len| len > NOTABLE_BYTES) {
+        if let Some(len) = length(path).filter(|&len| len > MIN_LOGGED_BYTES) {
             tracing::info!("resuming after {}, which are read once for their hash", DecimalBytes(len));
         }
-        let mut hasher = Hasher::new(&wanted.etag, wanted.size);
+        let mut hasher = BlobHasher::new(&version.etag, version.size);
         let len = hasher.read_all(&mut file)?;
         Ok(Self { file, len, hasher })
     }
@@ -194,12 +194,12 @@ impl Partial {
     fn extend(
         &mut self,
         transport: &Transport,
-        wanted: &Version,
-        progress: &mut Progress,
-    ) -> Result<io::Result<()>, Failure> {
+        version: &FileVersion,
+        progress: &mut DownloadProgress,
+    ) -> Result<io::Result<()>, HubError> {
         let start = self.len;
         let mut written = Ok(());
-        let result = transport.download(wanted, start, |bytes| {
+        let result = transport.download(version, start, |bytes| {
             written = self.file.write_all(bytes);
             self.hasher.update(bytes);
             self.len += bytes.len() as u64;
@@ -210,23 +210,23 @@ impl Partial {
             return Ok(written);
         }
         result?;
-        Err(Failure::Network(format!("it ended after {start} of {} bytes", wanted.size)))
+        Err(HubError::Network(format!("it ended after {start} of {} bytes", version.size)))
     }
 
     /// The hash, once the bytes would outlast a power cut.
-    fn finish(self) -> io::Result<Hasher> {
+    fn finish(self) -> io::Result<BlobHasher> {
         self.file.sync_all()?;
         Ok(self.hasher)
     }
 }
 
 /// A bar on a terminal, or else a line in the log now and then.
-struct Progress {
+struct DownloadProgress {
     bar: ProgressBar,
     last_line: Instant,
 }
 
-impl Progress {
+impl DownloadProgress {
     fn new(total: u64) -> Self {
         let template = "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec} {eta}";
         let style = ProgressStyle::with_template(template).expect("the template is valid");

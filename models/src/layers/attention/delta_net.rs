@@ -7,7 +7,7 @@ use ruminate_kernels::ops::{Decay, DeltaInputs, DeltaRule, GatedDelta, HeadOrder
 use super::SelfAttention;
 use crate::error;
 use crate::kv_cache::{KvLayout, StateId};
-use crate::layers::Pass;
+use crate::layers::ForwardContext;
 use crate::weights::Weights;
 
 pub struct DeltaNet {
@@ -18,7 +18,7 @@ pub struct DeltaNet {
     delta: GatedDelta,
     out_proj: Linear,
     state: StateId,
-    /// Of all heads together.
+    /// The widths of all heads together.
     key_width: usize,
     value_width: usize,
 }
@@ -40,16 +40,16 @@ impl DeltaNet {
             decay: Decay::PerHead,
             decay_rates: w.decay_rates("linear_attn.A_log", heads)?,
             decay_bias: w.vector("linear_attn.dt_bias", heads)?,
-            // Unlike Qwen's other norms, it is not stored less one.
+            // Unlike Qwen's other norms, this one is not zero-centred.
             norm_weight: w.vector("linear_attn.norm.weight", shape.value_width)?,
             norm_eps: c.eps(),
             output_gate: OutputGate::Silu,
         };
-        let [in_proj_qkv, in_proj_z] = w.joined_or_apart(
+        let [in_proj_qkv, in_proj_z] = w.fused_or_separate(
             "linear_attn.qkv_and_z",
             [("linear_attn.in_proj_qkv", channels), ("linear_attn.in_proj_z", value_width)],
         )?;
-        let [in_proj_b, in_proj_a] = w.joined_or_apart(
+        let [in_proj_b, in_proj_a] = w.fused_or_separate(
             "linear_attn.b_and_a",
             [("linear_attn.in_proj_b", heads), ("linear_attn.in_proj_a", heads)],
         )?;
@@ -68,7 +68,7 @@ impl DeltaNet {
 }
 
 impl SelfAttention for DeltaNet {
-    fn forward(&self, x: &Tensor, pass: &mut Pass) -> Result<Tensor> {
+    fn forward(&self, x: &Tensor, ctx: &mut ForwardContext) -> Result<Tensor> {
         let qkv = self.in_proj_qkv.forward(x)?;
         let inputs = DeltaInputs {
             queries: &qkv.narrow(1, 0, self.key_width)?,
@@ -78,6 +78,6 @@ impl SelfAttention for DeltaNet {
             beta: &self.in_proj_b.forward(x)?,
             decay: &self.in_proj_a.forward(x)?,
         };
-        self.out_proj.forward(&self.delta.forward(inputs, &mut pass.cache[self.state], pass.step)?)
+        self.out_proj.forward(&self.delta.forward(inputs, &mut ctx.cache[self.state], ctx.step)?)
     }
 }

@@ -7,7 +7,7 @@ use ruminate_kernels::ops::{Attention, Linear, RmsNorm, SigmoidGate};
 use super::SelfAttention;
 use crate::error;
 use crate::kv_cache::{KvLayout, RowsId};
-use crate::layers::Pass;
+use crate::layers::ForwardContext;
 use crate::weights::Weights;
 
 /// How queries and keys are normalised before they rotate.
@@ -18,18 +18,18 @@ pub enum QkNorm {
     AcrossHeads,
 }
 
-/// Queries or keys.
-struct Projection {
+/// The projection of queries or of keys.
+struct QkProjection {
     linear: Linear,
-    /// With the width that it normalises over.
+    /// The norm, with the width that it normalises over.
     norm: Option<(RmsNorm, usize)>,
 }
 
 pub struct GroupedAttention {
-    q_proj: Projection,
-    k_proj: Projection,
+    q_proj: QkProjection,
+    k_proj: QkProjection,
     v_proj: Linear,
-    /// With one, `q_proj` gives each head's query and then its gate.
+    /// With an output gate, `q_proj` gives each head's query and then its gate.
     output_gate: Option<SigmoidGate>,
     o_proj: Linear,
     heads: usize,
@@ -61,11 +61,11 @@ impl GroupedAttention {
         let heads = c.num_attention_heads;
         let kv_heads = c.num_key_value_heads;
         let projection = |name: &str, linear: Linear, heads: usize| -> error::Result<_> {
-            let span = if qk_norm == QkNorm::PerHead { head_dim } else { heads * head_dim };
+            let norm_width = if qk_norm == QkNorm::PerHead { head_dim } else { heads * head_dim };
             let norm = (qk_norm != QkNorm::None)
-                .then(|| w.norm(&format!("self_attn.{name}_norm"), span))
+                .then(|| w.norm(&format!("self_attn.{name}_norm"), norm_width))
                 .transpose()?;
-            Ok(Projection { linear, norm: norm.map(|norm| (norm, span)) })
+            Ok(QkProjection { linear, norm: norm.map(|norm| (norm, norm_width)) })
         };
         let rows_per_head = if output_gate.is_some() { 2 * head_dim } else { head_dim };
         let [q_proj, k_proj, v_proj] = w.qkv(heads * rows_per_head, kv_heads * head_dim)?;
@@ -83,56 +83,56 @@ impl GroupedAttention {
         })
     }
 
-    /// For a layer with no position embedding (NoPE).
+    /// Drops the position embedding (NoPE).
     pub fn without_rope(self) -> Self {
         Self { rotates: false, ..self }
     }
 
-    fn write(&self, k: &Tensor, v: &Tensor, pass: &mut Pass) -> Result<()> {
-        match &pass.angles {
-            Some(angles) if self.rotates => angles.rotate_and_store(None, k, &mut pass.cache[self.keys])?,
-            _ => pass.cache[self.keys].write(k, pass.step)?,
+    fn write(&self, k: &Tensor, v: &Tensor, ctx: &mut ForwardContext) -> Result<()> {
+        match &ctx.angles {
+            Some(angles) if self.rotates => angles.rotate_and_store(None, k, &mut ctx.cache[self.keys])?,
+            _ => ctx.cache[self.keys].write(k, ctx.step)?,
         }
-        pass.cache[self.values].write(v, pass.step)
+        ctx.cache[self.values].write(v, ctx.step)
     }
 }
 
-impl Projection {
+impl QkProjection {
     /// Maps `[tokens, heads, head_dim]` to the same.
     fn normed(&self, y: Tensor) -> Result<Tensor> {
         match &self.norm {
-            Some((norm, span)) => norm.forward(&y.split_heads(*span)?)?.reshape(y.shape()),
+            Some((norm, norm_width)) => norm.forward(&y.split_heads(*norm_width)?)?.reshape(y.shape()),
             None => Ok(y),
         }
     }
 }
 
 impl SelfAttention for GroupedAttention {
-    fn forward(&self, x: &Tensor, pass: &mut Pass) -> Result<Tensor> {
+    fn forward(&self, x: &Tensor, ctx: &mut ForwardContext) -> Result<Tensor> {
         let projected = self.q_proj.linear.forward(x)?.reshape((x.dim(0)?, self.heads, ()))?;
         let k = self.k_proj.linear.forward(x)?.split_heads(self.head_dim)?;
         let v = self.v_proj.forward(x)?.split_heads(self.head_dim)?;
         let mut q = self.q_proj.normed(projected.narrow(2, 0, self.head_dim)?)?;
         let k = self.k_proj.normed(k)?;
         if self.rotates
-            && let Some(angles) = &pass.angles
+            && let Some(angles) = &ctx.angles
         {
             q = angles.rotate(&q)?;
         }
-        self.write(&k, &v, pass)?;
+        self.write(&k, &v, ctx)?;
 
         let scale = (self.head_dim as f32).powf(-0.5);
-        let attention = Attention::grouped(&pass.cache[self.keys], &pass.cache[self.values], scale);
-        let mut mixed = attention.forward(&q, None, pass.step)?;
+        let attention = Attention::grouped(&ctx.cache[self.keys], &ctx.cache[self.values], scale);
+        let mut mixed = attention.forward(&q, None, ctx.step)?;
         if let Some(gate) = &self.output_gate {
             mixed = gate.forward(&mixed, &projected.narrow(2, self.head_dim, self.head_dim)?)?;
         }
         self.o_proj.forward(&mixed.join_heads()?)
     }
 
-    fn store(&self, x: &Tensor, pass: &mut Pass) -> Result<()> {
+    fn store(&self, x: &Tensor, ctx: &mut ForwardContext) -> Result<()> {
         let k = self.k_proj.linear.forward(x)?.split_heads(self.head_dim)?;
         let v = self.v_proj.forward(x)?.split_heads(self.head_dim)?;
-        self.write(&self.k_proj.normed(k)?, &v, pass)
+        self.write(&self.k_proj.normed(k)?, &v, ctx)
     }
 }

@@ -1,6 +1,6 @@
 //! The indexer of DeepSeek sparse attention: a cheap score picks the tokens that attention may see.
 //!
-//! GLM-5.3-Flash's picks pools of neighbouring tokens instead, each by one key.
+//! GLM-5.3-Flash's indexer picks pools of neighbouring tokens instead, each by one key.
 
 use candle_core::Result;
 use ruminate_kernels::Tensor;
@@ -8,7 +8,7 @@ use ruminate_kernels::ops::{KeyPools, LayerNorm, Linear, Selection, select_token
 
 use crate::error;
 use crate::kv_cache::{KvLayout, RowsId};
-use crate::layers::Pass;
+use crate::layers::ForwardContext;
 use crate::weights::Weights;
 
 pub struct Indexer {
@@ -64,7 +64,7 @@ impl Indexer {
                 w.vector("self_attn.indexer.k_norm.bias", head_dim)?,
                 1e-6,
             )?,
-            weights_proj: w.unrounded("self_attn.indexer.weights_proj", heads, c.hidden_size)?,
+            weights_proj: w.unquantized("self_attn.indexer.weights_proj", heads, c.hidden_size)?,
             keys: layout.declare(1, head_dim),
             pooling: c.pools_keys().then(|| Pooling::load(w, layout)).transpose()?,
             head_dim,
@@ -73,36 +73,41 @@ impl Indexer {
     }
 
     /// The paper's constant factors are left out, as they change no ranking.
-    pub fn forward(&self, x: &Tensor, q_latent: &Tensor, pass: &mut Pass) -> Result<Option<Selection>> {
+    pub fn forward(
+        &self,
+        x: &Tensor,
+        q_latent: &Tensor,
+        ctx: &mut ForwardContext,
+    ) -> Result<Option<Selection>> {
         let k = self.wk.forward(x)?.split_heads(self.head_dim)?;
         let mut q = self.wq_b.forward(q_latent)?.split_heads(self.head_dim)?;
         let weights = self.weights_proj.forward(x)?;
         let k = self.k_norm.forward(&k)?;
-        if let Some(angles) = &pass.angles {
+        if let Some(angles) = &ctx.angles {
             q = angles.rotate(&q)?;
         }
-        self.write(x, &k, pass)?;
-        let keys = &pass.cache[self.keys];
+        self.write(x, &k, ctx)?;
+        let keys = &ctx.cache[self.keys];
         match &self.pooling {
-            Some(pooling) => pooling.pools.select(&q, &weights, keys, pass.step, self.top_k),
-            None => select_tokens(&q, &weights, keys, pass.step, self.top_k),
+            Some(pooling) => pooling.pools.select(&q, &weights, keys, ctx.step, self.top_k),
+            None => select_tokens(&q, &weights, keys, ctx.step, self.top_k),
         }
     }
 
-    /// Only the part of `forward` that writes the cache.
-    pub fn store(&self, x: &Tensor, pass: &mut Pass) -> Result<()> {
+    /// Runs only the part of `forward` that writes the cache.
+    pub fn store(&self, x: &Tensor, ctx: &mut ForwardContext) -> Result<()> {
         let k = self.k_norm.forward(&self.wk.forward(x)?.split_heads(self.head_dim)?)?;
-        self.write(x, &k, pass)
+        self.write(x, &k, ctx)
     }
 
-    fn write(&self, x: &Tensor, k: &Tensor, pass: &mut Pass) -> Result<()> {
+    fn write(&self, x: &Tensor, k: &Tensor, ctx: &mut ForwardContext) -> Result<()> {
         if let Some(pooling) = &self.pooling {
             let gates = pooling.compress_gate.forward(x)?.split_heads(self.head_dim)?;
-            return pooling.pools.store(k, &gates, pass.cache.both(self.keys, pooling.gates), pass.step);
+            return pooling.pools.store(k, &gates, ctx.cache.both(self.keys, pooling.gates), ctx.step);
         }
-        match &pass.angles {
-            Some(angles) => angles.rotate_and_store(None, k, &mut pass.cache[self.keys]),
-            None => pass.cache[self.keys].write(k, pass.step),
+        match &ctx.angles {
+            Some(angles) => angles.rotate_and_store(None, k, &mut ctx.cache[self.keys]),
+            None => ctx.cache[self.keys].write(k, ctx.step),
         }
     }
 }

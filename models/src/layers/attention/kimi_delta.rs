@@ -7,7 +7,7 @@ use ruminate_kernels::ops::{Decay, DeltaInputs, DeltaRule, GatedDelta, HeadOrder
 use super::SelfAttention;
 use crate::error;
 use crate::kv_cache::{KvLayout, StateId};
-use crate::layers::Pass;
+use crate::layers::ForwardContext;
 use crate::weights::Weights;
 
 pub struct KimiDelta {
@@ -56,11 +56,11 @@ impl KimiDelta {
             q_proj,
             k_proj,
             v_proj,
-            b_proj: w.unrounded("self_attn.b_proj", heads, width)?,
-            f_a_proj: w.unrounded("self_attn.f_a_proj", rank, width)?,
-            f_b_proj: w.unrounded("self_attn.f_b_proj", inner, rank)?,
-            g_a_proj: w.unrounded("self_attn.g_a_proj", rank, width)?,
-            g_b_proj: w.unrounded("self_attn.g_b_proj", inner, rank)?,
+            b_proj: w.unquantized("self_attn.b_proj", heads, width)?,
+            f_a_proj: w.unquantized("self_attn.f_a_proj", rank, width)?,
+            f_b_proj: w.unquantized("self_attn.f_b_proj", inner, rank)?,
+            g_a_proj: w.unquantized("self_attn.g_a_proj", rank, width)?,
+            g_b_proj: w.unquantized("self_attn.g_b_proj", inner, rank)?,
             delta: GatedDelta::new(w.backend(), rule)?,
             o_proj: w.linear("self_attn.o_proj", width, inner)?,
             state: layout.declare_state(shape),
@@ -69,7 +69,7 @@ impl KimiDelta {
 }
 
 impl SelfAttention for KimiDelta {
-    fn forward(&self, x: &Tensor, pass: &mut Pass) -> Result<Tensor> {
+    fn forward(&self, x: &Tensor, ctx: &mut ForwardContext) -> Result<Tensor> {
         let decay_latent = self.f_a_proj.forward(x)?;
         let gate_latent = self.g_a_proj.forward(x)?;
         let inputs = DeltaInputs {
@@ -80,6 +80,6 @@ impl SelfAttention for KimiDelta {
             decay: &self.f_b_proj.forward(&decay_latent)?,
             gate: &self.g_b_proj.forward(&gate_latent)?,
         };
-        self.o_proj.forward(&self.delta.forward(inputs, &mut pass.cache[self.state], pass.step)?)
+        self.o_proj.forward(&self.delta.forward(inputs, &mut ctx.cache[self.state], ctx.step)?)
     }
 }

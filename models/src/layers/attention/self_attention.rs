@@ -3,13 +3,13 @@
 use candle_core::Result;
 use ruminate_kernels::Tensor;
 
-use crate::layers::Pass;
+use crate::layers::ForwardContext;
 
 pub trait SelfAttention: Send + Sync {
-    fn forward(&self, x: &Tensor, pass: &mut Pass) -> Result<Tensor>;
+    fn forward(&self, x: &Tensor, ctx: &mut ForwardContext) -> Result<Tensor>;
 
-    /// Only the part of `forward` that writes the cache. For a recurrent layer that is nearly all of it.
-    fn store(&self, x: &Tensor, pass: &mut Pass) -> Result<()> {
-        self.forward(x, pass).map(drop)
+    /// Runs only the part of `forward` that writes the cache. For a recurrent layer that is nearly all of it.
+    fn store(&self, x: &Tensor, ctx: &mut ForwardContext) -> Result<()> {
+        self.forward(x, ctx).map(drop)
     }
 }
