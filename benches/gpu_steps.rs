@@ -6,7 +6,7 @@ use std::error::Error;
 use std::io::Write;
 
 use ruminate_kernels::{Backend, BackendOptions, PAGE_TOKENS, Step};
-use ruminate_models::{Checkpoint, LoadOptions, Model, write_random_flash};
+use ruminate_models::{Checkpoint, LoadOptions, Model, write_synthetic_gguf};
 
 /// One dense layer and two of experts, so that one whole layer of experts lies between two attentions.
 const LAYERS: u32 = 3;
@@ -15,11 +15,11 @@ const PREFILL_TOKENS: usize = 9;
 
 fn main() -> Result<(), Box<dyn Error>> {
     let mut options = BackendOptions::default();
-    options.device = std::env::args().nth(1).ok_or("name the device")?.parse()?;
+    options.devices = vec![std::env::args().nth(1).ok_or("name the device")?.parse()?];
     let backend = Backend::new(&options)?;
     let folder = tempfile::tempdir()?;
     let file = folder.path().join("flash.gguf");
-    write_random_flash(&file, LAYERS)?;
+    write_synthetic_gguf(&file, LAYERS)?;
     let model = Model::load(&Checkpoint::open(&file.to_string_lossy())?, &backend, LoadOptions::default())?;
 
     // Zeros stand in for a history, which would take days to compute here.

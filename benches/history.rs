@@ -4,7 +4,7 @@
 //! it a thin model.
 
 #[allow(dead_code, reason = "the tests use more of it")]
-#[path = "../tests/product/server.rs"]
+#[path = "../tests/product/support/server.rs"]
 mod server;
 
 use std::time::{Duration, Instant};

@@ -184,7 +184,7 @@ fn race(path: &str) -> Result<()> {
     let threads = candle_core::utils::get_num_threads();
     let mut options = Options::default();
     options.draft = Draft::Off;
-    options.device = DeviceChoice::Cpu;
+    options.devices = vec![DeviceChoice::Cpu];
     options.threads = Some(threads);
     options.cache_tokens = Some(2048);
     let runtime = Runtime::load(path, &options)?;

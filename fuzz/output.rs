@@ -2,7 +2,7 @@
 
 #![no_main]
 
-#[path = "../tests/product/parser_properties.rs"]
+#[path = "../tests/product/chat/parser/properties.rs"]
 mod properties;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

@@ -2,9 +2,8 @@
 
 #![no_main]
 
-use blake3::Hash;
 
-#[path = "../src/cache/record.rs"]
+#[path = "../src/cache/disk/record.rs"]
 mod record;
 
 libfuzzer_sys::fuzz_target!(|body: &[u8]| {

@@ -63,7 +63,6 @@ mod runtime;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod server;
-mod sizing;
 
 pub use api::{
     Choices, CompletionRequest, Draft, Info, Options, Progress, ProgressWatch, ReplyStream, Stats,
@@ -77,8 +76,6 @@ pub use error::{Error, Result};
 pub use ruminate_kernels::{DeviceChoice, KvDtype};
 pub use ruminate_models::Quantize;
 pub use runtime::Runtime;
-#[cfg(feature = "cli")] // ALIAS
-pub(crate) use runtime::drafts; // ALIAS
 
 fn random_id() -> String {
     std::iter::repeat_with(fastrand::alphanumeric).take(22).collect()

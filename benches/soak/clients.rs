@@ -67,7 +67,7 @@ fn add_with_tool(server: &Server, rng: &mut Rng, mut fields: Value) {
     let arguments = &message(&asked)["tool_calls"][0]["function"]["arguments"];
     assert_eq!(*arguments, json!({"a": a, "b": b}).to_string());
     dialogue.run_tools(&(a + b).to_string());
-    assert_eq!(message(&dialogue.go_on(server))["content"], format!("The sum is {}.", a + b));
+    assert_eq!(message(&dialogue.send(server))["content"], format!("The sum is {}.", a + b));
 }
 
 /// Replies that grow by several pages, so that some are pre-empted. Asked again, they must have the same bits.

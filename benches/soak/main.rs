@@ -7,9 +7,9 @@
 #![allow(dead_code, reason = "the tests use more of their helpers")]
 
 mod clients;
-#[path = "../../tests/product/dialogue.rs"]
+#[path = "../../tests/product/support/dialogue.rs"]
 mod dialogue;
-#[path = "../../tests/product/server.rs"]
+#[path = "../../tests/product/support/server.rs"]
 mod server;
 
 use std::path::Path;
@@ -99,7 +99,7 @@ fn stores_are_full(server: &Server) -> bool {
 
 /// Ends the server with this signal and starts another, on which open conversations must go on from the disk.
 fn restart(mut server: Server, folder: &Path, signal: &str) -> Server {
-    server.rest();
+    server.wait_until_idle();
     assert_eq!(server.metric(r#"kv_pages{state="held"}"#), 0);
     assert_eq!(server.metric(r#"requests_total{outcome="failed"}"#), 0);
     let fields = || json!({"clear_thinking": false, "cache_salt": new_rng().u64(..).to_string()});

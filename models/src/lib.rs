@@ -16,7 +16,6 @@ mod kv_cache;
 mod layers;
 mod model;
 pub mod placement;
-mod stage;
 mod weights;
 
 pub use checkpoint::gguf::header as gguf_header;
@@ -29,10 +28,4 @@ pub use kv_cache::KvCache;
 pub use model::{DeviceShare, DraftChunk, Model};
 pub use weights::{LoadOptions, Quantize, machine_memory};
 
-pub use checkpoint::ModelSummary as Outline; // ALIAS
-pub use checkpoint::gguf::synthetic::write_synthetic_gguf as write_random_flash; // ALIAS
-pub use hub::list_downloaded as downloaded; // ALIAS
-pub use placement as plan; // ALIAS
-pub use weights::machine_memory as machine; // ALIAS
 
-pub(crate) use weights as load_options; // ALIAS

@@ -41,9 +41,8 @@ impl FromStr for Draft {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
-    /// Where to run.
-    pub device: DeviceChoice,
-    /// CUDA devices to spread the layers over, in this order. If there are any, `device` is ignored.
+    /// Where to run: one device, or several CUDA devices to spread the layers over, in this order. By default the
+    /// best device that there is.
     pub devices: Vec<DeviceChoice>,
     /// Keeps activations and the KV cache in f32, for comparing with a reference.
     pub full_precision: bool,
@@ -92,7 +91,6 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         Self {
-            device: DeviceChoice::Auto,
             devices: Vec::new(),
             full_precision: false,
             kv_dtype: KvDtype::Auto,
@@ -149,7 +147,7 @@ impl Options {
 
     pub(crate) fn backend(&self) -> Result<Backend> {
         let mut options = BackendOptions::default();
-        options.device = self.devices.first().copied().unwrap_or(self.device);
+        options.device = self.devices.first().copied().unwrap_or_default();
         options.further_cards = self.further_ordinals()?;
         options.threads = self.threads;
         options.isa = self.isa;

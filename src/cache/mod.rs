@@ -16,9 +16,3 @@ pub use hash::{common_prefix, derive, page_hash};
 pub use snapshots::{Prefix, SlotId, SnapshotPoint, Snapshots, StateHandle};
 pub use tree::{PageId, ReleasedPage, Tree, TreePath};
 
-pub use DiskCache as Disk; // ALIAS
-pub use ReleasedPage as Lease; // ALIAS
-pub use SnapshotPoint as Point; // ALIAS
-pub use StateHandle as State; // ALIAS
-pub use TreePath as Path; // ALIAS
-#[rustfmt::skip] pub mod record { pub use super::RecordHeader as Header; } // ALIAS

@@ -27,5 +27,3 @@ pub use prompt::{Encoder, Renderer};
 pub use template::{ChatFormat, Template};
 pub use turn::{ChatPipeline, Turn};
 
-pub use ChatPipeline as Chat; // ALIAS
-pub use MissTracker as Misses; // ALIAS

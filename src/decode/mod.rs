@@ -15,6 +15,3 @@ pub use reply::{ReplyDecoder, ReplySource};
 pub use sampling::{Sampler, defaults as sampling_defaults};
 pub use vocabulary::Vocabulary;
 
-pub use Guide as Steering; // ALIAS
-pub use ReplyDecoder as Responder; // ALIAS
-pub use ReplySource as Source; // ALIAS

@@ -11,7 +11,7 @@ use super::guided::{Guide, SampleContext};
 use super::output::{MessageBuilder, StopStrings, TokenParser, cut_before};
 use super::sampling::{Sampler, logprobs, whole_row};
 use crate::chat::Turn;
-use crate::engine::{Client, Cost, Prewarm};
+use crate::engine::{ReplyHandler, ReplyStats, PrewarmRenderer};
 use crate::{
     Error, Event, Finish, Parser, Phase, Progress, ProgressWatch, Reply, ReplyStream, Result, Sampling,
     Thinking, ThinkingMode, TokenLogprob, Usage,
@@ -262,7 +262,7 @@ impl ReplyDecoder {
         is_same.then(|| (count, text, token_parser.parser.closing_marker()))
     }
 
-    fn usage(&self, cost: &Cost) -> Usage {
+    fn usage(&self, cost: &ReplyStats) -> Usage {
         let decode_speed = cost.decoded_tokens as f64 / cost.decode_time.as_secs_f64();
         Usage {
             cached_tokens: self.usage.prompt_tokens - cost.prefilled,
@@ -277,7 +277,7 @@ impl ReplyDecoder {
     }
 }
 
-impl Client for ReplyDecoder {
+impl ReplyHandler for ReplyDecoder {
     fn has_hung_up(&self) -> bool {
         self.events.is_disconnected()
     }
@@ -332,7 +332,7 @@ impl Client for ReplyDecoder {
         self.guide.forced_tokens(&self.token_parser.parser, &self.vocabulary)
     }
 
-    fn finish(mut self: Box<Self>, outcome: Result<Cost>) -> Option<Prewarm> {
+    fn finish(mut self: Box<Self>, outcome: Result<ReplyStats>) -> Option<PrewarmRenderer> {
         let cost = match outcome {
             Ok(cost) => cost,
             Err(error) => {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::cache::State;
+use crate::cache::StateHandle;
 
 pub struct BatchEntry {
     /// An index into the queue.
@@ -14,5 +14,5 @@ pub struct BatchEntry {
     /// Guesses at the tokens after those positions. They are computed too, and each wants logits.
     pub draft: Vec<u32>,
     /// The slots that get recurrent state, in the order of their positions.
-    pub saves: Vec<State>,
+    pub saves: Vec<StateHandle>,
 }

@@ -18,8 +18,5 @@ pub mod tests;
 mod threads;
 
 pub use config::{EngineConfig, SLOTS_TO_RUN};
-pub use job::PrewarmRenderer as Prewarm; // ALIAS
-pub use job::ReplyHandler as Client; // ALIAS
-pub use job::ReplyStats as Cost; // ALIAS
-pub use job::{Drafter, Job};
+pub use job::{Drafter, Job, PrewarmRenderer, ReplyHandler, ReplyStats};
 pub use threads::Engine;

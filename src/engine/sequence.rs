@@ -5,7 +5,7 @@ use std::time::Instant;
 use ruminate_kernels::ops::Logits;
 
 use super::job::{Drafter, Job, ReplyHandler, ReplyStats, catch_panic};
-use crate::cache::{Path, State};
+use crate::cache::{TreePath, StateHandle};
 use crate::{Error, Result};
 
 /// The rank of a pre-warm, behind every reply.
@@ -18,9 +18,9 @@ pub struct Sequence {
     pub rank: usize,
     pub tokens: Vec<u32>,
     /// The page table, and how many of the tokens it holds. A waiting sequence's is empty.
-    pub path: Path,
+    pub path: TreePath,
     /// The recurrent state, if the model has any and the path is not empty.
-    pub state: Option<State>,
+    pub state: Option<StateHandle>,
     /// The lengths at which a snapshot of that state is kept.
     resume_points: Vec<usize>,
     /// One more such length: where the sequence resumed, or where its prompt left all cached ones if that is a page
@@ -81,11 +81,11 @@ impl Sequence {
             handler: Some(job.client),
             drafters: job.drafters,
             arrived,
-            ..Self::prewarm(request, job.prompt, Path::new(job.root))
+            ..Self::prewarm(request, job.prompt, TreePath::new(job.root))
         }
     }
 
-    pub fn prewarm(request: u64, tokens: Vec<u32>, path: Path) -> Self {
+    pub fn prewarm(request: u64, tokens: Vec<u32>, path: TreePath) -> Self {
         Self {
             request,
             rank: LAST_RANK,

@@ -22,7 +22,7 @@ pub fn check(options: &Options) -> Result<()> {
 
 pub fn layer_use(draft: Draft) -> DraftLayerUse {
     match draft {
-        Draft::Auto => DraftLayerUse::IfSound,
+        Draft::Auto => DraftLayerUse::IfUsable,
         Draft::Mtp => DraftLayerUse::Required,
         Draft::Off | Draft::Ngram => DraftLayerUse::Skipped,
     }
@@ -35,7 +35,7 @@ pub fn find_layer(checkpoint: &mut Checkpoint, draft: Draft) -> Result<()> {
 /// On `auto`, a draft layer that is damaged or does not fit is left out.
 pub fn load_model(checkpoint: &mut Checkpoint, backend: &Backend, options: LoadOptions) -> Result<Model> {
     match Model::load(checkpoint, backend, options) {
-        Err(ruminate_models::Error::DoesNotFit(_)) if checkpoint.draft_layer() == DraftLayerUse::IfSound => {
+        Err(ruminate_models::Error::DoesNotFit(_)) if checkpoint.draft_layer() == DraftLayerUse::IfUsable => {
             // `ruminate doctor` quiets the runtime's own target, and should still say this.
             tracing::info!(
                 target: "ruminate::drafts",

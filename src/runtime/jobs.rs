@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Runtime;
 use crate::cache::Hash;
 use crate::chat::Turn;
-use crate::decode::{Responder, Sampler, Source, Steering};
+use crate::decode::{ReplyDecoder, Sampler, ReplySource, Guide};
 use crate::engine::Job;
 use crate::{ChatRequest, CompletionRequest, Error, ReplyStream, Result, Sampling, ToolChoice};
 

@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use ruminate_kernels::{Backend, PAGE_TOKENS, Watch, check};
+use ruminate_models::placement::CacheSize;
 use ruminate_models::{Checkpoint, Model};
 
 use super::Runtime;
 use super::drafts::{self, DrafterFactory};
-use crate::cache::{Disk, derive};
-use crate::chat::{Chat, Encoder, Ledger, Misses, Renderer, Template};
+use super::sizing;
+use crate::cache::{DiskCache, derive};
+use crate::chat::{ChatPipeline, Encoder, Ledger, MissTracker, Renderer, Template};
 use crate::decode::{Vocabulary, sampling_defaults};
 use crate::engine::{Engine, EngineConfig};
-use crate::sizing::{self, Sizes};
 use crate::{Error, Info, Options, Result};
 
 /// Changes when the same weights and settings would give other bytes in a page.
@@ -34,7 +35,7 @@ impl Runtime {
 /// A model whose weights are on their devices, and which has no KV cache yet.
 struct OpenModel {
     backend: Backend,
-    disk: Option<Arc<Disk>>,
+    disk: Option<Arc<DiskCache>>,
     checkpoint: Checkpoint,
     template: Template,
     model: Model,
@@ -45,7 +46,7 @@ impl OpenModel {
     fn open(name: &str, options: &Options) -> Result<Self> {
         drafts::check(options)?;
         let backend = options.backend()?;
-        let open_disk = |folder| Disk::open(folder, options.cache_disk_bytes).map(Arc::new);
+        let open_disk = |folder| DiskCache::open(folder, options.cache_disk_bytes).map(Arc::new);
         let disk = options.cache_dir.as_deref().map(open_disk).transpose()?;
         let load = options.for_loading();
         let mut checkpoint = Checkpoint::open_for(name, &backend, load).map_err(Error::load)?;
@@ -60,7 +61,7 @@ impl OpenModel {
     /// Chooses the context length and the cache's size, from the memory that the weights have left.
     fn size(&self, name: &str, options: &Options) -> Result<(Info, EngineConfig)> {
         let Self { checkpoint, model, .. } = self;
-        let Sizes { context_length, cache_pages, state_slots } =
+        let CacheSize { context_length, cache_pages, state_slots } =
             sizing::choose(options, checkpoint.max_positions(), model)?;
         let devices: Vec<_> = model.devices().iter().map(|device| device.backend.to_string()).collect();
         let info = Info {
@@ -144,7 +145,7 @@ impl OpenModel {
         }
         Ok(Runtime {
             engine,
-            chat: Arc::new(Chat { renderer, misses: Misses::default(), prewarm: options.prewarm }),
+            chat: Arc::new(ChatPipeline { renderer, misses: MissTracker::default(), prewarm: options.prewarm }),
             disk,
             info,
             vocabulary,

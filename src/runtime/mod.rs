@@ -1,9 +1,10 @@
-//! Joins chat, decoding and the engine into one flow. `load.rs` builds a [`Runtime`], `jobs.rs` turns its requests into
-//! the engine's jobs, and `drafts.rs` gives those their drafters.
+//! Joins chat, decoding and the engine into one flow. `load.rs` builds a [`Runtime`], with the cache that `sizing.rs`
+//! chooses. `jobs.rs` turns its requests into the engine's jobs, and `drafts.rs` gives those their drafters.
 
 pub mod drafts;
 mod jobs;
 mod load;
+pub mod sizing;
 #[cfg(test)]
 mod tests;
 
@@ -13,8 +14,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Acquire};
 use ruminate_models::GenerationConfig;
 
 use self::drafts::DrafterFactory;
-use crate::cache::{Disk, Hash, derive};
-use crate::chat::Chat;
+use crate::cache::{DiskCache, Hash, derive};
+use crate::chat::ChatPipeline;
 use crate::decode::Vocabulary;
 use crate::engine::Engine;
 use crate::{ChatRequest, Choices, CompletionRequest, Info, Prompt, ReplyStream, Result, Sampling, Stats};
@@ -25,8 +26,8 @@ use crate::{ChatRequest, Choices, CompletionRequest, Info, Prompt, ReplyStream, 
 /// to date.
 pub struct Runtime {
     pub(crate) engine: Engine,
-    pub(crate) chat: Arc<Chat>,
-    disk: Option<Arc<Disk>>,
+    pub(crate) chat: Arc<ChatPipeline>,
+    disk: Option<Arc<DiskCache>>,
     pub(crate) info: Info,
     pub(crate) vocabulary: Arc<Vocabulary>,
     generation: GenerationConfig,

@@ -26,7 +26,3 @@ pub use app::App;
 pub use http::{router, serve};
 pub use settings::ServerSettings;
 
-pub use ServerSettings as Settings; // ALIAS
-pub(crate) use protocols::openai::message as messages; // ALIAS
-pub(crate) use request::{field, tools}; // ALIAS
-pub(crate) use settings::{defaults, keys, units}; // ALIAS

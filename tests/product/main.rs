@@ -11,4 +11,3 @@ mod released;
 mod server;
 mod support;
 
-use support::sockets as wire; // ALIAS

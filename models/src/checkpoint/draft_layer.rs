@@ -23,7 +23,7 @@ impl Checkpoint {
                 return Err(Error::at(&self.place, cause));
             }
             (Ok(false), _) => {}
-            (Err(error), _) => wanted.excuse(error)?,
+            (Err(error), _) => wanted.tolerate(error)?,
         }
         Ok(())
     }

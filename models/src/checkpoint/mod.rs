@@ -60,13 +60,13 @@ pub struct Checkpoint {
 pub enum DraftLayerUse {
     Skipped,
     /// The layer is loaded, unless it turns out to be incomplete or damaged.
-    IfSound,
+    IfUsable,
     Required,
 }
 
 impl DraftLayerUse {
     /// Lets a fault of the layer pass with a warning, unless the layer is required.
-    pub(crate) fn excuse(self, error: Error) -> Result<()> {
+    pub(crate) fn tolerate(self, error: Error) -> Result<()> {
         if self == Self::Required {
             return Err(error);
         }

@@ -27,7 +27,7 @@ pub struct LayerCacheSpec {
     /// The rows stored for each token.
     pub rows: Vec<RowShape>,
     /// The recurrent state stored for each sequence.
-    pub state: Option<StateShape>,
+    pub state_bytes: Option<StateShape>,
 }
 
 pub struct ModelSummary {
@@ -50,13 +50,13 @@ pub struct ModelSummary {
 impl LayerCacheSpec {
     fn for_layer(layer: usize, config: &Config) -> Self {
         if config.is_recurrent(layer) {
-            return Self { rows: Vec::new(), state: Some(config.state_shape()) };
+            return Self { rows: Vec::new(), state_bytes: Some(config.state_shape()) };
         }
         let rows = match config.kv_lora_rank {
             0 => vec![RowShape { heads: config.num_key_value_heads, width: config.head_dim }; 2],
             rank => vec![RowShape { heads: 1, width: rank + config.qk_rope_head_dim }],
         };
-        Self { rows, state: None }
+        Self { rows, state_bytes: None }
     }
 }
 
@@ -87,7 +87,7 @@ impl ModelSummary {
     }
 
     /// Sets whether the draft layer counts as loaded.
-    pub fn count_draft_layer(&mut self, is_loaded: bool) {
+    pub fn set_draft_layer_loaded(&mut self, is_loaded: bool) {
         self.layers.truncate(self.num_hidden_layers);
         if is_loaded {
             self.layers.push(self.draft_layer.clone());
@@ -141,7 +141,7 @@ impl ModelSummary {
 impl Checkpoint {
     pub fn summary(&self) -> ModelSummary {
         let mut summary = ModelSummary::new(self.place.clone(), &self.config, self.is_gguf());
-        summary.count_draft_layer(self.draft_layer != DraftLayerUse::Skipped);
+        summary.set_draft_layer_loaded(self.draft_layer != DraftLayerUse::Skipped);
         for (name, format, rows, cols) in self.tensors.shapes() {
             summary.add(name.to_owned(), format, &[rows, cols]);
         }

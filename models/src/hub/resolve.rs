@@ -21,7 +21,7 @@ impl Checkpoint {
     /// If the name gives no quantisation, the best one that fits the machine is taken.
     pub fn open_for(model: &str, backend: &Backend, options: LoadOptions) -> Result<Self> {
         let machine = machine_memory(backend)?;
-        Self::open_with_check(model, &machine, |summary| options.plan(summary, backend, &machine).map(drop))
+        Self::open_with_check(model, &machine, |summary| options.place(summary, backend, &machine).map(drop))
     }
 
     /// Opens a model as [`Self::open_for`] does, but for the CPU, and without checking that it fits.
@@ -56,7 +56,7 @@ impl ModelSummary {
             }
             Resolved::OnHub(repository) => {
                 let mut summary = download::summary(&repository, machine, &supported())?;
-                summary.count_draft_layer(draft_layer != DraftLayerUse::Skipped && summary.has_draft_layer());
+                summary.set_draft_layer_loaded(draft_layer != DraftLayerUse::Skipped && summary.has_draft_layer());
                 Ok(summary)
             }
         }

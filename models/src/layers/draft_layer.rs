@@ -14,7 +14,7 @@ use ruminate_kernels::Tensor;
 use ruminate_kernels::ops::{Linear, RmsNorm};
 
 use super::block::Block;
-use super::pass::Pass;
+use super::context::ForwardContext;
 use super::residual::Residual;
 use crate::error;
 use crate::weights::Weights;
@@ -47,12 +47,12 @@ impl DraftLayer {
     }
 
     /// A row's KV depends on its `r` alone, so a row that drafts nothing needs no attention and no MLP.
-    pub fn store(&self, inputs: &Tensor, pass: &mut Pass) -> Result<()> {
+    pub fn store(&self, inputs: &Tensor, pass: &mut ForwardContext) -> Result<()> {
         self.block.store(inputs, pass)
     }
 
     /// Gives `d`, from `r`.
-    pub fn forward(&self, inputs: Tensor, pass: &mut Pass) -> Result<Tensor> {
+    pub fn forward(&self, inputs: Tensor, pass: &mut ForwardContext) -> Result<Tensor> {
         let mut residual = Residual::new(inputs);
         self.block.forward(&mut residual, pass)?;
         residual.normed(&self.head_norm)

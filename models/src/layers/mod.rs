@@ -16,5 +16,3 @@ pub use feed_forward::FeedForward;
 pub use residual::Residual;
 pub use rotary::Rotary;
 
-pub(crate) use super::layers as pass; // ALIAS
-pub use context::ForwardContext as Pass; // ALIAS

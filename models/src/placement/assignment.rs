@@ -30,9 +30,9 @@ pub enum MappedWeights {
 pub struct DeviceUsage {
     pub weights: u64,
     /// The cache of one token.
-    pub token: u64,
+    pub token_bytes: u64,
     /// One slot of recurrent state.
-    pub state: u64,
+    pub state_bytes: u64,
 }
 
 impl Placement {
@@ -42,8 +42,8 @@ impl Placement {
         for (devices, layer) in self.layers.iter().zip(&sizes.layers) {
             if devices.attention == device {
                 usage.weights += layer.attention;
-                usage.token += layer.token;
-                usage.state += layer.state;
+                usage.token_bytes += layer.token_bytes;
+                usage.state_bytes += layer.state_bytes;
             }
             if devices.experts == device {
                 usage.weights += layer.experts;

@@ -76,8 +76,8 @@ impl Placement {
             CacheBudget::new(
                 available,
                 is_dedicated,
-                usage.token as usize * PAGE_TOKENS,
-                usage.state as usize,
+                usage.token_bytes as usize * PAGE_TOKENS,
+                usage.state_bytes as usize,
             )
         };
         self.layers.chunk_by(|one, next| one.attention == next.attention).map(budget).collect()

@@ -19,8 +19,3 @@ pub use machine::{CardMemory, MachineMemory, gigabytes};
 pub use search::PlacementOptions;
 pub use sizes::{LayerSizes, ModelSizes};
 
-pub use assignment::LayerPlacement as Place; // ALIAS
-pub use assignment::MappedWeights as Mapped; // ALIAS
-pub use assignment::Placement as Plan; // ALIAS
-pub use machine::MachineMemory as Machine; // ALIAS
-pub use sizes::ModelSizes as Sizes; // ALIAS

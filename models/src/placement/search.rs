@@ -126,7 +126,7 @@ fn shared_with_host(
     let cache = size_cache(cache_options, sizes.positions as usize, placement.cache_budgets(sizes, machine))?;
     let bytes = |card| {
         let usage = placement.usage(sizes, Some(card));
-        usage.weights + cache.cache_pages as u64 * PAGE * usage.token + cache.state_slots as u64 * usage.state
+        usage.weights + cache.cache_pages as u64 * PAGE * usage.token_bytes + cache.state_slots as u64 * usage.state_bytes
     };
     Ok(shared.into_iter().map(bytes).sum())
 }
@@ -145,8 +145,8 @@ fn fill_cards(
     for (index, layer) in sizes.layers.iter().enumerate() {
         let experts = if index < cpu_moe { 0 } else { layer.experts };
         let head = if index + 1 == sizes.layers.len() { sizes.head } else { 0 };
-        let fixed = layer.attention + experts + head + MIN_STATE_SLOTS * layer.state;
-        let needed = fixed.saturating_add(tokens.saturating_mul(layer.token));
+        let fixed = layer.attention + experts + head + MIN_STATE_SLOTS * layer.state_bytes;
+        let needed = fixed.saturating_add(tokens.saturating_mul(layer.token_bytes));
         while needed > room {
             (card, room) = cards.next()?;
         }

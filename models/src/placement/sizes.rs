@@ -1,6 +1,6 @@
 //! What a model's parts take once they are loaded, in bytes.
 
-/// A placement leaves room for this many slots of recurrent state: two for a running sequence, and its snapshots.
+/// A placement leaves room for this many slots of recurrent state_bytes: two for a running sequence, and its snapshots.
 pub const MIN_STATE_SLOTS: u64 = 8;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -10,9 +10,9 @@ pub struct LayerSizes {
     /// The routed experts.
     pub experts: u64,
     /// The cache of one token.
-    pub token: u64,
+    pub token_bytes: u64,
     /// One slot of recurrent state.
-    pub state: u64,
+    pub state_bytes: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -29,18 +29,18 @@ pub struct ModelSizes {
 
 impl ModelSizes {
     /// The cache of one token, in all layers.
-    pub fn token(&self) -> u64 {
-        self.layers.iter().map(|layer| layer.token).sum()
+    pub fn token_bytes(&self) -> u64 {
+        self.layers.iter().map(|layer| layer.token_bytes).sum()
     }
 
     /// One slot of recurrent state, in all layers.
-    pub fn state(&self) -> u64 {
-        self.layers.iter().map(|layer| layer.state).sum()
+    pub fn state_bytes(&self) -> u64 {
+        self.layers.iter().map(|layer| layer.state_bytes).sum()
     }
 
     /// The cache of this many tokens, with the fewest slots of state.
     pub fn cache(&self, tokens: u64) -> u64 {
-        tokens.saturating_mul(self.token()).saturating_add(MIN_STATE_SLOTS * self.state())
+        tokens.saturating_mul(self.token_bytes()).saturating_add(MIN_STATE_SLOTS * self.state_bytes())
     }
 
     pub fn weights(&self) -> u64 {

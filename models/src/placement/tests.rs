@@ -81,8 +81,8 @@ impl PublishedModel {
             LayerSizes {
                 attention: bytes(self.attention + always_used, bits.max(4.5)),
                 experts: bytes(routed, bits),
-                token: 2 * self.cached_values,
-                state: 0,
+                token_bytes: 2 * self.cached_values,
+                state_bytes: 0,
             }
         };
         ModelSizes {
@@ -97,8 +97,8 @@ impl PublishedModel {
 /// Three layers in four get the state of GLM-5.3-Flash's, and no cache.
 fn make_hybrid(sizes: &mut ModelSizes) {
     for (_, layer) in sizes.layers.iter_mut().enumerate().filter(|(index, _)| index % 4 != 3) {
-        layer.token = 0;
-        layer.state = 4 * (64 * 128 * 128 + 3 * 3 * 8192);
+        layer.token_bytes = 0;
+        layer.state_bytes = 4 * (64 * 128 * 128 + 3 * 3 * 8192);
     }
 }
 
@@ -148,7 +148,7 @@ fn assert_fits(
     for (index, (devices, layer)) in placement.layers.iter().zip(&sizes.layers).enumerate() {
         let device = devices.attention.unwrap_or(host);
         let head = if index + 1 == sizes.layers.len() { sizes.head } else { 0 };
-        cache[device] += options.tokens.unwrap_or(2048).next_multiple_of(64) * layer.token + 8 * layer.state;
+        cache[device] += options.tokens.unwrap_or(2048).next_multiple_of(64) * layer.token_bytes + 8 * layer.state_bytes;
         if device != host || placement.mapped != MappedWeights::Everything {
             weights[device] += layer.attention + head;
         }
@@ -205,7 +205,7 @@ fn every_placement_fits_and_all_advice_works() {
                     machine.cards.clear();
                 }
                 Advice::SmallerModel => {
-                    assert!(options.tokens.unwrap_or(0) * sizes.token() > machine.host / 2, "{case}");
+                    assert!(options.tokens.unwrap_or(0) * sizes.token_bytes() > machine.host / 2, "{case}");
                     continue;
                 }
                 Advice::Quantize => panic!("nothing here knows of quantising; {case}"),

@@ -21,7 +21,7 @@ impl<'a> Loader<'a> {
     pub fn new(checkpoint: &'a Checkpoint, backend: &Backend, options: LoadOptions) -> Result<Self> {
         let summary = checkpoint.summary();
         let machine = machine_memory(backend)?;
-        let placement = options.plan(&summary, backend, &machine)?;
+        let placement = options.place(&summary, backend, &machine)?;
         let on_host = gigabytes(placement.usage(&options.sizes(&summary, backend), None).weights);
         let spilled = placement.layers.iter().filter(|layer| layer.experts != layer.attention).count();
         if spilled > 0 {

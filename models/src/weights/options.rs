@@ -78,7 +78,7 @@ impl LoadOptions {
     }
 
     /// Places the model on the devices, or fails with advice on what would fit.
-    pub fn plan(
+    pub fn place(
         &self,
         summary: &ModelSummary,
         backend: &Backend,
@@ -107,8 +107,8 @@ impl LoadOptions {
         let layer = |spec: LayerCacheSpec| {
             let page: usize = spec.rows.iter().map(|shape| shape.page_bytes(backend)).sum();
             LayerSizes {
-                token: page.div_ceil(PAGE_TOKENS) as u64,
-                state: spec.state.map_or(0, StateShape::slot_bytes) as u64,
+                token_bytes: page.div_ceil(PAGE_TOKENS) as u64,
+                state_bytes: spec.state_bytes.map_or(0, StateShape::slot_bytes) as u64,
                 ..LayerSizes::default()
             }
         };
@@ -169,7 +169,7 @@ mod tests {
         assert!((1_350_000..1_400_000).contains(&whole), "{whole}");
 
         let plan =
-            |quantize, host| options(quantize).plan(&demo, &backend, &MachineMemory { cards: vec![], host });
+            |quantize, host| options(quantize).place(&demo, &backend, &MachineMemory { cards: vec![], host });
         let refusal = |host| plan(Some(Quantize::Q8_0), host).unwrap_err().to_string();
         assert!(refusal(700_000).contains("`--quantize q4_k`"), "{}", refusal(700_000));
         assert!(plan(Some(Quantize::Q4K), 700_000).is_ok());

@@ -71,7 +71,7 @@ impl DiskCache {
         self.flush();
     }
 
-    pub fn read_page(&self, id: &Hash) -> Option<Record> {
+    pub fn read_record(&self, id: &Hash) -> Option<Record> {
         self.read(&self.pages, id)
     }
 

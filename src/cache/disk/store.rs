@@ -88,6 +88,11 @@ impl RecordStore {
         self.index.lock().get(id).is_some_and(|entry| !entry.is_suspect)
     }
 
+    /// Marks the record as just used.
+    pub fn touch(&self, id: &Hash) {
+        self.index.lock().get(id);
+    }
+
     /// As [`Self::is_indexed`], but also looks at the folder, and drops the entry if the file has gone.
     pub fn file_exists(&self, id: &Hash) -> bool {
         if !self.is_indexed(id) {
@@ -98,16 +103,6 @@ impl RecordStore {
             self.index.lock().remove(id);
         }
         !is_gone
-    }
-
-    // ALIAS
-    pub fn lists(&self, id: &Hash) -> bool {
-        self.is_indexed(id)
-    }
-
-    // ALIAS
-    pub fn holds(&self, id: &Hash) -> bool {
-        self.file_exists(id)
     }
 
     /// The page after `parent` that shares the longest start with `tokens`, and that length.

@@ -75,13 +75,13 @@ impl Snapshots {
     }
 
     /// How many snapshots are kept for later requests.
-    pub fn kept(&self) -> usize {
+    pub fn retained_count(&self) -> usize {
         self.slots.iter().filter(|slot| slot.priority > Priority::Transient).count()
     }
 
     /// How many handles to slots exist.
     #[cfg(any(test, debug_assertions))]
-    pub fn holds(&self) -> usize {
+    pub fn handle_count(&self) -> usize {
         self.slots.iter().map(|slot| Arc::strong_count(&slot.id) - 1).sum()
     }
 
@@ -105,8 +105,8 @@ impl Snapshots {
     }
 
     /// Declares that the slot now has the state at this point. An older snapshot of the point keeps the name.
-    pub fn name(&mut self, state: &mut StateHandle, point: &SnapshotPoint) {
-        match self.take(point) {
+    pub fn publish(&mut self, state: &mut StateHandle, point: &SnapshotPoint) {
+        match self.acquire(point) {
             Some(older) => *state = older,
             None => self.slots[state.slot() as usize].point = Some(point.clone()),
         }
@@ -118,12 +118,12 @@ impl Snapshots {
     }
 
     /// Holds the point's snapshot, and marks it as just used.
-    pub fn take(&mut self, point: &SnapshotPoint) -> Option<StateHandle> {
+    pub fn acquire(&mut self, point: &SnapshotPoint) -> Option<StateHandle> {
         Some(StateHandle { len: point.len, slot: self.touch(point)?.id.clone() })
     }
 
     /// Keeps the point's snapshot as a resume point, and queues it for the disk tier.
-    pub fn want(&mut self, point: &SnapshotPoint) {
+    pub fn mark_resume_point(&mut self, point: &SnapshotPoint) {
         if let Some(slot) = self.touch(point) {
             slot.priority = Priority::ResumePoint;
             slot.is_unsaved = true;
@@ -131,7 +131,7 @@ impl Snapshots {
     }
 
     /// Lowers the priority of a snapshot that its conversation has gone on past.
-    pub fn outgrow(&mut self, point: &SnapshotPoint) {
+    pub fn mark_superseded(&mut self, point: &SnapshotPoint) {
         if let Some(slot) = self.find(point) {
             slot.priority = slot.priority.min(Priority::Superseded);
             slot.is_unsaved = false;

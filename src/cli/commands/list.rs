@@ -8,7 +8,7 @@ use indicatif::DecimalBytes;
 use crate::cli::shared::terminal::{printable, table};
 
 pub fn run() -> Result<()> {
-    let models = ruminate_models::downloaded();
+    let models = ruminate_models::list_downloaded();
     if models.is_empty() {
         eprintln!("no model has been downloaded; try `ruminate pull glm-4.7-flash`");
         return Ok(());

@@ -16,7 +16,7 @@ use crate::cli::flags::ModelArgs;
 use crate::cli::shared::executor;
 use crate::cli::shared::log::LogFormat;
 use crate::cli::shared::signals::ShutdownSignals;
-use crate::server::{self, App, Settings};
+use crate::server::{self, App, ServerSettings};
 
 /// How long streams get to take in their last event, once the engine has stopped.
 const LAST_EVENT_TIMEOUT: Duration = Duration::from_secs(2);

@@ -8,7 +8,7 @@ use bytesize::ByteSize;
 use super::device::DeviceArgs;
 use super::paths;
 use super::spellings::{ModeFlags, ModelName};
-use crate::server::units;
+use crate::server::settings::units;
 use crate::{Draft, KvDtype, Options, Quantize, Runtime};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]

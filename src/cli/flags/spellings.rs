@@ -11,7 +11,7 @@ use clap::builder::BoolishValueParser;
 use super::paths;
 use super::sources::{FlagMatches, MODE_FLAGS};
 use crate::ThinkingMode;
-use crate::server::defaults;
+use crate::server::settings::defaults;
 
 #[derive(clap::Args)]
 pub struct ModelName {

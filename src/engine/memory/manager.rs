@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ruminate_kernels::PAGE_TOKENS;
 
 use super::offload::Offloader;
-use crate::cache::{Disk, Hash, Lease, PageId, Path, Point, Prefix, Snapshots, State, Tree, page_hash};
+use crate::cache::{DiskCache, Hash, ReleasedPage, PageId, TreePath, SnapshotPoint, Prefix, Snapshots, StateHandle, Tree, page_hash};
 use crate::engine::config::EngineConfig;
 use crate::engine::forward::Forward;
 
@@ -39,11 +39,11 @@ impl RestoreProgress {
 /// Where the KV of a path's next tokens can be had.
 enum PageSource {
     Memory(PageId),
-    Disk(Arc<Disk>, Hash),
+    DiskCache(Arc<DiskCache>, Hash),
 }
 
 impl CacheManager {
-    pub fn new(model: Box<dyn Forward>, config: EngineConfig, disk: Option<Arc<Disk>>) -> Self {
+    pub fn new(model: Box<dyn Forward>, config: EngineConfig, disk: Option<Arc<DiskCache>>) -> Self {
         Self {
             tree: Tree::new(config.pages),
             snapshots: Snapshots::new(config.state_slots),
@@ -60,7 +60,7 @@ impl CacheManager {
     ///
     /// No read starts once `budget` bytes are restored. Whatever goes wrong is a miss, and costs no budget:
     /// a sequence that waits for budget must be able to count on another having advanced.
-    pub fn reuse_pages(&mut self, path: &mut Path, tokens: &[u32], budget: usize) -> RestoreProgress {
+    pub fn reuse_pages(&mut self, path: &mut TreePath, tokens: &[u32], budget: usize) -> RestoreProgress {
         let mut restored = RestoreProgress::default();
         let mut may_read = true;
         while let Some((source, matched)) = self.next_source(path, tokens, may_read) {
@@ -76,11 +76,11 @@ impl CacheManager {
                     // Reserving may have evicted the very source, whose rows are then in place.
                     target == page || model.copy_page(page, target, matched).is_ok()
                 }),
-                PageSource::Disk(..) if restored.bytes >= budget => {
+                PageSource::DiskCache(..) if restored.bytes >= budget => {
                     restored.has_more = true;
                     false
                 }
-                PageSource::Disk(disk, id) => {
+                PageSource::DiskCache(disk, id) => {
                     let bytes = self.restore_page(path, prefix, &disk, &id);
                     restored.bytes += bytes.unwrap_or(0);
                     restored.tokens += path.len() - start;
@@ -97,7 +97,7 @@ impl CacheManager {
     }
 
     /// The page that takes the path further, if any does, and how many of its tokens match.
-    fn next_source(&self, path: &Path, tokens: &[u32], may_read: bool) -> Option<(PageSource, usize)> {
+    fn next_source(&self, path: &TreePath, tokens: &[u32], may_read: bool) -> Option<(PageSource, usize)> {
         if path.len() >= tokens.len() {
             return None;
         }
@@ -117,13 +117,13 @@ impl CacheManager {
             && let Some((id, matched)) = offloader.disk.pages.best_child(parent, tokens)
             && matched > best
         {
-            return Some((PageSource::Disk(offloader.disk.clone(), id), matched));
+            return Some((PageSource::DiskCache(offloader.disk.clone(), id), matched));
         }
         in_memory.map(|(page, matched)| (PageSource::Memory(page), matched))
     }
 
     /// The start of `tokens` whose KV is in the path, in memory or on disk.
-    pub fn cached_prefix<'a>(&self, path: &Path, tokens: &'a [u32]) -> Prefix<'a> {
+    pub fn cached_prefix<'a>(&self, path: &TreePath, tokens: &'a [u32]) -> Prefix<'a> {
         let held = path.len().min(tokens.len()) / PAGE_TOKENS;
         let mut hashes: Vec<Hash> = (0..=held).map(|depth| self.tree.hash_at(path, depth)).collect();
         loop {
@@ -138,8 +138,8 @@ impl CacheManager {
     }
 
     /// The points in the prefix, past its first `after` tokens, that have a snapshot in memory or on disk.
-    pub fn snapshot_points(&self, prefix: &Prefix, after: usize) -> Vec<Point> {
-        let mut points: Vec<Point> =
+    pub fn snapshot_points(&self, prefix: &Prefix, after: usize) -> Vec<SnapshotPoint> {
+        let mut points: Vec<SnapshotPoint> =
             self.snapshots.points_in(prefix).filter(|point| point.len > after).cloned().collect();
         if let Some(offloader) = &self.offloader {
             points.extend(prefix.points_on(&offloader.disk.pages, after));
@@ -148,34 +148,34 @@ impl CacheManager {
     }
 
     /// Reads a snapshot from its file into a slot. Whatever goes wrong is a miss.
-    pub fn read_snapshot(&mut self, point: &Point, restored: &mut RestoreProgress) -> Option<State> {
-        let record = self.offloader.as_ref()?.disk.read_page(&point.header().id)?;
+    pub fn read_snapshot(&mut self, point: &SnapshotPoint, restored: &mut RestoreProgress) -> Option<StateHandle> {
+        let record = self.offloader.as_ref()?.disk.read_record(&point.header().id)?;
         let mut state = self.snapshots.allocate(point.len)?;
         self.model.import_state(state.slot(), &record.payload).ok()?;
-        self.snapshots.name(&mut state, point);
-        self.snapshots.want(point);
+        self.snapshots.publish(&mut state, point);
+        self.snapshots.mark_resume_point(point);
         restored.bytes += record.payload.len();
         Some(state)
     }
 
     /// A conversation is likely to resume at this point, so its snapshot is among the last to be evicted.
-    pub fn promote_snapshot(&mut self, point: &Point) {
-        self.snapshots.want(point);
+    pub fn promote_snapshot(&mut self, point: &SnapshotPoint) {
+        self.snapshots.mark_resume_point(point);
         if let Some(offloader) = &self.offloader {
             // The look-up marks the snapshot's file as just used.
-            offloader.disk.pages.lists(&point.header().id);
+            offloader.disk.pages.touch(&point.header().id);
         }
     }
 
     /// A conversation has gone on past this point, so its snapshot is among the first to be evicted.
-    pub fn demote_snapshot(&mut self, point: &Point) {
-        self.snapshots.outgrow(point);
+    pub fn demote_snapshot(&mut self, point: &SnapshotPoint) {
+        self.snapshots.mark_superseded(point);
         if let Some(offloader) = &self.offloader {
             offloader.disk.pages.demote(&point.header().id);
         }
     }
 
-    pub fn forget_snapshots(&mut self, points: &[Point]) {
+    pub fn forget_snapshots(&mut self, points: &[SnapshotPoint]) {
         for point in points {
             self.snapshots.forget(point);
         }
@@ -185,10 +185,10 @@ impl CacheManager {
     }
 
     /// Extends the path to `tokens` from one file. Returns the bytes that it took.
-    fn restore_page(&mut self, path: &mut Path, tokens: &[u32], disk: &Disk, id: &Hash) -> Option<usize> {
+    fn restore_page(&mut self, path: &mut TreePath, tokens: &[u32], disk: &DiskCache, id: &Hash) -> Option<usize> {
         let mut bytes = 0;
         let has_grown = self.extend(path, tokens, |model, target| {
-            let Some(record) = disk.read_page(id) else { return false };
+            let Some(record) = disk.read_record(id) else { return false };
             bytes = record.payload.len();
             model.import_page(target, record.header.tokens.len(), &record.payload).is_ok()
         });
@@ -198,7 +198,7 @@ impl CacheManager {
     /// Extends the path to `tokens`, within one page, if the page can be had and `fill` writes its rows.
     fn extend(
         &mut self,
-        path: &mut Path,
+        path: &mut TreePath,
         tokens: &[u32],
         fill: impl FnOnce(&mut dyn Forward, PageId) -> bool,
     ) -> bool {
@@ -211,7 +211,7 @@ impl CacheManager {
     }
 
     /// Declares `tokens` computed. Full pages start for the disk at once, so a reply leaves little to save.
-    pub fn commit(&mut self, path: &mut Path, tokens: &[u32]) {
+    pub fn commit(&mut self, path: &mut TreePath, tokens: &[u32]) {
         let filled = path.len() / PAGE_TOKENS..tokens.len() / PAGE_TOKENS;
         self.tree.commit(path, tokens);
         if let Some(offloader) = &mut self.offloader {
@@ -220,7 +220,7 @@ impl CacheManager {
     }
 
     /// Gives up the path's pages, and sees to it that they all reach the disk.
-    pub fn release(&mut self, path: &mut Path) -> Vec<Lease> {
+    pub fn release(&mut self, path: &mut TreePath) -> Vec<ReleasedPage> {
         let pages = path.len().div_ceil(PAGE_TOKENS);
         if let Some(offloader) = &mut self.offloader {
             offloader.offer(&self.tree, path, 0..pages);
@@ -231,7 +231,7 @@ impl CacheManager {
     }
 
     /// Drops a path whose KV is suspect, so that it reaches no other sequence.
-    pub fn discard(&mut self, path: &mut Path) {
+    pub fn discard(&mut self, path: &mut TreePath) {
         let forgotten = self.tree.discard(path);
         if let Some(offloader) = &self.offloader {
             offloader.disk.forget_pages(forgotten);

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use flume::TryRecvError;
 
-use crate::cache::record::Header;
-use crate::cache::{Disk, Hash, Path, Snapshots, Tree};
+use crate::cache::RecordHeader;
+use crate::cache::{DiskCache, Hash, TreePath, Snapshots, Tree};
 use crate::engine::forward::Forward;
 
 /// The most file checks that may be open, which bounds the memory that a stalled disk can cost.
@@ -28,7 +28,7 @@ struct FileCheck {
 }
 
 pub struct Offloader {
-    pub disk: Arc<Disk>,
+    pub disk: Arc<DiskCache>,
     /// The pages to save, parents first.
     unsaved: VecDeque<PageKey>,
     /// The same pages, as a set.
@@ -40,13 +40,13 @@ pub struct Offloader {
     copied: usize,
 }
 
-fn page_key(tree: &Tree, path: &Path, depth: usize) -> PageKey {
+fn page_key(tree: &Tree, path: &TreePath, depth: usize) -> PageKey {
     let node = tree.node(path.pages()[depth]);
     PageKey { parent: node.parent, id: node.hash, is_first: depth == 0 }
 }
 
 impl Offloader {
-    pub fn new(disk: Arc<Disk>, step_budget: usize) -> Self {
+    pub fn new(disk: Arc<DiskCache>, step_budget: usize) -> Self {
         Self {
             disk,
             unsaved: VecDeque::new(),
@@ -62,23 +62,23 @@ impl Offloader {
     }
 
     /// Queues those of the path's pages that the disk's index does not list.
-    pub fn offer(&mut self, tree: &Tree, path: &Path, depths: Range<usize>) {
+    pub fn offer(&mut self, tree: &Tree, path: &TreePath, depths: Range<usize>) {
         if self.unsaved.len() > 2 * tree.capacity() {
             self.unsaved.retain(|key| tree.find(&key.parent, &key.id).is_some());
             self.queued = self.unsaved.iter().copied().collect();
         }
         for depth in depths {
             let key = page_key(tree, path, depth);
-            if !self.disk.pages.lists(&key.id) {
+            if !self.disk.pages.is_indexed(&key.id) {
                 self.enqueue(key);
             }
         }
     }
 
     /// Has the disk's thread look for the files that its index lists. Those that have gone are saved again.
-    pub fn check_files(&mut self, tree: &Tree, path: &Path, depths: Range<usize>) {
+    pub fn check_files(&mut self, tree: &Tree, path: &TreePath, depths: Range<usize>) {
         let all = depths.map(|depth| page_key(tree, path, depth));
-        let pages: Vec<PageKey> = all.filter(|key| self.disk.pages.lists(&key.id)).collect();
+        let pages: Vec<PageKey> = all.filter(|key| self.disk.pages.is_indexed(&key.id)).collect();
         if !pages.is_empty() && self.checks.len() < MAX_CHECKS {
             let missing = self.disk.find_missing(pages.iter().map(|key| key.id).collect());
             self.checks.push_back(FileCheck { pages, missing });
@@ -102,7 +102,7 @@ impl Offloader {
             let Some(page) = tree.find(&key.parent, &key.id) else { continue };
             let node = tree.node(page);
             if let Ok(bytes) = model.export_page(page, node.tokens.len()) {
-                let header = Header { id: node.hash, parent: node.parent, tokens: node.tokens.clone() };
+                let header = RecordHeader { id: node.hash, parent: node.parent, tokens: node.tokens.clone() };
                 self.copied += bytes.len();
                 self.disk.save_page(header, bytes, key.is_first);
             }
@@ -116,7 +116,7 @@ impl Offloader {
             && let Some((point, slot)) = snapshots.next_unsaved()
         {
             let header = point.header();
-            if !self.disk.pages.holds(&header.id)
+            if !self.disk.pages.file_exists(&header.id)
                 && let Ok(bytes) = model.export_state(slot)
             {
                 return self.disk.save_snapshot(header, bytes);

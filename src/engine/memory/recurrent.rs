@@ -10,7 +10,7 @@
 use ruminate_kernels::{PAGE_TOKENS, StateSave, StateSlots};
 
 use super::manager::{CacheManager, RestoreProgress};
-use crate::cache::{Lease, Path, Point, Prefix, State};
+use crate::cache::{ReleasedPage, TreePath, SnapshotPoint, Prefix, StateHandle};
 use crate::engine::batch::BatchEntry;
 use crate::engine::sequence::Sequence;
 
@@ -79,7 +79,7 @@ fn resume(sequence: &mut Sequence, cache: &mut CacheManager, budget: usize) -> R
 /// The deepest snapshot in the prefix that is past the sequence's own state, and the length to resume at.
 ///
 /// A state that is itself past the prefix is dropped.
-fn find_snapshot(state: &mut Option<State>, cache: &CacheManager, prefix: &Prefix) -> (Option<Point>, usize) {
+fn find_snapshot(state: &mut Option<StateHandle>, cache: &CacheManager, prefix: &Prefix) -> (Option<SnapshotPoint>, usize) {
     state.take_if(|state| state.len > prefix.tokens.len());
     let own = state.as_ref().map_or(0, |state| state.len);
     let point = deepest_point(cache, prefix, own);
@@ -89,7 +89,7 @@ fn find_snapshot(state: &mut Option<State>, cache: &CacheManager, prefix: &Prefi
 
 /// Makes the path hold exactly `tokens`.
 fn restore_pages(
-    path: &mut Path,
+    path: &mut TreePath,
     cache: &mut CacheManager,
     tokens: &[u32],
     budget: usize,
@@ -112,13 +112,13 @@ fn restore_pages(
 
 /// Takes the point's snapshot from memory, or else from the disk.
 fn restore_state(
-    state: &mut Option<State>,
+    state: &mut Option<StateHandle>,
     cache: &mut CacheManager,
-    point: &Point,
+    point: &SnapshotPoint,
     budget: usize,
     restored: &mut RestoreProgress,
 ) -> Attempt {
-    let in_memory = cache.snapshots.take(point);
+    let in_memory = cache.snapshots.acquire(point);
     if in_memory.is_none() && restored.bytes >= budget {
         return Attempt::Deferred;
     }
@@ -139,7 +139,7 @@ fn record_match(sequence: &mut Sequence, matched: usize) {
     sequence.fork_point = if matched >= resumed + PAGE_TOKENS { matched } else { resumed };
 }
 
-fn deepest_point(cache: &CacheManager, cached: &Prefix, after: usize) -> Option<Point> {
+fn deepest_point(cache: &CacheManager, cached: &Prefix, after: usize) -> Option<SnapshotPoint> {
     cache.snapshot_points(cached, after).into_iter().max_by_key(|point| point.len)
 }
 
@@ -172,9 +172,9 @@ pub fn reserve(batch: &mut [BatchEntry], sequences: &[Sequence], cache: &mut Cac
 
 /// What the model is to read and write for this entry.
 pub fn slots(entry: &BatchEntry, sequence: &Sequence) -> StateSlots {
-    let save = |state: &State| StateSave { tokens: state.len - entry.tokens.start, slot: state.slot() };
+    let save = |state: &StateHandle| StateSave { tokens: state.len - entry.tokens.start, slot: state.slot() };
     StateSlots {
-        from: sequence.state.as_ref().map(State::slot),
+        from: sequence.state.as_ref().map(StateHandle::slot),
         saves: entry.saves.iter().map(save).collect(),
     }
 }
@@ -188,16 +188,16 @@ pub fn commit(entry: &BatchEntry, sequence: &mut Sequence, len: usize, cache: &m
             continue;
         }
         let point =
-            Point::after(&sequence.tokens[..saved.len], |depth| cache.tree.hash_at(&sequence.path, depth));
-        cache.snapshots.name(sequence.state.insert(saved.clone()), &point);
+            SnapshotPoint::after(&sequence.tokens[..saved.len], |depth| cache.tree.hash_at(&sequence.path, depth));
+        cache.snapshots.publish(sequence.state.insert(saved.clone()), &point);
         if is_wanted {
-            cache.snapshots.want(&point);
+            cache.snapshots.mark_resume_point(&point);
         }
     }
 }
 
 /// Gives up the sequence's pages. Its state stays as a snapshot, and outranks those that its conversation has passed.
-pub fn release(sequence: &mut Sequence, cache: &mut CacheManager) -> Vec<Lease> {
+pub fn release(sequence: &mut Sequence, cache: &mut CacheManager) -> Vec<ReleasedPage> {
     if let Some(state) = sequence.state.take() {
         for point in points_passed(sequence, state.len, cache) {
             if point.len == state.len || sequence.wants_snapshot(point.len) {
@@ -219,7 +219,7 @@ pub fn discard(sequence: &mut Sequence, cache: &mut CacheManager) {
 }
 
 /// The points in the sequence's first `len` tokens that have a snapshot, the shallowest first.
-fn points_passed(sequence: &Sequence, len: usize, cache: &CacheManager) -> Vec<Point> {
+fn points_passed(sequence: &Sequence, len: usize, cache: &CacheManager) -> Vec<SnapshotPoint> {
     let cached = cache.cached_prefix(&sequence.path, &sequence.tokens[..len]);
     let mut points = cache.snapshot_points(&cached, 0);
     points.sort_by_key(|point| point.len);

@@ -12,7 +12,7 @@ use std::time::Instant;
 
 use ruminate_kernels::PAGE_TOKENS;
 
-use crate::cache::{PageId, Path};
+use crate::cache::{PageId, TreePath};
 use crate::engine::config::EngineConfig;
 use crate::engine::job::Job;
 use crate::engine::memory::{CacheManager, recurrent};
@@ -59,7 +59,7 @@ impl Queue {
         }
     }
 
-    pub fn push_prewarm(&mut self, tokens: Vec<u32>, path: Path) {
+    pub fn push_prewarm(&mut self, tokens: Vec<u32>, path: TreePath) {
         self.arrivals += 1;
         self.push(Sequence::prewarm(self.arrivals, tokens, path));
         let prewarms = self.sequences.iter_mut().rev().take_while(|sequence| sequence.is_prewarm());

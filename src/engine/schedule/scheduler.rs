@@ -15,7 +15,7 @@ use ruminate_kernels::ops::Logits;
 
 use super::budget::{build_batch, fair_shares};
 use super::queue::Queue;
-use crate::cache::Path;
+use crate::cache::TreePath;
 use crate::engine::batch::BatchEntry;
 use crate::engine::config::EngineConfig;
 use crate::engine::draft::{self, AcceptedRange, DecodeLoad, DraftPolicy};
@@ -45,7 +45,7 @@ pub struct EndedReply {
     pub handler: Box<dyn ReplyHandler>,
     pub result: Result<ReplyStats>,
     /// The path for the reply's pre-warm, which may evict the reply's own pages and no other conversation's.
-    pub prewarm_path: Path,
+    pub prewarm_path: TreePath,
 }
 
 /// What the model gave for a batch.
@@ -298,7 +298,7 @@ impl Scheduler {
                 _ => (&self.metrics.finished, Ok(stats)),
             };
             count(counter, 1);
-            let prewarm_path = Path::sparing_others(sequence.path.root(), leases);
+            let prewarm_path = TreePath::sparing_others(sequence.path.root(), leases);
             self.ended.push(EndedReply { handler, result, prewarm_path });
         }
     }
@@ -318,7 +318,7 @@ impl Scheduler {
         metrics.preemptions.store(self.queue.preemptions, Relaxed);
         metrics.held_pages.store(self.cache.tree.held_pages() as u64, Relaxed);
         metrics.idle_pages.store(self.cache.tree.idle_pages() as u64, Relaxed);
-        metrics.snapshots.store(self.cache.snapshots.kept() as u64, Relaxed);
+        metrics.snapshots.store(self.cache.snapshots.retained_count() as u64, Relaxed);
         // These two come last, so that a reader who finds the engine idle has its final counts.
         metrics.pending_prewarms.store((self.queue.prewarms() + finishing) as u64, Release);
         metrics.running.store(self.queue.running_replies() as u64, Release);
@@ -330,6 +330,6 @@ impl Scheduler {
         let sequences = self.queue.sequences.iter();
         self.cache.tree.audit(sequences.map(|sequence| (&sequence.path, &sequence.tokens[..])));
         let states = self.queue.sequences.iter().filter(|sequence| sequence.state.is_some());
-        assert_eq!(self.cache.snapshots.holds(), states.count(), "only sequences hold slots");
+        assert_eq!(self.cache.snapshots.handle_count(), states.count(), "only sequences hold slots");
     }
 }

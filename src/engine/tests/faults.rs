@@ -7,11 +7,11 @@ use tempfile::TempDir;
 
 use super::fake::{FakeRequest, NAN_TOKEN, PANIC_TOKEN};
 use super::harness::{CONFIG, Harness, text};
-use crate::cache::Disk;
+use crate::cache::DiskCache;
 
 /// A harness with a disk, and a conversation of 300 tokens in both.
 fn harness_with_history(folder: &TempDir) -> Harness {
-    let disk = Arc::new(Disk::open(folder.path(), 1 << 20).unwrap());
+    let disk = Arc::new(DiskCache::open(folder.path(), 1 << 20).unwrap());
     let mut harness = Harness::with_disk(CONFIG, Some(disk));
     harness.prefill(&text(1, 300));
     harness

@@ -7,7 +7,7 @@ use std::time::Instant;
 use fastrand::Rng;
 
 use super::fake::{FakeModel, FakeRequest, Probe, ReplyLog};
-use crate::cache::Disk;
+use crate::cache::DiskCache;
 use crate::engine::config::EngineConfig;
 use crate::engine::memory::CacheManager;
 use crate::engine::metrics::EngineMetrics;
@@ -32,7 +32,7 @@ pub struct Harness {
     pub scheduler: Scheduler,
     pub probe: Arc<Probe>,
     pub metrics: Arc<EngineMetrics>,
-    disk: Option<Arc<Disk>>,
+    disk: Option<Arc<DiskCache>>,
 }
 
 impl Harness {
@@ -40,7 +40,7 @@ impl Harness {
         Self::with_disk(config, None)
     }
 
-    pub fn with_disk(config: EngineConfig, disk: Option<Arc<Disk>>) -> Self {
+    pub fn with_disk(config: EngineConfig, disk: Option<Arc<DiskCache>>) -> Self {
         let probe = Arc::<Probe>::default();
         let metrics = Arc::<EngineMetrics>::default();
         let cache = CacheManager::new(Box::new(FakeModel::new(config, probe.clone())), config, disk.clone());

@@ -10,11 +10,11 @@ use tempfile::TempDir;
 
 use super::fake::{FakeModel, FakeRequest, PAGE_BYTES};
 use super::harness::{CONFIG, Harness, text};
-use crate::cache::{Disk, Path, Tree};
+use crate::cache::{DiskCache, TreePath, Tree};
 use crate::engine::memory::offload::Offloader;
 
 fn harness(folder: &TempDir) -> Harness {
-    Harness::with_disk(CONFIG, Some(Arc::new(Disk::open(folder.path(), 1 << 30).unwrap())))
+    Harness::with_disk(CONFIG, Some(Arc::new(DiskCache::open(folder.path(), 1 << 30).unwrap())))
 }
 
 fn page_files(folder: &TempDir) -> Vec<PathBuf> {
@@ -45,10 +45,10 @@ fn all_sequences_share_one_budget_and_a_short_restore_does_not_wait() {
 #[test]
 fn a_long_history_is_saved_a_budget_at_a_time() {
     let folder = TempDir::new().unwrap();
-    let disk = Arc::new(Disk::open(folder.path(), 1 << 30).unwrap());
+    let disk = Arc::new(DiskCache::open(folder.path(), 1 << 30).unwrap());
     let model = FakeModel::new(CONFIG, Arc::default());
     let mut tree = Tree::new(10);
-    let mut path = Path::new(blake3::hash(b"root"));
+    let mut path = TreePath::new(blake3::hash(b"root"));
     assert!(tree.reserve(&mut path, 10 * PAGE_TOKENS));
     tree.commit(&mut path, &text(1, 10 * PAGE_TOKENS));
     let mut offloader = Offloader::new(disk.clone(), 4 * PAGE_BYTES);

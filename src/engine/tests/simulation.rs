@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use super::fake::{FakeDrafts, FakeRequest, PAGE_BYTES, ReplyLog};
 use super::harness::Harness;
 use crate::Error;
-use crate::cache::Disk;
+use crate::cache::DiskCache;
 use crate::engine::config::{EngineConfig, SLOTS_TO_RUN};
 
 const DRAFTS: [FakeDrafts; 4] =
@@ -104,7 +104,7 @@ fn simulate(seed: u64, state_slots: usize, seen: &mut Coverage) {
     let folder = TempDir::new().unwrap();
     // The smaller disk holds a dozen pages, so it evicts too.
     let budget = [50_000, 5_000_000][rng.usize(..2)];
-    let disk = rng.bool().then(|| Arc::new(Disk::open(folder.path(), budget).unwrap()));
+    let disk = rng.bool().then(|| Arc::new(DiskCache::open(folder.path(), budget).unwrap()));
     let mut harness = Harness::with_disk(config, disk);
     let mut known = vec![vec![0], vec![1], vec![2]];
     let mut replies: Vec<Arc<ReplyLog>> = Vec::new();

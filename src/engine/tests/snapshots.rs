@@ -8,13 +8,13 @@ use tempfile::TempDir;
 
 use super::fake::{FakeDrafts, FakeRequest};
 use super::harness::{CONFIG, Harness, text};
-use crate::cache::Disk;
+use crate::cache::DiskCache;
 use crate::engine::config::EngineConfig;
 
 const HYBRID: EngineConfig = EngineConfig { state_slots: 32, ..CONFIG };
 
 fn harness_with_disk(folder: &TempDir) -> Harness {
-    Harness::with_disk(HYBRID, Some(Arc::new(Disk::open(folder.path(), 1 << 30).unwrap())))
+    Harness::with_disk(HYBRID, Some(Arc::new(DiskCache::open(folder.path(), 1 << 30).unwrap())))
 }
 
 /// The first `len` tokens, and then 20 others.

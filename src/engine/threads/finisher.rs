@@ -9,7 +9,7 @@ use std::thread::JoinHandle;
 
 use super::limit::ReplyLimit;
 use super::watchdog::Watchdog;
-use crate::cache::Path;
+use crate::cache::TreePath;
 use crate::engine::job::{PrewarmRenderer, catch_panic};
 use crate::engine::schedule::{EndedReply, MAX_PREWARMS};
 use crate::{Error, Result};
@@ -20,7 +20,7 @@ const STACK_BYTES: usize = 16 << 20;
 /// The tokens to pre-warm after a reply, and the path for them.
 pub struct PrewarmJob {
     pub tokens: Vec<u32>,
-    pub path: Path,
+    pub path: TreePath,
 }
 
 /// Dropping a finisher waits until every handler has been told, and skips the pre-warms that are left.
@@ -42,7 +42,7 @@ impl Finisher {
         report: impl Fn(Option<PrewarmJob>) + Clone + Send + 'static,
     ) -> Result<Self> {
         let (replies, ended) = flume::unbounded();
-        let (prewarms, unrendered) = flume::bounded::<(PrewarmRenderer, Path)>(MAX_PREWARMS);
+        let (prewarms, unrendered) = flume::bounded::<(PrewarmRenderer, TreePath)>(MAX_PREWARMS);
         let is_stopping = Arc::<AtomicBool>::default();
 
         let finisher = spawn("finisher", {
@@ -78,7 +78,7 @@ impl Finisher {
     }
 }
 
-fn finish(reply: EndedReply) -> Option<(PrewarmRenderer, Path)> {
+fn finish(reply: EndedReply) -> Option<(PrewarmRenderer, TreePath)> {
     if let Err(error @ Error::Compute(_)) = &reply.result {
         tracing::error!("a request failed: {error}");
     }

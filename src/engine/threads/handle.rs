@@ -12,7 +12,7 @@ use super::finisher::{Finisher, spawn};
 use super::limit::ReplyLimit;
 use super::watchdog::Watchdog;
 use super::worker::{EngineCommand, Worker};
-use crate::cache::Disk;
+use crate::cache::DiskCache;
 use crate::engine::config::EngineConfig;
 use crate::engine::forward::{Forward, LoadedModel};
 use crate::engine::job::Job;
@@ -49,7 +49,7 @@ impl Drop for Mailbox {
 }
 
 impl Engine {
-    pub fn start(model: Model, files: Watch, disk: Option<Arc<Disk>>, config: EngineConfig) -> Result<Self> {
+    pub fn start(model: Model, files: Watch, disk: Option<Arc<DiskCache>>, config: EngineConfig) -> Result<Self> {
         let files = Arc::new(files);
         let shared = files.clone();
         let mut engine = Self::start_with(move || LoadedModel::new(model, shared, config), disk, config)?;
@@ -60,7 +60,7 @@ impl Engine {
     /// `allocate` runs on the engine's thread, so the model's cache is only ever touched by that one thread.
     pub(in crate::engine) fn start_with<F: Forward + 'static>(
         allocate: impl FnOnce() -> Result<F> + Send + 'static,
-        disk: Option<Arc<Disk>>,
+        disk: Option<Arc<DiskCache>>,
         config: EngineConfig,
     ) -> Result<Self> {
         let (sender, inbox) = flume::unbounded();

@@ -235,4 +235,3 @@ impl<'a> JsonField<'a> {
     }
 }
 
-pub use JsonField as Field; // ALIAS

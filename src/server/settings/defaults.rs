@@ -71,4 +71,3 @@ pub fn mode_name(mode: ThinkingMode) -> &'static str {
     if mode == ThinkingMode::Preserved { "preserved" } else { "interleaved" }
 }
 
-pub use RequestDefaults as Defaults; // ALIAS

@@ -168,7 +168,7 @@ fn pages_and_replies_that_were_removed_from_outside_are_written_again() {
         // The server may have just replaced it.
         _ = fs::remove_file(file);
     }
-    dialogue.go_on(&server);
+    dialogue.send(&server);
     shut_down(server);
     play_turn(&serve(&folder, &[]), &mut dialogue, 1);
 }

@@ -37,7 +37,7 @@ fn each_cause_is_named_with_its_message() {
         if let Some((_, cause)) = expected {
             wait_for("the log line", || server.log().contains(cause));
         }
-        server.rest();
+        server.wait_until_idle();
         assert_eq!(miss(&dialogue.say(&server, "Say apple.")), None, "a miss is reported once");
     }
 }
@@ -63,7 +63,7 @@ fn clearing_is_a_miss_only_without_prewarm() {
         let server = Server::start(flags);
         let mut dialogue = Dialogue::new(json!({}));
         dialogue.say(&server, PICK);
-        server.rest();
+        server.wait_until_idle();
         assert_eq!(miss(&dialogue.say(&server, RECALL)), expected);
     }
 }

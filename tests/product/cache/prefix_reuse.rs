@@ -16,7 +16,7 @@ fn fifty_turns_compute_only_their_new_messages_in_both_modes() {
         let mut tool_loops = 0;
         for turn in 0..50 {
             tool_loops += play_turn(&server, &mut dialogue, turn);
-            server.rest();
+            server.wait_until_idle();
         }
         assert!(tool_loops >= 3);
         assert_eq!(server.metric(r#"prefill_tokens_total{kind="prewarm"}"#) > 0, clear);
@@ -38,7 +38,7 @@ fn the_other_formats_replay_and_prewarm_too() {
             );
             dialogue.say(&server, PICK);
             for _ in 0..3 {
-                server.rest();
+                server.wait_until_idle();
                 let reply = dialogue.say(&server, "Hi");
                 // A reply that was cut off is also closed.
                 assert!(computed(&reply) <= tokens_in(&server, new) + 2, "{format}: {reply}");
@@ -52,7 +52,7 @@ fn both_modes_branches_are_kept() {
     let server = Server::start(&[]);
     let mut dialogue = Dialogue::new(json!({}));
     let picked = dialogue.say(&server, PICK);
-    server.rest();
+    server.wait_until_idle();
     for (clear, answer) in [(true, "I do not remember.".into()), (false, recalled(&picked))] {
         let mut branch = dialogue.clone();
         branch.0["clear_thinking"] = clear.into();
@@ -192,7 +192,7 @@ fn prewarming_evicts_no_live_conversation() {
     // Its own five pages fill the cache, so the cleared form can take only their place.
     let mut dialogue = agent_dialogue(true);
     play_turn(&server, &mut dialogue, 0);
-    server.rest();
+    server.wait_until_idle();
     assert_eq!(server.metric(r#"kv_pages{state="free"}"#), 0);
     assert_eq!(computed(&server.post("/v1/completions", &filler)), 1);
 }

@@ -69,11 +69,11 @@ fn turns_and_tool_results_resume_at_the_end_of_the_reply_or_the_prewarm() {
             for _ in 0..3 {
                 dialogue.messages().push(json!({"role": "tool", "tool_call_id": "a", "content": "5"}));
                 let known = known_after(&reply);
-                reply = dialogue.go_on(&server);
+                reply = dialogue.send(&server);
                 assert_eq!(cached(&reply), known, "{model}");
                 assert_is_as_uncached(&server, &dialogue, &reply);
 
-                server.rest();
+                server.wait_until_idle();
                 let known = known_after(&reply);
                 reply = dialogue.say(&server, "Say tiger.");
                 if clear {

@@ -185,7 +185,7 @@ fn the_next_request_finds_a_repaired_or_broken_call_in_the_cache() {
             let first = dialogue.say(&server, "Hi");
             assert_eq!(dialogue.run_tools("ok"), calls, "{format}: {first}");
             dialogue.0["max_tokens"] = 1.into();
-            let second = if calls == 0 { dialogue.say(&server, "Again") } else { dialogue.go_on(&server) };
+            let second = if calls == 0 { dialogue.say(&server, "Again") } else { dialogue.send(&server) };
             // All but the stop token, which was never computed.
             assert_eq!(cached(&second), count(&first["usage"]["total_tokens"]) - 1, "{format}: {second}");
         }
@@ -202,7 +202,7 @@ fn a_client_that_keeps_a_broken_call_from_the_stream_hits_the_cache_too() {
     dialogue.messages()[1]["tool_calls"] = json!([{"id": "c", "type": "function", "function": function}]);
     dialogue.run_tools("not valid JSON");
     dialogue.0["max_tokens"] = 1.into();
-    assert_eq!(cached(&dialogue.go_on(&server)), count(&first["usage"]["total_tokens"]) - 1);
+    assert_eq!(cached(&dialogue.send(&server)), count(&first["usage"]["total_tokens"]) - 1);
 }
 
 #[test]

@@ -22,9 +22,9 @@ fn bench_counts_what_the_server_reports_for_the_same_session() {
         for question in ["Add 2 and 3.", "Say tiger.", "Add 4 and 1."] {
             replies.push(dialogue.say(&server, question));
             if dialogue.run_tools("5") > 0 {
-                replies.push(dialogue.go_on(&server));
+                replies.push(dialogue.send(&server));
             }
-            server.rest();
+            server.wait_until_idle();
         }
         let reported = [
             replies.iter().map(computed).sum(),

@@ -57,7 +57,7 @@ fn a_file_is_read_as_editors_save_it() {
     let models: Value = request.call().unwrap().body_mut().read_json().unwrap();
     assert_eq!(models["data"][0]["id"], "glm");
     assert_eq!(server.post(CHAT, ask(PICK, json!({"max_tokens": 30})))["model"], "glm");
-    server.rest();
+    server.wait_until_idle();
     assert_eq!(server.metric(r#"prefill_tokens_total{kind="prewarm"}"#), 0);
 }
 

@@ -116,7 +116,7 @@ fn any_mix_of_requests_gives_the_bits_of_one_cold_pass_and_leaks_no_page() {
             let expected = scored(&cold.post(COMPLETIONS, body), 0).logprobs;
             assert_eq!(sequence.logprobs, expected[expected.len() - sequence.logprobs.len()..], "{model}");
         }
-        server.rest();
+        server.wait_until_idle();
         assert_eq!(server.metric(r#"kv_pages{state="held"}"#), 0);
         assert!(server.metric("cached_tokens_total") > 1000);
     }

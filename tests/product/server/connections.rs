@@ -6,7 +6,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 
 use clap::{Args, FromArgMatches};
-use ruminate::server::{App, Settings, serve};
+use ruminate::server::{App, ServerSettings, serve};
 use ruminate::{Options, Runtime};
 use serde_json::{Value, json};
 
@@ -63,8 +63,8 @@ fn while_the_model_loads_everything_gets_a_503() {
 
 #[test]
 fn health_is_a_503_once_the_engine_has_stopped() {
-    let matches = Settings::augment_args(clap::Command::new("test")).get_matches_from(["test"]);
-    let app = Arc::new(App::new(Settings::from_arg_matches(&matches).unwrap()));
+    let matches = ServerSettings::augment_args(clap::Command::new("test")).get_matches_from(["test"]);
+    let app = Arc::new(App::new(ServerSettings::from_arg_matches(&matches).unwrap()));
     let executor = tokio::runtime::Runtime::new().unwrap();
     let listener = executor.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());

@@ -171,7 +171,7 @@ fn a_full_queue_gets_429_and_then_drains() {
     // Trying again would never help.
     assert_refused(&server, CHAT, ask("Hi", json!({"n": 3})), 400, &["`n`", "--max-queue"]);
     drop(open);
-    server.rest();
+    server.wait_until_idle();
     server.post(CHAT, ask("Hi", json!({})));
 }
 

@@ -7,4 +7,3 @@ mod logs;
 mod page;
 mod tenants;
 
-pub use crate::support::server::{Server, assert_contains as assert_names}; // ALIAS

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::server::{Server, assert_names};
-use crate::wire::raw_get;
+use crate::support::server::{Server, assert_contains};
+use crate::support::sockets::raw_get;
 
 fn html(server: &Server, text: &str) -> Value {
     server.post("/page/markdown", json!({"text": text}))["html"].clone()
@@ -13,8 +13,8 @@ fn html(server: &Server, text: &str) -> Value {
 fn the_page_needs_no_key_but_what_it_shows_does() {
     let server = Server::start(&["--api-key", "sesame"]);
     let page = raw_get(&server.url, "/", "Host: localhost");
-    assert_names(&page, &["200 OK", "content-security-policy: default-src 'none'", "<title>ruminate"]);
-    assert_names(&raw_get(&server.url, "/status", "Host: localhost"), &["401"]);
+    assert_contains(&page, &["200 OK", "content-security-policy: default-src 'none'", "<title>ruminate"]);
+    assert_contains(&raw_get(&server.url, "/status", "Host: localhost"), &["401"]);
     assert_eq!(server.try_post("/page/markdown", json!({"text": ""})).0, 401);
 }
 
@@ -58,7 +58,7 @@ fn long_answers_and_short_rows_are_rendered_whole() {
     let block = "| a | b |\n|---|---|\n| 1 | *2* |\n| 3 |\n\n- [c]\n\n";
     let definition = "[c]: http://c.example";
     let one = html(&server, &format!("{block}{definition}"));
-    assert_names(one.as_str().unwrap(), &["<td>3</td><td></td>", "href=\"http://c.example\""]);
+    assert_contains(one.as_str().unwrap(), &["<td>3</td><td></td>", "href=\"http://c.example\""]);
     assert_eq!(html(&server, &(block.repeat(2000) + definition)), one.as_str().unwrap().repeat(2000));
 }
 

@@ -21,7 +21,7 @@ pub fn play_turn(server: &Server, dialogue: &mut Dialogue, turn: usize) -> usize
     let is_first = dialogue.messages().is_empty();
     dialogue.messages().push(user(&question));
     for step in 0..3 {
-        let reply = dialogue.go_on(server);
+        let reply = dialogue.send(server);
         if !(is_first && step == 0) {
             let most = tokens_in(server, &format!("{new}<|assistant|><think>")) + 1;
             assert!(

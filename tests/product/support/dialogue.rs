@@ -1,4 +1,4 @@
-//! A client for the demo model's dialogues. What it should answer is in `scripts/demo_dialogues.py`.
+//! A client for the demo model's dialogues. What it should answer is in `scripts/demo/demo_dialogues.py`.
 
 use serde_json::{Value, json};
 
@@ -67,7 +67,7 @@ impl Dialogue {
 
     /// Sends the history, and appends the reply.
     #[track_caller]
-    pub fn go_on(&mut self, server: &Server) -> Value {
+    pub fn send(&mut self, server: &Server) -> Value {
         let reply = server.post(CHAT, &self.0);
         self.messages().push(message(&reply).clone());
         reply
@@ -76,7 +76,7 @@ impl Dialogue {
     #[track_caller]
     pub fn say(&mut self, server: &Server, text: &str) -> Value {
         self.messages().push(user(text));
-        self.go_on(server)
+        self.send(server)
     }
 
     /// Answers each call of the last reply with `result`.

@@ -115,7 +115,7 @@ impl Server {
     }
 
     /// Waits as a user who reads the answer would, so that pre-warming catches up.
-    pub fn rest(&self) {
+    pub fn wait_until_idle(&self) {
         let idle = ["requests_running", "requests_waiting", "prewarms_pending"]
             .map(|name| format!("\nruminate_{name} 0\n"));
         wait_for("an idle engine", || {

@@ -41,7 +41,7 @@ pub struct Args {
     #[arg(long)]
     url: Option<String>,
     /// That server's key. Of several, as in a server's `--config`, the first is used
-    #[arg(long, value_name = "KEY", value_parser = crate::server::keys::KeyParser)]
+    #[arg(long, value_name = "KEY", value_parser = crate::server::settings::keys::KeyParser)]
     api_key: Vec<String>,
     /// How long to wait before each user message, so that the server at --url can pre-warm
     #[arg(long, default_value_t = 0, value_name = "SECONDS")]

@@ -13,7 +13,7 @@ use rustyline::{Config, DefaultEditor};
 
 use crate::cli::flags::ModelArgs;
 use crate::cli::shared::state_dir;
-use crate::server::defaults::Defaults;
+use crate::server::settings::defaults::RequestDefaults;
 use crate::{ChatRequest, Message};
 use reply_source::ReplySource;
 use screen::Screen;
@@ -44,7 +44,7 @@ pub struct Args {
     #[arg(long)]
     pub url: Option<String>,
     /// That server's key. Of several, as in a server's `--config`, the first is used
-    #[arg(long, value_name = "KEY", value_parser = crate::server::keys::KeyParser)]
+    #[arg(long, value_name = "KEY", value_parser = crate::server::settings::keys::KeyParser)]
     api_key: Vec<String>,
     /// Instructions that the model gets before the conversation
     #[arg(long, value_name = "TEXT")]
@@ -53,7 +53,7 @@ pub struct Args {
     #[arg(long)]
     no_history: bool,
     #[command(flatten, next_help_heading = "Replies")]
-    defaults: Defaults,
+    defaults: RequestDefaults,
     #[command(flatten)]
     pub model: ModelArgs,
 }
@@ -76,6 +76,9 @@ pub fn run(args: Args) -> Result<()> {
     request.thinking_budget = args.defaults.thinking_budget;
     request.sampling.max_tokens = args.defaults.max_tokens;
     request.sampling.temperature = args.defaults.temperature;
+    request.sampling.top_p = args.defaults.top_p;
+    request.sampling.top_k = args.defaults.top_k;
+    request.sampling.min_p = args.defaults.min_p;
     let executor = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let mut chat = TerminalChat { source, request, executor };
 

@@ -7,8 +7,8 @@ use futures_util::stream::{BoxStream, StreamExt};
 use serde_json::{Value, json};
 
 use crate::cli::shared::client::{self, ApiClient};
-use crate::server::defaults::mode_name;
-use crate::server::messages;
+use crate::server::settings::defaults::mode_name;
+use crate::server::protocols::openai::message;
 use crate::{ChatRequest, Event, Finish, Reply, Runtime, ThinkingMode};
 
 pub enum ReplySource {
@@ -96,10 +96,13 @@ fn request_body(request: &ChatRequest, model: &Value) -> Value {
     }
     json!({
         "model": model,
-        "messages": request.messages.iter().map(messages::to_json).collect::<Vec<_>>(),
+        "messages": request.messages.iter().map(message::to_json).collect::<Vec<_>>(),
         "chat_template_kwargs": variables,
         "max_tokens": request.sampling.max_tokens,
         "temperature": request.sampling.temperature,
+        "top_p": request.sampling.top_p,
+        "top_k": request.sampling.top_k,
+        "min_p": request.sampling.min_p,
         "thinking_budget": request.thinking_budget,
         "stream": true,
     })

@@ -1,6 +1,6 @@
 //! The lines of a chat that start with a slash.
 
-use crate::server::defaults::{self, mode_name};
+use crate::server::settings::defaults::{self, mode_name};
 use crate::{ChatRequest, Role};
 
 pub const HELP: &str = "\

@@ -1,7 +1,7 @@
 //! The table of this machine's devices.
 
 use ruminate_kernels::{Backend, Isa, available_host_memory};
-use ruminate_models::plan::gigabytes;
+use ruminate_models::placement::gigabytes;
 
 use crate::cli::shared::terminal::table;
 use crate::{DeviceChoice, Options};

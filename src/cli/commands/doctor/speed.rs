@@ -11,7 +11,7 @@ const DECODE_TOKENS: usize = 64;
 pub fn measure(layers: u32, depths: &[u32], options: &Options) -> Result<comfy_table::Table> {
     let folder = tempfile::tempdir()?;
     let file = folder.path().join("random.gguf");
-    ruminate_models::write_random_flash(&file, layers)?;
+    ruminate_models::write_synthetic_gguf(&file, layers)?;
     let cache_tokens = depths.iter().max().map(|&depth| depth as usize + 4 * PREFILL_TOKENS);
     // Random weights repeat themselves, so drafts would flatter the speed.
     let options = Options { cache_tokens, draft: Draft::Off, ..options.clone() };

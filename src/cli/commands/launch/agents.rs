@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::agent_config::{AgentConfig, Endpoint, KEY_VARIABLE, TIMEOUT_MS};
 use super::{claude, proxies};
-use crate::server::defaults::{MODE_HEADER, mode_name};
+use crate::server::settings::defaults::{MODE_HEADER, mode_name};
 
 /// Codex's `.env` file beats the environment, except for names with this prefix.
 const CODEX_KEY_VARIABLE: &str = "CODEX_RUMINATE_API_KEY";

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 
 use super::agent_config::{AgentConfig, Endpoint, KEY_VARIABLE, TIMEOUT_MS};
 use super::proxies;
-use crate::server::defaults::{MODE_HEADER, mode_name};
+use crate::server::settings::defaults::{MODE_HEADER, mode_name};
 
 pub const TOKEN_VARIABLE: &str = "ANTHROPIC_AUTH_TOKEN";
 /// With this prefix, a variable chooses a hosted provider unless it is known not to.

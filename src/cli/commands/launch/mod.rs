@@ -18,7 +18,7 @@ use crate::ThinkingMode;
 use crate::cli::flags::ModelArgs;
 use crate::cli::shared::client::ApiClient;
 use crate::cli::shared::{executor, log, state_dir};
-use crate::server::{self, App, Settings};
+use crate::server::{self, App, ServerSettings};
 use agent_config::{AgentConfig, Endpoint, KEY_VARIABLE};
 use agents::Agent;
 
@@ -56,7 +56,7 @@ pub struct Args {
     #[command(flatten)]
     pub model: ModelArgs,
     #[command(flatten)]
-    settings: Settings,
+    settings: ServerSettings,
 }
 
 impl Args {

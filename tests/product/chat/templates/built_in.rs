@@ -185,7 +185,7 @@ fn qwens_hybrid_formats_replay_and_prewarm_in_both_modes_thinking_or_not() {
             let opening = if thinks { "<think>\n" } else { "<think>\n\n</think>\n\n" };
             let new = format!("{closing}Hi<|im_end|>\n<|im_start|>assistant\n{opening}");
             for _ in 0..2 {
-                server.rest();
+                server.wait_until_idle();
                 let reply = dialogue.say(&server, "Hi");
                 // A reply that was cut off is also closed.
                 assert!(computed(&reply) <= tokens_in(&server, &new) + 2, "{format}: {reply}");

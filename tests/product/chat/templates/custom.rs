@@ -10,8 +10,8 @@ use crate::support::scripted_model::{FUNCTION_FORMAT, serve_script};
 use crate::support::server::{Server, assert_contains, failure, ruminate};
 
 const SHOW_MESSAGES: &str = "{% for m in messages %}{{ m.content }}{% endfor %}";
-const QWEN3: &str = include_str!("../../../../src/chat/templates/qwen3.jinja");
-const QWEN3_5: &str = include_str!("../../../../src/chat/templates/qwen3_5.jinja");
+const QWEN3: &str = include_str!("../../../../src/chat/template/builtin/qwen3.jinja");
+const QWEN3_5: &str = include_str!("../../../../src/chat/template/builtin/qwen3_5.jinja");
 
 /// A template like GLM-Z1's: think tags in plain text, and no way to show old reasoning.
 const FOREIGN: &str = "\u{feff}[gMASK]{% for m in messages %}\r\n<|{{ m.role }}|>{{ greeting }}\r\n\

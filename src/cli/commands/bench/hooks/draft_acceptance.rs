@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use ruminate_kernels::ops::Logits;
 
 use super::scripted::{self, ScriptedClient};
-use crate::engine::{Client, Cost, Drafter, Job, Prewarm};
+use crate::engine::{ReplyHandler, ReplyStats, Drafter, Job, PrewarmRenderer};
 use crate::{CompletionRequest, Draft, Options, ReplyStream, Runtime, Sampling, Usage};
 
 const PROMPT_TOKENS: usize = 64;
@@ -37,7 +37,7 @@ struct FixedAcceptance {
 }
 
 impl Drafter for FixedAcceptance {
-    fn chances(&mut self, tokens: &[u32], client: &mut dyn Client, most: usize) -> Vec<f32> {
+    fn chances(&mut self, tokens: &[u32], client: &mut dyn ReplyHandler, most: usize) -> Vec<f32> {
         self.known = tokens.len();
         self.drafter.chances(tokens, client, most)
     }
@@ -69,7 +69,7 @@ struct PacedClient {
     turns: flume::Receiver<()>,
 }
 
-impl Client for PacedClient {
+impl ReplyHandler for PacedClient {
     fn has_hung_up(&self) -> bool {
         self.client.has_hung_up()
     }
@@ -87,7 +87,7 @@ impl Client for PacedClient {
         self.client.tokens_left()
     }
 
-    fn finish(self: Box<Self>, outcome: crate::Result<Cost>) -> Option<Prewarm> {
+    fn finish(self: Box<Self>, outcome: crate::Result<ReplyStats>) -> Option<PrewarmRenderer> {
         Box::new(self.client).finish(outcome)
     }
 }

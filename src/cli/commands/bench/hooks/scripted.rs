@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use ruminate_kernels::ops::Logits;
 
-use crate::engine::{Client, Cost, Job, Prewarm};
+use crate::engine::{ReplyHandler, ReplyStats, Job, PrewarmRenderer};
 use crate::{ChatRequest, Error, Message, ReplyStream, Result, Runtime, Sampling};
 
 pub struct ScriptedClient {
     /// The ordinary client, which must sample as [`sampling`] says.
-    pub responder: Box<dyn Client>,
+    pub responder: Box<dyn ReplyHandler>,
     pub tokens: VecDeque<u32>,
     /// How many more tokens take a step each, before the rest are appended at once.
     pub single_steps: usize,
@@ -49,7 +49,7 @@ fn end_with_stop_token(tokens: Vec<u32>, stop_tokens: &[u32]) -> VecDeque<u32> {
     reply.chain(stop_tokens.first().copied()).collect()
 }
 
-impl Client for ScriptedClient {
+impl ReplyHandler for ScriptedClient {
     fn has_hung_up(&self) -> bool {
         self.responder.has_hung_up()
     }
@@ -82,7 +82,7 @@ impl Client for ScriptedClient {
         self.responder.tokens_left()
     }
 
-    fn finish(self: Box<Self>, outcome: Result<Cost>) -> Option<Prewarm> {
+    fn finish(self: Box<Self>, outcome: Result<ReplyStats>) -> Option<PrewarmRenderer> {
         self.responder.finish(outcome).filter(|_| self.prewarms)
     }
 }

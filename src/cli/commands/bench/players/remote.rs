@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::{BenchPolicy, Player, RequestCost};
 use crate::cli::commands::bench::session::Session;
 use crate::cli::shared::client::{self, ApiClient};
-use crate::server::messages;
+use crate::server::protocols::openai::message;
 use crate::{Message, Role, random_id};
 
 /// A bound on the tokens that a template puts at the start of every prompt.
@@ -57,7 +57,7 @@ impl RemotePlayer {
         policy: BenchPolicy,
         max_tokens: u32,
     ) -> Result<Option<RequestCost>> {
-        let mut list: Vec<Value> = messages.iter().map(messages::to_json).collect();
+        let mut list: Vec<Value> = messages.iter().map(message::to_json).collect();
         list[0]["content"] = format!("{}{}", self.nonce, messages[0].content).into();
         let preserves = policy == BenchPolicy::Preserved;
         // No `ignore_eos`: llama.cpp refuses it beside tools, and a reply that ends early still times decoding.

@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 
 use super::Session;
 use crate::Role;
-use crate::server::field::Field;
+use crate::server::request::field::JsonField;
 use crate::server::{messages, tools};
 
 pub fn read(path: &Path) -> Result<Session> {
@@ -35,7 +35,7 @@ fn parse(text: &str) -> Result<Session> {
         let keys: HashMap<String, &RawValue> = serde_json::from_str(raw.get()).unwrap_or_default();
         if let Some(tools) = keys.get("tools") {
             let tools: Value = serde_json::from_str(tools.get())?;
-            session.tools = tools::list(&Field::new(&tools, "tools")).with_context(|| at(raw))?;
+            session.tools = tools::list(&JsonField::new(&tools, "tools")).with_context(|| at(raw))?;
         }
         match keys.get("messages").copied().or(raw.get().starts_with('[').then_some(raw)) {
             Some(_) if !items.is_empty() => {
@@ -52,7 +52,7 @@ fn parse(text: &str) -> Result<Session> {
     for raw in items {
         let parsed = serde_json::from_str(raw.get())
             .map_err(anyhow::Error::from)
-            .and_then(|value| Ok(messages::message(&Field::new(&value, "message"))?));
+            .and_then(|value| Ok(message::message(&JsonField::new(&value, "message"))?));
         session.messages.extend(parsed.with_context(|| at(raw))?);
         ensure!(
             session.messages.first().is_none_or(|first| first.role != Role::Assistant),

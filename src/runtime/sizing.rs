@@ -6,8 +6,6 @@ use ruminate_models::placement::{CacheBudget, CacheOptions, CacheSize, size_cach
 use crate::engine::SLOTS_TO_RUN;
 use crate::{Error, Options, Result};
 
-pub use ruminate_models::placement::CacheBudget as Memory; // ALIAS
-pub use ruminate_models::placement::CacheSize as Sizes; // ALIAS
 
 /// The limit is low because each step scans all slots.
 const MAX_STATE_SLOTS: usize = 4096;

@@ -12,7 +12,7 @@ use crate::arch;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::kv_cache::{KvCache, KvLayout};
-use crate::layers::{Block, Pass, Residual};
+use crate::layers::{Block, ForwardContext, Residual};
 use crate::weights::Weights;
 
 pub struct PipelineStage {
@@ -61,11 +61,11 @@ impl PipelineStage {
         &self,
         step: &Step,
         cache: &mut KvCache,
-        layer: impl FnOnce(&mut Pass) -> candle_core::Result<T>,
+        layer: impl FnOnce(&mut ForwardContext) -> candle_core::Result<T>,
     ) -> Result<T> {
         let step = &PreparedStep::new(&self.backend, step)?;
         let angles = self.rope.as_ref().map(|rope| rope.angles(step));
-        Ok(layer(&mut Pass { step, angles, cache, selection: None })?)
+        Ok(layer(&mut ForwardContext { step, angles, cache, selection: None })?)
     }
 
     /// Takes the tokens that the last indexer of the stages before chose, and gives those for the stages after.
@@ -78,7 +78,7 @@ impl PipelineStage {
     ) -> Result<Option<Selection>> {
         let selection = selection.map(|selection| selection.moved_to(step)).transpose()?;
         let angles = self.rope.as_ref().map(|rope| rope.angles(step));
-        let mut pass = Pass { step, angles, cache, selection };
+        let mut pass = ForwardContext { step, angles, cache, selection };
         for layer in &self.layers {
             layer.forward(residual, &mut pass)?;
         }

@@ -1,6 +1,7 @@
 //! The decoder that every architecture shares: an embedding, a stack of blocks, and a head.
 
 mod draft;
+mod stage;
 
 use std::ops::Range;
 
@@ -9,14 +10,13 @@ use ruminate_kernels::{Backend, PreparedStep, Step, Tensor};
 
 pub use draft::DraftChunk;
 
+use self::stage::PipelineStage;
 use crate::arch;
 use crate::checkpoint::{Checkpoint, DraftLayerUse};
 use crate::error::{Error, Result};
 use crate::kv_cache::{KvCache, KvLayout};
 use crate::layers::{DraftLayer, Residual};
-use crate::load_options::LoadOptions;
-use crate::stage::PipelineStage;
-use crate::weights::{Loader, Weights};
+use crate::weights::{LoadOptions, Loader, Weights};
 
 /// A device in use, with its part of the cache.
 #[derive(Clone, Copy)]
@@ -73,7 +73,7 @@ impl Model {
         };
         if checkpoint.draft_layer() != DraftLayerUse::Skipped {
             let added = model.add_draft_layer(checkpoint, &root);
-            added.or_else(|error| checkpoint.draft_layer().excuse(error))?;
+            added.or_else(|error| checkpoint.draft_layer().tolerate(error))?;
         }
         model.backend.synchronize()?;
         Ok(model)
