@@ -20,6 +20,7 @@ mod mapped;
 mod matrix;
 pub mod ops;
 mod options;
+#[doc(hidden)]
 pub mod peak;
 mod prepared;
 mod reduced;

@@ -16,5 +16,6 @@ mod tests;
 
 pub use case::{Case, Verdict};
 pub use cases::cases;
-pub use random::{random_matrix, random_tensor};
+#[doc(hidden)]
+pub use random::random_matrix;
 pub use start::before_loading;

@@ -37,7 +37,6 @@ pub use context::Cpu;
 pub use delta::Delta;
 pub use key_pools::pooled_keys;
 pub use panels::{PREFETCH, Packing, Panels};
-pub use pool::Recording;
 pub use rows::HostRows;
 pub use tokenwise::Rotation;
 pub use view::{View, on_host, with_view, with_views};

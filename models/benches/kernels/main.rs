@@ -2,17 +2,17 @@
 //!
 //! - `[ISA] [WORD]` times each kernel whose name has WORD in it, as a share of this machine's peak.
 //! - `[ISA] threads [MODEL]` times whole steps on 1, 2, 4 and more threads.
-//! - `[ISA] schedule [MODEL]` models the same steps on 16 and 64 cores.
 //!
-//! Without a model, the last two write 3.2 GB of random weights to a temporary folder.
+//! Without a model, `threads` writes 3.2 GB of random weights to a temporary folder.
 
-mod shares;
-mod steps;
+mod roofline;
+mod scaling;
+mod timing;
 
 use std::error::Error;
 
 use ruminate_kernels::{BackendOptions, DeviceChoice, Isa};
-use ruminate_models::{Checkpoint, write_synthetic_gguf};
+use ruminate_models::{Checkpoint, write_random_flash};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -28,16 +28,14 @@ fn main() -> Result<()> {
             Err(_) => words.push(arg),
         }
     }
-    let run = match words.first().map(String::as_str) {
-        Some("threads") => steps::sweep,
-        Some("schedule") => steps::model,
-        _ => return Ok(shares::run(&options, words.join(" "))?),
-    };
+    if words.first().is_none_or(|word| word != "threads") {
+        return Ok(roofline::run(&options, words.join(" "))?);
+    }
     if let Some(model) = words.get(1) {
-        return run(&options, &Checkpoint::open(model)?);
+        return scaling::run(&options, &Checkpoint::open(model)?);
     }
     let folder = tempfile::tempdir()?;
     let file = folder.path().join("flash.gguf");
-    write_synthetic_gguf(&file, LAYERS)?;
-    run(&options, &Checkpoint::open(&file.to_string_lossy())?)
+    write_random_flash(&file, LAYERS)?;
+    scaling::run(&options, &Checkpoint::open(&file.to_string_lossy())?)
 }

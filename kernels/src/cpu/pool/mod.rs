@@ -3,33 +3,23 @@
 mod deal;
 mod disjoint;
 #[cfg(test)]
-mod model;
-mod recording;
+mod loom_tests;
 mod sync;
 #[cfg(test)]
 mod tests;
 mod unwritten;
 mod workers;
 
-use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::OnceLock;
-use std::time::Instant;
 
 use bytemuck::Pod;
 use deal::Claim;
 pub use disjoint::Disjoint;
-use recording::Dispatch;
-pub use recording::Recording;
 pub use unwritten::Unwritten;
 use workers::Workers;
 
 use super::topology::Team;
-
-thread_local! {
-    /// The dispatches so far, while this thread is in [`Pool::record`].
-    static RECORDED: RefCell<Option<Vec<Dispatch>>> = const { RefCell::new(None) };
-}
 
 pub struct Pool {
     workers: Workers,
@@ -47,13 +37,13 @@ impl Pool {
 
     /// Calls `task` once for each index below `count`. A task must not use the pool.
     pub fn run(&self, count: usize, task: impl Fn(usize) + Sync) {
-        self.dispatch(count, Claim::Runs, &task);
+        self.workers.run(count, Claim::Runs, &task);
     }
 
     /// The results of `task`, in order. For long tasks, which threads take one at a time.
     pub fn map<T: Send + Sync>(&self, count: usize, task: impl Fn(usize) -> T + Sync) -> Vec<T> {
         let results: Vec<OnceLock<T>> = (0..count).map(|_| OnceLock::new()).collect();
-        self.dispatch(count, Claim::Singly, &|index| drop(results[index].set(task(index))));
+        self.workers.run(count, Claim::Singly, &|index| drop(results[index].set(task(index))));
         results.into_iter().filter_map(OnceLock::into_inner).collect()
     }
 
@@ -98,23 +88,5 @@ impl Pool {
     pub fn columns_of(&self, team: usize, columns: usize) -> Range<usize> {
         let width = columns.div_ceil(self.teams);
         columns.min(team * width)..columns.min((team + 1) * width)
-    }
-
-    /// Runs `work` with every task on this thread, and times them.
-    pub fn record(&self, work: impl FnOnce()) -> Recording {
-        RECORDED.set(Some(Vec::new()));
-        let start = Instant::now();
-        work();
-        Recording::new(self.threads(), start.elapsed().as_secs_f64(), RECORDED.take().unwrap_or_default())
-    }
-
-    fn dispatch(&self, count: usize, claim: Claim, task: &(dyn Fn(usize) + Sync)) {
-        match RECORDED.take() {
-            None => self.workers.run(count, claim, task),
-            Some(mut dispatches) => {
-                dispatches.push(Dispatch::time(count, claim, task));
-                RECORDED.set(Some(dispatches));
-            }
-        }
     }
 }

@@ -4,7 +4,6 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::Pool;
 use super::deal::{Claim, Deal};
-use super::recording::{DISPATCH_SECONDS, Dispatch, Recording};
 use crate::cpu::topology::Team;
 
 const THREADS: usize = 64;
@@ -84,21 +83,4 @@ fn a_grid_visits_each_cell_once_with_any_number_of_teams() {
             assert!(visits.into_iter().all(|count| count.into_inner() == 1));
         }
     }
-}
-
-#[test]
-fn the_model_charges_for_serial_work_and_for_the_longest_task() {
-    let even = Dispatch { claim: Claim::Runs, seconds: vec![1.0; 64] };
-    let uneven = Dispatch { claim: Claim::Singly, seconds: vec![9.0, 1.0, 1.0] };
-    let recording = Recording { threads: 16, serial_seconds: 2.0, dispatches: vec![even, uneven] };
-    let expected = 2.0 + 4.0 + 9.0 + 2.0 * DISPATCH_SECONDS;
-    assert!((recording.modelled_seconds() - expected).abs() < 1e-9);
-}
-
-#[test]
-fn a_recording_runs_and_times_every_task() {
-    let pool = pool(1);
-    let recording = pool.record(|| assert_eq!(pool.map(3, |index| index), [0, 1, 2]));
-    assert_eq!(recording.dispatches.len(), 1);
-    assert_eq!(recording.dispatches[0].seconds.len(), 3);
 }

@@ -6,7 +6,7 @@
 //! its mailbox. [`Workers::run`] does not return until every mailbox is empty. The caller works too, and takes
 //! the job back from a worker that has not started, so a descheduled worker delays nothing that it has not begun.
 //!
-//! `model.rs` compiles this file against loom, which explores its interleavings.
+//! `loom_tests.rs` compiles this file against loom, which explores its interleavings.
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};

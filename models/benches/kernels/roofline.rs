@@ -2,34 +2,38 @@
 
 use candle_core::Result;
 use fastrand::Rng;
-use ruminate_kernels::check::{random_matrix, random_tensor};
+use ruminate_kernels::check::random_matrix;
 use ruminate_kernels::ops::{Attention, Experts, Gating, Linear, Mixture, Router, RouterConfig};
-use ruminate_kernels::peak::{self, Operands};
-use ruminate_kernels::{Backend, BackendOptions, Format, KvRows, PAGE_TOKENS, PreparedStep, RowShape, Step};
+use ruminate_kernels::peak::Operands;
+use ruminate_kernels::{
+    Backend, BackendOptions, Format, KvRows, PAGE_TOKENS, PreparedStep, RowShape, Step, Tensor,
+};
+
+use crate::timing::{fastest, peak_arithmetic, peak_bandwidth};
 
 const WIDTH: usize = 2048;
 const DEPTH: usize = 8192;
-/// Enough to leave any CPU's caches, as a real model's layers do.
+/// Enough weights to overflow any CPU's caches, as a real model's layers do.
 const COLD_BYTES: usize = 400 << 20;
 
-struct AttentionKind {
+struct AttentionSizes {
     name: &'static str,
     heads: usize,
     shape: RowShape,
     value_width: usize,
 }
 
-/// Those of GLM-4.7-Flash, GLM-4.5-Air, SmolLM3 and Qwen3.5-35B-A3B.
-const ATTENTION_KINDS: [AttentionKind; 4] = [
-    AttentionKind { name: "latent", heads: 20, shape: RowShape { heads: 1, width: 576 }, value_width: 512 },
-    AttentionKind { name: "grouped", heads: 96, shape: RowShape { heads: 8, width: 128 }, value_width: 128 },
-    AttentionKind {
+/// The attention of GLM-4.7-Flash, GLM-4.5-Air, SmolLM3 and Qwen3.5-35B-A3B.
+const ATTENTION_SIZES: [AttentionSizes; 4] = [
+    AttentionSizes { name: "latent", heads: 20, shape: RowShape { heads: 1, width: 576 }, value_width: 512 },
+    AttentionSizes { name: "grouped", heads: 96, shape: RowShape { heads: 8, width: 128 }, value_width: 128 },
+    AttentionSizes {
         name: "small grouped",
         heads: 16,
         shape: RowShape { heads: 4, width: 128 },
         value_width: 128,
     },
-    AttentionKind {
+    AttentionSizes {
         name: "wide grouped",
         heads: 16,
         shape: RowShape { heads: 2, width: 256 },
@@ -37,25 +41,25 @@ const ATTENTION_KINDS: [AttentionKind; 4] = [
     },
 ];
 
-struct ExpertsKind {
+struct ExpertsSizes {
     name: &'static str,
     count: usize,
     hidden: usize,
     top_k: usize,
 }
 
-/// Those of GLM-4.7-Flash and Qwen3.5-35B-A3B.
-const EXPERTS_KINDS: [ExpertsKind; 2] = [
-    ExpertsKind { name: "experts", count: 64, hidden: 1536, top_k: 4 },
-    ExpertsKind { name: "small experts", count: 256, hidden: 512, top_k: 8 },
+/// The experts of GLM-4.7-Flash and Qwen3.5-35B-A3B.
+const EXPERTS_SIZES: [ExpertsSizes; 2] = [
+    ExpertsSizes { name: "experts", count: 64, hidden: 1536, top_k: 4 },
+    ExpertsSizes { name: "small experts", count: 256, hidden: 512, top_k: 8 },
 ];
 
-struct Bench {
+struct Roofline {
     backend: Backend,
     words: String,
 }
 
-impl Bench {
+impl Roofline {
     fn wants(&self, name: &str) -> bool {
         self.words.split('|').any(|word| name.contains(word))
     }
@@ -70,11 +74,11 @@ impl Bench {
         mut run: impl FnMut() -> Result<()>,
     ) -> Result<()> {
         run()?;
-        let seconds = peak::fastest(|| run().expect("it has just run"));
+        let seconds = fastest(|| run().expect("it has just run"));
         let rate = products as f64 / seconds;
         let traffic = bytes as f64 / seconds;
-        let rate_share = 100.0 * rate / peak::arithmetic(&self.backend, operands);
-        let traffic_share = 100.0 * traffic / peak::bandwidth(&self.backend)?;
+        let rate_share = 100.0 * rate / peak_arithmetic(&self.backend, operands);
+        let traffic_share = 100.0 * traffic / peak_bandwidth(&self.backend)?;
         println!(
             "| {name:36} | {:7.1} | {rate_share:4.0}% | {:5.1} | {traffic_share:4.0}% |",
             rate / 1e9,
@@ -102,9 +106,9 @@ impl Bench {
         })
     }
 
-    fn experts(&self, kind: &ExpertsKind, tokens: usize) -> Result<()> {
-        let ExpertsKind { count, hidden, top_k, .. } = *kind;
-        let name = format!("{} Q4_K, batch {tokens}", kind.name);
+    fn experts(&self, sizes: &ExpertsSizes, tokens: usize) -> Result<()> {
+        let ExpertsSizes { count, hidden, top_k, .. } = *sizes;
+        let name = format!("{} Q4_K, batch {tokens}", sizes.name);
         if !self.wants(&name) {
             return Ok(());
         }
@@ -124,12 +128,12 @@ impl Bench {
         })
     }
 
-    fn attention(&self, kind: &AttentionKind, tokens: usize) -> Result<()> {
-        let name = format!("{} attention, batch {tokens}", kind.name);
+    fn attention(&self, sizes: &AttentionSizes, tokens: usize) -> Result<()> {
+        let name = format!("{} attention, batch {tokens}", sizes.name);
         if !self.wants(&name) {
             return Ok(());
         }
-        let AttentionKind { heads, shape, value_width, .. } = *kind;
+        let AttentionSizes { heads, shape, value_width, .. } = *sizes;
         let rng = &mut Rng::with_seed(0);
         let pages: Vec<u32> = (0..(DEPTH / PAGE_TOKENS) as u32).collect();
         let mut history = Step::default();
@@ -160,11 +164,16 @@ impl Bench {
     }
 }
 
+fn random_tensor(backend: &Backend, dims: &[usize], rng: &mut Rng) -> Result<Tensor> {
+    let values = (0..dims.iter().product()).map(|_| 2.0 * rng.f32() - 1.0).collect();
+    Tensor::new(backend, values, dims)
+}
+
 /// Runs the rows whose name has one of the `words` in it, which are separated by `|`.
 pub fn run(options: &BackendOptions, words: String) -> Result<()> {
     let backend = Backend::new(options)?;
-    let bandwidth = peak::bandwidth(&backend)?;
-    let peak = |operands| peak::arithmetic(&backend, operands) / 1e9;
+    let bandwidth = peak_bandwidth(&backend)?;
+    let peak = |operands| peak_arithmetic(&backend, operands) / 1e9;
     println!(
         "{backend}: peaks of {:.0} (8-bit), {:.0} (16-bit) and {:.0} (f32) GMAC/s, and {:.1} GB/s\n",
         peak(Operands::Bytes),
@@ -173,16 +182,16 @@ pub fn run(options: &BackendOptions, words: String) -> Result<()> {
         bandwidth / 1e9
     );
     println!("| {:36} |  GMAC/s | share |  GB/s | share |\n|---|--:|--:|--:|--:|", "kernel");
-    let bench = Bench { backend, words };
+    let bench = Roofline { backend, words };
     for tokens in [1, 4, 512] {
         for format in Format::ALL {
             bench.linear(format, tokens)?;
         }
-        for kind in &EXPERTS_KINDS {
-            bench.experts(kind, tokens)?;
+        for sizes in &EXPERTS_SIZES {
+            bench.experts(sizes, tokens)?;
         }
-        for kind in &ATTENTION_KINDS {
-            bench.attention(kind, tokens)?;
+        for sizes in &ATTENTION_SIZES {
+            bench.attention(sizes, tokens)?;
         }
     }
     Ok(())
