@@ -9,8 +9,8 @@ use crate::cpu::simd::Isa;
 use crate::cpu::{Cpu, Packing, Panels};
 use crate::format::Format;
 use crate::gpu::{self, Gpu};
-use crate::matrix::Matrix;
 use crate::options::{DeviceChoice, KvDtype};
+use crate::weights::Matrix;
 
 /// The ops that have a tuned body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -104,14 +104,7 @@ impl Backend {
             candle_core::bail!("`--kv-dtype q8` needs `--dtype auto`; drop one of the flags");
         }
         let gpu = gpu::open(options.device)?;
-        let further_gpus = match &gpu {
-            Some(first) if options.device == DeviceChoice::Auto && first.is_dedicated() => {
-                gpu::open_further()
-            }
-            _ => {
-                options.further_cards.iter().map(|&ordinal| gpu::open_cuda(ordinal)).collect::<Result<_>>()?
-            }
-        };
+        let further_gpus = gpu::open_extra(options.device, gpu.as_ref(), &options.further_cards)?;
         Ok(Self {
             gpu,
             further_gpus,
@@ -172,12 +165,12 @@ impl Backend {
 
     /// Whether the device's memory is a card's own, which nothing else needs.
     pub fn has_dedicated_memory(&self) -> bool {
-        self.gpu.as_ref().is_some_and(Gpu::is_dedicated)
+        self.gpu.as_ref().is_some_and(|gpu| gpu.capabilities().has_dedicated_memory)
     }
 
     /// As its maker calls it.
     pub fn gpu_name(&self) -> Option<&str> {
-        self.gpu.as_ref().map(|gpu| gpu.card().name.as_str())
+        self.gpu.as_ref().map(Gpu::name)
     }
 
     pub fn threads(&self) -> usize {
@@ -233,7 +226,7 @@ impl Backend {
 impl fmt::Display for Backend {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.gpu {
-            Some(gpu) => f.write_str(&gpu.card().id),
+            Some(gpu) => f.write_str(gpu.id()),
             None => write!(f, "cpu ({}, {} threads)", self.cpu.isa, self.cpu.pool.threads()),
         }
     }

@@ -1,7 +1,20 @@
 //! The coarse ops that ruminate's models are written in, and all of its `unsafe` and device code.
 //!
-//! Invariant: each op has a portable body of stock candle ops on the CPU. A tuned body, for the CPU or a
-//! GPU, must agree with it; [`check`] compares them, in the tests and on the user's own machine.
+//! Each module uses only those below it:
+//!
+//! | Module | Holds |
+//! |---|---|
+//! | [`check`] | The comparison of each op with its portable implementation |
+//! | [`ops`] | The ops that models call, each with its portable implementation |
+//! | `storage` | Tensors, the KV cache and recurrent state, on whichever device the backend names |
+//! | `backend` | The choice of an implementation for each op |
+//! | `gpu`, `cpu` | The tuned kernels. A new device is a driver in `gpu/driver` |
+//! | `spec` | Plain descriptions of a step and of the ops, which all implementations share |
+//! | `weights` | Weight matrices, and the mapped files that they lie in |
+//! | `format`, `options` | Weight formats, and the user's settings |
+//!
+//! Invariant: each op has a portable implementation in stock candle ops on the CPU. A tuned one, for the CPU or
+//! a GPU, must agree with it; [`check`] compares them, in the tests and on the user's own machine.
 //!
 //! This crate is internal to ruminate and makes no promise of a stable API, apart from [`DeviceChoice`]
 //! and [`KvDtype`].
@@ -9,41 +22,22 @@
 #![deny(clippy::undocumented_unsafe_blocks)]
 
 mod backend;
-mod blob;
 pub mod check;
 mod cpu;
-mod delta_rule;
 mod format;
 mod gpu;
-mod kv;
-mod mapped;
-mod matrix;
 pub mod ops;
 mod options;
 #[doc(hidden)]
 pub mod peak;
-mod prepared;
-mod reduced;
-mod routing;
-mod selection;
-mod state;
-mod state_shape;
-mod step;
-mod stream_mixing;
-mod tensor;
-mod watch;
+mod spec;
+mod storage;
+mod weights;
 
 pub use backend::{Backend, BackendOptions, Op, available_host_memory};
-pub use blob::Blob;
 pub use cpu::simd::Isa;
 pub use format::Format;
-pub use kv::KvRows;
-pub use matrix::Matrix;
 pub use options::{DeviceChoice, KvDtype};
-pub use prepared::PreparedStep;
-pub use reduced::Reduced;
-pub use state::States;
-pub use state_shape::StateShape;
-pub use step::{PAGE_TOKENS, RowShape, Span, StateSave, StateSlots, Step};
-pub use tensor::Tensor;
-pub use watch::{Changed, Watch};
+pub use spec::{PAGE_TOKENS, Reduced, RowShape, Span, StateSave, StateShape, StateSlots, Step};
+pub use storage::{KvRows, PreparedStep, States, Tensor};
+pub use weights::{Blob, Changed, Matrix, Watch};

@@ -1,16 +1,9 @@
 //! Runs each op on seeded random inputs, and compares it with its portable body on the CPU.
 
-mod attention;
 mod case;
 mod cases;
-mod delta;
-#[cfg(test)]
-mod delta_tests;
-mod products;
 mod random;
-mod rows;
-mod start;
-mod streams;
+mod startup;
 #[cfg(test)]
 mod tests;
 
@@ -18,4 +11,4 @@ pub use case::{Case, Verdict};
 pub use cases::cases;
 #[doc(hidden)]
 pub use random::random_matrix;
-pub use start::before_loading;
+pub use startup::before_loading;

@@ -5,8 +5,8 @@ use fastrand::Rng;
 
 use crate::backend::Backend;
 use crate::format::Format;
-use crate::matrix::Matrix;
-use crate::tensor::Tensor;
+use crate::storage::Tensor;
+use crate::weights::Matrix;
 
 pub fn noise(len: usize, rng: &mut Rng) -> Vec<f32> {
     (0..len).map(|_| 2.0 * rng.f32() - 1.0).collect()

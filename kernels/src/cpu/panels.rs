@@ -16,7 +16,7 @@ use super::context::Cpu;
 use super::pool::Disjoint;
 use super::simd::{LANES, Simd};
 use crate::format::Format;
-use crate::matrix::Matrix;
+use crate::weights::Matrix;
 
 /// Rows in a band.
 pub const BAND: usize = 2 * LANES;

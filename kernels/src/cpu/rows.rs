@@ -17,7 +17,7 @@ use super::pool::Disjoint;
 use super::simd::{LANES, with_simd};
 use super::tokenwise::{TASK_VALUES, sum_of_squares};
 use crate::options::KvDtype;
-use crate::step::{PAGE_TOKENS, RowShape};
+use crate::spec::{PAGE_TOKENS, RowShape};
 
 pub const LENGTH: f32 = 32_000.0;
 /// So much of a store is on small pages, so that a short context takes no more memory than it fills.

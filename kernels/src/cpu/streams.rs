@@ -4,7 +4,7 @@ use super::context::Cpu;
 use super::simd::with_simd;
 use super::vectors::{TASK_VALUES, dot};
 use super::view::View;
-use crate::stream_mixing::StreamMixing;
+use crate::spec::StreamMixing;
 
 impl Cpu {
     /// `[tokens, shares]`, from a row of all streams for each token and a row of `projection` for each share.

@@ -4,7 +4,7 @@ use super::context::Cpu;
 use super::pool::{Disjoint, Unwritten};
 use super::simd::LANES;
 use super::view::View;
-use crate::routing::{Gating, RouterConfig};
+use crate::spec::{Gating, RouterConfig};
 
 /// Values in a task: enough to be worth another thread's while.
 pub const TASK_VALUES: usize = 8192;

@@ -1,7 +1,10 @@
 //! Our own kernels for CUDA and Metal, and the code that launches them.
 //!
-//! The kernels are in `source/`, in C++ that both compilers take. Grids, arguments and memory are worked out
-//! here, once for both; `cuda.rs` and `metal.rs` only forward to their drivers.
+//! - `source/` has the kernels, in C++ that every compiler takes.
+//! - `ops/` checks shapes and works out each kernel's grid and `args`, once for all devices.
+//! - `storage/` has tensors and caches in device memory.
+//! - `queue/` owns that memory, and batches launches.
+//! - `driver/` forwards to CUDA or Metal, and states the device's capabilities. `open.rs` picks the driver.
 //!
 //! Invariant: a decode step's launches depend on its number of tokens only. Lengths, positions, slots and page
 //! tables are read from device memory, so the step can be replayed as a graph.
@@ -10,45 +13,17 @@
 #![cfg_attr(not(any(feature = "cuda", feature = "metal")), allow(dead_code))]
 
 mod args;
-mod attention;
-mod codebooks;
-#[cfg(feature = "cuda")]
-mod cuda;
-mod delta;
 mod driver;
-mod experts;
-mod gate;
-mod gather;
-mod indexer;
-mod key_pools;
-mod kv;
-#[cfg(feature = "metal")]
-mod metal;
 mod open;
-mod product;
+mod ops;
 mod queue;
-mod recording;
-mod rows;
-mod select;
-mod states;
-mod step;
-mod streams;
-mod tensor;
-mod tuning;
+mod storage;
 
-pub use attention::DeviceAttention;
-pub use delta::DeviceDelta;
-pub use experts::{DeviceExperts, DeviceMlp, DeviceRouter, DeviceRouting};
-pub use gate::gated;
-pub use indexer::DeviceIndexer;
-pub use key_pools::DevicePools;
-pub use kv::DeviceRows;
-pub use open::{open, open_cuda, open_further};
-pub use product::DeviceLinear;
+pub use open::{open, open_extra};
+pub use ops::{
+    DeviceAttention, DeviceDelta, DeviceExperts, DeviceIndexer, DeviceLinear, DeviceMlp, DeviceNorm,
+    DevicePools, DeviceRope, DeviceRouter, DeviceRouting, DeviceSelection, DeviceShares, best_logits, gated,
+    mix_streams,
+};
 pub use queue::Gpu;
-pub use rows::{DeviceNorm, DeviceRope};
-pub use select::{DeviceSelection, best_logits};
-pub use states::DeviceStates;
-pub use step::DeviceStep;
-pub use streams::{DeviceShares, mix_streams};
-pub use tensor::DeviceTensor;
+pub use storage::{DeviceRows, DeviceStates, DeviceStep, DeviceTensor};

@@ -3,8 +3,8 @@
 use candle_core::{Result, bail};
 
 use crate::backend::Backend;
-use crate::matrix::Matrix;
-use crate::tensor::Tensor;
+use crate::storage::Tensor;
+use crate::weights::Matrix;
 
 /// A table that stays in its file: a step reads a few rows of it, so it is not worth device memory.
 pub struct Embedding {

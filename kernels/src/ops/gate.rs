@@ -4,9 +4,9 @@ use candle_core::{Result, bail};
 
 use crate::backend::{Backend, Body, Op};
 use crate::cpu::{on_host, with_views};
-use crate::delta_rule::OutputGate;
 use crate::gpu;
-use crate::tensor::Tensor;
+use crate::spec::OutputGate;
+use crate::storage::Tensor;
 
 /// `x * sigmoid(gate)`
 pub struct SigmoidGate(Backend);

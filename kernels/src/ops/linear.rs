@@ -8,8 +8,8 @@ use super::norm::RmsNorm;
 use crate::backend::{Backend, Body, Op};
 use crate::cpu::{Cpu, Panels, on_host, with_view};
 use crate::gpu::{DeviceLinear, DeviceNorm};
-use crate::matrix::Matrix;
-use crate::tensor::Tensor;
+use crate::storage::Tensor;
+use crate::weights::Matrix;
 
 enum Weights {
     Cpu(Arc<Cpu>, Panels),

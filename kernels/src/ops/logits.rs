@@ -3,9 +3,8 @@
 use candle_core::Result;
 
 use crate::gpu::best_logits;
-use crate::prepared::PreparedStep;
-use crate::reduced::{BEST_LOGITS, Reduced};
-use crate::tensor::Tensor;
+use crate::spec::{BEST_LOGITS, Reduced};
+use crate::storage::{PreparedStep, Tensor};
 
 pub struct Logits {
     /// Empty while the row is on the device.

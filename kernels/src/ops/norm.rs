@@ -7,7 +7,7 @@ use candle_core::{D, Device, Result, bail};
 use crate::backend::{Backend, Body, Op};
 use crate::cpu::{Cpu, on_host, with_view, with_views};
 use crate::gpu::DeviceNorm;
-use crate::tensor::Tensor;
+use crate::storage::Tensor;
 
 enum Kernel {
     Cpu(Arc<Cpu>),

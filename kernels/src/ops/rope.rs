@@ -8,9 +8,7 @@ use candle_nn::rotary_emb::{rope_i_slow, rope_slow};
 use crate::backend::{Backend, Body, Op};
 use crate::cpu::{Rotation, View, on_host, with_view};
 use crate::gpu::DeviceRope;
-use crate::kv::{KvRows, Store};
-use crate::prepared::PreparedStep;
-use crate::tensor::Tensor;
+use crate::storage::{KvRows, PreparedStep, Store, Tensor};
 
 /// Rotates the first `2 * frequencies.len()` values of each head.
 pub struct Rope {

@@ -8,9 +8,9 @@ use crate::backend::{Backend, Body, Op};
 use crate::cpu::{on_host, with_view, with_views};
 use crate::format::Format;
 use crate::gpu::{self, DeviceShares};
-use crate::matrix::Matrix;
-use crate::stream_mixing::{StreamMixing, check_streams};
-use crate::tensor::Tensor;
+use crate::spec::{StreamMixing, check_streams};
+use crate::storage::Tensor;
+use crate::weights::Matrix;
 
 /// The two ends of the residual.
 pub struct Streams {

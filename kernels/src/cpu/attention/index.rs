@@ -12,7 +12,7 @@ use super::tile::{Tile, uses_shorts};
 use crate::cpu::rows::HostRows;
 use crate::cpu::simd::{LANES, Simd, Vector, with_simd};
 use crate::cpu::view::View;
-use crate::step::Span;
+use crate::spec::Span;
 
 /// Keys in a task.
 const RUN: usize = 16 * TILE;

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use crate::cpu::rows::HostRows;
 use crate::cpu::view::View;
-use crate::step::{PAGE_TOKENS, Span};
+use crate::spec::{PAGE_TOKENS, Span};
 
 /// Keys in a tile.
 pub const TILE: usize = PAGE_TOKENS;

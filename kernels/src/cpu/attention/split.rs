@@ -11,8 +11,7 @@ use super::pass::attend;
 use super::queries::Queries;
 use crate::cpu::pool::Unwritten;
 use crate::cpu::simd::with_simd;
-use crate::selection::HostSelection;
-use crate::step::{Span, Step};
+use crate::spec::{HostSelection, Span, Step};
 
 /// Queries in a block: enough to pay for loading a tile, few enough to stay in the second-level cache.
 const BLOCK_QUERIES: usize = 160;

@@ -9,7 +9,7 @@ use super::slots::Sequence;
 use crate::cpu::simd::{LANES, Simd};
 use crate::cpu::vectors::{combine, dot, padded, sigmoid, write_front};
 use crate::cpu::view::View;
-use crate::delta_rule::{Decay, DeltaInputs, DeltaRule, UNIT_EPS};
+use crate::spec::{Decay, DeltaInputs, DeltaRule, UNIT_EPS};
 
 /// Vectors that are convolved at a time.
 const VECTORS: usize = 2;

@@ -14,9 +14,7 @@ use crate::cpu::pool::Disjoint;
 use crate::cpu::simd::with_simd;
 use crate::cpu::vectors::{TASK_VALUES, apply_sigmoid, dot, write_front};
 use crate::cpu::view::View;
-use crate::delta_rule::{Decay, DeltaInputs, DeltaRule, OutputGate};
-use crate::state_shape::STRIP;
-use crate::step::Step;
+use crate::spec::{Decay, DeltaInputs, DeltaRule, OutputGate, STRIP, Step};
 
 /// The tokens whose records, for one head, are a task.
 const RECORD_TOKENS: usize = 32;

@@ -10,8 +10,7 @@ use bytemuck::{cast, cast_slice, cast_slice_mut};
 use super::inputs::{key_record_len, value_record_len};
 use crate::cpu::simd::{LANES, Simd, Vector};
 use crate::cpu::vectors::padded;
-use crate::delta_rule::DeltaRule;
-use crate::state_shape::STRIP;
+use crate::spec::{DeltaRule, STRIP};
 
 const VECTORS: usize = STRIP / LANES;
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::cpu::pool::Disjoint;
-use crate::step::{Span, Step};
+use crate::spec::{Span, Step};
 
 pub struct Sequence<'a> {
     pub span: &'a Span,

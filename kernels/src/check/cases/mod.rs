@@ -1,0 +1,84 @@
+//! The inputs that each op is checked on. A new op needs a case here.
+
+mod attention;
+pub(super) mod delta;
+pub(super) mod products;
+pub(super) mod rows;
+mod streams;
+
+use super::case::Case;
+use crate::backend::{Backend, Op};
+use crate::format::Format;
+use crate::options::KvDtype;
+use crate::spec::{Decay, Gating, HeadOrder};
+
+/// Every op that `backend` may run, with weights in each of these formats.
+pub fn cases(backend: &Backend, formats: &[Format]) -> Vec<Case> {
+    let mut cases = Vec::new();
+    for &format in formats {
+        for (size, least, most) in [("few", 1, 7), ("many", 33, 49)] {
+            let variant = format!("{format}, {size} tokens");
+            cases.push(Case::new(Op::Linear, &variant, move |b, rng| {
+                products::linear(b, format, rng.usize(least..=most), 1, rng)
+            }));
+            cases.push(Case::new(Op::Experts, &variant, move |b, rng| {
+                products::mixture(b, format, rng.usize(least..=most), false, rng)
+            }));
+        }
+    }
+    for (size, tokens) in [("one token", 1), ("few tokens", 8), ("a small tile", 19)] {
+        let variant = |name: &str| format!("{name}, {size}");
+        cases.extend([
+            Case::new(Op::Linear, &variant("per head"), move |b, rng| {
+                products::linear(b, Format::Q8_0, tokens, 3, rng)
+            }),
+            Case::new(Op::Linear, &variant("long normed rows"), move |b, rng| {
+                products::normed(b, tokens, rng)
+            }),
+            Case::new(Op::Experts, &variant("dense"), move |b, rng| products::dense(b, tokens, rng)),
+            Case::new(Op::Experts, &variant("with a shared one"), move |b, rng| {
+                products::mixture(b, Format::Q8_0, tokens, true, rng)
+            }),
+        ]);
+    }
+    // Metal's shared memory does not hold GLM's own width in f32.
+    let widest = if backend.kv_dtype == KvDtype::F32 { 352 } else { 512 };
+    cases.extend([
+        Case::new(Op::Experts, "in host memory", products::offloaded),
+        Case::new(Op::Experts, "limited and gated, few tokens", |b, rng| products::limited(b, 3, rng)),
+        Case::new(Op::Experts, "limited and gated, a tile", |b, rng| products::limited(b, 9, rng)),
+        Case::new(Op::Router, "sigmoid", |b, rng| products::router(b, Gating::Sigmoid, rng)),
+        Case::new(Op::Router, "softmax", |b, rng| products::router(b, Gating::Softmax, rng)),
+        Case::new(Op::Norm, "rms", rows::norm),
+        Case::new(Op::Norm, "after adding", rows::add_norm),
+        Case::new(Op::Norm, "layer", rows::layer_norm),
+        Case::new(Op::Rope, "interleaved", |b, rng| rows::rope(b, true, rng)),
+        Case::new(Op::Rope, "halves", |b, rng| rows::rope(b, false, rng)),
+        // Filed under attention, whose body decides how the rows are stored and rounded.
+        Case::new(Op::Attention, "storing keys", |b, rng| attention::rotate_and_store(b, false, rng)),
+        Case::new(Op::Attention, "storing latents", |b, rng| attention::rotate_and_store(b, true, rng)),
+        Case::new(Op::Attention, "grouped", attention::grouped),
+        Case::new(Op::Attention, "wide heads", attention::wide_grouped),
+        Case::new(Op::Attention, "latent", |b, rng| attention::latent(b, false, rng)),
+        Case::new(Op::Attention, "sparse", |b, rng| attention::latent(b, true, rng)),
+        Case::new(Op::Attention, "a deep decode", |b, rng| attention::decode(b, 4500, 3, 24, rng)),
+        Case::new(Op::Attention, "a wide decode", move |b, rng| attention::decode(b, 200, 20, widest, rng)),
+        Case::new(Op::Indexer, "scores", attention::indexer_scores),
+        Case::new(Op::Indexer, "choice", attention::indexer_choice),
+        Case::new(Op::Indexer, "pooled scores", attention::pooled_scores),
+        Case::new(Op::Indexer, "pooled choice", attention::pooled_choice),
+        Case::new(Op::Delta, "a decay for each head", |b, rng| {
+            delta::ragged(b, Decay::PerHead, HeadOrder::Grouped, rng)
+        }),
+        Case::new(Op::Delta, "a decay for each channel", |b, rng| {
+            delta::ragged(b, Decay::PerChannel { lower_bound: -5.0 }, HeadOrder::Tiled, rng)
+        }),
+        Case::new(Op::Delta, "a wide head", delta::wide),
+        Case::new(Op::Gate, "sigmoid", rows::gate),
+        Case::new(Op::Streams, "four", |b, rng| streams::residual(b, 4, 9, rng)),
+        Case::new(Op::Streams, "three", |b, rng| streams::residual(b, 3, 2, rng)),
+        Case::new(Op::Logits, "the best", rows::best_logits),
+        Case::new(Op::Copy, "rows", rows::copies),
+    ]);
+    cases
+}

@@ -1,0 +1,71 @@
+//! All that is asked of a device: the [`Driver`] trait, and its [`Capabilities`].
+//!
+//! A new kind of device needs a module here, a platform file in `source/`, and an arm in `gpu/open.rs`.
+//!
+//! Invariant: code outside a driver never asks who made the device. It reads the capabilities.
+
+mod capabilities;
+#[cfg(feature = "cuda")]
+pub mod cuda;
+mod kernel;
+#[cfg(any(feature = "metal", feature = "emulated-metal"))]
+pub mod metal;
+mod tuning;
+
+use candle_core::Result;
+pub use capabilities::Capabilities;
+pub use kernel::{Kernel, LANES, THREADS, WARPS};
+pub use tuning::Tuning;
+
+use crate::weights::Blob;
+
+/// In the GPU's address space. Zero stands for an argument that is absent.
+pub type Address = u64;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Launch {
+    pub kernel: Kernel,
+    /// The grid has one dimension.
+    pub blocks: usize,
+    pub shared_bytes: usize,
+    /// The kernel's one parameter, a struct of `args.rs`.
+    pub args: Vec<u8>,
+}
+
+pub struct DeviceInfo {
+    /// The device as `--device` spells it.
+    pub id: String,
+    /// The maker's name for the device.
+    pub name: String,
+    pub capabilities: Capabilities,
+}
+
+/// One GPU, with one queue: work is done in the order of the calls.
+///
+/// # Safety
+///
+/// The unsafe methods take addresses. Each range that they, or the kernels that they launch, read or write
+/// must lie within one allocation of this driver that has not been freed.
+pub trait Driver: Send {
+    fn allocate(&mut self, bytes: usize) -> Result<Address>;
+
+    /// Lets the GPU read these bytes where they lie, if it can. They are then freed like an allocation.
+    fn map(&mut self, _bytes: &Blob) -> Option<Address> {
+        None
+    }
+
+    /// Waits for the queue first.
+    unsafe fn free(&mut self, address: Address) -> Result<()>;
+
+    /// `bytes` may be reused when this returns.
+    unsafe fn upload(&mut self, to: Address, bytes: &[u8]) -> Result<()>;
+
+    /// Waits for the queue first.
+    unsafe fn download(&mut self, from: Address, out: &mut [u8]) -> Result<()>;
+
+    unsafe fn run(&mut self, launches: Vec<Launch>) -> Result<()>;
+
+    fn wait(&mut self) -> Result<()>;
+
+    fn available_memory(&mut self) -> Result<usize>;
+}

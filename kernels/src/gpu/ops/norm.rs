@@ -1,0 +1,75 @@
+//! Launches RMS and layer norms (`source/rows.h`).
+
+use candle_core::{Result, bail};
+
+use crate::gpu::args::{self, JobKind};
+use crate::gpu::driver::{LANES, THREADS};
+use crate::gpu::queue::{Buffer, Gpu, Job, address_of};
+use crate::gpu::storage::DeviceTensor;
+
+/// A longer row is normalised by a whole block, and not by a warp.
+const SHORT_ROW: usize = 512;
+
+pub struct DeviceNorm {
+    pub(super) weight: Buffer,
+    /// With a bias it is a layer norm, which centres the values first.
+    pub(super) bias: Option<Buffer>,
+    pub(super) width: usize,
+    pub(super) eps: f32,
+}
+
+impl DeviceNorm {
+    pub fn new(gpu: &Gpu, weight: &[f32], bias: Option<&[f32]>, eps: f32) -> Result<Self> {
+        let bias = bias.map(|bias| gpu.constant(&bias[..weight.len()])).transpose()?;
+        Ok(Self { weight: gpu.constant(weight)?, bias, width: weight.len(), eps })
+    }
+
+    pub fn gpu(&self) -> &Gpu {
+        self.weight.gpu()
+    }
+
+    pub fn forward(&self, x: &DeviceTensor) -> Result<DeviceTensor> {
+        self.launch(x, None, None)
+    }
+
+    /// The sum, and its norm.
+    pub fn add_norm(&self, x: &DeviceTensor, update: &DeviceTensor) -> Result<(DeviceTensor, DeviceTensor)> {
+        let sum = DeviceTensor::empty(self.gpu(), x.shape())?;
+        let normed = self.launch(x, Some(update), Some(&sum))?;
+        Ok((sum, normed))
+    }
+
+    fn launch(
+        &self,
+        x: &DeviceTensor,
+        update: Option<&DeviceTensor>,
+        sum: Option<&DeviceTensor>,
+    ) -> Result<DeviceTensor> {
+        let (tokens, heads, width) = x.by_head();
+        if width != self.width || update.is_some_and(|update| update.shape() != x.shape()) {
+            bail!("a norm of {} values was given {:?}", self.width, x.shape());
+        }
+        let threads_per_row = if width <= SHORT_ROW || self.bias.is_some() { LANES } else { THREADS };
+        let out = DeviceTensor::empty(self.gpu(), x.shape())?;
+        let sum = sum.map(DeviceTensor::buffer);
+        let args = args::Norm {
+            x: x.rows(),
+            update: update.map(DeviceTensor::rows).unwrap_or_default(),
+            weight: self.weight.address(),
+            bias: address_of(self.bias.as_ref()),
+            sum: address_of(sum),
+            out: out.buffer().address(),
+            rows: (tokens * heads) as u32,
+            heads: heads as u32,
+            width: width as u32,
+            threads_per_row: threads_per_row as u32,
+            is_centred: self.bias.is_some().into(),
+            eps: self.eps,
+        };
+        let job = Job::small(JobKind::Norm, (tokens * heads).div_ceil(THREADS / threads_per_row), args);
+        let reads = [Some(x.buffer()), update.map(DeviceTensor::buffer)];
+        // SAFETY: all four tensors have one shape, whose width is that of the weight and the bias.
+        unsafe { self.gpu().job(job, &reads, &[Some(out.buffer()), sum]) };
+        Ok(out)
+    }
+}

@@ -1,0 +1,118 @@
+//! Launches the choice of each row's highest values (`source/select.h`): an indexer's keys, or the best logits.
+
+use candle_core::{Result, bail};
+
+use crate::gpu::args;
+use crate::gpu::driver::{Kernel, THREADS, WARPS};
+use crate::gpu::queue::{Buffer, Gpu};
+use crate::gpu::storage::{DeviceStep, DeviceTensor};
+use crate::spec::Reduced;
+
+/// Its `Tallies`.
+const SHARED_BYTES: usize = (THREADS + 5 * WARPS + 4) * size_of::<u32>();
+
+/// For each token, a count and then that many positions, in rising order.
+pub struct DeviceSelection {
+    words: Buffer,
+    tokens: usize,
+    top_k: usize,
+}
+
+impl DeviceSelection {
+    pub(super) fn empty(gpu: &Gpu, tokens: usize, top_k: usize) -> Result<Self> {
+        Ok(Self { words: gpu.scratch::<u32>(tokens * (top_k + 1))?, tokens, top_k })
+    }
+
+    /// Each token's positions are at most its own.
+    pub fn upload(gpu: &Gpu, chosen: &[Vec<u32>]) -> Result<Self> {
+        let top_k = chosen.iter().map(Vec::len).max().unwrap_or(0);
+        let mut words = vec![0; chosen.len() * (top_k + 1)];
+        for (words, chosen) in words.chunks_mut(top_k + 1).zip(chosen) {
+            words[0] = chosen.len() as u32;
+            words[1..=chosen.len()].copy_from_slice(chosen);
+        }
+        Ok(Self { words: gpu.upload(&words)?, tokens: chosen.len(), top_k })
+    }
+
+    pub fn download(&self) -> Result<Vec<Vec<u32>>> {
+        let words: Vec<u32> = self.words.read(0, self.tokens * self.stride())?;
+        Ok(words.chunks(self.stride()).map(|words| words[1..=words[0] as usize].to_vec()).collect())
+    }
+
+    pub fn gpu(&self) -> &Gpu {
+        self.words.gpu()
+    }
+
+    /// Fills in the tokens from `first` on, from a row for each with the scores of its pools of `pool` tokens.
+    pub(super) fn choose(
+        &self,
+        scores: &DeviceTensor,
+        first: usize,
+        pool: usize,
+        step: &DeviceStep,
+    ) -> Result<()> {
+        let (tokens, stride) = scores.shape().dims2()?;
+        let row_bytes = self.stride() * size_of::<u32>();
+        if stride < step.longest_context() / pool
+            || !self.stride().is_multiple_of(pool)
+            || self.tokens != step.tokens()
+        {
+            bail!("scores of {:?} do not fit the step", scores.shape());
+        }
+        let args = args::Select {
+            values: scores.rows().address,
+            step: step.address(),
+            out: self.words.range(first * row_bytes, tokens * row_bytes)?,
+            first_token: first as u32,
+            stride: scores.rows().token_stride,
+            top_k: (self.top_k / pool) as u32,
+            pool: pool as u32,
+            out_stride: self.stride() as u32,
+            ..Default::default()
+        };
+        // SAFETY: a row of scores has room for the pools of any context. The rows written were checked, and each
+        // has room for a count, the pools that are kept, and one that is incomplete.
+        unsafe { self.gpu().launch(Kernel::SelectBest, tokens, SHARED_BYTES, args) };
+        Ok(())
+    }
+
+    pub(super) fn buffer(&self) -> &Buffer {
+        &self.words
+    }
+
+    pub(super) fn tokens(&self) -> usize {
+        self.tokens
+    }
+
+    pub(super) fn stride(&self) -> usize {
+        self.top_k + 1
+    }
+}
+
+/// Reads back the `count` best of each row of `logits`, which has a temperature for each row.
+pub fn best_logits(logits: &DeviceTensor, count: usize, step: &DeviceStep) -> Result<Vec<Reduced>> {
+    let logits = logits.contiguous()?;
+    let (rows, vocabulary) = logits.shape().dims2()?;
+    let count = count.min(vocabulary);
+    let out_stride = 1 + 2 * count + 1;
+    let out = logits.gpu().scratch::<u32>(rows * out_stride)?;
+    let args = args::Select {
+        values: logits.rows().address,
+        temperatures: step.temperatures(rows)?,
+        out: out.address(),
+        stride: vocabulary as u32,
+        top_k: count as u32,
+        pool: 1,
+        out_stride: out_stride as u32,
+        ..Default::default()
+    };
+    // SAFETY: the logits are contiguous, the step has a temperature for each row, and `out` was made to fit.
+    unsafe { logits.gpu().launch(Kernel::SelectBest, rows, SHARED_BYTES, args) };
+    let words: Vec<u32> = out.read(0, rows * out_stride)?;
+    let reduced = words.chunks(out_stride).map(|words| {
+        let (tokens, floats) = words[1..].split_at(count);
+        let floats: &[f32] = bytemuck::cast_slice(floats);
+        Reduced { best: tokens.iter().copied().zip(floats.iter().copied()).collect(), rest: floats[count] }
+    });
+    Ok(reduced.collect())
+}

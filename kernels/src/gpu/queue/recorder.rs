@@ -1,0 +1,142 @@
+//! Collects launches, joining neighbouring jobs that do not depend on each other into one.
+//!
+//! Invariant: no job of a launch writes a buffer that another job of it reads or writes.
+
+use bytemuck::{Pod, bytes_of, bytes_of_mut};
+
+use crate::gpu::args::{JOBS, JobKind, Jobs};
+use crate::gpu::driver::{Address, Kernel, Launch, WARPS};
+
+/// Work for some blocks of a kernel that takes [`Jobs`].
+pub struct Job<A> {
+    /// `JobsOfFewTokens` can also do whatever `JobsOfOneToken` does.
+    pub kernel: Kernel,
+    pub kind: JobKind,
+    pub blocks: usize,
+    pub shared_bytes: usize,
+    pub args: A,
+}
+
+impl<A> Job<A> {
+    /// Any but a product. It has a float of shared memory for each warp.
+    pub fn small(kind: JobKind, blocks: usize, args: A) -> Self {
+        Self { kernel: Kernel::JobsOfOneToken, kind, blocks, shared_bytes: WARPS * size_of::<f32>(), args }
+    }
+}
+
+/// The last launch, while jobs may still join it.
+struct Open {
+    kernel: Kernel,
+    jobs: Jobs,
+    count: usize,
+    shared_bytes: usize,
+    reads: Vec<Address>,
+    writes: Vec<Address>,
+}
+
+#[derive(Default)]
+pub struct Recording {
+    launches: Vec<Launch>,
+    open: Option<Open>,
+}
+
+fn common_kernel(first: Kernel, second: Kernel) -> Option<Kernel> {
+    use Kernel::{JobsOfFewTokens, JobsOfOneToken};
+    match (first, second) {
+        (JobsOfOneToken, JobsOfFewTokens) | (JobsOfFewTokens, JobsOfOneToken) => Some(JobsOfFewTokens),
+        _ => (first == second).then_some(first),
+    }
+}
+
+impl Open {
+    /// The kernel that would run both this launch's jobs and another, if they may share one.
+    fn kernel_with(&self, kernel: Kernel, reads: &[Address], writes: &[Address]) -> Option<Kernel> {
+        let overlap =
+            |ours: &[Address], theirs: &[Address]| ours.iter().any(|buffer| theirs.contains(buffer));
+        let depends =
+            overlap(&self.writes, reads) || overlap(&self.writes, writes) || overlap(&self.reads, writes);
+        common_kernel(self.kernel, kernel).filter(|_| !depends && self.count < JOBS)
+    }
+}
+
+impl Recording {
+    /// `reads` and `writes` name buffers by their first addresses.
+    pub fn add_job<A: Pod>(&mut self, job: Job<A>, reads: &[Address], writes: &[Address]) {
+        let shared_kernel = self.open.as_ref().and_then(|open| open.kernel_with(job.kernel, reads, writes));
+        if shared_kernel.is_none() {
+            self.close();
+        }
+        let open = self.open.get_or_insert_with(|| Open {
+            kernel: job.kernel,
+            jobs: Jobs::default(),
+            count: 0,
+            shared_bytes: 0,
+            reads: Vec::new(),
+            writes: Vec::new(),
+        });
+        let slot = &mut open.jobs.jobs[open.count];
+        slot.kind = job.kind as u32;
+        slot.blocks = job.blocks as u32;
+        bytes_of_mut(&mut slot.args)[..size_of::<A>()].copy_from_slice(bytes_of(&job.args));
+        open.kernel = shared_kernel.unwrap_or(job.kernel);
+        open.count += 1;
+        open.shared_bytes = open.shared_bytes.max(job.shared_bytes);
+        open.reads.extend(reads);
+        open.writes.extend(writes);
+    }
+
+    pub fn add_launch(&mut self, launch: Launch) {
+        self.close();
+        self.launches.push(launch);
+    }
+
+    /// Whether writing this buffer would keep a job out of the last launch.
+    pub fn last_launch_uses(&self, buffer: Address) -> bool {
+        self.open.as_ref().is_some_and(|open| open.reads.contains(&buffer) || open.writes.contains(&buffer))
+    }
+
+    pub fn take(&mut self) -> Vec<Launch> {
+        self.close();
+        std::mem::take(&mut self.launches)
+    }
+
+    fn close(&mut self) {
+        if let Some(Open { kernel, jobs, shared_bytes, .. }) = self.open.take() {
+            let blocks = jobs.jobs.iter().map(|job| job.blocks as usize).sum();
+            self.launches.push(Launch { kernel, blocks, shared_bytes, args: bytes_of(&jobs).to_vec() });
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The blocks of each launch, for jobs of one block that each read one buffer and write one.
+    fn launched(jobs: &[(Kernel, Address, Address)]) -> Vec<(Kernel, usize)> {
+        let mut recording = Recording::default();
+        for &(kernel, read, write) in jobs {
+            let job = Job { kernel, kind: JobKind::Gather, blocks: 1, shared_bytes: 0, args: 0u64 };
+            recording.add_job(job, &[read], &[write]);
+        }
+        recording.take().iter().map(|launch| (launch.kernel, launch.blocks)).collect()
+    }
+
+    #[test]
+    fn jobs_share_a_launch_only_if_neither_depends_on_the_other() {
+        let one = Kernel::JobsOfOneToken;
+        assert_eq!(launched(&[(one, 1, 2), (one, 1, 3)]), [(one, 2)]);
+        for (read, write) in [(2, 3), (3, 2), (3, 1)] {
+            assert_eq!(launched(&[(one, 1, 2), (one, read, write)]), [(one, 1), (one, 1)]);
+        }
+    }
+
+    #[test]
+    fn a_launch_has_a_kernel_for_all_its_jobs_and_no_more_jobs_than_fit() {
+        let one = Kernel::JobsOfOneToken;
+        let few = Kernel::JobsOfFewTokens;
+        let tiles = Kernel::SmallTiles;
+        assert_eq!(launched(&[(few, 1, 2), (one, 1, 3), (tiles, 1, 4)]), [(few, 2), (tiles, 1)]);
+        assert_eq!(launched(&[2, 3, 4, 5, 6].map(|write| (one, 1, write))), [(one, JOBS), (one, 1)]);
+    }
+}

@@ -1,0 +1,33 @@
+//! The slots of recurrent state in a GPU's memory, laid out as on the host.
+//!
+//! Invariant: a step reads only slots that were saved to or imported, so the memory is never cleared.
+
+use candle_core::{Result, bail};
+
+use super::step::DeviceStep;
+use crate::gpu::driver::Address;
+use crate::gpu::queue::{Buffer, Gpu};
+
+pub struct DeviceStates(Buffer);
+
+impl DeviceStates {
+    pub fn new(gpu: &Gpu, bytes: usize) -> Result<Self> {
+        gpu.allocate(bytes).map(Self)
+    }
+
+    pub fn read(&self, offset: usize, len: usize) -> Result<Vec<u8>> {
+        self.0.read(offset, len)
+    }
+
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.0.write(offset, bytes)
+    }
+
+    /// Refuses a step whose slots, at this size, it does not have.
+    pub(in crate::gpu) fn address(&self, step: &DeviceStep, slot_bytes: usize) -> Result<Address> {
+        if step.gpu() != self.0.gpu() {
+            bail!("a step came to another GPU's recurrent state");
+        }
+        self.0.range(0, step.state_slots() * slot_bytes)
+    }
+}

@@ -1,0 +1,64 @@
+//! Causal attention over the paged KV cache, and the indexers that make it sparse.
+
+mod indexer;
+mod key_pools;
+mod portable;
+
+use candle_core::Result;
+pub(crate) use indexer::pool_scores;
+pub use indexer::{Selection, select_tokens};
+pub use key_pools::KeyPools;
+use portable::PortableAttention;
+
+use crate::cpu::{self, View, on_host, with_view, with_views};
+use crate::gpu::DeviceAttention;
+use crate::storage::{KvRows, PreparedStep, Store, Tensor};
+
+pub struct Attention<'a> {
+    keys: &'a KvRows,
+    values: &'a KvRows,
+    value_width: usize,
+    scale: f32,
+    selection: Option<&'a Selection>,
+}
+
+impl<'a> Attention<'a> {
+    /// Each cached head serves an equal share of the query heads.
+    pub fn grouped(keys: &'a KvRows, values: &'a KvRows, scale: f32) -> Self {
+        Self { keys, values, value_width: values.shape.width, scale, selection: None }
+    }
+
+    /// All heads share one row per token: the key is the whole row, the value its first `rank` entries.
+    pub fn latent(rows: &'a KvRows, rank: usize, scale: f32, selection: Option<&'a Selection>) -> Self {
+        Self { keys: rows, values: rows, value_width: rank, scale, selection }
+    }
+
+    /// A query is `front` and then `back`, each `[tokens, heads, _]`. Gives `[tokens, heads, value width]`.
+    pub fn forward(&self, front: &Tensor, back: Option<&Tensor>, step: &PreparedStep) -> Result<Tensor> {
+        let Self { keys, values, value_width, scale, .. } = *self;
+        // The cache was given the form that this op's body reads.
+        if let (Store::Device(keys), Store::Device(values)) = (&keys.store, &values.store) {
+            let selection = self.selection.map(Selection::on_device).transpose()?;
+            let front = front.on_gpu(keys.gpu())?;
+            let back = back.map(|back| back.on_gpu(keys.gpu())).transpose()?;
+            let attention = DeviceAttention { keys, values, value_width, scale, selection };
+            return Ok(attention.forward(&front, back.as_ref(), step.on_device()?)?.into());
+        }
+        let selection = self.selection.map(Selection::on_host).transpose()?;
+        let front = front.on_host()?;
+        let back = back.map(Tensor::on_host).transpose()?;
+        let (Store::Host(keys), Store::Host(values)) = (&keys.store, &values.store) else {
+            let attention = PortableAttention { keys, values, value_width, scale, selection };
+            return Ok(attention.forward(&front, back.as_ref(), step)?.into());
+        };
+        let (tokens, heads, _) = front.dims3()?;
+        let run = |queries: &[View]| {
+            cpu::Attention { queries, heads, keys, values, value_width, scale }.run(step.step, selection)
+        };
+        let mixed = match &back {
+            Some(back) => with_views(&front, back, |front, back| run(&[front, back]))?,
+            None => with_view(&front, |front| run(&[front]))?,
+        };
+        Ok(on_host(mixed, (tokens, heads, value_width))?.into())
+    }
+}

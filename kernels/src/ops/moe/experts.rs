@@ -1,0 +1,229 @@
+//! Gated MLPs: a stack of routed ones, or one that every token goes through.
+
+use std::sync::Arc;
+
+use candle_core::{Device, Result, bail};
+
+use super::router::Routing;
+use crate::backend::{Backend, Body, Op};
+use crate::cpu::{Cpu, Panels, on_host, with_view, with_views};
+use crate::format::Format;
+use crate::gpu::{DeviceExperts, DeviceLinear, DeviceMlp};
+use crate::ops::linear::{Linear, product};
+use crate::storage::Tensor;
+use crate::weights::Matrix;
+
+/// With this many tokens for each expert, a step sends host experts to the card and computes there. At 12 GB/s
+/// a weight of 4.5 bits travels for as long as a desktop CPU takes to multiply it by about so many values.
+const STREAMING_TOKENS: usize = 32;
+/// Finite, as Metal's fast maths assumes that all values are.
+const NO_LIMIT: f32 = f32::MAX;
+
+/// Gate, up and down, in that order.
+#[allow(clippy::large_enum_variant, reason = "there is one for each layer")]
+enum OnHost {
+    Cpu(Arc<Cpu>, [Panels; 3]),
+    Portable([Vec<Matrix>; 3]),
+}
+
+impl OnHost {
+    fn new(backend: &Backend, [gate, up, down]: [Vec<Matrix>; 3]) -> Result<Self> {
+        if backend.body(Op::Experts) == Body::Portable {
+            return Ok(Self::Portable([gate, up, down]));
+        }
+        Ok(Self::Cpu(
+            backend.cpu.clone(),
+            [backend.panels(gate)?, backend.panels(up)?, backend.panels(down)?],
+        ))
+    }
+
+    fn forward(
+        &self,
+        x: &Tensor,
+        experts: &[u32],
+        weights: &[f32],
+        limit: f32,
+    ) -> Result<candle_core::Tensor> {
+        let x = x.on_host()?;
+        match self {
+            Self::Cpu(cpu, panels) => on_host(
+                with_view(&x, |x| cpu.experts(panels.each_ref(), x, experts, weights, limit))?,
+                x.shape(),
+            ),
+            Self::Portable(stacks) => portable(stacks, &x, experts, weights, limit),
+        }
+    }
+
+    fn add(&self, x: &candle_core::Tensor, update: &candle_core::Tensor) -> Result<candle_core::Tensor> {
+        match self {
+            Self::Cpu(cpu, _) => on_host(with_views(x, update, |x, update| cpu.add(x, update))?, x.shape()),
+            Self::Portable(_) => x + update,
+        }
+    }
+}
+
+fn portable(
+    [gate, up, down]: &[Vec<Matrix>; 3],
+    x: &candle_core::Tensor,
+    experts: &[u32],
+    weights: &[f32],
+    limit: f32,
+) -> Result<candle_core::Tensor> {
+    use candle_core::Tensor;
+    let per_token = experts.len() / x.dim(0)?;
+    let mut y = x.zeros_like()?;
+    for expert in 0..gate.len() {
+        let pairs: Vec<_> = (0..experts.len()).filter(|&pair| experts[pair] as usize == expert).collect();
+        if pairs.is_empty() {
+            continue;
+        }
+        let tokens = Tensor::from_iter(pairs.iter().map(|pair| (pair / per_token) as u32), &Device::Cpu)?;
+        let weights =
+            Tensor::from_iter(pairs.iter().map(|&pair| weights[pair]), &Device::Cpu)?.unsqueeze(1)?;
+        let x = x.contiguous()?.index_select(&tokens, 0)?;
+        let gates = product(&x, &gate[expert])?.minimum(limit)?;
+        let hidden = (gates.silu()? * product(&x, &up[expert])?.clamp(-limit, limit)?)?;
+        y = y.index_add(&tokens, &product(&hidden, &down[expert])?.broadcast_mul(&weights)?, 0)?;
+    }
+    Ok(y)
+}
+
+enum Routed {
+    Host(OnHost),
+    /// In host memory beside a GPU, which takes over the long steps.
+    Offloaded {
+        host: OnHost,
+        is_exact: bool,
+    },
+    Gpu(DeviceExperts),
+}
+
+/// For each token, the weighted sum of its experts' `down(silu(gate x) * up x)`.
+pub struct Experts {
+    weights: Routed,
+    limit: f32,
+}
+
+impl Experts {
+    pub fn new(backend: &Backend, stacks: [Vec<Matrix>; 3]) -> Result<Self> {
+        let weights = match backend.body(Op::Experts) {
+            Body::Gpu(gpu) => Routed::Gpu(DeviceExperts::new(gpu, &stacks, backend.exact)?),
+            Body::Cpu | Body::Portable => Routed::Host(OnHost::new(backend, stacks)?),
+        };
+        Ok(Self { weights, limit: NO_LIMIT })
+    }
+
+    /// Keeps the weights in host memory, whatever the backend.
+    pub fn offloaded(backend: &Backend, stacks: [Vec<Matrix>; 3]) -> Result<Self> {
+        let host = OnHost::new(backend, stacks)?;
+        let weights = match backend.body(Op::Experts) {
+            Body::Gpu(_) => Routed::Offloaded { host, is_exact: backend.exact },
+            Body::Cpu | Body::Portable => Routed::Host(host),
+        };
+        Ok(Self { weights, limit: NO_LIMIT })
+    }
+
+    /// The same with `silu(min(gate x, limit)) * clamp(up x, -limit, limit)`, if there is a limit.
+    pub fn with_limit(self, limit: Option<f32>) -> Self {
+        Self { limit: limit.unwrap_or(NO_LIMIT), ..self }
+    }
+
+    /// Maps `[tokens, width]` to the same, and adds the shared expert's result.
+    pub(super) fn forward(&self, x: &Tensor, routing: Routing, shared: Option<&GatedMlp>) -> Result<Tensor> {
+        let shared_on_device = shared.and_then(GatedMlp::on_device);
+        let is_all_on_device = shared.is_some() == shared_on_device.is_some();
+        match (&self.weights, routing) {
+            (Routed::Gpu(experts), Routing::Device(routing)) if is_all_on_device => {
+                Ok(experts.forward(&x.on_gpu(experts.gpu())?, &routing, shared_on_device, self.limit)?.into())
+            }
+            (Routed::Gpu(_), _) => {
+                bail!("experts on a GPU need their router and their shared expert there too")
+            }
+            (Routed::Offloaded { host: OnHost::Cpu(cpu, panels), is_exact }, Routing::Device(routing))
+                if is_all_on_device && routing.pairs() >= STREAMING_TOKENS * panels[0].count =>
+            {
+                let x = x.on_gpu(routing.gpu())?;
+                Ok(DeviceExperts::stream(cpu, panels, &x, &routing, shared_on_device, self.limit, *is_exact)?
+                    .into())
+            }
+            (Routed::Host(host) | Routed::Offloaded { host, .. }, routing) => {
+                let shared = shared.map(|shared| shared.forward(x)).transpose()?;
+                let (experts, weights) = routing.into_host()?;
+                let routed = host.forward(x, &experts, &weights, self.limit)?;
+                match shared {
+                    Some(shared) => Ok(host.add(&routed, &shared.on_host()?)?.into()),
+                    None => Ok(routed.into()),
+                }
+            }
+        }
+    }
+}
+
+#[allow(clippy::large_enum_variant, reason = "there is one for each layer")]
+enum Dense {
+    /// One expert that every token goes to.
+    Host {
+        weights: OnHost,
+        limit: f32,
+        output_gate: Option<Linear>,
+    },
+    Gpu(DeviceMlp),
+}
+
+/// `down(silu(gate x) * up x)`
+pub struct GatedMlp(Dense);
+
+impl GatedMlp {
+    pub fn new(backend: &Backend, weights: [Matrix; 3]) -> Result<Self> {
+        Ok(Self(match backend.body(Op::Experts) {
+            Body::Gpu(gpu) => Dense::Gpu(DeviceMlp::new(gpu, &weights, backend.exact)?),
+            Body::Cpu | Body::Portable => {
+                let weights = OnHost::new(backend, weights.map(|weight| vec![weight]))?;
+                Dense::Host { weights, limit: NO_LIMIT, output_gate: None }
+            }
+        }))
+    }
+
+    /// As [`Experts::with_limit`].
+    pub fn with_limit(mut self, new_limit: Option<f32>) -> Self {
+        let (Dense::Host { limit, .. } | Dense::Gpu(DeviceMlp { limit, .. })) = &mut self.0;
+        *limit = new_limit.unwrap_or(NO_LIMIT);
+        self
+    }
+
+    /// The same times `sigmoid(gate x)`, where `gate` has one row: Qwen3.5's shared expert.
+    pub fn with_output_gate(mut self, backend: &Backend, gate: &Matrix) -> Result<Self> {
+        if gate.rows() != 1 {
+            bail!("the gate on an MLP's output has one row, not {}", gate.rows());
+        }
+        let gate = backend.convert(gate, Format::F32)?;
+        match &mut self.0 {
+            Dense::Host { output_gate, .. } => *output_gate = Some(Linear::new(&backend.host(), gate)?),
+            Dense::Gpu(mlp) => mlp.output_gate = Some(DeviceLinear::new(mlp.gpu(), &[gate], None, true)?),
+        }
+        Ok(self)
+    }
+
+    pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        let tokens = x.dim(0)?;
+        Ok(match &self.0 {
+            Dense::Host { weights, limit, output_gate } => {
+                let scales = match output_gate {
+                    Some(gate) => {
+                        gate.forward(x)?.to_vec()?.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())).collect()
+                    }
+                    None => vec![1.0; tokens],
+                };
+                weights.forward(x, &vec![0; tokens], &scales, *limit)?.into()
+            }
+            Dense::Gpu(mlp) => mlp.start(&x.on_gpu(mlp.gpu())?)?.finish()?.into(),
+        })
+    }
+
+    fn on_device(&self) -> Option<&DeviceMlp> {
+        match &self.0 {
+            Dense::Gpu(mlp) => Some(mlp),
+            Dense::Host { .. } => None,
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! How a hyper-connection turns a product with the residual streams into the shares in which they mix.
+
+use candle_core::{Result, bail};
+
+use crate::weights::Matrix;
+
+/// What the tuned bodies have room for.
+pub(crate) const MOST_STREAMS: usize = 4;
+const MOST_ROUNDS: usize = 1000;
+
+/// With `n` streams, a token has `n (n + 2)` *shares*: `n` with which a layer reads the streams, `n` with which
+/// they take its update, and a matrix of `[from, to]` that mixes them.
+#[derive(Clone, Debug)]
+pub struct StreamMixing {
+    pub streams: usize,
+    /// One for each share.
+    pub base: Vec<f32>,
+    /// One for each of the three kinds of share.
+    pub scale: Vec<f32>,
+    pub sinkhorn_rounds: usize,
+    /// `hc_eps`
+    pub eps: f32,
+    /// Of the RMS norm over all streams.
+    pub norm_eps: f32,
+}
+
+impl StreamMixing {
+    pub(crate) fn shares(&self) -> usize {
+        self.streams * (self.streams + 2)
+    }
+
+    pub(crate) fn check(&self, projection: &Matrix) -> Result<()> {
+        check_streams(self.streams)?;
+        if projection.rows() != self.shares() {
+            bail!("a hyper-connection has {} rows for {} shares", projection.rows(), self.shares());
+        }
+        if !(1..=MOST_ROUNDS).contains(&self.sinkhorn_rounds) {
+            bail!(
+                "a hyper-connection takes 1 to {MOST_ROUNDS} Sinkhorn rounds, not {}",
+                self.sinkhorn_rounds
+            );
+        }
+        if self.base.len() != self.shares() || self.scale.len() != 3 {
+            bail!(
+                "a hyper-connection needs a base of {} values and a scale of 3, and has {} and {}",
+                self.shares(),
+                self.base.len(),
+                self.scale.len()
+            );
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn check_streams(streams: usize) -> Result<()> {
+    if !(1..=MOST_STREAMS).contains(&streams) {
+        bail!("a model may have 1 to {MOST_STREAMS} residual streams, and this one has {streams}");
+    }
+    Ok(())
+}

@@ -1,0 +1,88 @@
+//! Shared, read-only bytes: part of a mapped file, of the binary, or of a buffer.
+
+use std::io;
+use std::ops::{Deref, Range};
+use std::path::Path;
+use std::sync::Arc;
+
+use super::mapped::Mapping;
+
+enum Owner {
+    Mapped(Arc<Mapping>),
+    Static(&'static [u8]),
+    Heap(Vec<u8>),
+}
+
+/// Bytes that are cheap to clone and to slice.
+#[derive(Clone)]
+pub struct Blob {
+    owner: Arc<Owner>,
+    range: Range<usize>,
+}
+
+impl Blob {
+    /// A [`Watch`](crate::Watch) tells whether the file has been written to since.
+    pub fn map(path: &Path) -> io::Result<Self> {
+        let mapping = Arc::new(Mapping::open(path)?);
+        Ok(Self { range: 0..mapping.map.len(), owner: Arc::new(Owner::Mapped(mapping)) })
+    }
+
+    pub(crate) fn mapping(&self) -> Option<&Arc<Mapping>> {
+        match &*self.owner {
+            Owner::Mapped(mapping) => Some(mapping),
+            Owner::Static(_) | Owner::Heap(_) => None,
+        }
+    }
+
+    /// `None` if the range does not lie within these bytes.
+    pub fn slice(&self, start: usize, len: usize) -> Option<Self> {
+        let end = start.checked_add(len).filter(|&end| end <= self.len())?;
+        Some(Self { owner: self.owner.clone(), range: self.range.start + start..self.range.start + end })
+    }
+
+    /// The parts as one, if they are neighbours in one mapped file.
+    pub fn joined<'a>(parts: impl IntoIterator<Item = &'a Self>) -> Option<Self> {
+        let mut parts = parts.into_iter();
+        let first = parts.next().filter(|first| matches!(*first.owner, Owner::Mapped(_)))?;
+        parts.try_fold(first.clone(), |whole, part| {
+            let follows = Arc::ptr_eq(&whole.owner, &part.owner) && whole.range.end == part.range.start;
+            follows.then(|| Self { range: whole.range.start..part.range.end, ..whole })
+        })
+    }
+
+    /// Takes mapped bytes out of this process's resident memory. They can still be read.
+    pub fn release(&self) {
+        #[cfg(unix)]
+        if let Some(mapping) = self.mapping() {
+            let advice = memmap2::UncheckedAdvice::DontNeed;
+            // SAFETY: on a read-only file mapping, a dropped page is read again from the file,
+            // so no reference sees a change. Failure only leaves the pages resident.
+            let _ = unsafe { mapping.map.unchecked_advise_range(advice, self.range.start, self.len()) };
+        }
+    }
+}
+
+impl From<Vec<u8>> for Blob {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self { range: 0..bytes.len(), owner: Arc::new(Owner::Heap(bytes)) }
+    }
+}
+
+impl From<&'static [u8]> for Blob {
+    fn from(bytes: &'static [u8]) -> Self {
+        Self { range: 0..bytes.len(), owner: Arc::new(Owner::Static(bytes)) }
+    }
+}
+
+impl Deref for Blob {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        let all: &[u8] = match &*self.owner {
+            Owner::Mapped(mapping) => &mapping.map,
+            Owner::Static(bytes) => bytes,
+            Owner::Heap(bytes) => bytes,
+        };
+        &all[self.range.clone()]
+    }
+}
