@@ -12,7 +12,7 @@ use crate::gpu::{self, Gpu};
 use crate::options::{DeviceChoice, KvDtype};
 use crate::weights::Matrix;
 
-/// The ops that have a tuned body.
+/// The ops that have a tuned implementation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Op {
@@ -27,7 +27,7 @@ pub enum Op {
     Gate,
     Streams,
     Logits,
-    /// Moves rows and pages within a device. It has no other body.
+    /// Moves rows and pages within a device. It has no other implementation.
     Copy,
 }
 
@@ -47,9 +47,9 @@ impl Op {
         Self::Copy,
     ];
 
-    /// Whether the two hand each other more than tensors, and so must have bodies of one kind: the cache in
-    /// the form that a body reads, or a routing.
-    fn goes_with(self, other: Self) -> bool {
+    /// Whether the two hand each other more than tensors, and so must have implementations of one kind: the cache in
+    /// the form that an implementation reads, or a routing.
+    fn is_paired_with(self, other: Self) -> bool {
         let pairs = [[Self::Attention, Self::Indexer], [Self::Router, Self::Experts]];
         self == other || pairs.iter().any(|pair| pair.contains(&self) && pair.contains(&other))
     }
@@ -57,12 +57,12 @@ impl Op {
 
 /// The code that runs an op.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Body<'a> {
+pub(crate) enum Implementation<'a> {
     /// Our own SIMD kernels.
     Cpu,
     /// Our own CUDA or Metal kernels.
     Gpu(&'a Gpu),
-    /// Stock candle ops on the CPU, which the other bodies are tested against.
+    /// Stock candle ops on the CPU, which the other implementations are tested against.
     Portable,
 }
 
@@ -85,7 +85,7 @@ pub struct BackendOptions {
 pub struct Backend {
     pub(crate) gpu: Option<Gpu>,
     /// Those that a model may use besides `gpu`. No op looks at them; see [`Self::devices`].
-    further_gpus: Vec<Gpu>,
+    extra_gpus: Vec<Gpu>,
     /// Whether they were named, and not just found.
     spreads: bool,
     pub(crate) cpu: Arc<Cpu>,
@@ -104,10 +104,10 @@ impl Backend {
             candle_core::bail!("`--kv-dtype q8` needs `--dtype auto`; drop one of the flags");
         }
         let gpu = gpu::open(options.device)?;
-        let further_gpus = gpu::open_extra(options.device, gpu.as_ref(), &options.further_cards)?;
+        let extra_gpus = gpu::open_extra(options.device, gpu.as_ref(), &options.further_cards)?;
         Ok(Self {
             gpu,
-            further_gpus,
+            extra_gpus,
             spreads: !options.further_cards.is_empty(),
             cpu: Arc::new(Cpu::new(options.isa.unwrap_or_else(Isa::best), options.threads)?),
             exact: options.exact,
@@ -118,17 +118,17 @@ impl Backend {
         })
     }
 
-    /// Which body an op has here. Every op asks this, and nothing else, to choose its code.
-    pub(crate) fn body(&self, op: Op) -> Body<'_> {
-        let is_among = |ops: &[Op]| ops.iter().any(|other| other.goes_with(op));
+    /// Which implementation an op has here. Every op asks this, and nothing else, to choose its code.
+    pub(crate) fn implementation(&self, op: Op) -> Implementation<'_> {
+        let is_among = |ops: &[Op]| ops.iter().any(|other| other.is_paired_with(op));
         match &self.gpu {
-            _ if is_among(&self.portable) => Body::Portable,
-            Some(gpu) if !is_among(&self.on_cpu) => Body::Gpu(gpu),
-            _ => Body::Cpu,
+            _ if is_among(&self.portable) => Implementation::Portable,
+            Some(gpu) if !is_among(&self.on_cpu) => Implementation::Gpu(gpu),
+            _ => Implementation::Cpu,
         }
     }
 
-    /// The same, with these ops on their portable bodies.
+    /// The same, with these ops on their portable implementations.
     pub fn with_portable(&self, ops: &[Op]) -> Self {
         Self { portable: [&self.portable, ops].concat(), ..self.clone() }
     }
@@ -145,12 +145,12 @@ impl Backend {
 
     /// The CPU beside this device.
     pub fn host(&self) -> Self {
-        Self { gpu: None, further_gpus: Vec::new(), ..self.clone() }
+        Self { gpu: None, extra_gpus: Vec::new(), ..self.clone() }
     }
 
     /// A backend for this device alone, and one for each further card. They share the CPU's threads.
     pub fn devices(&self) -> Vec<Self> {
-        let gpus = [self.gpu.clone()].into_iter().chain(self.further_gpus.iter().cloned().map(Some));
+        let gpus = [self.gpu.clone()].into_iter().chain(self.extra_gpus.iter().cloned().map(Some));
         gpus.map(|gpu| Self { gpu, ..self.host() }).collect()
     }
 
@@ -201,7 +201,7 @@ impl Backend {
             KvDtype::F32 if self.exact => "F32 exact",
             KvDtype::F32 => "F32",
         };
-        format!("{dtype} tensors={}", self.body(Op::Attention) != Body::Cpu)
+        format!("{dtype} tensors={}", self.implementation(Op::Attention) != Implementation::Cpu)
     }
 
     /// Rounds a matrix to another format, a few rows at a time on every thread.

@@ -1,4 +1,4 @@
-//! One comparison of an op with its portable body.
+//! One comparison of an op with its portable implementation.
 
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -9,29 +9,29 @@ use fastrand::Rng;
 use crate::backend::{Backend, Op};
 use crate::options::KvDtype;
 
-type Run = dyn Fn(&Backend, &mut Rng) -> Result<Vec<f32>>;
+type CaseFn = dyn Fn(&Backend, &mut Rng) -> Result<Vec<f32>>;
 
 /// One op on one kind of input. The seed decides the sizes, odd ones too, and the values.
 pub struct Case {
     pub op: Op,
     pub variant: String,
-    run: Box<Run>,
+    run: Box<CaseFn>,
 }
 
 #[derive(Debug)]
-pub struct Verdict {
+pub struct CheckResult {
     /// The length of the difference over the length of the right answer, or why there is none.
     pub error: std::result::Result<f32, String>,
     pub tolerance: f32,
 }
 
-impl Verdict {
+impl CheckResult {
     pub fn passed(&self) -> bool {
         self.error.as_ref().is_ok_and(|&error| error <= self.tolerance)
     }
 }
 
-impl fmt::Display for Verdict {
+impl fmt::Display for CheckResult {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.error {
             Ok(error) => write!(f, "an error of {error:.1e}, where {:.1e} is allowed", self.tolerance),
@@ -60,7 +60,7 @@ impl Case {
         (self.run)(backend, &mut Rng::with_seed(seed))
     }
 
-    pub fn check(&self, backend: &Backend, seed: u64) -> Verdict {
+    pub fn check(&self, backend: &Backend, seed: u64) -> CheckResult {
         let mut oracle = backend.host().with_portable(&Op::ALL);
         oracle.exact = true;
         oracle.kv_dtype = KvDtype::F32;
@@ -85,7 +85,7 @@ impl Case {
             Op::Attention | Op::Indexer if backend.kv_dtype == KvDtype::Auto => 2e-3,
             _ => 2e-5,
         };
-        Verdict { error, tolerance }
+        CheckResult { error, tolerance }
     }
 }
 

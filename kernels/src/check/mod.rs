@@ -1,4 +1,4 @@
-//! Runs each op on seeded random inputs, and compares it with its portable body on the CPU.
+//! Runs each op on seeded random inputs, and compares it with its portable implementation on the CPU.
 
 mod case;
 mod cases;
@@ -7,7 +7,8 @@ mod startup;
 #[cfg(test)]
 mod tests;
 
-pub use case::{Case, Verdict};
+pub use case::CheckResult as Verdict; // ALIAS
+pub use case::{Case, CheckResult};
 pub use cases::cases;
 #[doc(hidden)]
 pub use random::random_matrix;

@@ -24,46 +24,46 @@ pub fn before_loading(backend: Backend, formats: &[Format]) -> Result<Backend> {
     let mut passed = PASSED.lock().unwrap_or_else(PoisonError::into_inner);
     let all = cases(&backend, formats);
     let mut failures = Vec::new();
-    for card in backend.devices() {
-        let name = |case: &Case| format!("{card} {} {:?} {case}", card.exact, card.kv_dtype);
+    for device in backend.devices() {
+        let name = |case: &Case| format!("{device} {} {:?} {case}", device.exact, device.kv_dtype);
         for case in &all {
             if passed.contains(&name(case)) {
                 continue;
             }
-            let verdict = case.check(&card, 0);
-            if verdict.passed() {
+            let result = case.check(&device, 0);
+            if result.passed() {
                 passed.insert(name(case));
             } else {
-                tracing::error!("the {case} kernel is wrong on {card} ({verdict}); {PLEASE_REPORT}");
+                tracing::error!("the {case} kernel is wrong on {device} ({result}); {PLEASE_REPORT}");
                 failures.push(case.op);
             }
         }
     }
     failures.sort_by_key(|&op| op as usize);
     failures.dedup();
-    if failures.is_empty() { Ok(backend.clone()) } else { mended(&backend, &failures, &all) }
+    if failures.is_empty() { Ok(backend.clone()) } else { fall_back(&backend, &failures, &all) }
 }
 
 const PLEASE_REPORT: &str = "please report the output of `ruminate doctor`";
 
 /// Moves the wrong ops to the CPU. If the rest is wrong even so, a GPU that shares the host's memory is given up,
 /// and a card is refused, as the model may fit nowhere else.
-pub(super) fn mended(backend: &Backend, wrong: &[Op], cases: &[Case]) -> Result<Backend> {
-    let mended = backend.with_cpu_for(wrong);
-    let cards = mended.devices();
-    let mut verdicts =
-        cards.iter().flat_map(|card| cases.iter().map(move |case| (case, case.check(card, 0))));
-    match verdicts.find(|(_, verdict)| !verdict.passed()) {
+pub(super) fn fall_back(backend: &Backend, wrong: &[Op], cases: &[Case]) -> Result<Backend> {
+    let repaired = backend.with_cpu_for(wrong);
+    let devices = repaired.devices();
+    let mut results =
+        devices.iter().flat_map(|card| cases.iter().map(move |case| (case, case.check(device, 0))));
+    match results.find(|(_, result)| !result.passed()) {
         None => {
             tracing::warn!("these ops will run on the CPU, which is slower: {wrong:?}");
-            Ok(mended)
+            Ok(repaired)
         }
         Some(_) if backend.is_gpu() && !backend.has_dedicated_memory() => {
             tracing::warn!("using the CPU, as {backend} cannot be relied on");
             Ok(backend.host())
         }
-        Some((case, verdict)) => bail!(
-            "the {case} op is wrong on {backend} ({verdict}), and has no other body that is right; use \
+        Some((case, result)) => bail!(
+            "the {case} op is wrong on {backend} ({result}), and has no other implementation that is right; use \
              `--device cpu`, and {PLEASE_REPORT}"
         ),
     }

@@ -38,7 +38,7 @@ impl Arena {
                 let map = MmapMut::map_anon(len.max(CHUNK))?;
                 #[cfg(target_os = "linux")]
                 let _ = map.advise(memmap2::Advice::HugePage); // only a hint
-                self.team.attract(&map);
+                self.team.prefer_node(&map);
                 (Arc::new(map.into()), 0)
             }
         };

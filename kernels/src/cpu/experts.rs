@@ -8,7 +8,7 @@ use super::activations::{Activations, round_group};
 use super::context::Cpu;
 use super::matmul::{Block, PRODUCTS, write_band};
 use super::panels::{BAND, Panels};
-use super::pool::Unwritten;
+use super::pool::UninitVec;
 use super::simd::{Simd, with_simd};
 use super::tokenwise::TASK_VALUES;
 use super::view::View;
@@ -107,8 +107,8 @@ impl Cpu {
         // A band of the hidden values is a group, so the task that computes it rounds it too.
         let rounds = down.format.is_quantized();
         let bands = gate.bands();
-        let groups = Unwritten::new(if rounds { tokens.len() * bands } else { 0 });
-        let floats = Unwritten::new(if rounds { 0 } else { tokens.len() * gate.rows });
+        let groups = UninitVec::new(if rounds { tokens.len() * bands } else { 0 });
+        let floats = UninitVec::new(if rounds { 0 } else { tokens.len() * gate.rows });
         self.pool.grid(blocks.len(), bands, |block, band| {
             let Block { matrix, rows: pairs } = blocks[block].clone();
             PRODUCTS.with_borrow_mut(|[gates, ups]| {

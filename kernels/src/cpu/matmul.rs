@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::activations::Activations;
 use super::context::Cpu;
 use super::panels::{BAND, Panels};
-use super::pool::Unwritten;
+use super::pool::UninitVec;
 use super::view::View;
 use super::{low_bit, tiles};
 
@@ -74,7 +74,7 @@ impl Cpu {
         let mut is_named = vec![false; rows.len()];
         assert!(rows.iter().all(|&row| !std::mem::replace(&mut is_named[row as usize], true)), "rows differ");
 
-        let out = Unwritten::new(rows.len() * stack.rows);
+        let out = UninitVec::new(rows.len() * stack.rows);
         self.pool.grid(blocks.len(), stack.bands(), |block, band| {
             let block = &blocks[block];
             let rows = &rows[block.rows.clone()];
@@ -111,7 +111,7 @@ impl Cpu {
 /// # Safety
 /// No other task may use this band of this row.
 #[inline(always)]
-pub unsafe fn write_band(out: &Unwritten<f32>, width: usize, row: usize, band: usize, values: &[f32; BAND]) {
+pub unsafe fn write_band(out: &UninitVec<f32>, width: usize, row: usize, band: usize, values: &[f32; BAND]) {
     let start = row * width + band * BAND;
     // SAFETY: the caller has these elements to itself.
     unsafe {

@@ -13,7 +13,7 @@ use candle_core::{Result, bail};
 
 use super::arena::Allocation;
 use super::context::Cpu;
-use super::pool::Disjoint;
+use super::pool::DisjointSlice;
 use super::simd::{LANES, Simd};
 use crate::format::Format;
 use crate::weights::Matrix;
@@ -113,8 +113,10 @@ fn pack_all(cpu: &Cpu, stack: &[Matrix]) -> Result<Vec<Share>> {
         let bands = cpu.pool.columns_of(team, bands);
         shares.push(Share { bytes: arena.allocate(stack.len() * bands.len() * band_bytes)?, bands });
     }
-    let parts: Vec<_> =
-        shares.iter_mut().map(|Share { bands, bytes }| (&*bands, Disjoint::new(bytes.bytes_mut()))).collect();
+    let parts: Vec<_> = shares
+        .iter_mut()
+        .map(|Share { bands, bytes }| (&*bands, DisjointSlice::new(bytes.bytes_mut())))
+        .collect();
     cpu.pool.grid(stack.len(), bands, |matrix, band| {
         let (bands, bytes) = &parts[band / parts[0].0.len()];
         let source = |first: usize| stack[matrix].slice(first * BAND..rows.min((band + 1) * BAND));

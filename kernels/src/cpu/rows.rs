@@ -13,7 +13,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use memmap2::{MmapMut, MmapOptions};
 
 use super::context::Cpu;
-use super::pool::Disjoint;
+use super::pool::DisjointSlice;
 use super::simd::{LANES, with_simd};
 use super::tokenwise::{TASK_VALUES, sum_of_squares};
 use crate::options::KvDtype;
@@ -137,7 +137,7 @@ impl HostRows {
         );
 
         let cpu = &self.cpu;
-        let memory = Disjoint::new(&mut self.memory);
+        let memory = DisjointSlice::new(&mut self.memory);
         cpu.pool.chunks(&mut places, TASK_VALUES.div_ceil(heads * width), |_, places| {
             let mut values = vec![0.0; width];
             let mut shorts = vec![0i16; padded(width)];

@@ -1,7 +1,7 @@
 //! The ops that treat each token alone: norms, rotations and routing.
 
 use super::context::Cpu;
-use super::pool::{Disjoint, Unwritten};
+use super::pool::{DisjointSlice, UninitVec};
 use super::simd::LANES;
 use super::view::View;
 use crate::spec::{Gating, RouterConfig};
@@ -64,7 +64,7 @@ impl Cpu {
 
     /// The sum of `x` and `update`, and the norm of that sum.
     pub fn add_norm(&self, x: View, update: View, weight: &[f32], eps: f32) -> (Vec<f32>, Vec<f32>) {
-        let sums = Unwritten::new(x.rows * x.cols);
+        let sums = UninitVec::new(x.rows * x.cols);
         let normed = self.map_rows(x, |index, row, out| {
             // SAFETY: `map_rows` visits each row once.
             let sum = unsafe { sums.zeroed(index * x.cols, x.cols) };
@@ -88,7 +88,7 @@ impl Cpu {
         let top_k = config.top_k;
         let rows_per_task = (TASK_VALUES / 8).div_ceil(logits.cols);
         let mut experts = vec![0; logits.rows * top_k];
-        let shared = Disjoint::new(&mut experts);
+        let shared = DisjointSlice::new(&mut experts);
         let weights = self.pool.fill(logits.rows * top_k, rows_per_task * top_k, |task, weights| {
             let mut scores = vec![0.0; logits.cols];
             let mut order = Vec::with_capacity(logits.cols);

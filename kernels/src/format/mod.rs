@@ -14,7 +14,7 @@ use candle_core::{CpuStorage, Result, bail};
 use half::{bf16, f16};
 
 pub(crate) use codebook::Codebook;
-pub(crate) use low_bit::tq1_0_place;
+pub(crate) use low_bit::tq1_0_position;
 
 /// The values that IQ4_NL's and IQ4_XS's four-bit codes stand for.
 pub(crate) const IQ4_VALUES: [i8; 16] =

@@ -21,9 +21,9 @@ mod storage;
 
 pub use open::{open, open_extra};
 pub use ops::{
-    DeviceAttention, DeviceDelta, DeviceExperts, DeviceIndexer, DeviceLinear, DeviceMlp, DeviceNorm,
-    DevicePools, DeviceRope, DeviceRouter, DeviceRouting, DeviceSelection, DeviceShares, best_logits, gated,
-    mix_streams,
+    DeviceAttention, DeviceDelta, DeviceExperts, DeviceHyperConnection, DeviceIndexer, DeviceKeyPools,
+    DeviceLinear, DeviceMlp, DeviceNorm, DeviceRope, DeviceRouter, DeviceRouting, DeviceSelection, gated,
+    mix_streams, top_logits,
 };
 pub use queue::Gpu;
 pub use storage::{DeviceRows, DeviceStates, DeviceStep, DeviceTensor};

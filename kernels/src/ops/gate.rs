@@ -2,7 +2,7 @@
 
 use candle_core::{Result, bail};
 
-use crate::backend::{Backend, Body, Op};
+use crate::backend::{Backend, Implementation, Op};
 use crate::cpu::{on_host, with_views};
 use crate::gpu;
 use crate::spec::OutputGate;
@@ -21,14 +21,16 @@ impl SigmoidGate {
         if x.dims() != gate.dims() {
             bail!("{:?} cannot gate {:?}", gate.shape(), x.shape());
         }
-        Ok(match self.0.body(Op::Gate) {
-            Body::Cpu => {
+        Ok(match self.0.implementation(Op::Gate) {
+            Implementation::Cpu => {
                 let y =
                     with_views(&x.on_host()?, &gate.on_host()?, |x, gate| self.0.cpu.sigmoid_gate(x, gate))?;
                 on_host(y, x.shape())?.into()
             }
-            Body::Gpu(gpu) => gpu::gated(&x.on_gpu(gpu)?, &gate.on_gpu(gpu)?, OutputGate::Sigmoid)?.into(),
-            Body::Portable => (x.on_host()? * candle_nn::ops::sigmoid(&gate.on_host()?)?)?.into(),
+            Implementation::Gpu(gpu) => {
+                gpu::gated(&x.on_gpu(gpu)?, &gate.on_gpu(gpu)?, OutputGate::Sigmoid)?.into()
+            }
+            Implementation::Portable => (x.on_host()? * candle_nn::ops::sigmoid(&gate.on_host()?)?)?.into(),
         })
     }
 }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use candle_core::{Device, Result};
 
 use super::norm::RmsNorm;
-use crate::backend::{Backend, Body, Op};
+use crate::backend::{Backend, Implementation, Op};
 use crate::cpu::{Cpu, Panels, on_host, with_view};
 use crate::gpu::{DeviceLinear, DeviceNorm};
 use crate::storage::Tensor;
 use crate::weights::Matrix;
 
-enum Weights {
+enum LinearImpl {
     Cpu(Arc<Cpu>, Panels),
     Gpu(DeviceLinear),
     Portable(Vec<Matrix>),
@@ -19,7 +19,7 @@ enum Weights {
 
 /// `x Wᵀ + b`, with one `W` for all of `x` or one for each head.
 pub struct Linear {
-    weights: Weights,
+    weights: LinearImpl,
     heads: usize,
     rows: usize,
     bias: Option<candle_core::Tensor>,
@@ -40,10 +40,10 @@ impl Linear {
     pub fn with_bias(backend: &Backend, stack: Vec<Matrix>, bias: Option<&[f32]>) -> Result<Self> {
         let heads = stack.len();
         let rows = stack[0].rows();
-        let weights = match backend.body(Op::Linear) {
-            Body::Cpu => Weights::Cpu(backend.cpu.clone(), backend.panels(stack)?),
-            Body::Gpu(gpu) => Weights::Gpu(DeviceLinear::new(gpu, &stack, bias, backend.exact)?),
-            Body::Portable => Weights::Portable(stack),
+        let weights = match backend.implementation(Op::Linear) {
+            Implementation::Cpu => LinearImpl::Cpu(backend.cpu.clone(), backend.panels(stack)?),
+            Implementation::Gpu(gpu) => LinearImpl::Gpu(DeviceLinear::new(gpu, &stack, bias, backend.exact)?),
+            Implementation::Portable => LinearImpl::Portable(stack),
         };
         let bias = bias.map(|bias| candle_core::Tensor::new(bias, &Device::Cpu)).transpose()?;
         Ok(Self { weights, heads, rows, bias })
@@ -52,9 +52,11 @@ impl Linear {
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let dims = self.output_dims(x);
         let y = match &self.weights {
-            Weights::Cpu(cpu, panels) => on_host(with_view(&x.on_host()?, |x| cpu.linear(panels, x))?, dims)?,
-            Weights::Gpu(linear) => return self.on_gpu(linear, x, None),
-            Weights::Portable(stack) => {
+            LinearImpl::Cpu(cpu, panels) => {
+                on_host(with_view(&x.on_host()?, |x| cpu.linear(panels, x))?, dims)?
+            }
+            LinearImpl::Gpu(linear) => return self.on_gpu(linear, x, None),
+            LinearImpl::Portable(stack) => {
                 let x = self.by_head(x)?.on_host()?;
                 let head = |(head, weight)| product(&x.narrow(1, head, 1)?.squeeze(1)?, weight);
                 let heads = stack.iter().enumerate().map(head).collect::<Result<Vec<_>>>()?;
@@ -70,7 +72,7 @@ impl Linear {
     /// The product with `norm(x)`, which on a GPU is one kernel.
     pub fn forward_normed(&self, norm: &RmsNorm, x: &Tensor) -> Result<Tensor> {
         match (&self.weights, norm.on_device()) {
-            (Weights::Gpu(linear), Some(norm)) if linear.gpu() == norm.gpu() => {
+            (LinearImpl::Gpu(linear), Some(norm)) if linear.gpu() == norm.gpu() => {
                 self.on_gpu(linear, x, Some(norm))
             }
             _ => self.forward(&norm.forward(x)?),

@@ -2,14 +2,14 @@
 
 use candle_core::Result;
 
-use crate::gpu::best_logits;
-use crate::spec::{BEST_LOGITS, Reduced};
-use crate::storage::{PreparedStep, Tensor};
+use crate::gpu::top_logits;
+use crate::spec::{TOP_LOGITS, TopLogits};
+use crate::storage::{StepMetadata, Tensor};
 
 pub struct Logits {
     /// Empty while the row is on the device.
     values: Vec<f32>,
-    on_device: Option<(Reduced, Tensor)>,
+    on_device: Option<(TopLogits, Tensor)>,
 }
 
 impl From<Vec<f32>> for Logits {
@@ -21,12 +21,12 @@ impl From<Vec<f32>> for Logits {
 impl Logits {
     /// The rows of `[outputs, vocabulary]`. They are reduced if they are on the step's GPU and it has their
     /// temperatures.
-    pub fn rows(all: &Tensor, step: &PreparedStep) -> Result<Vec<Self>> {
+    pub fn rows(all: &Tensor, step: &StepMetadata) -> Result<Vec<Self>> {
         let rows = 0..all.dim(0)?;
         match (all.as_device(), &step.device) {
             (Some(on_gpu), Some(step)) if step.has_temperatures() && on_gpu.gpu() == step.gpu() => {
                 let keep = |(row, reduced)| Ok(Self::with_reduced(reduced, all.narrow(0, row, 1)?));
-                rows.zip(best_logits(on_gpu, BEST_LOGITS, step)?).map(keep).collect()
+                rows.zip(top_logits(on_gpu, TOP_LOGITS, step)?).map(keep).collect()
             }
             _ => {
                 let all = Tensor::from(all.on_host()?);
@@ -36,12 +36,12 @@ impl Logits {
     }
 
     /// `row` is read only if the whole is asked for.
-    pub fn with_reduced(reduced: Reduced, row: Tensor) -> Self {
+    pub fn with_reduced(reduced: TopLogits, row: Tensor) -> Self {
         Self { values: Vec::new(), on_device: Some((reduced, row)) }
     }
 
     /// `None` once the whole row is on the host.
-    pub fn reduced(&self) -> Option<&Reduced> {
+    pub fn reduced(&self) -> Option<&TopLogits> {
         self.on_device.as_ref().map(|(reduced, _)| reduced)
     }
 
@@ -55,7 +55,7 @@ impl Logits {
 
     pub fn is_finite(&self) -> bool {
         match self.reduced() {
-            Some(Reduced { best, rest }) => {
+            Some(TopLogits { best, rest }) => {
                 rest.is_finite() && best.iter().all(|(_, logit)| logit.is_finite())
             }
             // No early exit, so that the check is vectorised.

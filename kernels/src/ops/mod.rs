@@ -1,4 +1,4 @@
-//! The ops. Each takes and gives f32 tensors, and runs the body that its backend names.
+//! The ops. Each takes and gives f32 tensors, and runs the implementation that its backend names.
 
 mod attention;
 mod delta;
@@ -21,7 +21,7 @@ pub use logits::Logits;
 pub use moe::{Experts, GatedMlp, Mixture, Router};
 pub use norm::{LayerNorm, RmsNorm};
 pub use rope::{Angles, Rope};
-pub use streams::{HyperConnection, OpenStreams, Streams};
+pub use streams::{HyperConnection, PendingResidual, Streams};
 
 pub use crate::spec::{
     Decay, DeltaInputs, DeltaRule, Gating, HeadOrder, OutputGate, RouterConfig, StreamMixing,

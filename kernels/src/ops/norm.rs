@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use candle_core::{D, Device, Result, bail};
 
-use crate::backend::{Backend, Body, Op};
+use crate::backend::{Backend, Implementation, Op};
 use crate::cpu::{Cpu, on_host, with_view, with_views};
 use crate::gpu::DeviceNorm;
 use crate::storage::Tensor;
 
-enum Kernel {
+enum NormImpl {
     Cpu(Arc<Cpu>),
     Gpu(DeviceNorm),
     Portable,
@@ -19,7 +19,7 @@ enum Kernel {
 pub struct RmsNorm {
     weight: candle_core::Tensor,
     eps: f32,
-    kernel: Kernel,
+    implementation: NormImpl,
 }
 
 impl RmsNorm {
@@ -28,24 +28,26 @@ impl RmsNorm {
     }
 
     fn with_bias_on_gpu(backend: &Backend, weight: Vec<f32>, bias: Option<&[f32]>, eps: f32) -> Result<Self> {
-        let kernel = match backend.body(Op::Norm) {
-            Body::Cpu => Kernel::Cpu(backend.cpu.clone()),
-            Body::Gpu(gpu) => Kernel::Gpu(DeviceNorm::new(gpu, &weight, bias, eps)?),
-            Body::Portable => Kernel::Portable,
+        let implementation = match backend.implementation(Op::Norm) {
+            Implementation::Cpu => NormImpl::Cpu(backend.cpu.clone()),
+            Implementation::Gpu(gpu) => NormImpl::Gpu(DeviceNorm::new(gpu, &weight, bias, eps)?),
+            Implementation::Portable => NormImpl::Portable,
         };
-        Ok(Self { weight: candle_core::Tensor::new(weight, &Device::Cpu)?, eps, kernel })
+        Ok(Self { weight: candle_core::Tensor::new(weight, &Device::Cpu)?, eps, implementation })
     }
 
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        Ok(match &self.kernel {
-            Kernel::Cpu(cpu) => {
+        Ok(match &self.implementation {
+            NormImpl::Cpu(cpu) => {
                 let y = with_views(&x.on_host()?, &self.weight, |x, weight| {
                     cpu.rms_norm(x, weight.row(0), self.eps)
                 })?;
                 on_host(y, x.shape())?.into()
             }
-            Kernel::Gpu(norm) => norm.forward(&x.on_gpu(norm.gpu())?)?.into(),
-            Kernel::Portable => candle_nn::ops::rms_norm_slow(&x.on_host()?, &self.weight, self.eps)?.into(),
+            NormImpl::Gpu(norm) => norm.forward(&x.on_gpu(norm.gpu())?)?.into(),
+            NormImpl::Portable => {
+                candle_nn::ops::rms_norm_slow(&x.on_host()?, &self.weight, self.eps)?.into()
+            }
         })
     }
 
@@ -54,8 +56,8 @@ impl RmsNorm {
         if x.dims() != update.dims() {
             bail!("{:?} cannot be added to {:?}", update.shape(), x.shape());
         }
-        match &self.kernel {
-            Kernel::Cpu(cpu) => {
+        match &self.implementation {
+            NormImpl::Cpu(cpu) => {
                 let x = x.on_host()?;
                 let update = update.on_host()?;
                 let (sum, normed) = with_view(&self.weight, |weight| {
@@ -63,11 +65,11 @@ impl RmsNorm {
                 })??;
                 Ok((on_host(sum, x.shape())?.into(), on_host(normed, x.shape())?.into()))
             }
-            Kernel::Gpu(norm) => {
+            NormImpl::Gpu(norm) => {
                 let (sum, normed) = norm.add_norm(&x.on_gpu(norm.gpu())?, &update.on_gpu(norm.gpu())?)?;
                 Ok((sum.into(), normed.into()))
             }
-            Kernel::Portable => {
+            NormImpl::Portable => {
                 let sum = Tensor::from((x.on_host()? + update.on_host()?)?);
                 let normed = self.forward(&sum)?;
                 Ok((sum, normed))
@@ -76,9 +78,9 @@ impl RmsNorm {
     }
 
     pub(super) fn on_device(&self) -> Option<&DeviceNorm> {
-        match &self.kernel {
-            Kernel::Gpu(norm) => Some(norm),
-            Kernel::Cpu(_) | Kernel::Portable => None,
+        match &self.implementation {
+            NormImpl::Gpu(norm) => Some(norm),
+            NormImpl::Cpu(_) | NormImpl::Portable => None,
         }
     }
 }

@@ -5,10 +5,10 @@ use std::cell::OnceCell;
 use candle_core::Result;
 use candle_nn::rotary_emb::{rope_i_slow, rope_slow};
 
-use crate::backend::{Backend, Body, Op};
+use crate::backend::{Backend, Implementation, Op};
 use crate::cpu::{Rotation, View, on_host, with_view};
 use crate::gpu::DeviceRope;
-use crate::storage::{KvRows, PreparedStep, Store, Tensor};
+use crate::storage::{KvRows, KvStore, StepMetadata, Tensor};
 
 /// Rotates the first `2 * frequencies.len()` values of each head.
 pub struct Rope {
@@ -23,20 +23,20 @@ pub struct Rope {
 /// A step's rotations. The host computes them once for all layers; a GPU computes them where it uses them.
 pub struct Angles<'a> {
     rope: &'a Rope,
-    step: &'a PreparedStep<'a>,
+    step: &'a StepMetadata<'a>,
     cos_and_sin: OnceCell<[Vec<f32>; 2]>,
 }
 
 impl Rope {
     pub fn new(backend: &Backend, frequencies: Vec<f32>, magnitude: f32, interleaved: bool) -> Result<Self> {
-        let on_device = match backend.body(Op::Rope) {
-            Body::Gpu(gpu) => Some(DeviceRope::new(gpu, &frequencies, magnitude, interleaved)?),
-            Body::Cpu | Body::Portable => None,
+        let on_device = match backend.implementation(Op::Rope) {
+            Implementation::Gpu(gpu) => Some(DeviceRope::new(gpu, &frequencies, magnitude, interleaved)?),
+            Implementation::Cpu | Implementation::Portable => None,
         };
         Ok(Self { frequencies, magnitude, interleaved, backend: backend.clone(), on_device })
     }
 
-    pub fn angles<'a>(&'a self, step: &'a PreparedStep<'a>) -> Angles<'a> {
+    pub fn angles<'a>(&'a self, step: &'a StepMetadata<'a>) -> Angles<'a> {
         Angles { rope: self, step, cos_and_sin: OnceCell::new() }
     }
 }
@@ -49,7 +49,7 @@ impl Angles<'_> {
             return Ok(rope.rotate(&x.on_gpu(step.gpu())?, step)?.into());
         }
         let x = x.on_host()?;
-        if self.rope.backend.body(Op::Rope) == Body::Portable {
+        if self.rope.backend.implementation(Op::Rope) == Implementation::Portable {
             return Ok(self.portable(&x)?.into());
         }
         let y = with_view(&x, |x| self.rope.backend.cpu.rope(x, self.rotation()))?;
@@ -62,8 +62,8 @@ impl Angles<'_> {
         let (tokens, heads, width) = x.shape().dims3()?;
         let plain_width = plain.map_or(Ok(0), |plain| plain.dim(2))?;
         rows.check_shape((tokens, heads, plain_width + width), self.step)?;
-        match (&mut rows.store, self.rope.backend.body(Op::Rope)) {
-            (Store::Device(device), Body::Gpu(gpu)) => {
+        match (&mut rows.store, self.rope.backend.implementation(Op::Rope)) {
+            (KvStore::Device(device), Implementation::Gpu(gpu)) => {
                 let plain = plain.map(|plain| plain.on_gpu(gpu)).transpose()?;
                 device.store(
                     self.rope.on_device.as_ref(),
@@ -72,7 +72,7 @@ impl Angles<'_> {
                     self.step.on_device()?,
                 )
             }
-            (Store::Host(host), Body::Cpu) => {
+            (KvStore::Host(host), Implementation::Cpu) => {
                 let rotation = self.rotation();
                 let x = x.on_host()?;
                 let mut store = |plain: Option<View>| {

@@ -4,10 +4,10 @@ use candle_core::{D, Device, Result, bail};
 use candle_nn::ops::{sigmoid, softmax_last_dim};
 
 use super::linear::product;
-use crate::backend::{Backend, Body, Op};
+use crate::backend::{Backend, Implementation, Op};
 use crate::cpu::{on_host, with_view, with_views};
 use crate::format::Format;
-use crate::gpu::{self, DeviceShares};
+use crate::gpu::{self, DeviceHyperConnection};
 use crate::spec::{StreamMixing, check_streams};
 use crate::storage::Tensor;
 use crate::weights::Matrix;
@@ -46,23 +46,23 @@ impl Streams {
 }
 
 /// Always f32, as every value of the residual is scaled by what it gives.
-enum Projection {
+enum ProjectionImpl {
     Cpu(Vec<f32>),
-    Gpu(DeviceShares),
+    Gpu(DeviceHyperConnection),
     Portable(Matrix),
 }
 
 /// What stands around one half of a layer, in place of `x + half(x)`.
 pub struct HyperConnection {
     backend: Backend,
-    projection: Projection,
+    projection: ProjectionImpl,
     /// Of all streams together.
     width: usize,
     mixing: StreamMixing,
 }
 
 /// The streams as a half of a layer found them, waiting for its update.
-pub struct OpenStreams {
+pub struct PendingResidual {
     backend: Backend,
     streams: Tensor,
     /// Those for the update, and then the matrix.
@@ -74,18 +74,20 @@ impl HyperConnection {
     pub fn new(backend: &Backend, projection: &Matrix, mixing: StreamMixing) -> Result<Self> {
         mixing.check(projection)?;
         let width = projection.cols();
-        let projection = match backend.body(Op::Streams) {
-            Body::Cpu => Projection::Cpu(projection.values()?),
-            Body::Gpu(gpu) => {
-                Projection::Gpu(DeviceShares::new(gpu, backend.convert(projection, Format::F32)?, &mixing)?)
-            }
-            Body::Portable => Projection::Portable(projection.clone()),
+        let projection = match backend.implementation(Op::Streams) {
+            Implementation::Cpu => ProjectionImpl::Cpu(projection.values()?),
+            Implementation::Gpu(gpu) => ProjectionImpl::Gpu(DeviceHyperConnection::new(
+                gpu,
+                backend.convert(projection, Format::F32)?,
+                &mixing,
+            )?),
+            Implementation::Portable => ProjectionImpl::Portable(projection.clone()),
         };
         Ok(Self { backend: backend.clone(), projection, width, mixing })
     }
 
     /// Gives the half's input, `[tokens, width]` before its norm, and what takes its output.
-    pub fn open(&self, streams: &Tensor) -> Result<(Tensor, OpenStreams)> {
+    pub fn open(&self, streams: &Tensor) -> Result<(Tensor, PendingResidual)> {
         let (_, count, width) = streams.shape().dims3()?;
         if count != self.mixing.streams || count * width != self.width {
             bail!(
@@ -98,24 +100,24 @@ impl HyperConnection {
         let shares = self.shares(&streams.join_heads()?)?;
         let input = mix(&self.backend, streams, None, &shares.narrow(1, 0, count)?)?.join_heads()?;
         let shares = shares.narrow(1, count, self.mixing.shares() - count)?;
-        Ok((input, OpenStreams { backend: self.backend.clone(), streams: streams.clone(), shares }))
+        Ok((input, PendingResidual { backend: self.backend.clone(), streams: streams.clone(), shares }))
     }
 
     /// Maps `[tokens, streams * width]` to `[tokens, shares]`.
     fn shares(&self, x: &Tensor) -> Result<Tensor> {
         Ok(match &self.projection {
-            Projection::Cpu(rows) => {
+            ProjectionImpl::Cpu(rows) => {
                 let shares =
                     with_view(&x.on_host()?, |x| self.backend.cpu.stream_shares(&self.mixing, rows, x))?;
                 on_host(shares, (x.dim(0)?, self.mixing.shares()))?.into()
             }
-            Projection::Gpu(shares) => shares.forward(&x.on_gpu(shares.gpu())?)?.into(),
-            Projection::Portable(matrix) => portable_shares(&self.mixing, matrix, &x.on_host()?)?.into(),
+            ProjectionImpl::Gpu(shares) => shares.forward(&x.on_gpu(shares.gpu())?)?.into(),
+            ProjectionImpl::Portable(matrix) => portable_shares(&self.mixing, matrix, &x.on_host()?)?.into(),
         })
     }
 }
 
-impl OpenStreams {
+impl PendingResidual {
     /// The streams after the half, whose output `update` is `[tokens, width]`.
     pub fn close(&self, update: &Tensor) -> Result<Tensor> {
         let (tokens, _, width) = self.streams.shape().dims3()?;
@@ -132,8 +134,8 @@ impl OpenStreams {
 fn mix(backend: &Backend, streams: &Tensor, update: Option<&Tensor>, shares: &Tensor) -> Result<Tensor> {
     let (tokens, count, width) = streams.shape().dims3()?;
     let sums = shares.dim(1)? / (count + usize::from(update.is_some()));
-    match backend.body(Op::Streams) {
-        Body::Cpu => {
+    match backend.implementation(Op::Streams) {
+        Implementation::Cpu => {
             let update = update.map(Tensor::on_host).transpose()?;
             let mixed =
                 with_views(&streams.on_host()?, &shares.on_host()?, |streams, shares| match &update {
@@ -144,11 +146,11 @@ fn mix(backend: &Backend, streams: &Tensor, update: Option<&Tensor>, shares: &Te
                 })??;
             Ok(on_host(mixed, (tokens, sums, width))?.into())
         }
-        Body::Gpu(gpu) => {
+        Implementation::Gpu(gpu) => {
             let update = update.map(|update| update.on_gpu(gpu)).transpose()?;
             Ok(gpu::mix_streams(&streams.on_gpu(gpu)?, update.as_ref(), &shares.on_gpu(gpu)?)?.into())
         }
-        Body::Portable => {
+        Implementation::Portable => {
             let mut rows = streams.on_host()?;
             if let Some(update) = update {
                 rows = candle_core::Tensor::cat(&[update.on_host()?.unsqueeze(1)?, rows], 1)?;

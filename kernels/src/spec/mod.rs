@@ -19,4 +19,4 @@ pub use state_shape::StateShape;
 pub use step::{PAGE_TOKENS, RowShape, Span, StateSave, StateSlots, Step};
 pub use stream_mixing::StreamMixing;
 pub(crate) use stream_mixing::check_streams;
-pub use top_logits::{BEST_LOGITS, Reduced};
+pub use top_logits::{TOP_LOGITS, TopLogits};

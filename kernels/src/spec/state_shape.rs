@@ -13,7 +13,7 @@ use candle_core::{Result, bail};
 /// Value columns in a strip.
 pub(crate) const STRIP: usize = 32;
 /// No size of a [`StateShape`] is above this, so no product of them overflows.
-const LARGEST_SIZE: usize = 1024;
+const MAX_SIZE: usize = 1024;
 
 /// The sizes of a gated delta layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,8 +41,8 @@ impl StateShape {
     /// Refuses sizes that no layer can have.
     pub fn check(self) -> Result<()> {
         let sizes = [self.key_heads, self.value_heads, self.key_width, self.value_width, self.taps];
-        if sizes.iter().any(|size| !(1..=LARGEST_SIZE).contains(size)) {
-            bail!("a recurrent layer's sizes must be from 1 to {LARGEST_SIZE}, and this one has {self:?}");
+        if sizes.iter().any(|size| !(1..=MAX_SIZE).contains(size)) {
+            bail!("a recurrent layer's sizes must be from 1 to {MAX_SIZE}, and this one has {self:?}");
         }
         if !self.value_heads.is_multiple_of(self.key_heads) {
             bail!("{} value heads cannot share {} key heads evenly", self.value_heads, self.key_heads);

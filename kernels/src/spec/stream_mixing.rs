@@ -4,9 +4,9 @@ use candle_core::{Result, bail};
 
 use crate::weights::Matrix;
 
-/// What the tuned bodies have room for.
-pub(crate) const MOST_STREAMS: usize = 4;
-const MOST_ROUNDS: usize = 1000;
+/// What the tuned implementations have room for.
+pub(crate) const MAX_STREAMS: usize = 4;
+const MAX_ROUNDS: usize = 1000;
 
 /// With `n` streams, a token has `n (n + 2)` *shares*: `n` with which a layer reads the streams, `n` with which
 /// they take its update, and a matrix of `[from, to]` that mixes them.
@@ -34,11 +34,8 @@ impl StreamMixing {
         if projection.rows() != self.shares() {
             bail!("a hyper-connection has {} rows for {} shares", projection.rows(), self.shares());
         }
-        if !(1..=MOST_ROUNDS).contains(&self.sinkhorn_rounds) {
-            bail!(
-                "a hyper-connection takes 1 to {MOST_ROUNDS} Sinkhorn rounds, not {}",
-                self.sinkhorn_rounds
-            );
+        if !(1..=MAX_ROUNDS).contains(&self.sinkhorn_rounds) {
+            bail!("a hyper-connection takes 1 to {MAX_ROUNDS} Sinkhorn rounds, not {}", self.sinkhorn_rounds);
         }
         if self.base.len() != self.shares() || self.scale.len() != 3 {
             bail!(
@@ -53,8 +50,8 @@ impl StreamMixing {
 }
 
 pub(crate) fn check_streams(streams: usize) -> Result<()> {
-    if !(1..=MOST_STREAMS).contains(&streams) {
-        bail!("a model may have 1 to {MOST_STREAMS} residual streams, and this one has {streams}");
+    if !(1..=MAX_STREAMS).contains(&streams) {
+        bail!("a model may have 1 to {MAX_STREAMS} residual streams, and this one has {streams}");
     }
     Ok(())
 }

@@ -1,19 +1,19 @@
 //! What a sampler needs of a row of logits, nearly always.
 
 /// How many logits of a row a GPU sends.
-pub const BEST_LOGITS: usize = 256;
+pub const TOP_LOGITS: usize = 256;
 
 /// The highest logits of a row, and what the others weigh.
 #[derive(Clone, Debug)]
-pub struct Reduced {
+pub struct TopLogits {
     /// Tokens and their logits, in the order of the tokens. Of equal logits, the first are kept.
     pub best: Vec<(u32, f32)>,
     /// The sum of `exp((logit - highest) / temperature)` over the others. It is NaN if any of them is.
     pub rest: f32,
 }
 
-impl Reduced {
-    /// The portable body.
+impl TopLogits {
+    /// The portable implementation.
     pub fn of(logits: &[f32], count: usize, temperature: f32) -> Self {
         let mut best: Vec<(u32, f32)> = (0..).zip(logits.iter().copied()).collect();
         best.sort_by(|a, b| b.1.total_cmp(&a.1));

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use candle_core::{DType, Device, Result, bail};
 
-use super::step_metadata::PreparedStep;
+use super::step_metadata::StepMetadata;
 use super::tensor::Tensor;
-use crate::backend::{Backend, Body, Op};
+use crate::backend::{Backend, Implementation, Op};
 use crate::cpu::{HostRows, with_view};
 use crate::gpu::DeviceRows;
 use crate::options::KvDtype;
@@ -14,10 +14,10 @@ use crate::spec::{PAGE_TOKENS, RowShape};
 
 impl RowShape {
     pub fn page_bytes(self, backend: &Backend) -> usize {
-        let row = match backend.body(Op::Attention) {
-            Body::Cpu => HostRows::row_bytes(backend.kv_dtype, self.width),
-            Body::Gpu(_) => DeviceRows::row_bytes(backend.kv_dtype, self.width),
-            Body::Portable => self.width * portable_dtype(backend).size_in_bytes(),
+        let row = match backend.implementation(Op::Attention) {
+            Implementation::Cpu => HostRows::row_bytes(backend.kv_dtype, self.width),
+            Implementation::Gpu(_) => DeviceRows::row_bytes(backend.kv_dtype, self.width),
+            Implementation::Portable => self.width * portable_dtype(backend).size_in_bytes(),
         };
         PAGE_TOKENS * self.heads * row
     }
@@ -27,8 +27,8 @@ fn portable_dtype(backend: &Backend) -> DType {
     if backend.kv_dtype == KvDtype::F32 { DType::F32 } else { DType::F16 }
 }
 
-/// The form that attention's body reads.
-pub(crate) enum Store {
+/// The form that attention's implementation reads.
+pub(crate) enum KvStore {
     Host(HostRows),
     Device(DeviceRows),
     /// `[slots, heads * width]`
@@ -37,35 +37,41 @@ pub(crate) enum Store {
 
 pub struct KvRows {
     pub(crate) shape: RowShape,
-    pub(crate) store: Store,
+    pub(crate) store: KvStore,
     slot_bytes: usize,
 }
 
 impl KvRows {
     pub fn new(backend: &Backend, shape: RowShape, pages: usize) -> Result<Self> {
-        let store = match backend.body(Op::Attention) {
-            Body::Cpu => Store::Host(HostRows::new(backend.cpu.clone(), backend.kv_dtype, shape, pages)?),
-            Body::Gpu(gpu) => Store::Device(DeviceRows::new(gpu, backend.kv_dtype, shape, pages)?),
-            Body::Portable => {
+        let store = match backend.implementation(Op::Attention) {
+            Implementation::Cpu => {
+                KvStore::Host(HostRows::new(backend.cpu.clone(), backend.kv_dtype, shape, pages)?)
+            }
+            Implementation::Gpu(gpu) => {
+                KvStore::Device(DeviceRows::new(gpu, backend.kv_dtype, shape, pages)?)
+            }
+            Implementation::Portable => {
                 let dims = (pages * PAGE_TOKENS, shape.heads * shape.width);
-                Store::Portable(candle_core::Tensor::zeros(dims, portable_dtype(backend), &Device::Cpu)?)
+                KvStore::Portable(candle_core::Tensor::zeros(dims, portable_dtype(backend), &Device::Cpu)?)
             }
         };
         Ok(Self { shape, store, slot_bytes: shape.page_bytes(backend) / PAGE_TOKENS })
     }
 
     /// Stores `[tokens, heads, width]` in the step's slots.
-    pub fn write(&mut self, rows: &Tensor, step: &PreparedStep) -> Result<()> {
+    pub fn write(&mut self, rows: &Tensor, step: &StepMetadata) -> Result<()> {
         self.check_shape(rows.shape().dims3()?, step)?;
         let heads = self.shape.heads;
         match &mut self.store {
-            Store::Host(host) => with_view(&rows.on_host()?, |rows| {
+            KvStore::Host(host) => with_view(&rows.on_host()?, |rows| {
                 host.write(step.slots(), |token, head, out| {
                     out.copy_from_slice(rows.row(token * heads + head))
                 });
             }),
-            Store::Device(device) => device.store(None, None, &rows.on_gpu(device.gpu())?, step.on_device()?),
-            Store::Portable(store) => {
+            KvStore::Device(device) => {
+                device.store(None, None, &rows.on_gpu(device.gpu())?, step.on_device()?)
+            }
+            KvStore::Portable(store) => {
                 let rows = rows.on_host()?.flatten_from(1)?.to_dtype(store.dtype())?.contiguous()?;
                 for run in &step.runs {
                     store.slice_set(&rows.narrow(0, run.rows.start, run.rows.len())?, 0, run.first_slot)?;
@@ -75,7 +81,7 @@ impl KvRows {
         }
     }
 
-    pub(crate) fn check_shape(&self, dims: (usize, usize, usize), step: &PreparedStep) -> Result<()> {
+    pub(crate) fn check_shape(&self, dims: (usize, usize, usize), step: &StepMetadata) -> Result<()> {
         let expected = (step.step.tokens().len(), self.shape.heads, self.shape.width);
         if dims != expected {
             bail!("rows of shape {dims:?} cannot be stored where {expected:?} were declared");
@@ -83,10 +89,10 @@ impl KvRows {
         Ok(())
     }
 
-    /// The rows in these slots, as f32 `[slots, heads, width]`, for the portable bodies.
+    /// The rows in these slots, as f32 `[slots, heads, width]`, for the portable implementations.
     pub(crate) fn read(&self, slots: &candle_core::Tensor) -> Result<candle_core::Tensor> {
-        let Store::Portable(store) = &self.store else {
-            bail!("a portable body was given a tuned body's cache")
+        let KvStore::Portable(store) = &self.store else {
+            bail!("a portable implementation was given a tuned implementation's cache")
         };
         let dims = (slots.elem_count(), self.shape.heads, self.shape.width);
         store.index_select(slots, 0)?.to_dtype(DType::F32)?.reshape(dims)
@@ -100,10 +106,10 @@ impl KvRows {
         let from = slots(from, tokens);
         let to = slots(to, tokens).start;
         match &mut self.store {
-            Store::Host(host) => host.copy(from, to),
-            Store::Device(device) => device.copy(from, to)?,
+            KvStore::Host(host) => host.copy(from, to),
+            KvStore::Device(device) => device.copy(from, to)?,
             // Through a copy, as candle does not write a tensor from its own storage.
-            Store::Portable(store) => {
+            KvStore::Portable(store) => {
                 store.slice_set(&store.narrow(0, from.start, tokens)?.force_contiguous()?, 0, to)?
             }
         }
@@ -116,9 +122,9 @@ impl KvRows {
         let mut out = Vec::new();
         for run in all.chunk_by(Self::shares_gpu).filter(|_| tokens > 0) {
             match &run[0].store {
-                Store::Host(host) => host.export(slots.clone(), &mut out),
-                Store::Device(_) => out.extend(DeviceRows::export(&Self::on_device(run), slots.clone())?),
-                Store::Portable(store) => store.narrow(0, slots.start, tokens)?.write_bytes(&mut out)?,
+                KvStore::Host(host) => host.export(slots.clone(), &mut out),
+                KvStore::Device(_) => out.extend(DeviceRows::export(&Self::on_device(run), slots.clone())?),
+                KvStore::Portable(store) => store.narrow(0, slots.start, tokens)?.write_bytes(&mut out)?,
             }
         }
         Ok(out)
@@ -131,9 +137,9 @@ impl KvRows {
             let len = tokens * run.iter().map(|rows| rows.slot_bytes).sum::<usize>();
             let Some(bytes) = bytes.split_off(..len) else { bail!("a KV page is cut short") };
             match &mut run[0].store {
-                Store::Host(host) => host.import(slots.clone(), bytes),
-                Store::Device(_) => DeviceRows::import(&Self::on_device(run), slots.clone(), bytes)?,
-                Store::Portable(store) => {
+                KvStore::Host(host) => host.import(slots.clone(), bytes),
+                KvStore::Device(_) => DeviceRows::import(&Self::on_device(run), slots.clone(), bytes)?,
+                KvStore::Portable(store) => {
                     let dims = [tokens, store.dim(1)?];
                     let rows =
                         candle_core::Tensor::from_raw_buffer(bytes, store.dtype(), &dims, &Device::Cpu)?;
@@ -146,12 +152,12 @@ impl KvRows {
 
     /// Rows on one GPU travel together.
     fn shares_gpu(&self, other: &Self) -> bool {
-        matches!((&self.store, &other.store), (Store::Device(one), Store::Device(other)) if one.gpu() == other.gpu())
+        matches!((&self.store, &other.store), (KvStore::Device(one), KvStore::Device(other)) if one.gpu() == other.gpu())
     }
 
     fn on_device(run: &[Self]) -> Vec<&DeviceRows> {
         run.iter()
-            .filter_map(|rows| if let Store::Device(rows) = &rows.store { Some(rows) } else { None })
+            .filter_map(|rows| if let KvStore::Device(rows) = &rows.store { Some(rows) } else { None })
             .collect()
     }
 }

@@ -8,9 +8,9 @@ mod step_metadata;
 mod tensor;
 
 pub use kv::KvRows;
-pub(crate) use kv::Store;
+pub(crate) use kv::KvStore;
+pub use recurrent::RecurrentStates;
 pub(crate) use recurrent::StateStore;
-pub use recurrent::States;
-pub use step_metadata::PreparedStep;
-pub(crate) use step_metadata::{Context, KeyTile, QueryTile, mask};
+pub use step_metadata::StepMetadata;
+pub(crate) use step_metadata::{KeyTile, QueryTile, SpanContext, mask};
 pub use tensor::Tensor;

@@ -1,6 +1,6 @@
 //! Slots for what a recurrent layer keeps per sequence: the delta rule's matrices, and its convolution's last inputs.
 //!
-//! Invariant: a step writes no slot that it reads, and none twice. `States::check` sees to that before any body
+//! Invariant: a step writes no slot that it reads, and none twice. `RecurrentStates::check` sees to that before any implementation
 //! runs, so tasks share slots without a lock, and a failed step can run again.
 
 use std::ops::Range;
@@ -8,7 +8,7 @@ use std::ops::Range;
 use candle_core::{Result, bail};
 use memmap2::{MmapMut, MmapOptions};
 
-use crate::backend::{Backend, Body, Op};
+use crate::backend::{Backend, Implementation, Op};
 use crate::gpu::DeviceStates;
 use crate::spec::{StateShape, Step};
 
@@ -20,22 +20,22 @@ pub(crate) enum StateStore {
 }
 
 /// One layer's slots. A slot holds nothing of use until a step saves to it, or it is imported.
-pub struct States {
+pub struct RecurrentStates {
     pub(crate) shape: StateShape,
     pub(crate) store: StateStore,
     slots: usize,
 }
 
-impl States {
+impl RecurrentStates {
     /// On the host this reserves addresses only; a slot takes memory when it is first written.
     pub fn new(backend: &Backend, shape: StateShape, slots: usize) -> Result<Self> {
         shape.check()?;
         let Some(len) = slots.max(1).checked_mul(shape.slot_bytes()) else {
             bail!("{slots} slots of recurrent state do not fit in any memory");
         };
-        let store = match backend.body(Op::Delta) {
-            Body::Gpu(gpu) => StateStore::Device(DeviceStates::new(gpu, len)?),
-            Body::Cpu | Body::Portable => StateStore::Host(reserve(len, shape)?),
+        let store = match backend.implementation(Op::Delta) {
+            Implementation::Gpu(gpu) => StateStore::Device(DeviceStates::new(gpu, len)?),
+            Implementation::Cpu | Implementation::Portable => StateStore::Host(reserve(len, shape)?),
         };
         Ok(Self { shape, store, slots })
     }

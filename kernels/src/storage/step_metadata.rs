@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
-use crate::backend::{Backend, Body, Op};
+use crate::backend::{Backend, Implementation, Op};
 use crate::gpu::DeviceStep;
 use crate::spec::{PAGE_TOKENS, Span, Step};
 
@@ -15,12 +15,12 @@ const QUERY_TILE: usize = 128;
 const KEY_TILE: usize = 4096;
 const MASKED: f64 = -1e30;
 
-pub struct PreparedStep<'a> {
+pub struct StepMetadata<'a> {
     pub(crate) step: &'a Step,
     /// Where the step's tokens are stored, in their order.
     pub(crate) runs: Vec<SlotRun>,
     /// One for each span, for portable attention. The tuned kernels read the page tables themselves.
-    pub(crate) contexts: Vec<Context<'a>>,
+    pub(crate) contexts: Vec<SpanContext<'a>>,
     pub(crate) device: Option<DeviceStep>,
 }
 
@@ -31,7 +31,7 @@ pub(crate) struct SlotRun {
 }
 
 /// What one span attends to.
-pub(crate) struct Context<'a> {
+pub(crate) struct SpanContext<'a> {
     pub span: &'a Span,
     /// Of every position up to the span's end.
     pub slots: Tensor,
@@ -49,7 +49,7 @@ pub(crate) struct KeyTile {
     pub causal_mask: Option<Tensor>,
 }
 
-impl<'a> PreparedStep<'a> {
+impl<'a> StepMetadata<'a> {
     pub fn new(backend: &Backend, step: &'a Step) -> Result<Self> {
         Self::with_temperatures(backend, step, &[])
     }
@@ -66,11 +66,12 @@ impl<'a> PreparedStep<'a> {
                 runs.push(SlotRun { rows: row..end, first_slot: span.slot(position) });
                 row = end;
             }
-            if backend.body(Op::Attention) == Body::Portable {
-                contexts.push(Context::new(span)?);
+            if backend.implementation(Op::Attention) == Implementation::Portable {
+                contexts.push(SpanContext::new(span)?);
             }
         }
-        let temperatures = if let Body::Gpu(_) = backend.body(Op::Logits) { temperatures } else { &[] };
+        let temperatures =
+            if let Implementation::Gpu(_) = backend.implementation(Op::Logits) { temperatures } else { &[] };
         let device = backend.gpu.as_ref().map(|gpu| DeviceStep::new(gpu, step, temperatures)).transpose()?;
         Ok(Self { step, runs, contexts, device })
     }
@@ -86,14 +87,14 @@ impl<'a> PreparedStep<'a> {
     }
 }
 
-impl<'a> Context<'a> {
+impl<'a> SpanContext<'a> {
     fn new(span: &'a Span) -> Result<Self> {
         let slots =
             Tensor::from_iter((0..span.end()).map(|position| span.slot(position) as u32), &Device::Cpu)?;
         let mut tiles = Vec::new();
-        for rows in cut(span.rows.clone(), QUERY_TILE) {
+        for rows in split_range(span.rows.clone(), QUERY_TILE) {
             let mut keys = Vec::new();
-            for positions in cut(0..span.position(rows.end - 1) + 1, KEY_TILE) {
+            for positions in split_range(0..span.position(rows.end - 1) + 1, KEY_TILE) {
                 let hides_some = positions.end > span.position(rows.start) + 1;
                 let is_hidden = |row, key| key > span.position(row);
                 let causal_mask = hides_some.then(|| mask(&rows, &positions, is_hidden)).transpose()?;
@@ -118,6 +119,6 @@ pub(crate) fn mask(
     Tensor::from_vec(hidden, (rows.len(), keys.len()), &Device::Cpu)?.to_dtype(DType::F32)? * MASKED
 }
 
-fn cut(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
+fn split_range(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
     range.clone().step_by(len).map(move |start| start..range.end.min(start + len))
 }

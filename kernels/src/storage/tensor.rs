@@ -10,23 +10,23 @@ use crate::gpu::{DeviceTensor, Gpu};
 ///
 /// An op takes a tensor from anywhere and moves it to where its own weights are.
 #[derive(Clone)]
-pub struct Tensor(Place);
+pub struct Tensor(TensorData);
 
 #[derive(Clone)]
-enum Place {
+enum TensorData {
     Host(candle_core::Tensor),
     Device(DeviceTensor),
 }
 
 impl From<candle_core::Tensor> for Tensor {
     fn from(tensor: candle_core::Tensor) -> Self {
-        Self(Place::Host(tensor))
+        Self(TensorData::Host(tensor))
     }
 }
 
 impl From<DeviceTensor> for Tensor {
     fn from(tensor: DeviceTensor) -> Self {
-        Self(Place::Device(tensor))
+        Self(TensorData::Device(tensor))
     }
 }
 
@@ -48,15 +48,15 @@ impl Tensor {
     /// Waits for the device, and gives the values in row-major order.
     pub fn to_vec(&self) -> Result<Vec<f32>> {
         match &self.0 {
-            Place::Host(tensor) => tensor.flatten_all()?.to_vec1(),
-            Place::Device(tensor) => tensor.download(),
+            TensorData::Host(tensor) => tensor.flatten_all()?.to_vec1(),
+            TensorData::Device(tensor) => tensor.download(),
         }
     }
 
     pub fn shape(&self) -> &Shape {
         match &self.0 {
-            Place::Host(tensor) => tensor.shape(),
-            Place::Device(tensor) => tensor.shape(),
+            TensorData::Host(tensor) => tensor.shape(),
+            TensorData::Device(tensor) => tensor.shape(),
         }
     }
 
@@ -70,8 +70,8 @@ impl Tensor {
 
     pub fn narrow(&self, dim: usize, start: usize, len: usize) -> Result<Self> {
         Ok(match &self.0 {
-            Place::Host(tensor) => tensor.narrow(dim, start, len)?.into(),
-            Place::Device(tensor) => tensor.narrow(dim, start, len)?.into(),
+            TensorData::Host(tensor) => tensor.narrow(dim, start, len)?.into(),
+            TensorData::Device(tensor) => tensor.narrow(dim, start, len)?.into(),
         })
     }
 
@@ -82,8 +82,8 @@ impl Tensor {
         }
         Ok(match &self.0 {
             _ if &shape == self.shape() => self.clone(),
-            Place::Host(tensor) => tensor.reshape(shape)?.into(),
-            Place::Device(tensor) => tensor.reshape(shape)?.into(),
+            TensorData::Host(tensor) => tensor.reshape(shape)?.into(),
+            TensorData::Device(tensor) => tensor.reshape(shape)?.into(),
         })
     }
 
@@ -107,11 +107,11 @@ impl Tensor {
             return self.narrow(0, rows[0] as usize, rows.len());
         }
         Ok(match &self.0 {
-            Place::Host(tensor) => {
+            TensorData::Host(tensor) => {
                 let rows = candle_core::Tensor::new(rows, &Device::Cpu)?;
                 tensor.contiguous()?.index_select(&rows, 0)?.into()
             }
-            Place::Device(tensor) => tensor.select_rows(rows)?.into(),
+            TensorData::Device(tensor) => tensor.select_rows(rows)?.into(),
         })
     }
 
@@ -121,21 +121,23 @@ impl Tensor {
             bail!("{:?} and {:?} cannot stand side by side", self.shape(), right.shape());
         }
         Ok(match &self.0 {
-            Place::Host(left) => candle_core::Tensor::cat(&[left, &right.on_host()?], 1)?.into(),
-            Place::Device(left) => left.join_columns(&right.on_gpu(left.gpu())?)?.into(),
+            TensorData::Host(left) => candle_core::Tensor::cat(&[left, &right.on_host()?], 1)?.into(),
+            TensorData::Device(left) => left.join_columns(&right.on_gpu(left.gpu())?)?.into(),
         })
     }
 
     pub(crate) fn on_host(&self) -> Result<candle_core::Tensor> {
         match &self.0 {
-            Place::Host(tensor) => Ok(tensor.clone()),
-            Place::Device(_) => candle_core::Tensor::from_vec(self.to_vec()?, self.shape(), &Device::Cpu),
+            TensorData::Host(tensor) => Ok(tensor.clone()),
+            TensorData::Device(_) => {
+                candle_core::Tensor::from_vec(self.to_vec()?, self.shape(), &Device::Cpu)
+            }
         }
     }
 
     pub(crate) fn on_gpu(&self, gpu: &Gpu) -> Result<DeviceTensor> {
         match &self.0 {
-            Place::Device(tensor) if tensor.gpu() == gpu => Ok(tensor.clone()),
+            TensorData::Device(tensor) if tensor.gpu() == gpu => Ok(tensor.clone()),
             _ => DeviceTensor::upload(gpu, &self.to_vec()?, self.shape()),
         }
     }
@@ -143,8 +145,8 @@ impl Tensor {
     /// `None` if it is on the host.
     pub(crate) fn as_device(&self) -> Option<&DeviceTensor> {
         match &self.0 {
-            Place::Host(_) => None,
-            Place::Device(tensor) => Some(tensor),
+            TensorData::Host(_) => None,
+            TensorData::Device(tensor) => Some(tensor),
         }
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::mapped::Mapping;
 
-enum Owner {
+enum BlobOwner {
     Mapped(Arc<Mapping>),
     Static(&'static [u8]),
     Heap(Vec<u8>),
@@ -16,21 +16,21 @@ enum Owner {
 /// Bytes that are cheap to clone and to slice.
 #[derive(Clone)]
 pub struct Blob {
-    owner: Arc<Owner>,
+    owner: Arc<BlobOwner>,
     range: Range<usize>,
 }
 
 impl Blob {
-    /// A [`Watch`](crate::Watch) tells whether the file has been written to since.
+    /// A [`FileWatcher`](crate::FileWatcher) tells whether the file has been written to since.
     pub fn map(path: &Path) -> io::Result<Self> {
         let mapping = Arc::new(Mapping::open(path)?);
-        Ok(Self { range: 0..mapping.map.len(), owner: Arc::new(Owner::Mapped(mapping)) })
+        Ok(Self { range: 0..mapping.map.len(), owner: Arc::new(BlobOwner::Mapped(mapping)) })
     }
 
     pub(crate) fn mapping(&self) -> Option<&Arc<Mapping>> {
         match &*self.owner {
-            Owner::Mapped(mapping) => Some(mapping),
-            Owner::Static(_) | Owner::Heap(_) => None,
+            BlobOwner::Mapped(mapping) => Some(mapping),
+            BlobOwner::Static(_) | BlobOwner::Heap(_) => None,
         }
     }
 
@@ -43,7 +43,7 @@ impl Blob {
     /// The parts as one, if they are neighbours in one mapped file.
     pub fn joined<'a>(parts: impl IntoIterator<Item = &'a Self>) -> Option<Self> {
         let mut parts = parts.into_iter();
-        let first = parts.next().filter(|first| matches!(*first.owner, Owner::Mapped(_)))?;
+        let first = parts.next().filter(|first| matches!(*first.owner, BlobOwner::Mapped(_)))?;
         parts.try_fold(first.clone(), |whole, part| {
             let follows = Arc::ptr_eq(&whole.owner, &part.owner) && whole.range.end == part.range.start;
             follows.then(|| Self { range: whole.range.start..part.range.end, ..whole })
@@ -64,13 +64,13 @@ impl Blob {
 
 impl From<Vec<u8>> for Blob {
     fn from(bytes: Vec<u8>) -> Self {
-        Self { range: 0..bytes.len(), owner: Arc::new(Owner::Heap(bytes)) }
+        Self { range: 0..bytes.len(), owner: Arc::new(BlobOwner::Heap(bytes)) }
     }
 }
 
 impl From<&'static [u8]> for Blob {
     fn from(bytes: &'static [u8]) -> Self {
-        Self { range: 0..bytes.len(), owner: Arc::new(Owner::Static(bytes)) }
+        Self { range: 0..bytes.len(), owner: Arc::new(BlobOwner::Static(bytes)) }
     }
 }
 
@@ -79,9 +79,9 @@ impl Deref for Blob {
 
     fn deref(&self) -> &[u8] {
         let all: &[u8] = match &*self.owner {
-            Owner::Mapped(mapping) => &mapping.map,
-            Owner::Static(bytes) => bytes,
-            Owner::Heap(bytes) => bytes,
+            BlobOwner::Mapped(mapping) => &mapping.map,
+            BlobOwner::Static(bytes) => bytes,
+            BlobOwner::Heap(bytes) => bytes,
         };
         &all[self.range.clone()]
     }

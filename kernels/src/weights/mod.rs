@@ -7,4 +7,4 @@ mod watch;
 
 pub use blob::Blob;
 pub use matrix::Matrix;
-pub use watch::{Changed, Watch};
+pub use watch::{FileChanged, FileWatcher};

@@ -6,7 +6,7 @@ use ruminate_kernels::check::random_matrix;
 use ruminate_kernels::ops::{Attention, Experts, Gating, Linear, Mixture, Router, RouterConfig};
 use ruminate_kernels::peak::Operands;
 use ruminate_kernels::{
-    Backend, BackendOptions, Format, KvRows, PAGE_TOKENS, PreparedStep, RowShape, Step, Tensor,
+    Backend, BackendOptions, Format, KvRows, PAGE_TOKENS, RowShape, Step, StepMetadata, Tensor,
 };
 
 use crate::timing::{fastest, peak_arithmetic, peak_bandwidth};
@@ -138,7 +138,7 @@ impl Roofline {
         let pages: Vec<u32> = (0..(DEPTH / PAGE_TOKENS) as u32).collect();
         let mut history = Step::default();
         history.push(&[0; DEPTH], 0, &pages, 0);
-        let history = PreparedStep::new(&self.backend, &history)?;
+        let history = StepMetadata::new(&self.backend, &history)?;
         let rows = random_tensor(&self.backend, &[DEPTH, shape.heads, shape.width], rng)?;
         let bytes = pages.len() * shape.page_bytes(&self.backend);
         let copies = if tokens < 16 { COLD_BYTES / bytes / 2 * 2 } else { 2 };
@@ -155,7 +155,7 @@ impl Roofline {
 
         let mut step = Step::default();
         step.push(&vec![0; tokens], DEPTH - tokens, &pages, 0);
-        let step = PreparedStep::new(&self.backend, &step)?;
+        let step = StepMetadata::new(&self.backend, &step)?;
         let queries = random_tensor(&self.backend, &[tokens, heads, shape.width], rng)?;
         let products = layers.len() * tokens * (DEPTH - tokens / 2) * heads * (shape.width + value_width);
         self.report(&name, products, Operands::Shorts, copies * bytes, || {

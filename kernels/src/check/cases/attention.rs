@@ -9,10 +9,10 @@ use crate::backend::Backend;
 use crate::check::random::{noise, random_tensor};
 use crate::ops::{Attention, KeyPools, Rope, Selection, pool_scores, select_tokens};
 use crate::spec::{PAGE_TOKENS, RowShape, Step};
-use crate::storage::{KvRows, PreparedStep, Tensor};
+use crate::storage::{KvRows, StepMetadata, Tensor};
 
-/// Sequences over shuffled pages.
-struct Sequences {
+/// TestSequences over shuffled pages.
+struct TestSequences {
     /// Every token of them, for filling the cache.
     whole: Step,
     /// Their new tokens.
@@ -20,7 +20,7 @@ struct Sequences {
     pages: usize,
 }
 
-impl Sequences {
+impl TestSequences {
     /// A decode, a resumed prefill and a fresh one.
     fn mixed(rng: &mut Rng) -> Self {
         let decode = rng.usize(1..1300);
@@ -53,7 +53,7 @@ impl Sequences {
     fn rows(&self, backend: &Backend, values: &Tensor) -> Result<KvRows> {
         let (_, heads, width) = values.shape().dims3()?;
         let mut rows = KvRows::new(backend, RowShape { heads, width }, self.pages)?;
-        rows.write(values, &PreparedStep::new(backend, &self.whole)?)?;
+        rows.write(values, &StepMetadata::new(backend, &self.whole)?)?;
         Ok(rows)
     }
 
@@ -65,7 +65,7 @@ impl Sequences {
 
 /// Attention then reads the rows, among older ones, so that a row in the wrong slot shows.
 pub fn rotate_and_store(backend: &Backend, is_latent: bool, rng: &mut Rng) -> Result<Vec<f32>> {
-    let sequences = Sequences::new([70..71, 60..66, 0..9], rng);
+    let sequences = TestSequences::new([70..71, 60..66, 0..9], rng);
     let heads = if is_latent { 1 } else { 3 };
     let plain_width = if is_latent { rng.usize(1..70) } else { 0 };
     let pairs = rng.usize(1..33);
@@ -75,24 +75,24 @@ pub fn rotate_and_store(backend: &Backend, is_latent: bool, rng: &mut Rng) -> Re
 
     let mut rows = sequences.random_rows(backend, RowShape { heads, width: plain_width + width }, rng)?;
     let rope = Rope::new(backend, noise(pairs, rng), 1.1, rng.bool())?;
-    let step = PreparedStep::new(backend, &sequences.step)?;
+    let step = StepMetadata::new(backend, &sequences.step)?;
     rope.angles(&step).rotate_and_store(plain.as_ref(), &both.narrow(2, plain_width, width)?, &mut rows)?;
     Attention::grouped(&rows, &rows, 0.3).forward(&both, None, &step)?.to_vec()
 }
 
 pub fn grouped(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
-    let sequences = Sequences::mixed(rng);
+    let sequences = TestSequences::mixed(rng);
     let shape =
         RowShape { heads: 2, width: if rng.bool() { 8 * rng.usize(3..12) } else { rng.usize(20..100) } };
     let keys = sequences.random_rows(backend, shape, rng)?;
     let values = sequences.random_rows(backend, shape, rng)?;
     let queries = sequences.random_heads(backend, shape.heads * rng.usize(1..22), shape.width, rng)?;
-    let step = PreparedStep::new(backend, &sequences.step)?;
+    let step = StepMetadata::new(backend, &sequences.step)?;
     Attention::grouped(&keys, &values, 0.7).forward(&queries, None, &step)?.to_vec()
 }
 
 pub fn latent(backend: &Backend, is_sparse: bool, rng: &mut Rng) -> Result<Vec<f32>> {
-    let sequences = Sequences::mixed(rng);
+    let sequences = TestSequences::mixed(rng);
     let heads = rng.usize(1..22);
     let rank = rng.usize(12..92);
     attend_to_latents(backend, &sequences, heads, rank, is_sparse, rng)
@@ -101,13 +101,13 @@ pub fn latent(backend: &Backend, is_sparse: bool, rng: &mut Rng) -> Result<Vec<f
 /// One token, whose keys are split among threads or blocks.
 pub fn decode(backend: &Backend, depth: usize, heads: usize, rank: usize, rng: &mut Rng) -> Result<Vec<f32>> {
     let position = rng.usize(depth..depth + depth / 4);
-    let sequences = Sequences::new(std::iter::once(position..position + 1), rng);
+    let sequences = TestSequences::new(std::iter::once(position..position + 1), rng);
     attend_to_latents(backend, &sequences, heads, rank, false, rng)
 }
 
 fn attend_to_latents(
     backend: &Backend,
-    sequences: &Sequences,
+    sequences: &TestSequences,
     heads: usize,
     rank: usize,
     is_sparse: bool,
@@ -116,7 +116,7 @@ fn attend_to_latents(
     let rotated = 8 * rank.div_ceil(64);
     let rows = sequences.random_rows(backend, RowShape { heads: 1, width: rank + rotated }, rng)?;
     let queries = sequences.random_heads(backend, heads, rank + rotated, rng)?;
-    let step = PreparedStep::new(backend, &sequences.step)?;
+    let step = StepMetadata::new(backend, &sequences.step)?;
     let choose = |position| {
         (position > 20).then(|| (0..=position as u32).filter(|&key| key == 9 || rng.bool()).collect())
     };
@@ -129,13 +129,13 @@ fn attend_to_latents(
 }
 
 pub fn indexer_scores(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
-    let sequences = Sequences::mixed(rng);
+    let sequences = TestSequences::mixed(rng);
     let heads = rng.usize(1..40);
     let width = rng.usize(20..100);
     let keys = sequences.random_rows(backend, RowShape { heads: 1, width }, rng)?;
     let queries = sequences.random_heads(backend, heads, width, rng)?;
     let weights = sequences.random_heads(backend, heads, 1, rng)?.join_heads()?;
-    let step = PreparedStep::new(backend, &sequences.step)?;
+    let step = StepMetadata::new(backend, &sequences.step)?;
     let mut all = Vec::new();
     pool_scores(&queries, &weights, &keys, &step, 10, 1, |_, scores| all.extend_from_slice(scores))?;
     Ok(all)
@@ -147,7 +147,7 @@ pub fn indexer_choice(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
     const HEADS: usize = 35;
     const WIDTH: usize = 8;
     let position = rng.usize(300..700);
-    let sequences = Sequences::new([position..position + 1, 0..3], rng);
+    let sequences = TestSequences::new([position..position + 1, 0..3], rng);
     let mut sizes: Vec<f32> =
         (0..position + 1).map(|key| rng.f32() + if key < TOP_K { 2.0 } else { 0.0 }).collect();
     rng.shuffle(&mut sizes);
@@ -156,7 +156,7 @@ pub fn indexer_choice(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
     let rows = sequences.rows(backend, &keys)?;
     let queries = Tensor::new(backend, vec![1.0; 4 * HEADS * WIDTH], (4, HEADS, WIDTH))?;
     let weights = Tensor::new(backend, vec![1.0; 4 * HEADS], (4, HEADS))?;
-    let step = PreparedStep::new(backend, &sequences.step)?;
+    let step = StepMetadata::new(backend, &sequences.step)?;
     let selection = select_tokens(&queries, &weights, &rows, &step, TOP_K)?;
     let choices = selection.map(|selection| selection.choices(&step)).transpose()?.unwrap_or_default();
     Ok(choices.concat().into_iter().map(|position| (position % 10) as f32).collect())
@@ -166,19 +166,19 @@ pub fn indexer_choice(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
 pub fn pooled_scores(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
     const SIZE: usize = 4;
     const HEADS: usize = 5;
-    let sequences = Sequences::new([67..68, 61..70, 0..9, 0..2], rng);
+    let sequences = TestSequences::new([67..68, 61..70, 0..9, 0..2], rng);
     let shape = RowShape { heads: 1, width: rng.usize(20..70) };
     let pools = KeyPools::new(backend, noise(SIZE * shape.width, rng), SIZE)?;
     let mut keys = KvRows::new(backend, shape, sequences.pages)?;
     let mut gates = KvRows::new(backend, shape, sequences.pages)?;
     for step in [&sequences.whole, &sequences.step] {
         let both = random_tensor(backend, &[step.tokens().len(), 2, shape.width], rng)?;
-        let step = PreparedStep::new(backend, step)?;
+        let step = StepMetadata::new(backend, step)?;
         pools.store(&both.narrow(1, 0, 1)?, &both.narrow(1, 1, 1)?, [&mut keys, &mut gates], &step)?;
     }
     let queries = sequences.random_heads(backend, HEADS, shape.width, rng)?;
     let weights = sequences.random_heads(backend, HEADS, 1, rng)?.join_heads()?;
-    let step = PreparedStep::new(backend, &sequences.step)?;
+    let step = StepMetadata::new(backend, &sequences.step)?;
     let mut all = Vec::new();
     pool_scores(&queries, &weights, &keys, &step, SIZE - 1, SIZE, |_, scores| all.extend_from_slice(scores))?;
     Ok(all)
@@ -190,7 +190,7 @@ pub fn pooled_choice(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
     const SIZE: usize = 4;
     const WIDTH: usize = 8;
     const RANK: usize = 24;
-    let sequences = Sequences::new([74..79, 0..18], rng);
+    let sequences = TestSequences::new([74..79, 0..18], rng);
     let mut keys = Vec::new();
     for span in sequences.whole.spans() {
         let mut sizes: Vec<f32> = (1..=span.end().div_ceil(SIZE)).map(|rank| rank as f32).collect();
@@ -200,7 +200,7 @@ pub fn pooled_choice(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
     let keys = sequences.rows(backend, &Tensor::new(backend, keys, ((), 1, WIDTH))?)?;
     let tokens = sequences.step.tokens().len();
     let ones = Tensor::new(backend, vec![1.0; tokens * WIDTH], (tokens, 1, WIDTH))?;
-    let step = PreparedStep::new(backend, &sequences.step)?;
+    let step = StepMetadata::new(backend, &sequences.step)?;
     let pools = KeyPools::new(backend, vec![0.0; SIZE * WIDTH], SIZE)?;
     let selection = pools.select(&ones, &ones.narrow(2, 0, 1)?.join_heads()?, &keys, &step, 3 * SIZE + 1)?;
 
@@ -212,11 +212,11 @@ pub fn pooled_choice(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
 /// Qwen3.5's heads: 256 wide, a quarter of that rotated, and each query beside its gate.
 pub fn wide_grouped(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
     const SHAPE: RowShape = RowShape { heads: 2, width: 256 };
-    let sequences = Sequences::new([40..41, 0..3], rng);
+    let sequences = TestSequences::new([40..41, 0..3], rng);
     let mut keys = sequences.random_rows(backend, SHAPE, rng)?;
     let values = sequences.random_rows(backend, SHAPE, rng)?;
     let rope = Rope::new(backend, noise(SHAPE.width / 8, rng), 1.0, false)?;
-    let step = PreparedStep::new(backend, &sequences.step)?;
+    let step = StepMetadata::new(backend, &sequences.step)?;
     let angles = rope.angles(&step);
     angles.rotate_and_store(
         None,

@@ -13,10 +13,10 @@ use crate::spec::{
     Decay, DeltaInputs, DeltaRule, HeadOrder, OutputGate, PAGE_TOKENS, StateSave, StateShape, StateSlots,
     Step,
 };
-use crate::storage::{PreparedStep, States, Tensor};
+use crate::storage::{RecurrentStates, StepMetadata, Tensor};
 
 /// A span's tokens, the slot that it starts from, and for each save its count of tokens and its slot.
-pub type SpanPlan<'a> = (usize, Option<u32>, &'a [(usize, u32)]);
+pub type SpanSpec<'a> = (usize, Option<u32>, &'a [(usize, u32)]);
 
 /// With the output gate that goes with this decay in the released models. Its heads forget at very different speeds.
 pub fn random_rule(shape: StateShape, decay: Decay, head_order: HeadOrder, rng: &mut Rng) -> DeltaRule {
@@ -36,16 +36,16 @@ pub fn random_rule(shape: StateShape, decay: Decay, head_order: HeadOrder, rng: 
 }
 
 /// A layer with its slots, and projections for some tokens.
-pub struct Layer {
+pub struct DeltaLayer {
     backend: Backend,
     op: GatedDelta,
     widths: DeltaInputs<usize>,
     /// All six side by side.
     projections: Tensor,
-    pub states: [States; 1],
+    pub states: [RecurrentStates; 1],
 }
 
-impl Layer {
+impl DeltaLayer {
     pub fn new(
         backend: &Backend,
         rule: DeltaRule,
@@ -60,13 +60,13 @@ impl Layer {
             backend: backend.clone(),
             widths,
             projections: Tensor::from_rows(backend, values, width)?,
-            states: [States::new(backend, rule.shape, slots)?],
+            states: [RecurrentStates::new(backend, rule.shape, slots)?],
             op: GatedDelta::new(backend, rule)?,
         })
     }
 
     /// Runs one step on the projections from token `first` on.
-    pub fn run(&mut self, first: usize, spans: &[SpanPlan]) -> Result<Vec<f32>> {
+    pub fn run(&mut self, first: usize, spans: &[SpanSpec]) -> Result<Vec<f32>> {
         let mut step = Step::default();
         for &(tokens, from, saves) in spans {
             step.push(&vec![0; tokens], 0, &vec![0; tokens.div_ceil(PAGE_TOKENS)], 0);
@@ -79,12 +79,13 @@ impl Layer {
             rest = rest.narrow(1, width, rest.dim(1)? - width)?;
             Ok(input)
         })?;
-        let step = PreparedStep::new(&self.backend, &step)?;
+        let step = StepMetadata::new(&self.backend, &step)?;
         self.op.forward(inputs.as_ref(), &mut self.states[0], &step)?.to_vec()
     }
 
     pub fn slots(&self, slots: Range<u32>) -> Result<Vec<f32>> {
-        let bytes = slots.map(|slot| States::export(&self.states, slot)).collect::<Result<Vec<_>>>()?;
+        let bytes =
+            slots.map(|slot| RecurrentStates::export(&self.states, slot)).collect::<Result<Vec<_>>>()?;
         Ok(pod_collect_to_vec(&bytes.concat()))
     }
 }
@@ -98,7 +99,7 @@ pub fn ragged(backend: &Backend, decay: Decay, head_order: HeadOrder, rng: &mut 
         value_width: rng.usize(5..50),
         taps: rng.usize(2..6),
     };
-    let spans: [SpanPlan; 5] = [
+    let spans: [SpanSpec; 5] = [
         // A decode.
         (1, Some(1), &[(1, 6)]),
         // A chunk of prefill, with a snapshot in its middle.
@@ -123,15 +124,16 @@ pub fn wide(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
 fn outputs_and_slots(
     backend: &Backend,
     rule: DeltaRule,
-    spans: &[SpanPlan],
+    spans: &[SpanSpec],
     slots: u32,
     rng: &mut Rng,
 ) -> Result<Vec<f32>> {
     let slot_len = rule.shape.slot_len();
-    let mut layer = Layer::new(backend, rule, spans.iter().map(|span| span.0).sum(), slots as usize, rng)?;
+    let mut layer =
+        DeltaLayer::new(backend, rule, spans.iter().map(|span| span.0).sum(), slots as usize, rng)?;
     for slot in 0..slots {
         let values: Vec<f32> = noise(slot_len, rng).iter().map(|x| x / 4.0).collect();
-        States::import(&mut layer.states, slot, cast_slice(&values))?;
+        RecurrentStates::import(&mut layer.states, slot, cast_slice(&values))?;
     }
     Ok([layer.run(0, spans)?, layer.slots(0..slots)?].concat())
 }

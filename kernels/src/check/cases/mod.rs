@@ -16,13 +16,13 @@ use crate::spec::{Decay, Gating, HeadOrder};
 pub fn cases(backend: &Backend, formats: &[Format]) -> Vec<Case> {
     let mut cases = Vec::new();
     for &format in formats {
-        for (size, least, most) in [("few", 1, 7), ("many", 33, 49)] {
+        for (size, min, max) in [("few", 1, 7), ("many", 33, 49)] {
             let variant = format!("{format}, {size} tokens");
             cases.push(Case::new(Op::Linear, &variant, move |b, rng| {
-                products::linear(b, format, rng.usize(least..=most), 1, rng)
+                products::linear(b, format, rng.usize(min..=max), 1, rng)
             }));
             cases.push(Case::new(Op::Experts, &variant, move |b, rng| {
-                products::mixture(b, format, rng.usize(least..=most), false, rng)
+                products::mixture(b, format, rng.usize(min..=max), false, rng)
             }));
         }
     }
@@ -54,7 +54,7 @@ pub fn cases(backend: &Backend, formats: &[Format]) -> Vec<Case> {
         Case::new(Op::Norm, "layer", rows::layer_norm),
         Case::new(Op::Rope, "interleaved", |b, rng| rows::rope(b, true, rng)),
         Case::new(Op::Rope, "halves", |b, rng| rows::rope(b, false, rng)),
-        // Filed under attention, whose body decides how the rows are stored and rounded.
+        // Filed under attention, whose implementation decides how the rows are stored and rounded.
         Case::new(Op::Attention, "storing keys", |b, rng| attention::rotate_and_store(b, false, rng)),
         Case::new(Op::Attention, "storing latents", |b, rng| attention::rotate_and_store(b, true, rng)),
         Case::new(Op::Attention, "grouped", attention::grouped),
@@ -77,7 +77,7 @@ pub fn cases(backend: &Backend, formats: &[Format]) -> Vec<Case> {
         Case::new(Op::Gate, "sigmoid", rows::gate),
         Case::new(Op::Streams, "four", |b, rng| streams::residual(b, 4, 9, rng)),
         Case::new(Op::Streams, "three", |b, rng| streams::residual(b, 3, 2, rng)),
-        Case::new(Op::Logits, "the best", rows::best_logits),
+        Case::new(Op::Logits, "the best", rows::top_logits),
         Case::new(Op::Copy, "rows", rows::copies),
     ]);
     cases

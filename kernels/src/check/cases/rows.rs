@@ -6,8 +6,8 @@ use fastrand::Rng;
 use crate::backend::Backend;
 use crate::check::random::{noise, random_tensor};
 use crate::ops::{LayerNorm, Logits, RmsNorm, Rope, SigmoidGate};
-use crate::spec::{BEST_LOGITS, PAGE_TOKENS, Reduced, Step};
-use crate::storage::{PreparedStep, Tensor};
+use crate::spec::{PAGE_TOKENS, Step, TOP_LOGITS, TopLogits};
+use crate::storage::{StepMetadata, Tensor};
 
 pub fn norm(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
     let dims = [rng.usize(1..90), 2, rng.usize(2..300)];
@@ -37,7 +37,7 @@ pub fn rope(backend: &Backend, interleaved: bool, rng: &mut Rng) -> Result<Vec<f
     step.push(&vec![0; tokens], start, &vec![0; (start + tokens).div_ceil(PAGE_TOKENS)], 0);
     let x = random_tensor(backend, &[tokens, 3, 2 * pairs + 8 * rng.usize(0..2)], rng)?;
     let rope = Rope::new(backend, noise(pairs, rng), 1.1, interleaved)?;
-    rope.angles(&PreparedStep::new(backend, &step)?).rotate(&x)?.to_vec()
+    rope.angles(&StepMetadata::new(backend, &step)?).rotate(&x)?.to_vec()
 }
 
 /// The gate is the second half of each head of a wider tensor, and reaches where the sigmoid saturates.
@@ -51,20 +51,20 @@ pub fn gate(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
 }
 
 /// In steps of an eighth, so that the last places are tied.
-pub fn best_logits(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
+pub fn top_logits(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
     const TEMPERATURES: [f32; 3] = [0.6, 1.0, 2.5];
     let vocabulary = rng.usize(300..3000);
     let values =
         noise(TEMPERATURES.len() * vocabulary, rng).iter().map(|x| (32.0 * x).round() / 8.0).collect();
     let mut step = Step::default();
     step.push(&[0; TEMPERATURES.len()], 0, &[0], TEMPERATURES.len());
-    let step = PreparedStep::with_temperatures(backend, &step, &TEMPERATURES)?;
+    let step = StepMetadata::with_temperatures(backend, &step, &TEMPERATURES)?;
     let rows = Logits::rows(&Tensor::from_rows(backend, values, vocabulary)?, &step)?;
     let mut all = Vec::new();
     for (mut row, temperature) in rows.into_iter().zip(TEMPERATURES) {
         let reduced = match row.reduced() {
             Some(reduced) => reduced.clone(),
-            None => Reduced::of(row.whole()?, BEST_LOGITS, temperature),
+            None => TopLogits::of(row.whole()?, TOP_LOGITS, temperature),
         };
         all.extend(reduced.best.iter().flat_map(|&(token, logit)| [(token % 10) as f32, logit]));
         all.push(reduced.rest);

@@ -12,18 +12,18 @@ use super::cases::cases;
 use super::cases::products::random_mixture;
 use super::cases::rows::norm;
 use super::random::{noise, random_matrix, random_tensor};
-use super::startup::mended;
-use crate::backend::{Backend, BackendOptions, Op};
+use super::startup::fall_back;
+use crate::backend::{Backend, BackendOptions, Implementation, Op};
 use crate::cpu::simd::Isa;
 use crate::format::Format;
 use crate::ops::{Attention, Linear, pool_scores};
 use crate::options::{DeviceChoice, KvDtype};
 use crate::spec::{PAGE_TOKENS, RowShape, Step};
-use crate::storage::{KvRows, PreparedStep, Tensor};
+use crate::storage::{KvRows, StepMetadata, Tensor};
 use crate::weights::Matrix;
 
 /// `KvDtype::F32` stands for full precision throughout.
-fn on_threads(threads: usize, isa: Isa, kv_dtype: KvDtype) -> Backend {
+fn cpu_backend(threads: usize, isa: Isa, kv_dtype: KvDtype) -> Backend {
     let exact = kv_dtype == KvDtype::F32;
     let options = BackendOptions {
         device: DeviceChoice::Cpu,
@@ -37,10 +37,10 @@ fn on_threads(threads: usize, isa: Isa, kv_dtype: KvDtype) -> Backend {
 }
 
 fn cpu(isa: Isa, kv_dtype: KvDtype) -> Backend {
-    on_threads(3, isa, kv_dtype)
+    cpu_backend(3, isa, kv_dtype)
 }
 
-fn usual() -> Backend {
+fn default_backend() -> Backend {
     cpu(Isa::best(), KvDtype::Auto)
 }
 
@@ -52,8 +52,8 @@ fn seeds() -> Range<u64> {
 fn assert_agrees(backend: &Backend, ops: &[Op]) {
     for case in cases(backend, &Format::ALL).iter().filter(|case| ops.contains(&case.op)) {
         for seed in seeds() {
-            let verdict = case.check(backend, seed);
-            assert!(verdict.passed(), "{case} on {backend}, seed {seed}: {verdict}");
+            let result = case.check(backend, seed);
+            assert!(result.passed(), "{case} on {backend}, seed {seed}: {result}");
         }
     }
 }
@@ -82,7 +82,7 @@ fn the_best_instruction_set_is_chosen_and_can_be_named() {
 
 #[test]
 fn weights_left_in_their_files_agree() {
-    assert_agrees(&usual().without_repacking(), &[Op::Linear]);
+    assert_agrees(&default_backend().without_repacking(), &[Op::Linear]);
 }
 
 /// Integer activations with a 127 in each group round to themselves, so only the weights are under
@@ -113,8 +113,8 @@ fn quantised_products_are_exact_on_inputs_that_need_no_rounding() {
 
 #[test]
 fn one_thread_and_sixty_four_give_the_same_bits() {
-    let one = on_threads(1, Isa::best(), KvDtype::Auto);
-    let many = on_threads(64, Isa::best(), KvDtype::Auto);
+    let one = cpu_backend(1, Isa::best(), KvDtype::Auto);
+    let many = cpu_backend(64, Isa::best(), KvDtype::Auto);
     for case in cases(&one, &[Format::BF16, Format::Q4_K]) {
         assert!(bits(case.run(&one, 0).unwrap()) == bits(case.run(&many, 0).unwrap()), "{case}");
     }
@@ -122,7 +122,7 @@ fn one_thread_and_sixty_four_give_the_same_bits() {
 
 /// Alone, a token takes the mat-vec kernels; in company, each size of tile and the unpacked band.
 #[test]
-fn on_every_instruction_set_a_token_has_the_same_products_in_any_company() -> Result<()> {
+fn on_every_instruction_set_a_token_has_the_same_products_in_any_batch() -> Result<()> {
     const TOKENS: usize = 47;
     const WIDTH: usize = 256;
     for isa in Isa::available() {
@@ -160,7 +160,7 @@ fn on_every_instruction_set_a_token_attends_the_same_in_any_chunk() -> Result<()
     };
     for isa in Isa::available() {
         for (kv_dtype, heads) in [(KvDtype::Auto, 20), (KvDtype::Q8, 3), (KvDtype::F32, 18)] {
-            let backend = on_threads(2, isa, kv_dtype);
+            let backend = cpu_backend(2, isa, kv_dtype);
             let rng = &mut Rng::with_seed(0);
             let mut rows = KvRows::new(&backend, RowShape { heads: 1, width: 40 }, pages.len())?;
             // A value of exactly zero shows any trace of a later token.
@@ -169,14 +169,14 @@ fn on_every_instruction_set_a_token_attends_the_same_in_any_chunk() -> Result<()
                 row[0] = 0.0;
             }
             let values = Tensor::new(&backend, values, (LEN, 1, 40))?;
-            rows.write(&values, &PreparedStep::new(&backend, &step_of(&(0..LEN)))?)?;
+            rows.write(&values, &StepMetadata::new(&backend, &step_of(&(0..LEN)))?)?;
             let queries = random_tensor(&backend, &[LEN, heads, 40], rng)?;
             let weights = random_tensor(&backend, &[LEN, heads], rng)?;
 
             // For each token, its attention and then its indexer's scores.
             let run = |positions: Range<usize>| -> Result<Vec<Vec<u32>>> {
                 let step = step_of(&positions);
-                let step = PreparedStep::new(&backend, &step)?;
+                let step = StepMetadata::new(&backend, &step)?;
                 let queries = queries.narrow(0, positions.start, positions.len())?;
                 let weights = weights.narrow(0, positions.start, positions.len())?;
                 let mixed = Attention::latent(&rows, 32, 0.7, None).forward(&queries, None, &step)?;
@@ -199,15 +199,15 @@ fn on_every_instruction_set_a_token_attends_the_same_in_any_chunk() -> Result<()
 
 /// Moving an op to the CPU needs a GPU to move it from; `scripts/check-gpu` tests that.
 #[test]
-fn a_device_that_is_wrong_on_every_body_is_refused() {
+fn a_device_with_no_correct_implementation_is_refused() {
     for op in Op::ALL {
         let case = Case::new(op, "broken", |backend, rng| {
-            let is_oracle = backend.body(Op::Norm) == crate::backend::Body::Portable;
+            let is_oracle = backend.implementation(Op::Norm) == Implementation::Portable;
             Ok(norm(backend, rng)?.iter().map(|y| if is_oracle { *y } else { y * 1.01 }).collect())
         });
         // At full precision no op is allowed to be one percent off.
         let refusal =
-            mended(&cpu(Isa::best(), KvDtype::F32), &[op], &[case]).err().expect("a refusal").to_string();
+            fall_back(&cpu(Isa::best(), KvDtype::F32), &[op], &[case]).err().expect("a refusal").to_string();
         assert!(refusal.contains(&format!("{op:?} (broken)")), "{refusal}");
         assert!(refusal.contains("`--device cpu`"), "{refusal}");
     }

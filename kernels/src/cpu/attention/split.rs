@@ -9,7 +9,7 @@ use super::job::{Attention, Block, segments};
 use super::partial::{CHUNK, Partial};
 use super::pass::attend;
 use super::queries::Queries;
-use crate::cpu::pool::Unwritten;
+use crate::cpu::pool::UninitVec;
 use crate::cpu::simd::with_simd;
 use crate::spec::{HostSelection, Span, Step};
 
@@ -40,7 +40,7 @@ impl Attention<'_> {
         let is_split = |block: &Block| work(block) > share + share / 8 && segment_count(block) > 1;
         let (split, mut whole): (Vec<&Block>, Vec<&Block>) = blocks.iter().partition(|block| is_split(block));
 
-        let out = Unwritten::new(step.tokens().len() * self.heads * self.value_width);
+        let out = UninitVec::new(step.tokens().len() * self.heads * self.value_width);
         let most_segments = split.iter().map(|block| segment_count(block)).max().unwrap_or(1);
         for split in split.chunks((SEGMENTS_PER_THREAD * threads).div_ceil(most_segments)) {
             self.run_blocks(split, &std::mem::take(&mut whole), &out);
@@ -51,7 +51,7 @@ impl Attention<'_> {
     }
 
     /// Writes all the values of these blocks' queries.
-    fn run_blocks(&self, split: &[&Block], whole: &[&Block], out: &Unwritten<f32>) {
+    fn run_blocks(&self, split: &[&Block], whole: &[&Block], out: &UninitVec<f32>) {
         let pool = &self.keys.cpu.pool;
         let mut tasks = Vec::new();
         for (index, block) in split.iter().enumerate() {

@@ -10,7 +10,7 @@ use super::inputs::{Inputs, Run, key_record_len, value_record_len};
 use super::recurrence::{self, Row, Strip};
 use super::slots::{Sequence, sequences};
 use crate::cpu::context::Cpu;
-use crate::cpu::pool::Disjoint;
+use crate::cpu::pool::DisjointSlice;
 use crate::cpu::simd::with_simd;
 use crate::cpu::vectors::{TASK_VALUES, apply_sigmoid, dot, write_front};
 use crate::cpu::view::View;
@@ -90,8 +90,8 @@ impl Job<'_> {
                 });
             }
         }
-        let keys = Disjoint::new(keys);
-        let values = Disjoint::new(values);
+        let keys = DisjointSlice::new(keys);
+        let values = DisjointSlice::new(values);
         let heads = shape.key_heads + shape.value_heads;
         self.cpu.pool.run(runs.len() * heads, |task| {
             let run = &runs[task / heads];
@@ -115,7 +115,7 @@ impl Job<'_> {
     /// A task takes one strip through every sequence, so that all tasks are as long.
     fn recur(&self, keys: &[f32], values: &[f32], out: &mut [f32]) {
         let shape = self.rule.shape;
-        let out = Disjoint::new(out);
+        let out = DisjointSlice::new(out);
         let keys_len = self.tokens * key_record_len(self.rule);
         let values_len = self.tokens * value_record_len(self.rule);
         self.cpu.pool.run(shape.value_heads * shape.strips(), |task| {

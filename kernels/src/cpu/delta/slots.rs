@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::cpu::pool::Disjoint;
+use crate::cpu::pool::DisjointSlice;
 use crate::spec::{Span, Step};
 
 pub struct Sequence<'a> {
@@ -13,7 +13,7 @@ pub struct Sequence<'a> {
 
 pub struct Save<'a> {
     pub tokens: usize,
-    pub slot: Disjoint<'a, f32>,
+    pub slot: DisjointSlice<'a, f32>,
 }
 
 /// The step must have passed `States::check`.
@@ -32,7 +32,7 @@ pub fn sequences<'a>(step: &'a Step, memory: &'a mut [f32], slot_len: usize) -> 
         if read.contains(&number) {
             sources.insert(number, slot);
         } else {
-            targets.insert(number, Disjoint::new(slot));
+            targets.insert(number, DisjointSlice::new(slot));
         }
     }
 

@@ -8,7 +8,7 @@ use super::runs::{
 };
 use crate::cpu::panels::Fields;
 use crate::cpu::simd::{LANES, Simd};
-use crate::format::{Format, codebooks, tq1_0_place};
+use crate::format::{Format, codebooks, tq1_0_position};
 
 /// One format's blocks, in which a weight is `scale * (code - ZERO)`.
 ///
@@ -145,7 +145,7 @@ reader! { Tq1: TQ1_0, PARTS = 1;
     codes(s, b, group) {
         let mut codes = [s.splat_bits(0); 8];
         for quad in 0..8 {
-            let (byte, power) = tq1_0_place(32 * group + 4 * quad);
+            let (byte, power) = tq1_0_position(32 * group + 4 * quad);
             let even = front_digits(s, b.word(byte), power);
             let odd = front_digits(s, s.shr(b.word(byte), 8), power);
             codes[quad] = ternary(s, blend(s, 0x00ff_00ff, s.shr(even, 8), odd));

@@ -20,17 +20,17 @@ mod sync {
 use loom::cell::UnsafeCell;
 use modelled::Workers;
 
-use super::deal::Claim;
+use super::partition::Schedule;
 use crate::cpu::topology::Team;
 
 /// A count that is not atomic.
 #[derive(Default)]
-struct Counter(UnsafeCell<usize>);
+struct PlainCounter(UnsafeCell<usize>);
 
 // SAFETY: loom runs one thread at a time, and reports any access that would have been a race.
-unsafe impl Sync for Counter {}
+unsafe impl Sync for PlainCounter {}
 
-impl Counter {
+impl PlainCounter {
     fn increment(&self) -> usize {
         // SAFETY: as for `Sync`; the pointer is to the cell's live value.
         self.0.with_mut(|count| unsafe {
@@ -40,30 +40,30 @@ impl Counter {
     }
 }
 
-fn explore(threads: usize, teams: usize, preemptions: usize, jobs: &'static [Claim]) {
+fn explore(threads: usize, teams: usize, preemptions: usize, jobs: &'static [Schedule]) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = Some(preemptions);
     builder.check(move || {
         let workers = Workers::new(threads, &vec![Team::default(); teams]).unwrap();
-        for &claim in jobs {
-            let counters: [Counter; 3] = Default::default();
+        for &schedule in jobs {
+            let counters: [PlainCounter; 3] = Default::default();
             for counter in &counters {
                 counter.increment();
             }
-            workers.run(counters.len(), claim, &|task| {
+            workers.run(counters.len(), schedule, &|task| {
                 counters[task].increment();
             });
-            assert_eq!(counters.each_ref().map(Counter::increment), [3, 3, 3]);
+            assert_eq!(counters.each_ref().map(PlainCounter::increment), [3, 3, 3]);
         }
     });
 }
 
 #[test]
 fn a_late_worker_never_takes_one_job_for_the_next() {
-    explore(2, 1, 3, &[Claim::Runs, Claim::Singly]);
+    explore(2, 1, 3, &[Schedule::Guided, Schedule::Dynamic]);
 }
 
 #[test]
 fn two_workers_run_each_task_once_and_then_end() {
-    explore(3, 2, 2, &[Claim::Runs]);
+    explore(3, 2, 2, &[Schedule::Guided]);
 }

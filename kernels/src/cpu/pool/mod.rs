@@ -1,22 +1,22 @@
 //! A thread pool for ops that last microseconds: workers spin between ops and sleep when idle.
 
-mod deal;
 mod disjoint;
 #[cfg(test)]
 mod loom_tests;
+mod partition;
 mod sync;
 #[cfg(test)]
 mod tests;
-mod unwritten;
+mod uninit;
 mod workers;
 
 use std::ops::Range;
 use std::sync::OnceLock;
 
 use bytemuck::Pod;
-use deal::Claim;
-pub use disjoint::Disjoint;
-pub use unwritten::Unwritten;
+pub use disjoint::DisjointSlice;
+use partition::Schedule;
+pub use uninit::UninitVec;
 use workers::Workers;
 
 use super::topology::Team;
@@ -37,20 +37,20 @@ impl Pool {
 
     /// Calls `task` once for each index below `count`. A task must not use the pool.
     pub fn run(&self, count: usize, task: impl Fn(usize) + Sync) {
-        self.workers.run(count, Claim::Runs, &task);
+        self.workers.run(count, Schedule::Guided, &task);
     }
 
     /// The results of `task`, in order. For long tasks, which threads take one at a time.
     pub fn map<T: Send + Sync>(&self, count: usize, task: impl Fn(usize) -> T + Sync) -> Vec<T> {
         let results: Vec<OnceLock<T>> = (0..count).map(|_| OnceLock::new()).collect();
-        self.workers.run(count, Claim::Singly, &|index| drop(results[index].set(task(index))));
+        self.workers.run(count, Schedule::Dynamic, &|index| drop(results[index].set(task(index))));
         results.into_iter().filter_map(OnceLock::into_inner).collect()
     }
 
     /// Calls `task` with each run of `len` items and that run's index.
     pub fn chunks<T: Send>(&self, items: &mut [T], len: usize, task: impl Fn(usize, &mut [T]) + Sync) {
         let total = items.len();
-        let items = Disjoint::new(items);
+        let items = DisjointSlice::new(items);
         self.run(total.div_ceil(len), |index| {
             // SAFETY: each index is run once, and the runs of two indices do not overlap.
             task(index, unsafe { items.part(index * len, len.min(total - index * len)) });
@@ -64,7 +64,7 @@ impl Pool {
         len: usize,
         task: impl Fn(usize, &mut [T]) + Sync,
     ) -> Vec<T> {
-        let items = Unwritten::new(total);
+        let items = UninitVec::new(total);
         self.run(total.div_ceil(len), |index| {
             // SAFETY: each index is run once, and the runs of two indices do not overlap.
             task(index, unsafe { items.zeroed(index * len, len.min(total - index * len)) });

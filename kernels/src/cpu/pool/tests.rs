@@ -3,7 +3,7 @@ use std::sync::Barrier;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::Pool;
-use super::deal::{Claim, Deal};
+use super::partition::{Partition, Schedule};
 use crate::cpu::topology::Team;
 
 const THREADS: usize = 64;
@@ -55,15 +55,16 @@ fn a_panic_reaches_the_caller_and_leaves_the_pool_working() {
 }
 
 #[test]
-fn a_deal_covers_each_task_once() {
+fn a_partition_covers_each_task_once() {
     let mut rng = fastrand::Rng::with_seed(0);
     for _ in 0..2000 {
         let count = rng.usize(1..400);
-        let claim = if rng.bool() { Claim::Runs } else { Claim::Singly };
-        let deal = Deal::new(count, claim, rng.usize(1..100), rng.usize(1..9));
-        let mut tasks: Vec<usize> = (0..deal.threads).flat_map(|thread| deal.first_run(thread)).collect();
-        for team in 0..deal.teams {
-            let runs = (deal.members(team)..).map(|number| deal.run(team, number));
+        let schedule = if rng.bool() { Schedule::Guided } else { Schedule::Dynamic };
+        let partition = Partition::new(count, schedule, rng.usize(1..100), rng.usize(1..9));
+        let mut tasks: Vec<usize> =
+            (0..partition.threads).flat_map(|thread| partition.first_run(thread)).collect();
+        for team in 0..partition.teams {
+            let runs = (partition.members(team)..).map(|number| partition.run(team, number));
             tasks.extend(runs.take_while(|run| !run.is_empty()).flatten());
         }
         tasks.sort_unstable();

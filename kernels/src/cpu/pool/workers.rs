@@ -18,19 +18,19 @@ use crossbeam_utils::CachePadded;
 use super::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use super::sync::{Arc, Mutex, spin_until, thread};
-use crate::cpu::pool::deal::{Claim, Deal};
+use crate::cpu::pool::partition::{Partition, Schedule};
 use crate::cpu::topology::Team;
 
-const EMPTY: *mut Job = ptr::null_mut();
-const BUSY: *mut Job = ptr::dangling_mut();
+const EMPTY: *mut ParallelFor = ptr::null_mut();
+const BUSY: *mut ParallelFor = ptr::dangling_mut();
 
-struct Job<'a> {
+struct ParallelFor<'a> {
     task: &'a (dyn Fn(usize) + Sync),
-    deal: Deal,
+    partition: Partition,
     panicked: AtomicBool,
 }
 
-impl Job<'_> {
+impl ParallelFor<'_> {
     fn run(&self, tasks: Range<usize>) {
         if catch_unwind(AssertUnwindSafe(|| tasks.for_each(self.task))).is_err() {
             self.panicked.store(true, Relaxed);
@@ -38,11 +38,11 @@ impl Job<'_> {
     }
 
     /// A thread helps the other teams only when its own has nothing left.
-    fn work(&self, thread: usize, shared: &Shared) {
-        self.run(self.deal.first_run(thread));
-        for team in (thread..thread + self.deal.teams).map(|team| team % self.deal.teams) {
+    fn work(&self, thread: usize, shared: &WorkerState) {
+        self.run(self.partition.first_run(thread));
+        for team in (thread..thread + self.partition.teams).map(|team| team % self.partition.teams) {
             loop {
-                let tasks = self.deal.run(team, shared.next_runs[team].fetch_add(1, Relaxed));
+                let tasks = self.partition.run(team, shared.next_runs[team].fetch_add(1, Relaxed));
                 if tasks.is_empty() {
                     break;
                 }
@@ -52,30 +52,30 @@ impl Job<'_> {
     }
 }
 
-struct Shared {
+struct WorkerState {
     /// Of thread 1 and those after it. The caller is thread 0.
-    mailboxes: Vec<CachePadded<AtomicPtr<Job<'static>>>>,
+    mailboxes: Vec<CachePadded<AtomicPtr<ParallelFor<'static>>>>,
     /// By team.
     next_runs: Vec<CachePadded<AtomicUsize>>,
     closed: AtomicBool,
 }
 
 pub struct Workers {
-    shared: Arc<Shared>,
+    shared: Arc<WorkerState>,
     threads: Vec<thread::Thread>,
     /// One job at a time.
-    turn: Mutex<()>,
+    caller_lock: Mutex<()>,
 }
 
 impl Workers {
     /// `threads` counts the caller.
     pub fn new(threads: usize, teams: &[Team]) -> std::io::Result<Self> {
-        let shared = Shared {
+        let shared = WorkerState {
             mailboxes: (1..threads).map(|_| CachePadded::new(AtomicPtr::new(EMPTY))).collect(),
             next_runs: teams.iter().map(|_| CachePadded::default()).collect(),
             closed: AtomicBool::new(false),
         };
-        let mut workers = Self { shared: Arc::new(shared), threads: Vec::new(), turn: Mutex::new(()) };
+        let mut workers = Self { shared: Arc::new(shared), threads: Vec::new(), caller_lock: Mutex::new(()) };
         for index in 1..threads {
             let shared = workers.shared.clone();
             let team = teams[index % teams.len()].clone();
@@ -93,19 +93,19 @@ impl Workers {
     }
 
     /// Calls `task` once for each index below `count`.
-    pub fn run(&self, count: usize, claim: Claim, task: &(dyn Fn(usize) + Sync)) {
+    pub fn run(&self, count: usize, schedule: Schedule, task: &(dyn Fn(usize) + Sync)) {
         if count <= 1 || self.threads.is_empty() {
             return (0..count).for_each(task);
         }
         let shared = &*self.shared;
-        let deal = Deal::new(count, claim, self.threads(), shared.next_runs.len());
-        let job = Job { task, deal, panicked: AtomicBool::new(false) };
+        let partition = Partition::new(count, schedule, self.threads(), shared.next_runs.len());
+        let job = ParallelFor { task, partition, panicked: AtomicBool::new(false) };
         let address = ptr::from_ref(&job).cast_mut().cast();
-        let mailboxes = &shared.mailboxes[..deal.threads - 1];
+        let mailboxes = &shared.mailboxes[..partition.threads - 1];
 
-        let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let _guard = self.caller_lock.lock().unwrap_or_else(PoisonError::into_inner);
         for (team, next_run) in shared.next_runs.iter().enumerate() {
-            next_run.store(deal.members(team), Relaxed);
+            next_run.store(partition.members(team), Relaxed);
         }
         // All stores first, so that their cache misses overlap. To unpark a spinning thread costs no miss.
         for mailbox in mailboxes {
@@ -118,7 +118,7 @@ impl Workers {
         for (thread, mailbox) in (1..).zip(mailboxes) {
             let is_unread = mailbox.load(Relaxed) == address;
             if is_unread && mailbox.compare_exchange(address, EMPTY, Relaxed, Relaxed).is_ok() {
-                job.run(deal.first_run(thread));
+                job.run(partition.first_run(thread));
             }
         }
         for mailbox in mailboxes {
@@ -139,7 +139,7 @@ impl Drop for Workers {
     }
 }
 
-fn serve(thread: usize, shared: &Shared) {
+fn serve(thread: usize, shared: &WorkerState) {
     let mailbox = &shared.mailboxes[thread - 1];
     while !shared.closed.load(Acquire) {
         if !spin_until(|| mailbox.load(Relaxed) != EMPTY) {

@@ -36,7 +36,7 @@ impl Team {
     }
 
     /// Asks that this mapping's pages be on the team's node, while that has room.
-    pub fn attract(&self, mapping: &[u8]) {
+    pub fn prefer_node(&self, mapping: &[u8]) {
         if let Some(node) = self.node {
             system::prefer_node(mapping, node);
         }
@@ -53,7 +53,7 @@ impl Topology {
 
     /// The physical performance cores, within the affinity mask and the cgroup's quota.
     pub fn default_threads(&self) -> usize {
-        let cores = match count_cores(&self.fastest()) {
+        let cores = match count_cores(&self.fast_processors()) {
             0 => system::performance_cores().unwrap_or_else(num_cpus::get_physical),
             cores => cores,
         };
@@ -62,8 +62,8 @@ impl Topology {
 
     /// One for each memory node, if each has cores for an equal part of the threads. Otherwise just one.
     pub fn teams(&self, threads: usize) -> Vec<Team> {
-        let fastest = self.fastest();
-        let usable = if threads <= count_cores(&fastest) { fastest } else { self.0.clone() };
+        let fast_processors = self.fast_processors();
+        let usable = if threads <= count_cores(&fast_processors) { fast_processors } else { self.0.clone() };
         let ids = |processors: &[Processor]| processors.iter().map(|processor| processor.id).collect();
         let nodes: BTreeSet<usize> = usable.iter().map(|processor| processor.node).collect();
         let team_on = |&node: &usize| {
@@ -80,7 +80,7 @@ impl Topology {
     }
 
     /// Efficiency cores count only if there are no others.
-    fn fastest(&self) -> Vec<Processor> {
+    fn fast_processors(&self) -> Vec<Processor> {
         let has_no_others = self.0.iter().all(|processor| processor.is_efficiency_core);
         self.0.iter().copied().filter(|processor| has_no_others || !processor.is_efficiency_core).collect()
     }

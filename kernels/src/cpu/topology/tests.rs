@@ -72,7 +72,7 @@ fn a_pinned_thread_sees_only_its_processors_and_its_memory_works() {
     let Some(&last) = Topology::detect().0.last() else { return };
     let team = Team { processors: Some(vec![last.id]), node: Some(last.node) };
     let mut memory = memmap2::MmapMut::map_anon(1 << 20).unwrap();
-    team.attract(&memory);
+    team.prefer_node(&memory);
     memory.fill(1);
     let pinned = std::thread::spawn(move || {
         team.pin_this_thread();

@@ -9,11 +9,11 @@ use cudarc::driver::result::{self as cu, DriverError};
 use cudarc::driver::sys::{self, CUdevice_attribute::*};
 
 use super::capabilities::{AttentionTiles, Capabilities, TileShape};
-use super::{Address, DeviceInfo, Driver, Kernel, Launch, THREADS, Tuning};
+use super::{DeviceAddress, DeviceInfo, Driver, Kernel, KernelLaunch, THREADS, Tuning};
 
 const PTX: &str = include_str!(concat!(env!("OUT_DIR"), "/cuda.ptx"));
 /// Past this many lists of launches, all are forgotten. A model needs one or two for each size of batch.
-const MOST_LISTS: usize = 2048;
+const MAX_LISTS: usize = 2048;
 
 /// The sizes are those of `source/cuda.cu`.
 fn capabilities(multiprocessors: usize, max_shared_bytes: usize) -> Capabilities {
@@ -42,18 +42,18 @@ pub struct Cuda {
     functions: Vec<sys::CUfunction>,
     /// The hashes of the lists that have run.
     seen: HashSet<u64>,
-    graphs: HashMap<Vec<Launch>, sys::CUgraphExec>,
+    graphs: HashMap<Vec<KernelLaunch>, sys::CUgraphExec>,
 }
 
 // SAFETY: the driver's handles may be used on any thread whose context is theirs, and each method binds it first.
 unsafe impl Send for Cuda {}
 
-trait Described<T> {
-    fn described(self) -> Result<T>;
+trait ExplainError<T> {
+    fn explained(self) -> Result<T>;
 }
 
-impl<T> Described<T> for std::result::Result<T, DriverError> {
-    fn described(self) -> Result<T> {
+impl<T> ExplainError<T> for std::result::Result<T, DriverError> {
+    fn explained(self) -> Result<T> {
         let cause = |error: DriverError| match error.0 {
             sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
                 "the card is out of memory; lower `--cache-tokens` or `--prefill-chunk`, or raise `--cpu-moe`"
@@ -79,11 +79,11 @@ impl Cuda {
         if !unsafe { sys::is_culib_present() } {
             bail!("NVIDIA's driver is not installed");
         }
-        cu::init().described()?;
-        let device = cu::device::get(ordinal.try_into()?).described()?;
+        cu::init().explained()?;
+        let device = cu::device::get(ordinal.try_into()?).explained()?;
         // SAFETY: `device` came from the driver.
-        let attribute = |which| unsafe { cu::device::get_attribute(device, which) }.described();
-        let name = cu::device::get_name(device).described()?;
+        let attribute = |which| unsafe { cu::device::get_attribute(device, which) }.explained();
+        let name = cu::device::get_name(device).explained()?;
         if attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? < 8 {
             bail!("the {name} is older than Ampere, which the kernels need");
         }
@@ -94,7 +94,7 @@ impl Cuda {
         let mut cuda = Self {
             device,
             // SAFETY: `device` came from the driver, and `drop` releases the context.
-            context: unsafe { cu::primary_ctx::retain(device) }.described()?,
+            context: unsafe { cu::primary_ctx::retain(device) }.explained()?,
             stream: std::ptr::null_mut(),
             module: std::ptr::null_mut(),
             functions: Vec::new(),
@@ -102,17 +102,17 @@ impl Cuda {
             graphs: HashMap::new(),
         };
         cuda.bind()?;
-        cuda.stream = cu::stream::create(cu::stream::StreamKind::NonBlocking).described()?;
+        cuda.stream = cu::stream::create(cu::stream::StreamKind::NonBlocking).explained()?;
         // SAFETY: the text ends in a zero, and the context is bound.
-        cuda.module = unsafe { cu::module::load_data(ptx.as_ptr().cast()) }.described()?;
+        cuda.module = unsafe { cu::module::load_data(ptx.as_ptr().cast()) }.explained()?;
         for (_, name) in Kernel::ALL {
             let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             // SAFETY: the module is loaded, and the function is one of its own.
             unsafe {
                 let function =
                     cu::module::get_function(cuda.module, CString::new(name).map_err(Error::wrap)?)
-                        .described()?;
-                cu::function::set_function_attribute(function, limit, shared_bytes).described()?;
+                        .explained()?;
+                cu::function::set_function_attribute(function, limit, shared_bytes).explained()?;
                 cuda.functions.push(function);
             }
         }
@@ -121,13 +121,13 @@ impl Cuda {
 
     fn bind(&self) -> Result<()> {
         // SAFETY: the context is retained until `drop`.
-        unsafe { cu::ctx::set_current(self.context) }.described()
+        unsafe { cu::ctx::set_current(self.context) }.explained()
     }
 
     /// # Safety
     ///
     /// As for [`Driver::run`].
-    unsafe fn launch_each(&self, launches: &[Launch]) -> Result<()> {
+    unsafe fn launch_each(&self, launches: &[KernelLaunch]) -> Result<()> {
         for launch in launches {
             let function = self.functions[launch.kernel as usize];
             let grid = (launch.blocks.try_into()?, 1, 1);
@@ -137,7 +137,7 @@ impl Cuda {
             unsafe {
                 cu::launch_kernel(function, grid, block, launch.shared_bytes as u32, self.stream, parameters)
             }
-            .described()?;
+            .explained()?;
         }
         Ok(())
     }
@@ -145,16 +145,16 @@ impl Cuda {
     /// # Safety
     ///
     /// As for [`Driver::run`].
-    unsafe fn capture(&self, launches: &[Launch]) -> Result<sys::CUgraphExec> {
+    unsafe fn capture(&self, launches: &[KernelLaunch]) -> Result<sys::CUgraphExec> {
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
         // SAFETY: the stream is ours, and leaves its capture even if a launch fails. The graph is destroyed once.
         unsafe {
-            cu::stream::begin_capture(self.stream, mode).described()?;
+            cu::stream::begin_capture(self.stream, mode).explained()?;
             let launched = self.launch_each(launches);
-            let graph = cu::stream::end_capture(self.stream).described()?;
+            let graph = cu::stream::end_capture(self.stream).explained()?;
             let executable = launched
-                .and_then(|()| cu::graph::instantiate(graph, sys::CUgraphInstantiate_flags(0)).described());
-            cu::graph::destroy(graph).described()?;
+                .and_then(|()| cu::graph::instantiate(graph, sys::CUgraphInstantiate_flags(0)).explained());
+            cu::graph::destroy(graph).explained()?;
             executable
         }
     }
@@ -162,48 +162,48 @@ impl Cuda {
     fn forget_graphs(&mut self) -> Result<()> {
         self.seen.clear();
         // SAFETY: each is ours and is destroyed once. The driver lets one that is running finish.
-        self.graphs.drain().try_for_each(|(_, graph)| unsafe { cu::graph::exec_destroy(graph) }.described())
+        self.graphs.drain().try_for_each(|(_, graph)| unsafe { cu::graph::exec_destroy(graph) }.explained())
     }
 
     fn close(&mut self) -> Result<()> {
         self.wait()?;
         self.forget_graphs()?;
         // SAFETY: nothing is running, and nothing uses either after this.
-        unsafe { cu::module::unload(self.module).and(cu::stream::destroy(self.stream)) }.described()
+        unsafe { cu::module::unload(self.module).and(cu::stream::destroy(self.stream)) }.explained()
     }
 }
 
 impl Driver for Cuda {
-    fn allocate(&mut self, bytes: usize) -> Result<Address> {
+    fn allocate(&mut self, bytes: usize) -> Result<DeviceAddress> {
         self.bind()?;
         // SAFETY: the memory is not read before it is written.
-        unsafe { cu::malloc_sync(bytes) }.described()
+        unsafe { cu::malloc_sync(bytes) }.explained()
     }
 
-    unsafe fn free(&mut self, address: Address) -> Result<()> {
+    unsafe fn free(&mut self, address: DeviceAddress) -> Result<()> {
         self.wait()?;
         self.forget_graphs()?;
         // SAFETY: the caller gives up an allocation, which no running work or graph uses any more.
-        unsafe { cu::free_sync(address) }.described()
+        unsafe { cu::free_sync(address) }.explained()
     }
 
-    unsafe fn upload(&mut self, to: Address, bytes: &[u8]) -> Result<()> {
+    unsafe fn upload(&mut self, to: DeviceAddress, bytes: &[u8]) -> Result<()> {
         self.bind()?;
         // SAFETY: the caller vouches for the range. From memory that is not pinned, the driver has taken the
         // bytes when it returns.
-        unsafe { cu::memcpy_htod_async(to, bytes, self.stream) }.described()
+        unsafe { cu::memcpy_htod_async(to, bytes, self.stream) }.explained()
     }
 
-    unsafe fn download(&mut self, from: Address, out: &mut [u8]) -> Result<()> {
+    unsafe fn download(&mut self, from: DeviceAddress, out: &mut [u8]) -> Result<()> {
         self.bind()?;
         // SAFETY: the caller vouches for the range, and `out` stays borrowed until the copy is done.
-        unsafe { cu::memcpy_dtoh_async(out, from, self.stream) }.described()?;
+        unsafe { cu::memcpy_dtoh_async(out, from, self.stream) }.explained()?;
         self.wait()
     }
 
-    unsafe fn run(&mut self, launches: Vec<Launch>) -> Result<()> {
+    unsafe fn run(&mut self, launches: Vec<KernelLaunch>) -> Result<()> {
         self.bind()?;
-        if self.seen.len() >= MOST_LISTS {
+        if self.seen.len() >= MAX_LISTS {
             self.forget_graphs()?;
         }
         let graph = match self.graphs.get(&launches) {
@@ -219,18 +219,18 @@ impl Driver for Cuda {
             }
         };
         // SAFETY: the graph is these very launches.
-        unsafe { cu::graph::launch(graph, self.stream) }.described()
+        unsafe { cu::graph::launch(graph, self.stream) }.explained()
     }
 
     fn wait(&mut self) -> Result<()> {
         self.bind()?;
         // SAFETY: the stream is ours.
-        unsafe { cu::stream::synchronize(self.stream) }.described()
+        unsafe { cu::stream::synchronize(self.stream) }.explained()
     }
 
     fn available_memory(&mut self) -> Result<usize> {
         self.bind()?;
-        Ok(cu::mem_get_info().described()?.0)
+        Ok(cu::mem_get_info().explained()?.0)
     }
 }
 
@@ -238,7 +238,7 @@ impl Drop for Cuda {
     fn drop(&mut self) {
         let closed = self.close();
         // SAFETY: `open_with` retained the context once.
-        let released = unsafe { cu::primary_ctx::release(self.device) }.described();
+        let released = unsafe { cu::primary_ctx::release(self.device) }.explained();
         if let Err(error) = closed.and(released) {
             tracing::debug!("the CUDA device did not close cleanly: {error}");
         }

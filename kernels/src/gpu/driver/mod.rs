@@ -20,10 +20,10 @@ pub use tuning::Tuning;
 use crate::weights::Blob;
 
 /// In the GPU's address space. Zero stands for an argument that is absent.
-pub type Address = u64;
+pub type DeviceAddress = u64;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Launch {
+pub struct KernelLaunch {
     pub kernel: Kernel,
     /// The grid has one dimension.
     pub blocks: usize,
@@ -47,23 +47,23 @@ pub struct DeviceInfo {
 /// The unsafe methods take addresses. Each range that they, or the kernels that they launch, read or write
 /// must lie within one allocation of this driver that has not been freed.
 pub trait Driver: Send {
-    fn allocate(&mut self, bytes: usize) -> Result<Address>;
+    fn allocate(&mut self, bytes: usize) -> Result<DeviceAddress>;
 
     /// Lets the GPU read these bytes where they lie, if it can. They are then freed like an allocation.
-    fn map(&mut self, _bytes: &Blob) -> Option<Address> {
+    fn map(&mut self, _bytes: &Blob) -> Option<DeviceAddress> {
         None
     }
 
     /// Waits for the queue first.
-    unsafe fn free(&mut self, address: Address) -> Result<()>;
+    unsafe fn free(&mut self, address: DeviceAddress) -> Result<()>;
 
     /// `bytes` may be reused when this returns.
-    unsafe fn upload(&mut self, to: Address, bytes: &[u8]) -> Result<()>;
+    unsafe fn upload(&mut self, to: DeviceAddress, bytes: &[u8]) -> Result<()>;
 
     /// Waits for the queue first.
-    unsafe fn download(&mut self, from: Address, out: &mut [u8]) -> Result<()>;
+    unsafe fn download(&mut self, from: DeviceAddress, out: &mut [u8]) -> Result<()>;
 
-    unsafe fn run(&mut self, launches: Vec<Launch>) -> Result<()>;
+    unsafe fn run(&mut self, launches: Vec<KernelLaunch>) -> Result<()>;
 
     fn wait(&mut self) -> Result<()>;
 

@@ -7,18 +7,18 @@ use candle_core::{Result, bail};
 
 use super::select::DeviceSelection;
 use crate::gpu::args;
-use crate::gpu::driver::{Address, Capabilities, Kernel, WARPS};
+use crate::gpu::driver::{Capabilities, DeviceAddress, Kernel, WARPS};
 use crate::gpu::queue::{Gpu, address_of};
 use crate::gpu::storage::{DeviceRows, DeviceStep, DeviceTensor};
 
 const NARROW_VALUES: usize = 128;
 const WIDE_VALUES: usize = 512;
 /// The merge has a thread for each split.
-const MOST_SPLITS: usize = 256;
+const MAX_SPLITS: usize = 256;
 
 /// The sizes that an attention or indexer kernel was compiled with.
 #[derive(Clone, Copy)]
-pub(super) struct Tile {
+pub(super) struct AttentionTile {
     rows: usize,
     keys: usize,
     value_bytes: usize,
@@ -26,7 +26,7 @@ pub(super) struct Tile {
     matrix_rows: usize,
 }
 
-impl Tile {
+impl AttentionTile {
     pub fn of(kernel: Kernel, device: &Capabilities) -> Self {
         let tiles = &device.attention_tiles;
         let (shape, value_bytes) = match kernel {
@@ -106,7 +106,7 @@ impl DeviceAttention<'_> {
         Ok(out)
     }
 
-    fn launch(&self, gpu: &Gpu, args: args::Attend, spans: Address, lengths: &[usize]) -> Result<()> {
+    fn launch(&self, gpu: &Gpu, args: args::Attend, spans: DeviceAddress, lengths: &[usize]) -> Result<()> {
         let (kernel, tile, shared_bytes) = self.kernel(gpu, &args)?;
         let kv_heads = args.keys.heads as usize;
         let group = args.heads as usize / kv_heads;
@@ -127,23 +127,23 @@ impl DeviceAttention<'_> {
         // SAFETY: `forward` checked the shapes and the pages, and the blocks cover just these spans.
         unsafe { gpu.launch(kernel, blocks * splits, shared_bytes, args) };
         if splits > 1 {
-            let shared_bytes = (MOST_SPLITS + 2 * WARPS) * size_of::<f32>();
+            let shared_bytes = (MAX_SPLITS + 2 * WARPS) * size_of::<f32>();
             // SAFETY: as above, with a block for each of the rows that `partial` has room for.
             unsafe { gpu.launch(Kernel::MergeSplits, blocks * tile.rows, shared_bytes, args) };
         }
         Ok(())
     }
 
-    fn kernel(&self, gpu: &Gpu, args: &args::Attend) -> Result<(Kernel, Tile, usize)> {
+    fn kernel(&self, gpu: &Gpu, args: &args::Attend) -> Result<(Kernel, AttentionTile, usize)> {
         let own_values = if args.values.address == args.keys.address { 0 } else { self.value_width };
         let choices: &[_] = match self.keys.is_exact() {
             true => &[(Kernel::AttendExact, WIDE_VALUES)],
             false => &[(Kernel::AttendNarrow, NARROW_VALUES), (Kernel::AttendWide, WIDE_VALUES)],
         };
-        for &(kernel, most_values) in choices {
-            let tile = Tile::of(kernel, gpu.capabilities());
+        for &(kernel, max_values) in choices {
+            let tile = AttentionTile::of(kernel, gpu.capabilities());
             let shared_bytes = tile.shared_bytes(args.keys.width as usize, own_values);
-            if self.value_width <= most_values && shared_bytes <= gpu.capabilities().max_shared_bytes {
+            if self.value_width <= max_values && shared_bytes <= gpu.capabilities().max_shared_bytes {
                 return Ok((kernel, tile, shared_bytes));
             }
         }
@@ -154,5 +154,5 @@ impl DeviceAttention<'_> {
 
 /// How many ways to split the keys of `blocks` blocks, so that they fill the card.
 pub(super) fn splits(gpu: &Gpu, blocks: usize) -> usize {
-    (gpu.capabilities().multiprocessors * gpu.tuning().attention_blocks / blocks).clamp(1, MOST_SPLITS)
+    (gpu.capabilities().multiprocessors * gpu.tuning().attention_blocks / blocks).clamp(1, MAX_SPLITS)
 }

@@ -6,19 +6,19 @@ use super::gate::gated;
 use super::norm::DeviceNorm;
 use crate::gpu::args;
 use crate::gpu::driver::{Kernel, WARPS};
-use crate::gpu::queue::{Buffer, Gpu};
+use crate::gpu::queue::{DeviceBuffer, Gpu};
 use crate::gpu::storage::{DeviceStates, DeviceStep, DeviceTensor};
 use crate::spec::{Decay, DeltaInputs, DeltaRule, HeadOrder, OutputGate, StateShape, UNIT_EPS};
 
 /// What a team of lanes has registers for.
-const MOST_KEY_WIDTH: usize = 128;
+const MAX_KEY_WIDTH: usize = 128;
 
 pub struct DeviceDelta {
     shape: StateShape,
     input_widths: DeltaInputs<usize>,
     /// The arguments that no step changes.
     args: args::Delta,
-    _weights: [Buffer; 3],
+    _weights: [DeviceBuffer; 3],
     norm: DeviceNorm,
     output_gate: OutputGate,
 }
@@ -27,9 +27,9 @@ impl DeviceDelta {
     pub fn new(gpu: &Gpu, rule: &DeltaRule) -> Result<Self> {
         rule.check()?;
         let shape = rule.shape;
-        if shape.key_width > MOST_KEY_WIDTH {
+        if shape.key_width > MAX_KEY_WIDTH {
             bail!(
-                "a GPU takes recurrent keys of up to {MOST_KEY_WIDTH} values, and this model has {}; use \
+                "a GPU takes recurrent keys of up to {MAX_KEY_WIDTH} values, and this model has {}; use \
                  `--device cpu`",
                 shape.key_width
             );

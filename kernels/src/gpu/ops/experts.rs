@@ -8,11 +8,11 @@ use std::ops::Range;
 use candle_core::{Result, bail};
 
 use super::gate::gated;
-use super::matmul::{DeviceLinear, FEW_TOKENS, Product, Stack};
+use super::matmul::{DeviceLinear, FEW_TOKENS, Matmul, WeightStack};
 use super::router::DeviceRouting;
 use crate::cpu::{Cpu, Panels};
-use crate::gpu::args::{self, JobKind, Mode};
-use crate::gpu::queue::{Buffer, Gpu, Job, address_of};
+use crate::gpu::args::{self, JobKind, MatmulMode};
+use crate::gpu::queue::{DeviceBuffer, Gpu, KernelJob, address_of};
 use crate::gpu::storage::DeviceTensor;
 use crate::spec::OutputGate;
 use crate::weights::Matrix;
@@ -20,54 +20,63 @@ use crate::weights::Matrix;
 /// Experts in host memory come to the card in batches of about this many bytes.
 const STREAMED_BYTES: usize = 256 << 20;
 
-/// Gate, up and down.
-struct Stacks([Stack; 3]);
+/// The weights of one MLP, or of a stack of experts.
+struct MlpWeights {
+    gate: WeightStack,
+    up: WeightStack,
+    down: WeightStack,
+}
 
-impl Stacks {
-    fn new([gate, up, down]: [Stack; 3]) -> Result<Self> {
-        let shape = |stack: &Stack| (stack.count, stack.rows, stack.cols);
+impl MlpWeights {
+    fn new([gate, up, down]: [WeightStack; 3]) -> Result<Self> {
+        let shape = |stack: &WeightStack| (stack.count, stack.rows, stack.cols);
         if shape(&gate) != shape(&up) || shape(&down) != (up.count, up.cols, up.rows) {
             bail!("an MLP's matrices do not fit each other");
         }
-        Ok(Self([gate, up, down]))
+        Ok(Self { gate, up, down })
     }
 
     fn load(gpu: &Gpu, [gate, up, down]: [&[Matrix]; 3]) -> Result<Self> {
-        Self::new([Stack::new(gpu, gate)?, Stack::new(gpu, up)?, Stack::new(gpu, down)?])
+        Self::new([WeightStack::new(gpu, gate)?, WeightStack::new(gpu, up)?, WeightStack::new(gpu, down)?])
     }
 
     fn gpu(&self) -> &Gpu {
-        self.0[0].gpu()
+        self.gate.gpu()
     }
 
     fn hidden(&self) -> usize {
-        self.0[0].rows
+        self.gate.rows
     }
 
     fn check(&self, x: &DeviceTensor) -> Result<()> {
-        if x.shape().dims2()?.1 != self.0[0].cols {
-            bail!("an MLP of width {} was given {:?}", self.0[0].cols, x.shape());
+        if x.shape().dims2()?.1 != self.gate.cols {
+            bail!("an MLP of width {} was given {:?}", self.gate.cols, x.shape());
         }
         Ok(())
     }
 
-    fn up<'a>(
+    fn up_matmul<'a>(
         &'a self,
         x: &'a DeviceTensor,
         hidden: &'a DeviceTensor,
         limit: f32,
         is_exact: bool,
-    ) -> Product<'a> {
-        Product { gate: Some(&self.0[0]), limit, ..Product::dense(&self.0[1], x, hidden, is_exact) }
+    ) -> Matmul<'a> {
+        Matmul { gate: Some(&self.gate), limit, ..Matmul::dense(&self.up, x, hidden, is_exact) }
     }
 
-    fn down<'a>(&'a self, hidden: &'a DeviceTensor, out: &'a DeviceTensor, is_exact: bool) -> Product<'a> {
-        Product::dense(&self.0[2], hidden, out, is_exact)
+    fn down_matmul<'a>(
+        &'a self,
+        hidden: &'a DeviceTensor,
+        out: &'a DeviceTensor,
+        is_exact: bool,
+    ) -> Matmul<'a> {
+        Matmul::dense(&self.down, hidden, out, is_exact)
     }
 }
 
 pub struct DeviceMlp {
-    stacks: Stacks,
+    stacks: MlpWeights,
     is_exact: bool,
     /// Caps `gate x`, and `up x` on both sides.
     pub limit: f32,
@@ -76,7 +85,7 @@ pub struct DeviceMlp {
 }
 
 /// An MLP between its two products.
-pub struct Started<'a> {
+pub struct MlpActivations<'a> {
     mlp: &'a DeviceMlp,
     hidden: DeviceTensor,
     output_gate: Option<DeviceTensor>,
@@ -84,7 +93,7 @@ pub struct Started<'a> {
 
 impl DeviceMlp {
     pub fn new(gpu: &Gpu, weights: &[Matrix; 3], is_exact: bool) -> Result<Self> {
-        let stacks = Stacks::load(gpu, weights.each_ref().map(std::slice::from_ref))?;
+        let stacks = MlpWeights::load(gpu, weights.each_ref().map(std::slice::from_ref))?;
         Ok(Self { stacks, is_exact, limit: f32::MAX, output_gate: None })
     }
 
@@ -93,22 +102,22 @@ impl DeviceMlp {
     }
 
     /// In two halves, so that each can share a launch with other work.
-    pub fn start(&self, x: &DeviceTensor) -> Result<Started<'_>> {
+    pub fn start(&self, x: &DeviceTensor) -> Result<MlpActivations<'_>> {
         self.stacks.check(x)?;
         let hidden = DeviceTensor::empty(self.gpu(), (x.by_head().0, self.stacks.hidden()))?;
         // SAFETY: `x` was checked, and `hidden` was made to fit.
-        unsafe { self.stacks.up(x, &hidden, self.limit, self.is_exact).launch() };
+        unsafe { self.stacks.up_matmul(x, &hidden, self.limit, self.is_exact).launch() };
         let output_gate = self.output_gate.as_ref().map(|gate| gate.forward(x, None)).transpose()?;
-        Ok(Started { mlp: self, hidden, output_gate })
+        Ok(MlpActivations { mlp: self, hidden, output_gate })
     }
 }
 
-impl Started<'_> {
+impl MlpActivations<'_> {
     pub fn finish(self) -> Result<DeviceTensor> {
         let DeviceMlp { stacks, is_exact, .. } = self.mlp;
-        let out = DeviceTensor::empty(stacks.gpu(), (self.hidden.by_head().0, stacks.0[2].rows))?;
+        let out = DeviceTensor::empty(stacks.gpu(), (self.hidden.by_head().0, stacks.down.rows))?;
         // SAFETY: both tensors were made to fit.
-        unsafe { stacks.down(&self.hidden, &out, *is_exact).launch() };
+        unsafe { stacks.down_matmul(&self.hidden, &out, *is_exact).launch() };
         match &self.output_gate {
             Some(gate) => gated(&out, gate, OutputGate::Sigmoid),
             None => Ok(out),
@@ -117,13 +126,13 @@ impl Started<'_> {
 }
 
 pub struct DeviceExperts {
-    stacks: Stacks,
+    stacks: MlpWeights,
     is_exact: bool,
 }
 
 impl DeviceExperts {
     pub fn new(gpu: &Gpu, stacks: &[Vec<Matrix>; 3], is_exact: bool) -> Result<Self> {
-        Ok(Self { stacks: Stacks::load(gpu, stacks.each_ref().map(Vec::as_slice))?, is_exact })
+        Ok(Self { stacks: MlpWeights::load(gpu, stacks.each_ref().map(Vec::as_slice))?, is_exact })
     }
 
     pub fn gpu(&self) -> &Gpu {
@@ -140,11 +149,11 @@ impl DeviceExperts {
     ) -> Result<DeviceTensor> {
         let Self { stacks, is_exact } = self;
         let shared = shared.map(|shared| shared.start(x)).transpose()?;
-        let pass = Pass::new(x, routing, stacks.0[0].count, stacks.hidden(), *is_exact)?;
-        pass.up(stacks, 0, limit)?;
-        let shared = shared.map(Started::finish).transpose()?;
-        pass.down(stacks, 0, shared.as_ref());
-        pass.finish(shared.as_ref())
+        let routed = RoutedForward::new(x, routing, stacks.gate.count, stacks.hidden(), *is_exact)?;
+        routed.up(stacks, 0, limit)?;
+        let shared = shared.map(MlpActivations::finish).transpose()?;
+        routed.down(stacks, 0, shared.as_ref());
+        routed.finish(shared.as_ref())
     }
 
     /// The same for experts in host memory, which come to the card a batch at a time.
@@ -161,30 +170,30 @@ impl DeviceExperts {
         let expert_bytes: usize =
             panels.iter().map(|part| part.rows * part.format.row_bytes(part.cols)).sum();
         let batch = STREAMED_BYTES.div_ceil(expert_bytes);
-        let pass = Pass::new(x, routing, count, panels[0].rows, is_exact)?;
-        if pass.groups.is_none() {
+        let routed = RoutedForward::new(x, routing, count, panels[0].rows, is_exact)?;
+        if routed.groups.is_none() {
             bail!("experts are streamed for more than {FEW_TOKENS} tokens only");
         }
         let upload = |part: &Panels, experts: Range<usize>| {
-            Stack::passing(x.gpu(), part.format, part.rows, part.cols, &part.unpack(cpu, experts))
+            WeightStack::in_scratch(x.gpu(), part.format, part.rows, part.cols, &part.unpack(cpu, experts))
         };
         for first in (0..count).step_by(batch) {
             let [gate, up, down] =
                 panels.each_ref().map(|part| upload(part, first..count.min(first + batch)));
-            let stacks = Stacks::new([gate?, up?, down?])?;
-            pass.up(&stacks, first, limit)?;
-            pass.down(&stacks, first, None);
+            let stacks = MlpWeights::new([gate?, up?, down?])?;
+            routed.up(&stacks, first, limit)?;
+            routed.down(&stacks, first, None);
         }
-        pass.finish(shared.map(|shared| shared.start(x)?.finish()).transpose()?.as_ref())
+        routed.finish(shared.map(|shared| shared.start(x)?.finish()).transpose()?.as_ref())
     }
 }
 
 /// The buffers of one step's way through the routed experts.
-struct Pass<'a> {
+struct RoutedForward<'a> {
     x: &'a DeviceTensor,
     routing: &'a DeviceRouting,
     /// `None` with few tokens.
-    groups: Option<Buffer>,
+    groups: Option<DeviceBuffer>,
     /// A row for each pair.
     hidden: DeviceTensor,
     /// A row for each pair if they are grouped, and otherwise each token's sum.
@@ -192,7 +201,7 @@ struct Pass<'a> {
     is_exact: bool,
 }
 
-impl<'a> Pass<'a> {
+impl<'a> RoutedForward<'a> {
     fn new(
         x: &'a DeviceTensor,
         routing: &'a DeviceRouting,
@@ -211,39 +220,45 @@ impl<'a> Pass<'a> {
         Ok(Self { x, routing, groups, hidden, results, is_exact })
     }
 
-    /// `product`, for the experts from `first` on that its weights hold.
-    fn routed<'b>(&'b self, mode: Mode, first: usize, product: Product<'b>) -> Product<'b> {
-        let extras = args::Product {
+    /// `matmul`, for the experts from `first` on that its weights hold.
+    fn routed<'b>(&'b self, mode: MatmulMode, first: usize, matmul: Matmul<'b>) -> Matmul<'b> {
+        let extras = args::Matmul {
             route: self.routing.args,
             groups: address_of(self.groups.as_ref()),
             first_expert: first as u32,
-            experts: product.weights.count as u32,
+            experts: matmul.weights.count as u32,
             ..Default::default()
         };
-        Product { mode, tokens: self.routing.tokens(), extras, ..product }
+        Matmul { mode, tokens: self.routing.tokens(), extras, ..matmul }
     }
 
-    fn up(&self, stacks: &Stacks, first: usize, limit: f32) -> Result<()> {
+    fn up(&self, stacks: &MlpWeights, first: usize, limit: f32) -> Result<()> {
         stacks.check(self.x)?;
-        let mut product =
-            self.routed(Mode::RoutedUp, first, stacks.up(self.x, &self.hidden, limit, self.is_exact));
-        product.extra_reads = [Some(self.routing.logits.buffer()), self.groups.as_ref(), None, None];
-        product.extra_writes = self.routing.choice();
+        let mut matmul = self.routed(
+            MatmulMode::RoutedUp,
+            first,
+            stacks.up_matmul(self.x, &self.hidden, limit, self.is_exact),
+        );
+        matmul.extra_reads = [Some(self.routing.logits.buffer()), self.groups.as_ref(), None, None];
+        matmul.extra_writes = self.routing.choice();
         // SAFETY: `x` was checked, and `new` made the rest to fit.
-        unsafe { product.launch() };
+        unsafe { matmul.launch() };
         Ok(())
     }
 
     /// Follows [`Self::up`] with the same `stacks`. With few tokens it adds `shared`, which is shaped like `x`.
-    fn down(&self, stacks: &Stacks, first: usize, shared: Option<&DeviceTensor>) {
+    fn down(&self, stacks: &MlpWeights, first: usize, shared: Option<&DeviceTensor>) {
         let addend = shared.filter(|_| self.groups.is_none()).map(DeviceTensor::buffer);
-        let mut product =
-            self.routed(Mode::RoutedDown, first, stacks.down(&self.hidden, &self.results, self.is_exact));
-        product.extras.addend = address_of(addend);
-        product.extra_reads =
+        let mut matmul = self.routed(
+            MatmulMode::RoutedDown,
+            first,
+            stacks.down_matmul(&self.hidden, &self.results, self.is_exact),
+        );
+        matmul.extras.addend = address_of(addend);
+        matmul.extra_reads =
             [Some(&self.routing.experts), Some(&self.routing.weights), self.groups.as_ref(), addend];
         // SAFETY: `up` checked the stacks, and `new` made the buffers to fit.
-        unsafe { product.launch() };
+        unsafe { matmul.launch() };
     }
 
     fn finish(self, shared: Option<&DeviceTensor>) -> Result<DeviceTensor> {
@@ -260,7 +275,7 @@ impl<'a> Pass<'a> {
             top_k: self.routing.args.top_k,
             width: self.x.by_head().2 as u32,
         };
-        let job = Job::small(JobKind::WeightedSum, self.routing.tokens(), args);
+        let job = KernelJob::small(JobKind::WeightedSum, self.routing.tokens(), args);
         let reads = [Some(self.results.buffer()), Some(&self.routing.weights), addend];
         // SAFETY: there is a result and a weight for each pair, and `out` and `shared` are shaped like `x`.
         unsafe { self.x.gpu().job(job, &reads, &[Some(out.buffer())]) };

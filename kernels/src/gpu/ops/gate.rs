@@ -4,7 +4,7 @@ use candle_core::{Result, bail};
 
 use crate::gpu::args::{self, JobKind};
 use crate::gpu::driver::THREADS;
-use crate::gpu::queue::Job;
+use crate::gpu::queue::KernelJob;
 use crate::gpu::storage::DeviceTensor;
 use crate::spec::OutputGate;
 
@@ -27,7 +27,7 @@ pub fn gated(x: &DeviceTensor, gate: &DeviceTensor, activation: OutputGate) -> R
         is_silu: (activation == OutputGate::Silu).into(),
         unused: 0,
     };
-    let job = Job::small(JobKind::Gate, x.shape().elem_count().div_ceil(THREADS), args);
+    let job = KernelJob::small(JobKind::Gate, x.shape().elem_count().div_ceil(THREADS), args);
     // SAFETY: the shapes were checked, and `out` was made to fit.
     unsafe { x.gpu().job(job, &[Some(x.buffer()), Some(gate.buffer())], &[Some(out.buffer())]) };
     Ok(out)

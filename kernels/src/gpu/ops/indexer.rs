@@ -4,14 +4,14 @@ use std::ops::Range;
 
 use candle_core::{Result, bail};
 
-use super::attention::{Tile, splits};
+use super::attention::{AttentionTile, splits};
 use super::select::DeviceSelection;
 use crate::gpu::args;
 use crate::gpu::driver::Kernel;
 use crate::gpu::storage::{DeviceRows, DeviceStep, DeviceTensor};
 
 /// The most scores that are held at once.
-const SCORES: usize = 32 << 20;
+const MAX_SCORES: usize = 32 << 20;
 
 pub struct DeviceIndexer<'a> {
     /// `[tokens, heads, width]`
@@ -29,7 +29,7 @@ impl DeviceIndexer<'_> {
     pub fn select(&self, budget: usize) -> Result<DeviceSelection> {
         let tokens = self.step.tokens();
         let selection = DeviceSelection::empty(self.step.gpu(), tokens, (budget + 1) * self.pool - 1)?;
-        let at_once = (SCORES / self.stride()).max(1);
+        let at_once = (MAX_SCORES / self.stride()).max(1);
         for first in (0..tokens).step_by(at_once) {
             selection.choose(
                 &self.scores(first..tokens.min(first + at_once))?,
@@ -47,7 +47,7 @@ impl DeviceIndexer<'_> {
         let keys = self.keys.args(self.step)?;
         let (count, heads, width) = self.queries.by_head();
         let kernel = if self.keys.is_exact() { Kernel::IndexScoresExact } else { Kernel::IndexScores };
-        let shared_bytes = Tile::of(kernel, gpu.capabilities()).shared_bytes(width, 0);
+        let shared_bytes = AttentionTile::of(kernel, gpu.capabilities()).shared_bytes(width, 0);
         let fits = count == self.step.tokens()
             && tokens.end <= count
             && self.weights.by_head() == (count, 1, heads)

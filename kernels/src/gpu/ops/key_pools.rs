@@ -4,16 +4,16 @@ use candle_core::{Result, bail};
 
 use crate::gpu::args;
 use crate::gpu::driver::{Kernel, THREADS};
-use crate::gpu::queue::{Buffer, Gpu};
+use crate::gpu::queue::{DeviceBuffer, Gpu};
 use crate::gpu::storage::{DeviceRows, DeviceStep, DeviceTensor};
 
-pub struct DevicePools {
-    position_bias: Buffer,
+pub struct DeviceKeyPools {
+    position_bias: DeviceBuffer,
     size: usize,
     width: usize,
 }
 
-impl DevicePools {
+impl DeviceKeyPools {
     /// `position_bias` is `[size, width]`.
     pub fn new(gpu: &Gpu, position_bias: &[f32], size: usize) -> Result<Self> {
         Ok(Self { position_bias: gpu.constant(position_bias)?, size, width: position_bias.len() / size })

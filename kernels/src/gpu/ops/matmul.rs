@@ -6,9 +6,9 @@ use candle_core::{Result, bail};
 
 use super::norm::DeviceNorm;
 use crate::format::Format;
-use crate::gpu::args::{self, JobKind, Mode, Precision};
+use crate::gpu::args::{self, JobKind, MatmulMode, Precision};
 use crate::gpu::driver::{Kernel, LANES, THREADS};
-use crate::gpu::queue::{Buffer, Gpu, Job, address_of};
+use crate::gpu::queue::{DeviceBuffer, Gpu, KernelJob, address_of};
 use crate::gpu::storage::DeviceTensor;
 use crate::weights::{Blob, Matrix};
 
@@ -26,15 +26,15 @@ const LARGE_TILE_TOKENS: usize = 64;
 const ALIGNMENT: usize = 16;
 
 /// Matrices of one shape and format, one after another.
-pub(super) struct Stack {
-    buffer: Buffer,
+pub(super) struct WeightStack {
+    buffer: DeviceBuffer,
     format: Format,
     pub count: usize,
     pub rows: usize,
     pub cols: usize,
 }
 
-impl Stack {
+impl WeightStack {
     pub fn new(gpu: &Gpu, stack: &[Matrix]) -> Result<Self> {
         let Some(first) = stack.first().filter(|first| stack.iter().all(|matrix| matrix.is_like(first)))
         else {
@@ -63,7 +63,7 @@ impl Stack {
     }
 
     /// In scratch memory, for one step.
-    pub fn passing(gpu: &Gpu, format: Format, rows: usize, cols: usize, bytes: &[u8]) -> Result<Self> {
+    pub fn in_scratch(gpu: &Gpu, format: Format, rows: usize, cols: usize, bytes: &[u8]) -> Result<Self> {
         let buffer = gpu.scratch::<u8>(bytes.len())?;
         buffer.write_parts([bytes])?;
         Ok(Self { buffer, format, count: bytes.len() / (rows * format.row_bytes(cols)), rows, cols })
@@ -80,35 +80,40 @@ impl Stack {
 }
 
 /// `weights x`, or `silu(gate x) * (weights x)`, and whatever else `extras` asks for.
-pub(super) struct Product<'a> {
-    pub weights: &'a Stack,
-    pub gate: Option<&'a Stack>,
+pub(super) struct Matmul<'a> {
+    pub weights: &'a WeightStack,
+    pub gate: Option<&'a WeightStack>,
     /// Caps `gate x`, and `weights x` on both sides.
     pub limit: f32,
     pub x: &'a DeviceTensor,
     pub out: &'a DeviceTensor,
-    pub mode: Mode,
+    pub mode: MatmulMode,
     pub tokens: usize,
     pub is_exact: bool,
     /// The arguments that only some products have, and the scratch buffers that those name.
-    pub extras: args::Product,
-    pub extra_reads: [Option<&'a Buffer>; 4],
-    pub extra_writes: [Option<&'a Buffer>; 2],
+    pub extras: args::Matmul,
+    pub extra_reads: [Option<&'a DeviceBuffer>; 4],
+    pub extra_writes: [Option<&'a DeviceBuffer>; 2],
 }
 
-impl<'a> Product<'a> {
+impl<'a> Matmul<'a> {
     /// Every token through each head's matrix.
-    pub fn dense(weights: &'a Stack, x: &'a DeviceTensor, out: &'a DeviceTensor, is_exact: bool) -> Self {
+    pub fn dense(
+        weights: &'a WeightStack,
+        x: &'a DeviceTensor,
+        out: &'a DeviceTensor,
+        is_exact: bool,
+    ) -> Self {
         Self {
             weights,
             gate: None,
             limit: f32::MAX,
             x,
             out,
-            mode: Mode::Dense,
+            mode: MatmulMode::Dense,
             tokens: x.by_head().0,
             is_exact,
-            extras: args::Product::default(),
+            extras: args::Matmul::default(),
             extra_reads: [None; 4],
             extra_writes: [None; 2],
         }
@@ -119,15 +124,15 @@ impl<'a> Product<'a> {
     /// `x`, `out` and the extras must have the shapes that `source/args.h` gives for the mode.
     pub unsafe fn launch(&self) {
         let gpu = self.weights.gpu();
-        let args = args::Product {
-            weights: [self.gate.map(Stack::args).unwrap_or_default(), self.weights.args()],
+        let args = args::Matmul {
+            weights: [self.gate.map(WeightStack::args).unwrap_or_default(), self.weights.args()],
             x: self.x.rows(),
             out: self.out.buffer().address(),
             codebooks: gpu.codebooks(),
             mode: self.mode as u32,
             precision: self.precision() as u32,
             tokens: self.tokens as u32,
-            heads: if self.mode == Mode::Dense { self.weights.count as u32 } else { 1 },
+            heads: if self.mode == MatmulMode::Dense { self.weights.count as u32 } else { 1 },
             rows: self.weights.rows as u32,
             cols: self.weights.cols as u32,
             limit: self.limit,
@@ -153,14 +158,14 @@ impl<'a> Product<'a> {
         }
     }
 
-    fn matvec(&self, args: args::Product) -> Job<args::Product> {
+    fn matvec(&self, args: args::Matmul) -> KernelJob<args::Matmul> {
         let gpu = self.weights.gpu();
         let top_k = args.route.top_k as usize;
         // A unit has blocks of its own, which stage all of its input vectors.
         let (units, vectors) = match self.mode {
-            Mode::Dense => (self.weights.count, self.tokens),
-            Mode::RoutedUp => (self.tokens * top_k, 1),
-            Mode::RoutedDown => (self.tokens, top_k),
+            MatmulMode::Dense => (self.weights.count, self.tokens),
+            MatmulMode::RoutedUp => (self.tokens * top_k, 1),
+            MatmulMode::RoutedDown => (self.tokens, top_k),
         };
         let group_bytes = if self.precision() == Precision::Integer { 48 } else { 144 };
         let groups = self.weights.cols.div_ceil(GROUP);
@@ -172,28 +177,28 @@ impl<'a> Product<'a> {
         let rows_in_pass = 2 * THREADS / lanes;
         let wanted_blocks = gpu.capabilities().multiprocessors * gpu.tuning().matvec_blocks;
         let passes = (units * self.weights.rows.div_ceil(rows_in_pass) / wanted_blocks).clamp(1, 8);
-        let has_one_token = self.mode != Mode::Dense || self.tokens == 1;
-        Job {
+        let has_one_token = self.mode != MatmulMode::Dense || self.tokens == 1;
+        KernelJob {
             kernel: if has_one_token { Kernel::JobsOfOneToken } else { Kernel::JobsOfFewTokens },
-            kind: JobKind::Product,
+            kind: JobKind::Matmul,
             blocks: units * self.weights.rows.div_ceil(rows_in_pass * passes),
             shared_bytes: MATVEC_HEADER_BYTES + vectors * window * group_bytes,
-            args: args::Product { lanes: lanes as u32, passes: passes as u32, window: window as u32, ..args },
+            args: args::Matmul { lanes: lanes as u32, passes: passes as u32, window: window as u32, ..args },
         }
     }
 
-    fn tiles(&self, args: args::Product) -> Job<args::Product> {
+    fn tiles(&self, args: args::Matmul) -> KernelJob<args::Matmul> {
         let tile = tile_tokens(self.weights.gpu(), self.tokens);
         let token_tiles = match self.mode {
-            Mode::Dense => self.weights.count * self.tokens.div_ceil(tile),
-            _ => most_tiles(self.tokens * args.route.top_k as usize, args.route.count as usize, tile),
+            MatmulMode::Dense => self.weights.count * self.tokens.div_ceil(tile),
+            _ => max_tiles(self.tokens * args.route.top_k as usize, args.route.count as usize, tile),
         };
         let rows_in_tile = if self.gate.is_some() { TILE_ROWS / 2 } else { TILE_ROWS };
         let row_bytes = if self.precision() == Precision::Integer { 208 } else { 144 };
         let results_bytes = tile * (TILE_ROWS + 8) * size_of::<f32>();
-        Job {
+        KernelJob {
             kernel: if tile == LARGE_TILE_TOKENS { Kernel::LargeTiles } else { Kernel::SmallTiles },
-            kind: JobKind::Product,
+            kind: JobKind::Matmul,
             blocks: token_tiles * self.weights.rows.div_ceil(rows_in_tile),
             shared_bytes: ((TILE_ROWS + tile) * row_bytes).max(results_bytes),
             args,
@@ -210,20 +215,20 @@ pub(super) fn tile_tokens(gpu: &Gpu, tokens: usize) -> usize {
 }
 
 /// The tiles that `pairs` of a token and an expert can need, however they are spread over the experts.
-pub(super) fn most_tiles(pairs: usize, experts: usize, tile: usize) -> usize {
+pub(super) fn max_tiles(pairs: usize, experts: usize, tile: usize) -> usize {
     pairs / tile + experts.min(pairs)
 }
 
 pub struct DeviceLinear {
-    weights: Stack,
-    bias: Option<Buffer>,
+    weights: WeightStack,
+    bias: Option<DeviceBuffer>,
     is_exact: bool,
 }
 
 impl DeviceLinear {
     /// With one matrix for each head.
     pub fn new(gpu: &Gpu, stack: &[Matrix], bias: Option<&[f32]>, is_exact: bool) -> Result<Self> {
-        let weights = Stack::new(gpu, stack)?;
+        let weights = WeightStack::new(gpu, stack)?;
         let bias = bias.map(|bias| gpu.constant(&bias[..weights.rows])).transpose()?;
         Ok(Self { weights, bias, is_exact })
     }
@@ -251,14 +256,14 @@ impl DeviceLinear {
             return self.forward(&norm.forward(x)?, None);
         }
         let out = DeviceTensor::empty(self.gpu(), (tokens, heads, self.weights.rows))?;
-        let extras = args::Product {
+        let extras = args::Matmul {
             norm: address_of(norm.map(|norm| &norm.weight)),
             eps: norm.map_or(0.0, |norm| norm.eps),
             bias: address_of(self.bias.as_ref()),
             ..Default::default()
         };
         // SAFETY: `x` and the norm were checked, and `out` and the bias were made to fit.
-        unsafe { Product { extras, ..Product::dense(&self.weights, x, &out, self.is_exact) }.launch() };
+        unsafe { Matmul { extras, ..Matmul::dense(&self.weights, x, &out, self.is_exact) }.launch() };
         Ok(out)
     }
 }

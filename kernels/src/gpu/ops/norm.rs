@@ -4,16 +4,16 @@ use candle_core::{Result, bail};
 
 use crate::gpu::args::{self, JobKind};
 use crate::gpu::driver::{LANES, THREADS};
-use crate::gpu::queue::{Buffer, Gpu, Job, address_of};
+use crate::gpu::queue::{DeviceBuffer, Gpu, KernelJob, address_of};
 use crate::gpu::storage::DeviceTensor;
 
 /// A longer row is normalised by a whole block, and not by a warp.
 const SHORT_ROW: usize = 512;
 
 pub struct DeviceNorm {
-    pub(super) weight: Buffer,
+    pub(super) weight: DeviceBuffer,
     /// With a bias it is a layer norm, which centres the values first.
-    pub(super) bias: Option<Buffer>,
+    pub(super) bias: Option<DeviceBuffer>,
     pub(super) width: usize,
     pub(super) eps: f32,
 }
@@ -66,7 +66,7 @@ impl DeviceNorm {
             is_centred: self.bias.is_some().into(),
             eps: self.eps,
         };
-        let job = Job::small(JobKind::Norm, (tokens * heads).div_ceil(THREADS / threads_per_row), args);
+        let job = KernelJob::small(JobKind::Norm, (tokens * heads).div_ceil(THREADS / threads_per_row), args);
         let reads = [Some(x.buffer()), update.map(DeviceTensor::buffer)];
         // SAFETY: all four tensors have one shape, whose width is that of the weight and the bias.
         unsafe { self.gpu().job(job, &reads, &[Some(out.buffer()), sum]) };

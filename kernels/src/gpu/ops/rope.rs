@@ -4,11 +4,11 @@ use candle_core::{Result, bail};
 
 use crate::gpu::args::{self, Cache, JobKind, RowFormat};
 use crate::gpu::driver::WARPS;
-use crate::gpu::queue::{Buffer, Gpu, Job, address_of};
+use crate::gpu::queue::{DeviceBuffer, Gpu, KernelJob, address_of};
 use crate::gpu::storage::{DeviceRows, DeviceStep, DeviceTensor};
 
 pub struct DeviceRope {
-    frequencies: Buffer,
+    frequencies: DeviceBuffer,
     pairs: usize,
     magnitude: f32,
     is_interleaved: bool,
@@ -34,7 +34,13 @@ impl DeviceRope {
             heads: heads as u32,
             width: width as u32,
         };
-        write_rows(Some(self), None, x, step, Target { buffer: out.buffer(), rows, is_paged: false })?;
+        write_rows(
+            Some(self),
+            None,
+            x,
+            step,
+            RowDestination { buffer: out.buffer(), rows, is_paged: false },
+        )?;
         Ok(out)
     }
 }
@@ -53,13 +59,13 @@ impl DeviceRows {
             plain,
             x,
             step,
-            Target { buffer: self.buffer(), rows: self.args(step)?, is_paged: true },
+            RowDestination { buffer: self.buffer(), rows: self.args(step)?, is_paged: true },
         )
     }
 }
 
-struct Target<'a> {
-    buffer: &'a Buffer,
+struct RowDestination<'a> {
+    buffer: &'a DeviceBuffer,
     rows: Cache,
     /// Whether a token's rows go to its slot, or follow the last token's.
     is_paged: bool,
@@ -70,35 +76,35 @@ fn write_rows(
     plain: Option<&DeviceTensor>,
     x: &DeviceTensor,
     step: &DeviceStep,
-    target: Target,
+    destination: RowDestination,
 ) -> Result<()> {
     let (tokens, heads, width) = x.by_head();
     let plain_width = plain.map_or(0, |plain| plain.by_head().2);
     let pairs = rope.map_or(0, |rope| rope.pairs);
     let fits = tokens == step.tokens()
-        && heads == target.rows.heads as usize
-        && plain_width + width == target.rows.width as usize
+        && heads == destination.rows.heads as usize
+        && plain_width + width == destination.rows.width as usize
         && 2 * pairs <= width
         && plain.is_none_or(|plain| plain.by_head() == (tokens, heads, plain_width));
     if !fits {
-        bail!("{:?} cannot be rotated into rows of {}", x.shape(), target.rows.width);
+        bail!("{:?} cannot be rotated into rows of {}", x.shape(), destination.rows.width);
     }
     let args = args::Rotate {
         plain: plain.map(DeviceTensor::rows).unwrap_or_default(),
         x: x.rows(),
-        out: target.rows,
+        out: destination.rows,
         frequencies: address_of(rope.map(|rope| &rope.frequencies)),
         step: step.address(),
         rows: (tokens * heads) as u32,
         plain_width: plain_width as u32,
         pairs: pairs as u32,
         is_interleaved: rope.is_some_and(|rope| rope.is_interleaved).into(),
-        is_paged: target.is_paged.into(),
+        is_paged: destination.is_paged.into(),
         magnitude: rope.map_or(1.0, |rope| rope.magnitude),
     };
-    let job = Job::small(JobKind::Rotate, (tokens * heads).div_ceil(WARPS), args);
+    let job = KernelJob::small(JobKind::Rotate, (tokens * heads).div_ceil(WARPS), args);
     let reads = [Some(x.buffer()), plain.map(DeviceTensor::buffer), Some(step.buffer())];
     // SAFETY: the shapes were checked above, and the step's slots by `DeviceRows::args`.
-    unsafe { x.gpu().job(job, &reads, &[Some(target.buffer)]) };
+    unsafe { x.gpu().job(job, &reads, &[Some(destination.buffer)]) };
     Ok(())
 }

@@ -4,22 +4,22 @@ use std::sync::Arc;
 
 use candle_core::{Result, bail};
 
-use super::matmul::{DeviceLinear, most_tiles, tile_tokens};
+use super::matmul::{DeviceLinear, max_tiles, tile_tokens};
 use crate::gpu::args::{self, JobKind};
 use crate::gpu::driver::{Kernel, WARPS};
-use crate::gpu::queue::{Buffer, Gpu, Job};
+use crate::gpu::queue::{DeviceBuffer, Gpu, KernelJob};
 use crate::gpu::storage::DeviceTensor;
 use crate::spec::{Gating, RouterConfig};
 use crate::weights::Matrix;
 
 /// The experts whose scores fit in a warp's registers.
-const MOST_EXPERTS: usize = 512;
+const MAX_EXPERTS: usize = 512;
 /// The chosen experts that fit in the mat-vec's `Header`.
-const MOST_CHOSEN: usize = 16;
+const MAX_CHOSEN: usize = 16;
 
 pub struct DeviceRouter {
     gate: DeviceLinear,
-    bias: Arc<Buffer>,
+    bias: Arc<DeviceBuffer>,
     count: usize,
     config: RouterConfig,
 }
@@ -27,18 +27,18 @@ pub struct DeviceRouter {
 /// The router's logits, and room for the choice that follows from them.
 pub struct DeviceRouting {
     pub(super) logits: DeviceTensor,
-    _bias: Arc<Buffer>,
-    pub(super) experts: Buffer,
-    pub(super) weights: Buffer,
+    _bias: Arc<DeviceBuffer>,
+    pub(super) experts: DeviceBuffer,
+    pub(super) weights: DeviceBuffer,
     pub(super) args: args::Route,
 }
 
 impl DeviceRouter {
     pub fn new(gpu: &Gpu, gate: Matrix, bias: &[f32], config: RouterConfig) -> Result<Self> {
         let count = gate.rows();
-        if count > MOST_EXPERTS || !(1..=MOST_CHOSEN.min(count)).contains(&config.top_k) {
+        if count > MAX_EXPERTS || !(1..=MAX_CHOSEN.min(count)).contains(&config.top_k) {
             bail!(
-                "a GPU chooses up to {MOST_CHOSEN} of {MOST_EXPERTS} experts, and this model {} of {count}; use \
+                "a GPU chooses up to {MAX_CHOSEN} of {MAX_EXPERTS} experts, and this model {} of {count}; use \
                  `--device cpu`",
                 config.top_k
             );
@@ -92,22 +92,22 @@ impl DeviceRouting {
         self.tokens() * self.args.top_k as usize
     }
 
-    pub(super) fn choice(&self) -> [Option<&Buffer>; 2] {
+    pub(super) fn choice(&self) -> [Option<&DeviceBuffer>; 2] {
         [Some(&self.experts), Some(&self.weights)]
     }
 
     fn choose(&self) {
-        let job = Job::small(JobKind::Route, self.tokens().div_ceil(WARPS), self.args);
+        let job = KernelJob::small(JobKind::Route, self.tokens().div_ceil(WARPS), self.args);
         // SAFETY: `DeviceRouter::forward` made the buffers to fit these arguments.
         unsafe { self.gpu().job(job, &[Some(self.logits.buffer())], &self.choice()) };
     }
 
     /// The `Groups` of `source/args.h`.
-    pub(super) fn group_by_expert(&self) -> Result<Buffer> {
+    pub(super) fn group_by_expert(&self) -> Result<DeviceBuffer> {
         self.choose();
         let count = self.args.count as usize;
         let tile = tile_tokens(self.gpu(), self.tokens());
-        let tiles = most_tiles(self.pairs(), count, tile);
+        let tiles = max_tiles(self.pairs(), count, tile);
         let groups = self.gpu().scratch::<u32>(self.pairs() + 3 * tiles)?;
         let args = args::Grouping {
             experts: self.experts.address(),
@@ -115,7 +115,7 @@ impl DeviceRouting {
             pairs: self.pairs() as u32,
             count: count as u32,
             tile: tile as u32,
-            most_tiles: tiles as u32,
+            max_tiles: tiles as u32,
         };
         // SAFETY: the choice names experts below `count`, and they need at most `tiles` tiles.
         unsafe { self.gpu().launch(Kernel::GroupByExpert, 1, count * size_of::<u32>(), args) };

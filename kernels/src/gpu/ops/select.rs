@@ -4,16 +4,16 @@ use candle_core::{Result, bail};
 
 use crate::gpu::args;
 use crate::gpu::driver::{Kernel, THREADS, WARPS};
-use crate::gpu::queue::{Buffer, Gpu};
+use crate::gpu::queue::{DeviceBuffer, Gpu};
 use crate::gpu::storage::{DeviceStep, DeviceTensor};
-use crate::spec::Reduced;
+use crate::spec::TopLogits;
 
-/// Its `Tallies`.
+/// Its `SelectCounts`.
 const SHARED_BYTES: usize = (THREADS + 5 * WARPS + 4) * size_of::<u32>();
 
 /// For each token, a count and then that many positions, in rising order.
 pub struct DeviceSelection {
-    words: Buffer,
+    words: DeviceBuffer,
     tokens: usize,
     top_k: usize,
 }
@@ -76,7 +76,7 @@ impl DeviceSelection {
         Ok(())
     }
 
-    pub(super) fn buffer(&self) -> &Buffer {
+    pub(super) fn buffer(&self) -> &DeviceBuffer {
         &self.words
     }
 
@@ -90,7 +90,7 @@ impl DeviceSelection {
 }
 
 /// Reads back the `count` best of each row of `logits`, which has a temperature for each row.
-pub fn best_logits(logits: &DeviceTensor, count: usize, step: &DeviceStep) -> Result<Vec<Reduced>> {
+pub fn top_logits(logits: &DeviceTensor, count: usize, step: &DeviceStep) -> Result<Vec<TopLogits>> {
     let logits = logits.contiguous()?;
     let (rows, vocabulary) = logits.shape().dims2()?;
     let count = count.min(vocabulary);
@@ -112,7 +112,7 @@ pub fn best_logits(logits: &DeviceTensor, count: usize, step: &DeviceStep) -> Re
     let reduced = words.chunks(out_stride).map(|words| {
         let (tokens, floats) = words[1..].split_at(count);
         let floats: &[f32] = bytemuck::cast_slice(floats);
-        Reduced { best: tokens.iter().copied().zip(floats.iter().copied()).collect(), rest: floats[count] }
+        TopLogits { best: tokens.iter().copied().zip(floats.iter().copied()).collect(), rest: floats[count] }
     });
     Ok(reduced.collect())
 }

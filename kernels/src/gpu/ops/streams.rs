@@ -5,19 +5,19 @@ use candle_core::{Result, bail};
 use super::matmul::DeviceLinear;
 use crate::gpu::args;
 use crate::gpu::driver::{Kernel, THREADS, WARPS};
-use crate::gpu::queue::{Buffer, Gpu};
+use crate::gpu::queue::{DeviceBuffer, Gpu};
 use crate::gpu::storage::DeviceTensor;
 use crate::spec::StreamMixing;
 use crate::weights::Matrix;
 
-pub struct DeviceShares {
+pub struct DeviceHyperConnection {
     projection: DeviceLinear,
-    base: Buffer,
-    scale: Buffer,
+    base: DeviceBuffer,
+    scale: DeviceBuffer,
     mixing: StreamMixing,
 }
 
-impl DeviceShares {
+impl DeviceHyperConnection {
     pub fn new(gpu: &Gpu, projection: Matrix, mixing: &StreamMixing) -> Result<Self> {
         mixing.check(&projection)?;
         Ok(Self {

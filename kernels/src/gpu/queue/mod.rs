@@ -4,7 +4,7 @@
 //! one graph on CUDA and one command buffer on Metal.
 //!
 //! Invariant: memory goes back to the driver only after every recorded launch has gone to it, and the driver
-//! waits for those. So an address that a launch holds stays valid, even if its [`Buffer`] is dropped.
+//! waits for those. So an address that a launch holds stays valid, even if its [`DeviceBuffer`] is dropped.
 
 mod codebooks;
 mod recorder;
@@ -13,10 +13,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytemuck::{Pod, bytes_of, cast_slice, cast_slice_mut};
 use candle_core::{Result, bail};
-pub use recorder::Job;
-use recorder::Recording;
+pub use recorder::KernelJob;
+use recorder::LaunchRecorder;
 
-use super::driver::{Address, Capabilities, DeviceInfo, Driver, Kernel, Launch, Tuning};
+use super::driver::{Capabilities, DeviceAddress, DeviceInfo, Driver, Kernel, KernelLaunch, Tuning};
 use crate::weights::Blob;
 
 /// Idle scratch buffers are given back before the pool grows past this.
@@ -25,32 +25,32 @@ const POOL_BYTES: usize = 1 << 30;
 const WORD: usize = 4;
 
 #[derive(Clone)]
-pub struct Gpu(Arc<Shared>);
+pub struct Gpu(Arc<GpuInner>);
 
-struct Shared {
+struct GpuInner {
     info: DeviceInfo,
     tuning: Tuning,
-    codebooks: Address,
-    state: Mutex<State>,
+    codebooks: DeviceAddress,
+    queue: Mutex<Queue>,
 }
 
-struct State {
+struct Queue {
     driver: Box<dyn Driver>,
-    recording: Recording,
+    recorder: LaunchRecorder,
     /// Every scratch buffer, in the order of their making, so that like steps get the same addresses.
-    pool: Vec<Scratch>,
+    pool: Vec<ScratchBuffer>,
 }
 
-struct Scratch {
-    address: Address,
+struct ScratchBuffer {
+    address: DeviceAddress,
     capacity: usize,
     is_idle: bool,
 }
 
 /// Device memory, which is freed or goes back to the pool when this is dropped.
-pub struct Buffer {
+pub struct DeviceBuffer {
     gpu: Gpu,
-    address: Address,
+    address: DeviceAddress,
     len: usize,
 }
 
@@ -67,8 +67,8 @@ impl Gpu {
         let codebooks = driver.allocate(tables.len())?;
         // SAFETY: the allocation has just this length.
         unsafe { driver.upload(codebooks, &tables)? };
-        let state = Mutex::new(State { driver, recording: Recording::default(), pool: Vec::new() });
-        Ok(Self(Arc::new(Shared { info, tuning, codebooks, state })))
+        let queue = Mutex::new(Queue { driver, recorder: LaunchRecorder::default(), pool: Vec::new() });
+        Ok(Self(Arc::new(GpuInner { info, tuning, codebooks, queue })))
     }
 
     /// The device as `--device` spells it.
@@ -86,54 +86,54 @@ impl Gpu {
 
     /// Waits until all work is done.
     pub fn synchronize(&self) -> Result<()> {
-        let mut state = self.state();
-        state.submit()?;
-        state.driver.wait()
+        let mut queue = self.queue();
+        queue.submit()?;
+        queue.driver.wait()
     }
 
     pub fn available_memory(&self) -> Result<usize> {
-        let mut state = self.state();
-        state.shrink_pool()?;
-        state.driver.available_memory()
+        let mut queue = self.queue();
+        queue.shrink_pool()?;
+        queue.driver.available_memory()
     }
 
     pub(in crate::gpu) fn tuning(&self) -> &Tuning {
         &self.0.tuning
     }
 
-    pub(in crate::gpu) fn codebooks(&self) -> Address {
+    pub(in crate::gpu) fn codebooks(&self) -> DeviceAddress {
         self.0.codebooks
     }
 
     /// For what outlives a step. Its bytes are undefined.
-    pub(in crate::gpu) fn allocate(&self, len: usize) -> Result<Buffer> {
+    pub(in crate::gpu) fn allocate(&self, len: usize) -> Result<DeviceBuffer> {
         let len = len.next_multiple_of(WORD);
-        let address = self.state().driver.allocate(len)?;
-        Ok(Buffer { gpu: self.clone(), address, len })
+        let address = self.queue().driver.allocate(len)?;
+        Ok(DeviceBuffer { gpu: self.clone(), address, len })
     }
 
     /// Lasting memory that holds these values.
-    pub(in crate::gpu) fn constant<T: Pod>(&self, values: &[T]) -> Result<Buffer> {
+    pub(in crate::gpu) fn constant<T: Pod>(&self, values: &[T]) -> Result<DeviceBuffer> {
         let buffer = self.allocate(size_of_val(values))?;
         buffer.write_parts([cast_slice(values)])?;
         Ok(buffer)
     }
 
     /// Read-only memory that is these bytes themselves, where the GPU can share the host's.
-    pub(in crate::gpu) fn map(&self, bytes: &Blob) -> Option<Buffer> {
-        let address = self.state().driver.map(bytes)?;
-        Some(Buffer { gpu: self.clone(), address, len: bytes.len() })
+    pub(in crate::gpu) fn map(&self, bytes: &Blob) -> Option<DeviceBuffer> {
+        let address = self.queue().driver.map(bytes)?;
+        Some(DeviceBuffer { gpu: self.clone(), address, len: bytes.len() })
     }
 
     /// Room for `count` values within a step. They are undefined.
-    pub(in crate::gpu) fn scratch<T>(&self, count: usize) -> Result<Buffer> {
+    pub(in crate::gpu) fn scratch<T>(&self, count: usize) -> Result<DeviceBuffer> {
         let len = (count * size_of::<T>()).next_multiple_of(WORD);
-        let address = self.state().take_scratch(len)?;
-        Ok(Buffer { gpu: self.clone(), address, len })
+        let address = self.queue().take_scratch(len)?;
+        Ok(DeviceBuffer { gpu: self.clone(), address, len })
     }
 
     /// Scratch memory that holds these values.
-    pub(in crate::gpu) fn upload<T: Pod>(&self, values: &[T]) -> Result<Buffer> {
+    pub(in crate::gpu) fn upload<T: Pod>(&self, values: &[T]) -> Result<DeviceBuffer> {
         let buffer = self.scratch::<T>(values.len())?;
         buffer.write(0, values)?;
         Ok(buffer)
@@ -144,14 +144,14 @@ impl Gpu {
     /// The job must stay within the buffers named, and the weights and tables in its arguments.
     pub(in crate::gpu) unsafe fn job<A: Pod>(
         &self,
-        job: Job<A>,
-        reads: &[Option<&Buffer>],
-        writes: &[Option<&Buffer>],
+        job: KernelJob<A>,
+        reads: &[Option<&DeviceBuffer>],
+        writes: &[Option<&DeviceBuffer>],
     ) {
-        let addresses = |buffers: &[Option<&Buffer>]| -> Vec<Address> {
+        let addresses = |buffers: &[Option<&DeviceBuffer>]| -> Vec<DeviceAddress> {
             buffers.iter().flatten().map(|buffer| buffer.address).collect()
         };
-        self.state().recording.add_job(job, &addresses(reads), &addresses(writes));
+        self.queue().recorder.add_job(job, &addresses(reads), &addresses(writes));
     }
 
     /// # Safety
@@ -164,19 +164,19 @@ impl Gpu {
         shared_bytes: usize,
         args: impl Pod,
     ) {
-        let launch = Launch { kernel, blocks, shared_bytes, args: bytes_of(&args).to_vec() };
-        self.state().recording.add_launch(launch);
+        let launch = KernelLaunch { kernel, blocks, shared_bytes, args: bytes_of(&args).to_vec() };
+        self.queue().recorder.add_launch(launch);
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn queue(&self) -> MutexGuard<'_, Queue> {
         // Buffers are dropped while a panic unwinds, and must not panic again.
-        self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl State {
+impl Queue {
     fn submit(&mut self) -> Result<()> {
-        let launches = self.recording.take();
+        let launches = self.recorder.take();
         if launches.is_empty() {
             return Ok(());
         }
@@ -185,19 +185,19 @@ impl State {
     }
 
     /// The caller gives up `address`, which is an allocation of the driver's.
-    fn free(&mut self, address: Address) -> Result<()> {
+    fn free(&mut self, address: DeviceAddress) -> Result<()> {
         let submitted = self.submit();
         // SAFETY: nothing recorded is left to use it, and nobody else has the address.
         let freed = unsafe { self.driver.free(address) };
         submitted.and(freed)
     }
 
-    fn take_scratch(&mut self, len: usize) -> Result<Address> {
+    fn take_scratch(&mut self, len: usize) -> Result<DeviceAddress> {
         let capacity = capacity_for(len);
-        let is_usable = |scratch: &&mut Scratch| {
+        let is_usable = |scratch: &&mut ScratchBuffer| {
             scratch.is_idle
                 && scratch.capacity == capacity
-                && !self.recording.last_launch_uses(scratch.address)
+                && !self.recorder.last_launch_uses(scratch.address)
         };
         if let Some(scratch) = self.pool.iter_mut().find(is_usable) {
             scratch.is_idle = false;
@@ -207,7 +207,7 @@ impl State {
             self.shrink_pool()?;
         }
         let address = self.driver.allocate(capacity)?;
-        self.pool.push(Scratch { address, capacity, is_idle: false });
+        self.pool.push(ScratchBuffer { address, capacity, is_idle: false });
         Ok(address)
     }
 
@@ -226,17 +226,17 @@ fn capacity_for(len: usize) -> usize {
     if len <= LARGE { len.max(256).next_power_of_two() } else { len.next_multiple_of(LARGE) }
 }
 
-impl Buffer {
+impl DeviceBuffer {
     pub fn gpu(&self) -> &Gpu {
         &self.gpu
     }
 
-    pub fn address(&self) -> Address {
+    pub fn address(&self) -> DeviceAddress {
         self.address
     }
 
     /// The address of `len` bytes, if they lie within this buffer.
-    pub fn range(&self, offset: usize, len: usize) -> Result<Address> {
+    pub fn range(&self, offset: usize, len: usize) -> Result<DeviceAddress> {
         if offset + len > self.len {
             bail!("{len} bytes at {offset} are outside a buffer of {}", self.len);
         }
@@ -245,10 +245,10 @@ impl Buffer {
 
     pub fn write<T: Pod>(&self, offset: usize, values: &[T]) -> Result<()> {
         let to = self.range(offset, size_of_val(values))?;
-        let mut state = self.gpu.state();
-        state.submit()?;
+        let mut queue = self.gpu.queue();
+        queue.submit()?;
         // SAFETY: the range was checked.
-        unsafe { state.driver.upload(to, cast_slice(values)) }
+        unsafe { queue.driver.upload(to, cast_slice(values)) }
     }
 
     /// Writes the parts one after another, and zeros to the end of the last word.
@@ -267,34 +267,34 @@ impl Buffer {
     pub fn read<T: Pod>(&self, offset: usize, count: usize) -> Result<Vec<T>> {
         let from = self.range(offset, count * size_of::<T>())?;
         let mut values = bytemuck::zeroed_vec(count);
-        let mut state = self.gpu.state();
-        state.submit()?;
+        let mut queue = self.gpu.queue();
+        queue.submit()?;
         // SAFETY: the range was checked.
-        unsafe { state.driver.download(from, cast_slice_mut(&mut values))? };
+        unsafe { queue.driver.download(from, cast_slice_mut(&mut values))? };
         Ok(values)
     }
 }
 
 /// Zero for none.
-pub fn address_of(buffer: Option<&Buffer>) -> Address {
-    buffer.map_or(0, Buffer::address)
+pub fn address_of(buffer: Option<&DeviceBuffer>) -> DeviceAddress {
+    buffer.map_or(0, DeviceBuffer::address)
 }
 
-impl Drop for Buffer {
+impl Drop for DeviceBuffer {
     fn drop(&mut self) {
-        let mut state = self.gpu.state();
-        if let Some(scratch) = state.pool.iter_mut().find(|scratch| scratch.address == self.address) {
+        let mut queue = self.gpu.queue();
+        if let Some(scratch) = queue.pool.iter_mut().find(|scratch| scratch.address == self.address) {
             scratch.is_idle = true;
-        } else if let Err(error) = state.free(self.address) {
+        } else if let Err(error) = queue.free(self.address) {
             tracing::debug!("GPU memory could not be freed: {error}");
         }
     }
 }
 
-impl Drop for Shared {
+impl Drop for GpuInner {
     fn drop(&mut self) {
-        let state = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
-        if let Err(error) = state.shrink_pool().and(state.free(self.codebooks)) {
+        let queue = self.queue.get_mut().unwrap_or_else(PoisonError::into_inner);
+        if let Err(error) = queue.shrink_pool().and(queue.free(self.codebooks)) {
             tracing::debug!("GPU memory could not be freed: {error}");
         }
     }

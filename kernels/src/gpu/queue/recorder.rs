@@ -4,11 +4,11 @@
 
 use bytemuck::{Pod, bytes_of, bytes_of_mut};
 
-use crate::gpu::args::{JOBS, JobKind, Jobs};
-use crate::gpu::driver::{Address, Kernel, Launch, WARPS};
+use crate::gpu::args::{JobKind, Jobs, MAX_JOBS};
+use crate::gpu::driver::{DeviceAddress, Kernel, KernelLaunch, WARPS};
 
 /// Work for some blocks of a kernel that takes [`Jobs`].
-pub struct Job<A> {
+pub struct KernelJob<A> {
     /// `JobsOfFewTokens` can also do whatever `JobsOfOneToken` does.
     pub kernel: Kernel,
     pub kind: JobKind,
@@ -17,7 +17,7 @@ pub struct Job<A> {
     pub args: A,
 }
 
-impl<A> Job<A> {
+impl<A> KernelJob<A> {
     /// Any but a product. It has a float of shared memory for each warp.
     pub fn small(kind: JobKind, blocks: usize, args: A) -> Self {
         Self { kernel: Kernel::JobsOfOneToken, kind, blocks, shared_bytes: WARPS * size_of::<f32>(), args }
@@ -25,19 +25,19 @@ impl<A> Job<A> {
 }
 
 /// The last launch, while jobs may still join it.
-struct Open {
+struct OpenLaunch {
     kernel: Kernel,
     jobs: Jobs,
     count: usize,
     shared_bytes: usize,
-    reads: Vec<Address>,
-    writes: Vec<Address>,
+    reads: Vec<DeviceAddress>,
+    writes: Vec<DeviceAddress>,
 }
 
 #[derive(Default)]
-pub struct Recording {
-    launches: Vec<Launch>,
-    open: Option<Open>,
+pub struct LaunchRecorder {
+    launches: Vec<KernelLaunch>,
+    open: Option<OpenLaunch>,
 }
 
 fn common_kernel(first: Kernel, second: Kernel) -> Option<Kernel> {
@@ -48,25 +48,31 @@ fn common_kernel(first: Kernel, second: Kernel) -> Option<Kernel> {
     }
 }
 
-impl Open {
+impl OpenLaunch {
     /// The kernel that would run both this launch's jobs and another, if they may share one.
-    fn kernel_with(&self, kernel: Kernel, reads: &[Address], writes: &[Address]) -> Option<Kernel> {
-        let overlap =
-            |ours: &[Address], theirs: &[Address]| ours.iter().any(|buffer| theirs.contains(buffer));
+    fn kernel_with(
+        &self,
+        kernel: Kernel,
+        reads: &[DeviceAddress],
+        writes: &[DeviceAddress],
+    ) -> Option<Kernel> {
+        let overlap = |ours: &[DeviceAddress], theirs: &[DeviceAddress]| {
+            ours.iter().any(|buffer| theirs.contains(buffer))
+        };
         let depends =
             overlap(&self.writes, reads) || overlap(&self.writes, writes) || overlap(&self.reads, writes);
-        common_kernel(self.kernel, kernel).filter(|_| !depends && self.count < JOBS)
+        common_kernel(self.kernel, kernel).filter(|_| !depends && self.count < MAX_JOBS)
     }
 }
 
-impl Recording {
+impl LaunchRecorder {
     /// `reads` and `writes` name buffers by their first addresses.
-    pub fn add_job<A: Pod>(&mut self, job: Job<A>, reads: &[Address], writes: &[Address]) {
+    pub fn add_job<A: Pod>(&mut self, job: KernelJob<A>, reads: &[DeviceAddress], writes: &[DeviceAddress]) {
         let shared_kernel = self.open.as_ref().and_then(|open| open.kernel_with(job.kernel, reads, writes));
         if shared_kernel.is_none() {
             self.close();
         }
-        let open = self.open.get_or_insert_with(|| Open {
+        let open = self.open.get_or_insert_with(|| OpenLaunch {
             kernel: job.kernel,
             jobs: Jobs::default(),
             count: 0,
@@ -74,10 +80,10 @@ impl Recording {
             reads: Vec::new(),
             writes: Vec::new(),
         });
-        let slot = &mut open.jobs.jobs[open.count];
-        slot.kind = job.kind as u32;
-        slot.blocks = job.blocks as u32;
-        bytes_of_mut(&mut slot.args)[..size_of::<A>()].copy_from_slice(bytes_of(&job.args));
+        let packed = &mut open.jobs.jobs[open.count];
+        packed.kind = job.kind as u32;
+        packed.blocks = job.blocks as u32;
+        bytes_of_mut(&mut packed.args)[..size_of::<A>()].copy_from_slice(bytes_of(&job.args));
         open.kernel = shared_kernel.unwrap_or(job.kernel);
         open.count += 1;
         open.shared_bytes = open.shared_bytes.max(job.shared_bytes);
@@ -85,25 +91,25 @@ impl Recording {
         open.writes.extend(writes);
     }
 
-    pub fn add_launch(&mut self, launch: Launch) {
+    pub fn add_launch(&mut self, launch: KernelLaunch) {
         self.close();
         self.launches.push(launch);
     }
 
     /// Whether writing this buffer would keep a job out of the last launch.
-    pub fn last_launch_uses(&self, buffer: Address) -> bool {
+    pub fn last_launch_uses(&self, buffer: DeviceAddress) -> bool {
         self.open.as_ref().is_some_and(|open| open.reads.contains(&buffer) || open.writes.contains(&buffer))
     }
 
-    pub fn take(&mut self) -> Vec<Launch> {
+    pub fn take(&mut self) -> Vec<KernelLaunch> {
         self.close();
         std::mem::take(&mut self.launches)
     }
 
     fn close(&mut self) {
-        if let Some(Open { kernel, jobs, shared_bytes, .. }) = self.open.take() {
+        if let Some(OpenLaunch { kernel, jobs, shared_bytes, .. }) = self.open.take() {
             let blocks = jobs.jobs.iter().map(|job| job.blocks as usize).sum();
-            self.launches.push(Launch { kernel, blocks, shared_bytes, args: bytes_of(&jobs).to_vec() });
+            self.launches.push(KernelLaunch { kernel, blocks, shared_bytes, args: bytes_of(&jobs).to_vec() });
         }
     }
 }
@@ -113,13 +119,13 @@ mod tests {
     use super::*;
 
     /// The blocks of each launch, for jobs of one block that each read one buffer and write one.
-    fn launched(jobs: &[(Kernel, Address, Address)]) -> Vec<(Kernel, usize)> {
-        let mut recording = Recording::default();
+    fn launched(jobs: &[(Kernel, DeviceAddress, DeviceAddress)]) -> Vec<(Kernel, usize)> {
+        let mut recorder = LaunchRecorder::default();
         for &(kernel, read, write) in jobs {
-            let job = Job { kernel, kind: JobKind::Gather, blocks: 1, shared_bytes: 0, args: 0u64 };
-            recording.add_job(job, &[read], &[write]);
+            let job = KernelJob { kernel, kind: JobKind::Gather, blocks: 1, shared_bytes: 0, args: 0u64 };
+            recorder.add_job(job, &[read], &[write]);
         }
-        recording.take().iter().map(|launch| (launch.kernel, launch.blocks)).collect()
+        recorder.take().iter().map(|launch| (launch.kernel, launch.blocks)).collect()
     }
 
     #[test]
@@ -137,6 +143,6 @@ mod tests {
         let few = Kernel::JobsOfFewTokens;
         let tiles = Kernel::SmallTiles;
         assert_eq!(launched(&[(few, 1, 2), (one, 1, 3), (tiles, 1, 4)]), [(few, 2), (tiles, 1)]);
-        assert_eq!(launched(&[2, 3, 4, 5, 6].map(|write| (one, 1, write))), [(one, JOBS), (one, 1)]);
+        assert_eq!(launched(&[2, 3, 4, 5, 6].map(|write| (one, 1, write))), [(one, MAX_JOBS), (one, 1)]);
     }
 }

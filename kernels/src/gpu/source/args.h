@@ -28,17 +28,17 @@ struct Route {
 
 // The groups are the pairs in the order of their experts, and then an `ExpertTile` for each tile of them.
 struct ExpertTile { uint expert; uint first; uint count; };
-struct Grouping { Address experts; Address groups; uint pairs, count, tile, most_tiles; };
+struct Grouping { Address experts; Address groups; uint pairs, count, tile, max_tiles; };
 
 // DENSE:       x is [tokens, heads, cols], and out [tokens, heads, rows], with a matrix for each head.
 // ROUTED_UP:   x is [tokens, cols], and out [pairs, rows].
 // ROUTED_DOWN: x is [pairs, cols]. Tiles give [pairs, rows], and the mat-vec their weighted sums, [tokens, rows].
-enum Mode { DENSE, ROUTED_UP, ROUTED_DOWN };
+enum MatmulMode { DENSE, ROUTED_UP, ROUTED_DOWN };
 // Whether x is rounded to eight bits, may be rounded to ten, or is kept whole.
 enum Precision { INTEGER, FLOAT, EXACT };
 enum { GATE, MAIN };
 
-struct Product {
+struct Matmul {
   Weights weights[2];  // With a GATE, the result is silu(GATE x) * (MAIN x).
   Rows x;
   Route route;
@@ -82,14 +82,14 @@ struct Gather { Address from, indexes, to; uint from_stride, to_stride, rows, ro
 // Each value of x times the sigmoid or the SiLU of its own gate, or of its row's.
 struct Gate { Rows x, gate; Address out; uint tokens, heads, width, is_per_value, is_silu, unused; };
 
-enum JobKind { PRODUCT, NORM, ROTATE, ROUTE, WEIGHTED_SUM, GATHER, APPLY_GATE };
-struct Job {
+enum JobKind { MATMUL, NORM, ROTATE, ROUTE, WEIGHTED_SUM, GATHER, APPLY_GATE };
+struct PackedJob {
   uint kind, blocks;
   union {
-    Product product; Norm norm; Rotate rotation; Route route; WeightedSum weighted_sum; Gather gather; Gate gate;
+    Matmul matmul; Norm norm; Rotate rotation; Route route; WeightedSum weighted_sum; Gather gather; Gate gate;
   };
 };
-struct Jobs { Job jobs[4]; };
+struct Jobs { PackedJob jobs[4]; };
 
 struct Attend {
   Rows front, back;  // The two parts of the queries.

@@ -34,7 +34,7 @@ INLINE RowBlock find_rows(CONSTANT Attend& args, uint block) {
     index %= div_ceil(span_rows, args.block_rows);
   }
   found.first_row = index * args.block_rows;
-  found.rows = least(args.block_rows, span_rows - found.first_row);
+  found.rows = min_of(args.block_rows, span_rows - found.first_row);
   return found;
 }
 
@@ -61,11 +61,11 @@ INLINE DEVICE float* partial_of(CONSTANT Attend& args, uint block, uint row, uin
 }
 
 template <class T, uint ROWS, uint KEYS>
-INLINE void load_queries(CONSTANT Attend& args, RowBlock block, THREAD const Workspace<T, ROWS, KEYS>& space, Place place) {
-  for (uint row = place.warp; row < round_up(block.rows, MATRIX_ROWS); row += WARPS) {
+INLINE void load_queries(CONSTANT Attend& args, RowBlock block, THREAD const Workspace<T, ROWS, KEYS>& space, ThreadId tid) {
+  for (uint row = tid.warp; row < round_up(block.rows, MATRIX_ROWS); row += WARPS) {
     DEVICE const float* front = at<float>(row_address(args.front, token_of(block, row), head_of(block, row)));
     DEVICE const float* back = at<float>(row_address(args.back, token_of(block, row), head_of(block, row)));
-    for (uint col = place.lane; col < space.width; col += LANES) {
+    for (uint col = tid.lane; col < space.width; col += LANES) {
       float value = 0;
       if (row < block.rows && col < args.keys.width) value = col < args.front_width ? front[col] : back[col - args.front_width];
       store_one(space.queries + row * space.stride + col, value * args.scale);
@@ -73,29 +73,29 @@ INLINE void load_queries(CONSTANT Attend& args, RowBlock block, THREAD const Wor
   }
 }
 
-struct Softmax { float peak; float total; };
+struct Softmax { float max_score; float total; };
 
 // Turns a tile's scores into shares, and gives the factor for what was mixed before. A team of threads does a row,
 // which sees the first `seen` keys of the tile. The last tile's shares and factor also divide by the total.
 template <class T, uint ROWS, uint KEYS>
-INLINE void share_out(THREAD const Workspace<T, ROWS, KEYS>& space, THREAD Softmax& softmax, uint seen, bool is_last, Place place) {
+INLINE void update_softmax(THREAD const Workspace<T, ROWS, KEYS>& space, THREAD Softmax& softmax, uint seen, bool is_last, ThreadId tid) {
   enum { TEAM = THREADS / ROWS, EACH = (KEYS + TEAM - 1) / TEAM };
-  const uint row = place.index / TEAM;
-  const uint member = place.index % TEAM;
+  const uint row = tid.index / TEAM;
+  const uint member = tid.index % TEAM;
   float values[EACH];
-  float peak = softmax.peak;
+  float max_score = softmax.max_score;
   UNROLL for (uint i = 0; i < EACH; i++) {
     values[i] = i * TEAM + member < seen ? score_at(space, row, i * TEAM + member) : LOWEST;
-    peak = larger(peak, values[i]);
+    max_score = larger(max_score, values[i]);
   }
-  peak = lanes_max(peak, TEAM);
+  max_score = lanes_max(max_score, TEAM);
   float sum = 0;
   UNROLL for (uint i = 0; i < EACH; i++) {
-    values[i] = i * TEAM + member < seen ? exponential(values[i] - peak) : 0;
+    values[i] = i * TEAM + member < seen ? exponential(values[i] - max_score) : 0;
     sum += values[i];
   }
-  const float kept = exponential(softmax.peak - peak);
-  softmax.peak = peak;
+  const float kept = exponential(softmax.max_score - max_score);
+  softmax.max_score = max_score;
   softmax.total = softmax.total * kept + lanes_sum(sum, TEAM);
   const float factor = is_last ? inverse(larger(softmax.total, 1e-30f)) : 1;
   UNROLL for (uint i = 0; i < EACH; i++) {
@@ -105,124 +105,124 @@ INLINE void share_out(THREAD const Workspace<T, ROWS, KEYS>& space, THREAD Softm
   for (uint i = member; i < 8; i += TEAM) space.factors[8 * row + i] = i == row % 8 ? kept * factor : 0;
 }
 
-template <uint ROWS, uint MOST_VALUES> struct Mixed {
-  enum { STRIPS = ROWS / MATRIX_ROWS, COLUMNS = MOST_VALUES / MATRIX_COLS / WARPS };
+template <uint ROWS, uint MAX_VALUES> struct Outputs {
+  enum { STRIPS = ROWS / MATRIX_ROWS, COLUMNS = MAX_VALUES / MATRIX_COLS / WARPS };
   Sum of[STRIPS][COLUMNS];
 };
 
-INLINE uint first_value_of(uint column, Place place) { return (column * WARPS + place.warp) * MATRIX_COLS; }
+INLINE uint first_value_of(uint column, ThreadId tid) { return (column * WARPS + tid.warp) * MATRIX_COLS; }
 
-template <class T, uint ROWS, uint KEYS, uint MOST_VALUES>
-INLINE void mix_values(THREAD Mixed<ROWS, MOST_VALUES>& mixed, THREAD const Workspace<T, ROWS, KEYS>& space,
-                       SHARED const T* values, uint stride, uint rows, uint width, Place place) {
+template <class T, uint ROWS, uint KEYS, uint MAX_VALUES>
+INLINE void mix_values(THREAD Outputs<ROWS, MAX_VALUES>& outputs, THREAD const Workspace<T, ROWS, KEYS>& space,
+                       SHARED const T* values, uint stride, uint rows, uint width, ThreadId tid) {
   enum { SHARE_STRIDE = Workspace<T, ROWS, KEYS>::SHARE_STRIDE, STEPS = KEYS / Depth<T>::VALUE };
-  UNROLL for (uint strip = 0; strip < Mixed<ROWS, MOST_VALUES>::STRIPS; strip++) {
+  UNROLL for (uint strip = 0; strip < Outputs<ROWS, MAX_VALUES>::STRIPS; strip++) {
     if (strip * MATRIX_ROWS >= rows) continue;
     Left<T> shares[STEPS];
     UNROLL for (uint i = 0; i < STEPS; i++) {
-      shares[i] = load_left(space.shares + strip * MATRIX_ROWS * SHARE_STRIDE + i * Depth<T>::VALUE, SHARE_STRIDE, place.lane);
+      shares[i] = load_left(space.shares + strip * MATRIX_ROWS * SHARE_STRIDE + i * Depth<T>::VALUE, SHARE_STRIDE, tid.lane);
     }
-    UNROLL for (uint column = 0; column < Mixed<ROWS, MOST_VALUES>::COLUMNS; column++) {
-      if (first_value_of(column, place) >= width) continue;
-      scale_rows(mixed.of[strip][column], space.factors + strip * MATRIX_ROWS * 8, place.lane);
+    UNROLL for (uint column = 0; column < Outputs<ROWS, MAX_VALUES>::COLUMNS; column++) {
+      if (first_value_of(column, tid) >= width) continue;
+      scale_rows(outputs.of[strip][column], space.factors + strip * MATRIX_ROWS * 8, tid.lane);
       UNROLL for (uint i = 0; i < STEPS; i++) {
-        SHARED const T* corner = values + i * Depth<T>::VALUE * stride + first_value_of(column, place);
-        multiply(mixed.of[strip][column], shares[i], load_right(corner, stride, place.lane));
+        SHARED const T* corner = values + i * Depth<T>::VALUE * stride + first_value_of(column, tid);
+        multiply(outputs.of[strip][column], shares[i], load_right(corner, stride, tid.lane));
       }
     }
   }
 }
 
 // Through a patch of the scores' memory for each warp, as only a store tells which value is which.
-template <uint ROWS, uint MOST_VALUES>
-INLINE void write_mixed(CONSTANT Attend& args, THREAD const Mixed<ROWS, MOST_VALUES>& mixed, RowBlock block, Place place) {
+template <uint ROWS, uint MAX_VALUES>
+INLINE void write_outputs(CONSTANT Attend& args, THREAD const Outputs<ROWS, MAX_VALUES>& outputs, RowBlock block, ThreadId tid) {
   enum { ROWS_AT_ONCE = uint(LANES) / MATRIX_COLS, ROUNDS = uint(MATRIX_ROWS) / ROWS_AT_ONCE };
-  SHARED float* patch = shared_at<float>(place, 0) + place.warp * MATRIX_ROWS * MATRIX_COLS;
-  UNROLL for (uint strip = 0; strip < Mixed<ROWS, MOST_VALUES>::STRIPS; strip++) {
+  SHARED float* patch = shared_at<float>(tid, 0) + tid.warp * MATRIX_ROWS * MATRIX_COLS;
+  UNROLL for (uint strip = 0; strip < Outputs<ROWS, MAX_VALUES>::STRIPS; strip++) {
     if (strip * MATRIX_ROWS >= block.rows) continue;
-    const uint first_row = strip * MATRIX_ROWS + place.lane / MATRIX_COLS;
+    const uint first_row = strip * MATRIX_ROWS + tid.lane / MATRIX_COLS;
     DEVICE float* targets[ROUNDS];
     UNROLL for (uint i = 0; i < ROUNDS; i++) {
       const uint row = first_row + i * ROWS_AT_ONCE;
-      targets[i] = args.partial ? partial_of(args, place.block / args.splits, row, place.block % args.splits)
+      targets[i] = args.partial ? partial_of(args, tid.block / args.splits, row, tid.block % args.splits)
                                 : output_of(args, block, row);
     }
-    UNROLL for (uint column = 0; column < Mixed<ROWS, MOST_VALUES>::COLUMNS; column++) {
-      if (first_value_of(column, place) >= args.value_width) continue;
-      const uint col = first_value_of(column, place) + place.lane % MATRIX_COLS;
-      store_sum(mixed.of[strip][column], patch, MATRIX_COLS, place.lane);
+    UNROLL for (uint column = 0; column < Outputs<ROWS, MAX_VALUES>::COLUMNS; column++) {
+      if (first_value_of(column, tid) >= args.value_width) continue;
+      const uint col = first_value_of(column, tid) + tid.lane % MATRIX_COLS;
+      store_sum(outputs.of[strip][column], patch, MATRIX_COLS, tid.lane);
       warp_barrier();
       UNROLL for (uint i = 0; i < ROUNDS; i++) {
-        if (first_row + i * ROWS_AT_ONCE < block.rows && col < args.value_width) targets[i][col] = patch[i * LANES + place.lane];
+        if (first_row + i * ROWS_AT_ONCE < block.rows && col < args.value_width) targets[i][col] = patch[i * LANES + tid.lane];
       }
       warp_barrier();
     }
   }
 }
 
-template <class T, uint ROWS, uint KEYS, uint MOST_VALUES> INLINE void attend(CONSTANT Attend& args, Place place) {
-  const RowBlock block = find_rows(args, place.block / args.splits);
+template <class T, uint ROWS, uint KEYS, uint MAX_VALUES> INLINE void attend(CONSTANT Attend& args, ThreadId tid) {
+  const RowBlock block = find_rows(args, tid.block / args.splits);
   const KeyList list = keys_of(args, block, block.rows - 1);
-  const uint split = place.block % args.splits;
+  const uint split = tid.block % args.splits;
   const uint first_key = split * split_length(list.count, args.splits);
-  const uint end_key = least(list.count, first_key + split_length(list.count, args.splits));
+  const uint end_key = min_of(list.count, first_key + split_length(list.count, args.splits));
   if (first_key >= end_key) return;
 
   Workspace<T, ROWS, KEYS> space;
-  lay_out(space, args.keys.width, place);
+  lay_out(space, args.keys.width, tid);
   const bool has_own_values = args.values.start != args.keys.start;
   SHARED T* values = space.keys + (has_own_values ? KEYS * space.stride : 0);
   const uint value_stride = has_own_values ? stride_for<T>(args.value_width) : space.stride;
-  load_queries(args, block, space, place);
+  load_queries(args, block, space, tid);
 
-  const uint own_row = place.index / (THREADS / ROWS);
+  const uint own_row = tid.index / (THREADS / ROWS);
   const uint own_keys = own_row < block.rows ? keys_of(args, block, own_row).count : 0;
   Softmax softmax = {LOWEST, 0};
-  Mixed<ROWS, MOST_VALUES> mixed;
-  UNROLL for (uint strip = 0; strip < Mixed<ROWS, MOST_VALUES>::STRIPS; strip++) {
-    UNROLL for (uint column = 0; column < Mixed<ROWS, MOST_VALUES>::COLUMNS; column++) mixed.of[strip][column] = zero_sum();
+  Outputs<ROWS, MAX_VALUES> outputs;
+  UNROLL for (uint strip = 0; strip < Outputs<ROWS, MAX_VALUES>::STRIPS; strip++) {
+    UNROLL for (uint column = 0; column < Outputs<ROWS, MAX_VALUES>::COLUMNS; column++) outputs.of[strip][column] = zero_sum();
   }
   KEEP_ROLLED for (uint first = first_key; first < end_key; first += KEYS) {
-    load_cached<KEYS>(args.keys, block.kv_head, list, first, args.keys.width, space.keys, place);
-    if (has_own_values) load_cached<KEYS>(args.values, block.kv_head, list, first, args.value_width, values, place);
+    load_cached<KEYS>(args.keys, block.kv_head, list, first, args.keys.width, space.keys, tid);
+    if (has_own_values) load_cached<KEYS>(args.values, block.kv_head, list, first, args.value_width, values, tid);
     finish_copies();
     barrier();
-    multiply_keys(space, block.rows, place);
+    multiply_keys(space, block.rows, tid);
     barrier();
-    share_out(space, softmax, least(KEYS, most(own_keys, first) - first), first + KEYS >= end_key, place);
+    update_softmax(space, softmax, min_of(KEYS, max_of(own_keys, first) - first), first + KEYS >= end_key, tid);
     barrier();
-    mix_values(mixed, space, values, value_stride, block.rows, args.value_width, place);
+    mix_values(outputs, space, values, value_stride, block.rows, args.value_width, tid);
     barrier();
   }
 
-  write_mixed(args, mixed, block, place);
-  if (args.partial && own_row < block.rows && place.index % (THREADS / ROWS) == 0) {
-    DEVICE float* partial = partial_of(args, place.block / args.splits, own_row, split);
-    partial[args.value_width] = softmax.peak;
+  write_outputs(args, outputs, block, tid);
+  if (args.partial && own_row < block.rows && tid.index % (THREADS / ROWS) == 0) {
+    DEVICE float* partial = partial_of(args, tid.block / args.splits, own_row, split);
+    partial[args.value_width] = softmax.max_score;
     partial[args.value_width + 1] = softmax.total;
   }
 }
 
 // A block joins the splits of one row.
-INLINE void merge_row(CONSTANT Attend& args, Place place) {
-  const uint index = place.block / args.block_rows;
-  const uint row = place.block % args.block_rows;
+INLINE void merge_row(CONSTANT Attend& args, ThreadId tid) {
+  const uint index = tid.block / args.block_rows;
+  const uint row = tid.block % args.block_rows;
   const RowBlock block = find_rows(args, index);
   if (row >= block.rows) return;
   const uint keys = keys_of(args, block, block.rows - 1).count;
   const uint splits = div_ceil(keys, split_length(keys, args.splits));
 
-  SHARED float* weights = shared_at<float>(place, 0);
+  SHARED float* weights = shared_at<float>(tid, 0);
   Softmax own = {LOWEST, 0};
-  if (place.index < splits) {
-    own.peak = partial_of(args, index, row, place.index)[args.value_width];
-    own.total = partial_of(args, index, row, place.index)[args.value_width + 1];
+  if (tid.index < splits) {
+    own.max_score = partial_of(args, index, row, tid.index)[args.value_width];
+    own.total = partial_of(args, index, row, tid.index)[args.value_width + 1];
   }
-  const float peak = block_max(own.peak, weights + THREADS, place);
-  const float weight = own.total * exponential(own.peak - peak);
-  weights[place.index] = weight;
-  const float factor = inverse(block_sum(weight, weights + THREADS + WARPS, place));
-  for (uint col = place.index; col < args.value_width; col += THREADS) {
+  const float max_score = block_max(own.max_score, weights + THREADS, tid);
+  const float weight = own.total * exponential(own.max_score - max_score);
+  weights[tid.index] = weight;
+  const float factor = inverse(block_sum(weight, weights + THREADS + WARPS, tid));
+  for (uint col = tid.index; col < args.value_width; col += THREADS) {
     float sum = 0;
     for (uint split = 0; split < splits; split++) sum += weights[split] * partial_of(args, index, row, split)[col];
     output_of(args, block, row)[col] = sum * factor;

@@ -3,8 +3,8 @@
 // Stands for minus infinity, which Metal's fast arithmetic does not have.
 #define LOWEST (-3e38f)
 
-INLINE uint least(uint a, uint b) { return a < b ? a : b; }
-INLINE uint most(uint a, uint b) { return a < b ? b : a; }
+INLINE uint min_of(uint a, uint b) { return a < b ? a : b; }
+INLINE uint max_of(uint a, uint b) { return a < b ? b : a; }
 INLINE uint div_ceil(uint a, uint b) { return (a + b - 1) / b; }
 INLINE uint round_up(uint a, uint b) { return div_ceil(a, b) * b; }
 INLINE float sigmoid(float x) { return inverse(1 + exponential(-x)); }
@@ -20,8 +20,8 @@ INLINE uint to_half(float x) { return half_bits(clamped(x, 65504)); }
 // Integers that compare as the floats do.
 INLINE uint ordered(float x) { return bits_of(x) ^ (uint(int(bits_of(x)) >> 31) | 0x80000000); }
 
-template <class T> INLINE SHARED T* shared_at(Place place, uint offset) {
-  return reinterpret_cast<SHARED T*>(place.workspace + offset);
+template <class T> INLINE SHARED T* shared_at(ThreadId tid, uint offset) {
+  return reinterpret_cast<SHARED T*>(tid.workspace + offset);
 }
 
 template <class T> INLINE Address advance(Address start, Address count) { return start + count * sizeof(T); }
@@ -55,16 +55,16 @@ INLINE uint running_sum(uint x, uint lane) {
 }
 
 // The whole block must call these, each call with `WARPS` floats of its own.
-INLINE float block_sum(float x, SHARED float* by_warp, Place place) {
+INLINE float block_sum(float x, SHARED float* by_warp, ThreadId tid) {
   x = lanes_sum(x, LANES);
-  if (place.lane == 0) by_warp[place.warp] = x;
+  if (tid.lane == 0) by_warp[tid.warp] = x;
   barrier();
-  return lanes_sum(by_warp[place.lane % WARPS], WARPS);
+  return lanes_sum(by_warp[tid.lane % WARPS], WARPS);
 }
 
-INLINE float block_max(float x, SHARED float* by_warp, Place place) {
+INLINE float block_max(float x, SHARED float* by_warp, ThreadId tid) {
   x = lanes_max(x, LANES);
-  if (place.lane == 0) by_warp[place.warp] = x;
+  if (tid.lane == 0) by_warp[tid.warp] = x;
   barrier();
-  return lanes_max(by_warp[place.lane % WARPS], WARPS);
+  return lanes_max(by_warp[tid.lane % WARPS], WARPS);
 }

@@ -16,7 +16,7 @@ typedef unsigned int uint;
 typedef unsigned long long Address;
 typedef uint Counter;
 
-#include "place.h"
+#include "thread_id.h"
 
 // `blocks` is how many should fit on a multiprocessor, which caps the registers.
 #define KERNEL(name, Args, body, blocks)                                                               \
@@ -42,7 +42,7 @@ INLINE uint count_up(Counter* counter) { return atomicAdd(counter, 1); }
 INLINE uint counter_value(Counter* counter) { return *counter; }
 INLINE void set_counter(Counter* counter, uint value) { *counter = value; }
 
-INLINE uint ones(uint x) { return __popc(x); }
+INLINE uint popcount_of(uint x) { return __popc(x); }
 INLINE uint funnel_shift(uint low, uint high, uint shift) { return __funnelshift_r(low, high, shift); }
 INLINE uint bits_of(float x) { return __float_as_uint(x); }
 INLINE float float_of(uint bits) { return __uint_as_float(bits); }

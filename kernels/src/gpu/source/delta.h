@@ -1,7 +1,7 @@
 // The gated delta rule: each token's inputs, and then the recurrence. `state_shape.rs` has the layout of a slot.
 
 // A warp has four columns of a strip, and a team of lanes each. A team holds its column in registers.
-enum { STRIP = 32, COLUMN_LANES = THREADS / STRIP, MOST_KEY_WIDTH = 128, HELD = MOST_KEY_WIDTH / COLUMN_LANES };
+enum { STRIP = 32, COLUMN_LANES = THREADS / STRIP, MAX_KEY_WIDTH = 128, ROWS_PER_LANE = MAX_KEY_WIDTH / COLUMN_LANES };
 
 INLINE uint key_channels(CONSTANT Delta& args) { return args.key_heads * args.key_width; }
 INLINE uint all_channels(CONSTANT Delta& args) { return 2 * key_channels(args) + args.value_heads * args.value_width; }
@@ -64,43 +64,43 @@ INLINE void record_decays_and_beta(CONSTANT Delta& args, uint index, uint head, 
 }
 
 // A warp does one head of one token's queries, keys or values.
-INLINE void fill_records(CONSTANT Delta& args, Place place) {
+INLINE void fill_records(CONSTANT Delta& args, ThreadId tid) {
   const uint heads = 2 * args.key_heads + args.value_heads;
-  const uint task = place.block * WARPS + place.warp;
+  const uint task = tid.block * WARPS + tid.warp;
   const uint index = task / heads;
   if (index >= args.tokens) return;
-  const uint part = least(task % heads / args.key_heads, VALUE_PART);
+  const uint part = min_of(task % heads / args.key_heads, VALUE_PART);
   const uint head = task % heads - part * args.key_heads;
   const uint width = part == VALUE_PART ? args.value_width : args.key_width;
-  const float squares = convolve_head(args, index, part, head, width, place.lane);
-  if (part == VALUE_PART) return record_decays_and_beta(args, index, head, place.lane);
+  const float squares = convolve_head(args, index, part, head, width, tid.lane);
+  if (part == VALUE_PART) return record_decays_and_beta(args, index, head, tid.lane);
 
   const float length = part == QUERY_PART ? inverse_root(float(width)) : 1;
   const float factor = length * inverse_root(lanes_sum(squares, LANES) + args.unit_eps);
   DEVICE float* unit = record_of(args, index) + part * key_channels(args) + head * width;
-  for (uint col = place.lane; col < width; col += LANES) unit[col] *= factor;
+  for (uint col = tid.lane; col < width; col += LANES) unit[col] *= factor;
 }
 
 // A block takes one strip of one head through one span. Columns do not interact, so it needs no barrier.
-INLINE void advance_strip(CONSTANT Delta& args, Place place) {
+INLINE void advance_strip(CONSTANT Delta& args, ThreadId tid) {
   const uint strips = div_ceil(args.value_width, STRIP);
-  const uint head = place.block / strips % args.value_heads;
+  const uint head = tid.block / strips % args.value_heads;
   const uint key_head = args.is_tiled ? head % args.key_heads : head / (args.value_heads / args.key_heads);
-  DEVICE const Span& span = at<Span>(args.spans)[place.block / strips / args.value_heads];
-  const uint first_column = place.block % strips * STRIP;
-  const uint columns = least(STRIP, args.value_width - first_column);
+  DEVICE const Span& span = at<Span>(args.spans)[tid.block / strips / args.value_heads];
+  const uint first_column = tid.block % strips * STRIP;
+  const uint columns = min_of(STRIP, args.value_width - first_column);
   // Teams past the strip's end repeat its last column and write nothing, as a whole warp must take part in a sum.
-  const bool writes = place.index / COLUMN_LANES < columns;
-  const uint column = least(place.index / COLUMN_LANES, columns - 1);
-  const uint member = place.index % COLUMN_LANES;
+  const bool writes = tid.index / COLUMN_LANES < columns;
+  const uint column = min_of(tid.index / COLUMN_LANES, columns - 1);
+  const uint member = tid.index % COLUMN_LANES;
   const uint output = head * args.value_width + first_column + column;
   const uint stored = (head * args.value_width + first_column) * args.key_width + column;
-#define EACH_HELD UNROLL for (uint i = 0, row = member; i < HELD; i++, row += COLUMN_LANES) if (row < args.key_width)
+#define EACH_OWN_ROW UNROLL for (uint i = 0, row = member; i < ROWS_PER_LANE; i++, row += COLUMN_LANES) if (row < args.key_width)
 
-  float state[HELD] = {};
+  float state[ROWS_PER_LANE] = {};
   const uint from = at<Token>(args.step)[span.first_token].from;
   if (from != NO_SLOT) {
-    EACH_HELD state[i] = state_in(args, from)[stored + row * columns];
+    EACH_OWN_ROW state[i] = state_in(args, from)[stored + row * columns];
   }
   KEEP_ROLLED for (uint index = span.first_token; index < span.first_token + span.tokens; index++) {
     DEVICE const float* record = record_of(args, index);
@@ -108,9 +108,9 @@ INLINE void advance_strip(CONSTANT Delta& args, Place place) {
     DEVICE const float* key = query + key_channels(args);
     DEVICE const float* decays = record + all_channels(args) + head * decays_per_head(args);
     const float head_decay = decays[0];
-    float keys[HELD] = {};
+    float keys[ROWS_PER_LANE] = {};
     float recalled = 0;
-    EACH_HELD {
+    EACH_OWN_ROW {
       keys[i] = key[row];
       state[i] *= args.is_per_channel ? decays[row] : head_decay;
       recalled = fused(keys[i], state[i], recalled);
@@ -118,7 +118,7 @@ INLINE void advance_strip(CONSTANT Delta& args, Place place) {
     const float value = record[2 * key_channels(args) + output];
     const float update = record[betas_offset(args) + head] * (value - lanes_sum(recalled, COLUMN_LANES));
     float answer = 0;
-    EACH_HELD {
+    EACH_OWN_ROW {
       state[i] = fused(keys[i], update, state[i]);
       answer = fused(query[row], state[i], answer);
     }
@@ -126,7 +126,7 @@ INLINE void advance_strip(CONSTANT Delta& args, Place place) {
     if (writes && member == 0) at<float>(args.out)[index * args.value_heads * args.value_width + output] = answer;
     const uint save = at<Token>(args.step)[index].save;
     if (writes && save != NO_SLOT) {
-      EACH_HELD state_in(args, save)[stored + row * columns] = state[i];
+      EACH_OWN_ROW state_in(args, save)[stored + row * columns] = state[i];
     }
   }
 }

@@ -94,14 +94,14 @@ INLINE void read_looked_up(THREAD Group& group, Address from, Address table) {
   UNROLL for (uint quad = 0; quad < QUADS; quad++) group.codes[quad] = look_up(values, group.codes[quad]);
 }
 
-// The 32 bytes at `from` hold `BITS` bits of each column, from bit `shift` on. They go to the codes' bit `place`.
-template <uint BITS, bool IS_ALIGNED> INLINE void read_bits(THREAD Group& group, Address from, uint shift, uint place) {
+// The 32 bytes at `from` hold `BITS` bits of each column, from bit `shift` on. They go to the codes' bit `target_bit`.
+template <uint BITS, bool IS_ALIGNED> INLINE void read_bits(THREAD Group& group, Address from, uint shift, uint target_bit) {
   uint words[QUADS];
   if (IS_ALIGNED) load_vectors<QUADS>(from, words);
   else load_words<QUADS>(from, words);
   UNROLL for (uint quad = 0; quad < QUADS; quad++) {
-    const uint bits = (words[quad] >> shift & ((1u << BITS) - 1) * LOW_BITS) << place;
-    group.codes[quad] = place == 0 ? bits : group.codes[quad] | bits;
+    const uint bits = (words[quad] >> shift & ((1u << BITS) - 1) * LOW_BITS) << target_bit;
+    group.codes[quad] = target_bit == 0 ? bits : group.codes[quad] | bits;
   }
 }
 

@@ -2,40 +2,40 @@
 // `weight * relu(query . key)`.
 
 // A block does one split of one token's keys, `ROWS` heads at a time.
-template <class T, uint ROWS, uint KEYS> INLINE void score_keys(CONSTANT Index& args, Place place) {
-  const uint token = args.first_token + place.block / args.splits;
+template <class T, uint ROWS, uint KEYS> INLINE void score_keys(CONSTANT Index& args, ThreadId tid) {
+  const uint token = args.first_token + tid.block / args.splits;
   const KeyList list = keys_up_to(args.step, token, args.pool);
-  const uint first_key = place.block % args.splits * split_length(list.count, args.splits);
-  const uint end_key = least(list.count, first_key + split_length(list.count, args.splits));
+  const uint first_key = tid.block % args.splits * split_length(list.count, args.splits);
+  const uint end_key = min_of(list.count, first_key + split_length(list.count, args.splits));
   if (first_key >= end_key) return;
 
   Workspace<T, ROWS, KEYS> space;
-  lay_out(space, args.keys.width, place);
+  lay_out(space, args.keys.width, tid);
   DEVICE const float* weights = at<float>(row_address(args.weights, token, 0));
-  DEVICE float* scores = at<float>(args.scores) + place.block / args.splits * args.stride;
+  DEVICE float* scores = at<float>(args.scores) + tid.block / args.splits * args.stride;
   // A team of threads sums the heads of one key.
   const uint team = THREADS / KEYS;
-  const uint key = place.index / team;
+  const uint key = tid.index / team;
   for (uint first_head = 0; first_head < args.heads; first_head += ROWS) {
-    const uint heads = least(ROWS, args.heads - first_head);
-    for (uint head = place.warp; head < round_up(heads, MATRIX_ROWS); head += WARPS) {
+    const uint heads = min_of(ROWS, args.heads - first_head);
+    for (uint head = tid.warp; head < round_up(heads, MATRIX_ROWS); head += WARPS) {
       DEVICE const float* query = at<float>(row_address(args.queries, token, first_head + head));
-      for (uint col = place.lane; col < space.width; col += LANES) {
+      for (uint col = tid.lane; col < space.width; col += LANES) {
         store_one(space.queries + head * space.stride + col, head < heads && col < args.keys.width ? query[col] : 0);
       }
     }
     KEEP_ROLLED for (uint first = first_key; first < end_key; first += KEYS) {
-      load_cached<KEYS>(args.keys, 0, list, first, args.keys.width, space.keys, place);
+      load_cached<KEYS>(args.keys, 0, list, first, args.keys.width, space.keys, tid);
       finish_copies();
       barrier();
-      multiply_keys(space, heads, place);
+      multiply_keys(space, heads, tid);
       barrier();
       float sum = 0;
-      for (uint head = place.index % team; head < heads; head += team) {
+      for (uint head = tid.index % team; head < heads; head += team) {
         sum += weights[first_head + head] * larger(score_at(space, head, key), 0);
       }
       sum = lanes_sum(sum, team);
-      if (place.index % team != 0 || first + key >= end_key) continue;
+      if (tid.index % team != 0 || first + key >= end_key) continue;
       scores[first + key] = first_head == 0 ? sum : scores[first + key] + sum;
     }
   }
@@ -50,8 +50,8 @@ INLINE float cached_value(CONSTANT Cache& cache, Address slot, uint col) {
 }
 
 // A thread does one channel of a token: its pool's key if it completes one, and otherwise its own.
-INLINE void pool_channel(CONSTANT Pools& args, Place place) {
-  const uint task = place.block * THREADS + place.index;
+INLINE void pool_channel(CONSTANT Pools& args, ThreadId tid) {
+  const uint task = tid.block * THREADS + tid.index;
   const uint token = task / args.keys.width;
   const uint col = task % args.keys.width;
   if (token >= args.tokens) return;
@@ -61,18 +61,18 @@ INLINE void pool_channel(CONSTANT Pools& args, Place place) {
     return;
   }
   // An online softmax.
-  float peak = LOWEST;
+  float max_logit = LOWEST;
   float total = 0;
   float sum = 0;
   for (uint member = 0; member < args.size; member++) {
     const Address slot = slot_of(list, list.count - args.size + member);
     const float logit = cached_value(args.gates, slot, col) + at<float>(args.bias)[member * args.keys.width + col];
-    const float new_peak = larger(peak, logit);
-    const float keep = member == 0 ? 0 : exponential(peak - new_peak);
-    const float share = exponential(logit - new_peak);
+    const float new_max = larger(max_logit, logit);
+    const float keep = member == 0 ? 0 : exponential(max_logit - new_max);
+    const float share = exponential(logit - new_max);
     total = total * keep + share;
     sum = sum * keep + share * cached_value(args.keys, slot, col);
-    peak = new_peak;
+    max_logit = new_max;
   }
   at<float>(args.out)[task] = sum * inverse(total);
 }

@@ -18,28 +18,28 @@
 #include "streams.h"
 
 // The job that this block works on. Its `block` is then counted from that job's first.
-INLINE uint find_job(CONSTANT Jobs& launch, THREAD Place& place) {
+INLINE uint find_job(CONSTANT Jobs& launch, THREAD ThreadId& tid) {
   uint job = 0;
-  while (place.block >= launch.jobs[job].blocks) place.block -= launch.jobs[job++].blocks;
+  while (tid.block >= launch.jobs[job].blocks) tid.block -= launch.jobs[job++].blocks;
   return job;
 }
 
-template <uint TOKENS> INLINE void run_job(CONSTANT Jobs& launch, Place place) {
-  CONSTANT Job& job = launch.jobs[find_job(launch, place)];
+template <uint TOKENS> INLINE void run_job(CONSTANT Jobs& launch, ThreadId tid) {
+  CONSTANT PackedJob& job = launch.jobs[find_job(launch, tid)];
   switch (job.kind) {
-    case PRODUCT: return matvec<TOKENS>(job.product, place);
-    case NORM: return normalize_rows(job.norm, place);
-    case ROTATE: return rotate_rows(job.rotation, place);
-    case ROUTE: return route_tokens(job.route, place);
-    case WEIGHTED_SUM: return weighted_sum(job.weighted_sum, place);
-    case GATHER: return gather_rows(job.gather, place);
-    case APPLY_GATE: return apply_gate(job.gate, place);
+    case MATMUL: return matvec<TOKENS>(job.matmul, tid);
+    case NORM: return normalize_rows(job.norm, tid);
+    case ROTATE: return rotate_rows(job.rotation, tid);
+    case ROUTE: return route_tokens(job.route, tid);
+    case WEIGHTED_SUM: return weighted_sum(job.weighted_sum, tid);
+    case GATHER: return gather_rows(job.gather, tid);
+    case APPLY_GATE: return apply_gate(job.gate, tid);
   }
 }
 
-template <uint TOKENS> INLINE void run_tile(CONSTANT Jobs& launch, Place place) {
-  CONSTANT Job& job = launch.jobs[find_job(launch, place)];
-  multiply_tile<TOKENS>(job.product, place);
+template <uint TOKENS> INLINE void run_tile(CONSTANT Jobs& launch, ThreadId tid) {
+  CONSTANT PackedJob& job = launch.jobs[find_job(launch, tid)];
+  multiply_tile<TOKENS>(job.matmul, tid);
 }
 
 KERNEL(jobs_of_one_token, Jobs, run_job<1>, 2)

@@ -3,7 +3,7 @@
 // A *run* is eight weights, or two quads of codes.
 
 // Eight signs, of which the last makes the count of ones even.
-INLINE uint with_parity(uint bits) { return (bits & 127) | (ones(bits & 127) & 1) << 7; }
+INLINE uint with_parity(uint bits) { return (bits & 127) | (popcount_of(bits & 127) & 1) << 7; }
 
 // Negates the codes whose bits are set. None is zero, so no carry leaves its byte.
 INLINE uint with_signs(uint codes, uint nibble) { return (codes ^ spread_bits(nibble) * 255) + spread_bits(nibble); }

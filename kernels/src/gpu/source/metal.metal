@@ -14,7 +14,7 @@
 typedef ulong Address;
 typedef metal::atomic_uint Counter;
 
-#include "place.h"
+#include "thread_id.h"
 
 #ifndef KERNEL
 #define KERNEL(name, Args, body, blocks)                                                          \
@@ -47,7 +47,7 @@ INLINE void set_counter(threadgroup Counter* counter, uint value) {
   metal::atomic_store_explicit(counter, value, metal::memory_order_relaxed);
 }
 
-INLINE uint ones(uint x) { return metal::popcount(x); }
+INLINE uint popcount_of(uint x) { return metal::popcount(x); }
 INLINE uint funnel_shift(uint low, uint high, uint shift) { return low >> shift | high << 1 << (31 - shift); }
 INLINE uint bits_of(float x) { return as_type<uint>(x); }
 INLINE float float_of(uint bits) { return as_type<float>(bits); }

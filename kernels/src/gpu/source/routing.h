@@ -1,40 +1,40 @@
 // Chooses each token's experts, groups the pairs by expert, and sums the experts' results.
 
-enum { MOST_EXPERTS = 512, MOST_CHOSEN = 16 };
+enum { MAX_EXPERTS = 512, MAX_CHOSEN = 16 };
 
 struct Choice { uint expert; float weight; };
 
 // One warp does a token. Lane i gets its i-th expert, which is a valid one whatever the logits are.
 INLINE Choice choose_experts(CONSTANT Route& route, uint token, uint lane) {
   DEVICE const float* logits = at<float>(route.logits) + token * route.count;
-  float peak = LOWEST;
+  float max_logit = LOWEST;
   float total = 0;
   if (route.is_softmax) {
-    for (uint expert = lane; expert < route.count; expert += LANES) peak = larger(peak, logits[expert]);
-    peak = lanes_max(peak, LANES);
-    for (uint expert = lane; expert < route.count; expert += LANES) total += exponential(logits[expert] - peak);
+    for (uint expert = lane; expert < route.count; expert += LANES) max_logit = larger(max_logit, logits[expert]);
+    max_logit = lanes_max(max_logit, LANES);
+    for (uint expert = lane; expert < route.count; expert += LANES) total += exponential(logits[expert] - max_logit);
     total = lanes_sum(total, LANES);
   }
-#define SCORE(expert) (route.is_softmax ? exponential(logits[expert] - peak) * inverse(total) : sigmoid(logits[expert]))
+#define SCORE(expert) (route.is_softmax ? exponential(logits[expert] - max_logit) * inverse(total) : sigmoid(logits[expert]))
 
   // Zero marks what is absent or taken.
-  uint ranks[MOST_EXPERTS / LANES];
-  UNROLL for (uint i = 0; i < MOST_EXPERTS / LANES; i++) {
+  uint ranks[MAX_EXPERTS / LANES];
+  UNROLL for (uint i = 0; i < MAX_EXPERTS / LANES; i++) {
     const uint expert = i * LANES + lane;
     ranks[i] = 0;
-    if (expert < route.count) ranks[i] = most(ordered(SCORE(expert) + at<float>(route.bias)[expert]), 1);
+    if (expert < route.count) ranks[i] = max_of(ordered(SCORE(expert) + at<float>(route.bias)[expert]), 1);
   }
   Choice choice = {0, 0};
   for (uint round = 0; round < route.top_k; round++) {
     uint rank = 0;
     uint expert = 0;
-    UNROLL for (uint i = 0; i < MOST_EXPERTS / LANES; i++) {
+    UNROLL for (uint i = 0; i < MAX_EXPERTS / LANES; i++) {
       if (ranks[i] > rank) expert = i * LANES + lane;
-      rank = most(rank, ranks[i]);
+      rank = max_of(rank, ranks[i]);
     }
     const bool is_best = rank == warp_highest(rank);
     expert = ~warp_highest(is_best ? ~expert : 0);
-    UNROLL for (uint i = 0; i < MOST_EXPERTS / LANES; i++) {
+    UNROLL for (uint i = 0; i < MAX_EXPERTS / LANES; i++) {
       if (expert == i * LANES + lane) ranks[i] = 0;
     }
     if (lane == round) choice.expert = expert;
@@ -51,9 +51,9 @@ INLINE void store_choice(CONSTANT Route& route, uint token, uint lane, Choice ch
   at<float>(route.weights)[token * route.top_k + lane] = choice.weight;
 }
 
-INLINE void route_tokens(CONSTANT Route& route, Place place) {
-  const uint token = place.block * WARPS + place.warp;
-  if (token < route.tokens) store_choice(route, token, place.lane, choose_experts(route, token, place.lane));
+INLINE void route_tokens(CONSTANT Route& route, ThreadId tid) {
+  const uint token = tid.block * WARPS + tid.warp;
+  if (token < route.tokens) store_choice(route, token, tid.lane, choose_experts(route, token, tid.lane));
 }
 
 // One warp turns the counts into each expert's first place among the pairs, and cuts its pairs into tiles.
@@ -71,12 +71,12 @@ INLINE void cut_tiles(CONSTANT Grouping& args, SHARED Counter* counts, uint lane
       DEVICE ExpertTile& tile = tiles[tiles_end - own_tiles + i];
       tile.expert = expert;
       tile.first = pairs_end - count + i * args.tile;
-      tile.count = least(args.tile, count - i * args.tile);
+      tile.count = min_of(args.tile, count - i * args.tile);
     }
     pairs_before = from_lane(pairs_end, LANES - 1);
     tiles_before = from_lane(tiles_end, LANES - 1);
   }
-  for (uint unused = tiles_before + lane; unused < args.most_tiles; unused += LANES) {
+  for (uint unused = tiles_before + lane; unused < args.max_tiles; unused += LANES) {
     tiles[unused].expert = args.count;
     tiles[unused].first = 0;
     tiles[unused].count = 0;
@@ -84,28 +84,28 @@ INLINE void cut_tiles(CONSTANT Grouping& args, SHARED Counter* counts, uint lane
 }
 
 // One block. The order within an expert is left to chance, which changes no result.
-INLINE void group_pairs(CONSTANT Grouping& args, Place place) {
-  SHARED Counter* counts = shared_at<Counter>(place, 0);
+INLINE void group_pairs(CONSTANT Grouping& args, ThreadId tid) {
+  SHARED Counter* counts = shared_at<Counter>(tid, 0);
   DEVICE const uint* experts = at<uint>(args.experts);
-  for (uint expert = place.index; expert < args.count; expert += THREADS) set_counter(counts + expert, 0);
+  for (uint expert = tid.index; expert < args.count; expert += THREADS) set_counter(counts + expert, 0);
   barrier();
-  for (uint pair = place.index; pair < args.pairs; pair += THREADS) count_up(counts + experts[pair]);
+  for (uint pair = tid.index; pair < args.pairs; pair += THREADS) count_up(counts + experts[pair]);
   barrier();
-  if (place.warp == 0) cut_tiles(args, counts, place.lane);
+  if (tid.warp == 0) cut_tiles(args, counts, tid.lane);
   barrier();
-  for (uint pair = place.index; pair < args.pairs; pair += THREADS) {
+  for (uint pair = tid.index; pair < args.pairs; pair += THREADS) {
     at<uint>(args.groups)[count_up(counts + experts[pair])] = pair;
   }
 }
 
 // A block does a token.
-INLINE void weighted_sum(CONSTANT WeightedSum& args, Place place) {
-  const uint first_pair = place.block * args.top_k;
-  for (uint col = place.index; col < args.width; col += THREADS) {
-    float sum = args.addend ? at<float>(args.addend)[place.block * args.width + col] : 0;
+INLINE void weighted_sum(CONSTANT WeightedSum& args, ThreadId tid) {
+  const uint first_pair = tid.block * args.top_k;
+  for (uint col = tid.index; col < args.width; col += THREADS) {
+    float sum = args.addend ? at<float>(args.addend)[tid.block * args.width + col] : 0;
     for (uint pair = first_pair; pair < first_pair + args.top_k; pair++) {
       sum += at<float>(args.weights)[pair] * at<float>(args.x)[pair * args.width + col];
     }
-    at<float>(args.out)[place.block * args.width + col] = sum;
+    at<float>(args.out)[tid.block * args.width + col] = sum;
   }
 }

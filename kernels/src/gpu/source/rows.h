@@ -1,11 +1,11 @@
 // The jobs that treat each row alone: norms, rotations with the write to the cache, gates, and copies.
 
 // A warp or the whole block does a row. Only a warp can centre it.
-INLINE void normalize_rows(CONSTANT Norm& args, Place place) {
+INLINE void normalize_rows(CONSTANT Norm& args, ThreadId tid) {
   const uint threads = args.threads_per_row;
-  const uint row = (place.block * THREADS + place.index) / threads;
+  const uint row = (tid.block * THREADS + tid.index) / threads;
   if (row >= args.rows) return;
-  const uint first = place.index % threads;
+  const uint first = tid.index % threads;
   DEVICE const float* x = at<float>(row_address(args.x, row / args.heads, row % args.heads));
   DEVICE const float* update = at<float>(row_address(args.update, row / args.heads, row % args.heads));
 #define VALUE_AT(col) (args.update.start ? x[col] + update[col] : x[col])
@@ -21,7 +21,7 @@ INLINE void normalize_rows(CONSTANT Norm& args, Place place) {
     const float centred = VALUE_AT(col) - mean;
     squares += centred * centred;
   }
-  squares = threads == LANES ? lanes_sum(squares, LANES) : block_sum(squares, shared_at<float>(place, 0), place);
+  squares = threads == LANES ? lanes_sum(squares, LANES) : block_sum(squares, shared_at<float>(tid, 0), tid);
   const float factor = inverse_root(squares * share + args.eps);
   for (uint col = first; col < args.width; col += threads) {
     const float value = VALUE_AT(col);
@@ -67,8 +67,8 @@ INLINE void store_values(CONSTANT Cache& cache, Address row, uint col, float val
 }
 
 // A warp does a row.
-INLINE void rotate_rows(CONSTANT Rotate& args, Place place) {
-  const uint row = place.block * WARPS + place.warp;
+INLINE void rotate_rows(CONSTANT Rotate& args, ThreadId tid) {
+  const uint row = tid.block * WARPS + tid.warp;
   if (row >= args.rows) return;
   const uint index = row / args.out.heads;
   const uint head = row % args.out.heads;
@@ -77,7 +77,7 @@ INLINE void rotate_rows(CONSTANT Rotate& args, Place place) {
   const Address out = args.out.start + (slot * args.out.heads + head) * args.out.row_bytes;
   DEVICE const float* plain = at<float>(row_address(args.plain, index, head));
   DEVICE const float* x = at<float>(row_address(args.x, index, head));
-  for (uint col = place.lane; col < round_up(args.out.width, LANES); col += LANES) {
+  for (uint col = tid.lane; col < round_up(args.out.width, LANES); col += LANES) {
     float value = 0;
     if (col < args.plain_width) value = plain[col];
     else if (col < args.out.width) value = rotated_value(args, x, col - args.plain_width, token.position);
@@ -86,8 +86,8 @@ INLINE void rotate_rows(CONSTANT Rotate& args, Place place) {
 }
 
 // A thread does a value.
-INLINE void apply_gate(CONSTANT Gate& args, Place place) {
-  const uint index = place.block * THREADS + place.index;
+INLINE void apply_gate(CONSTANT Gate& args, ThreadId tid) {
+  const uint index = tid.block * THREADS + tid.index;
   const uint token = index / args.width / args.heads;
   const uint head = index / args.width % args.heads;
   const uint col = index % args.width;
@@ -98,13 +98,13 @@ INLINE void apply_gate(CONSTANT Gate& args, Place place) {
 }
 
 // A block copies up to 4 KB of a row.
-INLINE void gather_rows(CONSTANT Gather& args, Place place) {
+INLINE void gather_rows(CONSTANT Gather& args, ThreadId tid) {
   const uint shorts_in_block = 2048;
   const uint shorts = args.row_bytes / 2;
-  const uint row = place.block / div_ceil(shorts, shorts_in_block);
-  const uint first = place.block % div_ceil(shorts, shorts_in_block) * shorts_in_block;
+  const uint row = tid.block / div_ceil(shorts, shorts_in_block);
+  const uint first = tid.block % div_ceil(shorts, shorts_in_block) * shorts_in_block;
   const Address source = args.indexes ? at<uint>(args.indexes)[row] : row;
   DEVICE const ushort* from = at<ushort>(args.from + source * args.from_stride);
   DEVICE ushort* to = at<ushort>(args.to + Address(row) * args.to_stride);
-  for (uint i = first + place.index; i < least(shorts, first + shorts_in_block); i += THREADS) to[i] = from[i];
+  for (uint i = first + tid.index; i < min_of(shorts, first + shorts_in_block); i += THREADS) to[i] = from[i];
 }

@@ -23,11 +23,11 @@ template <class T, uint ROWS, uint KEYS> struct Workspace {
 // Rows are padded with zeros to a multiple of 16 values. Sixteen bytes more keep them out of each other's banks.
 template <class T> INLINE uint stride_for(uint width) { return round_up(width, 16) + 16 / sizeof(T); }
 
-template <class T, uint ROWS, uint KEYS> INLINE void lay_out(THREAD Workspace<T, ROWS, KEYS>& space, uint width, Place place) {
+template <class T, uint ROWS, uint KEYS> INLINE void lay_out(THREAD Workspace<T, ROWS, KEYS>& space, uint width, ThreadId tid) {
   typedef Workspace<T, ROWS, KEYS> Space;
   space.width = round_up(width, 16);
   space.stride = stride_for<T>(width);
-  space.scores = shared_at<float>(place, 0);
+  space.scores = shared_at<float>(tid, 0);
   space.shares = reinterpret_cast<SHARED T*>(space.scores + Space::SLICES * ROWS * Space::SCORE_STRIDE);
   space.factors = reinterpret_cast<SHARED float*>(space.shares + ROWS * Space::SHARE_STRIDE);
   space.queries = reinterpret_cast<SHARED T*>(space.factors + ROWS * 8);
@@ -95,16 +95,16 @@ template <class T> INLINE void load_eight(CONSTANT Cache& cache, Address row, ui
 // `KEYS` keys of the list from `first` on, a warp to each. Past the list's end there are zeros, as a slot that was
 // never written may hold a NaN, and no share is small enough to hide that.
 template <uint KEYS, class T>
-INLINE void load_cached(CONSTANT Cache& cache, uint head, KeyList list, uint first, uint width, SHARED T* tile, Place place) {
+INLINE void load_cached(CONSTANT Cache& cache, uint head, KeyList list, uint first, uint width, SHARED T* tile, ThreadId tid) {
   const uint stride = stride_for<T>(width);
-  for (uint key = place.warp; key < KEYS; key += WARPS) {
+  for (uint key = tid.warp; key < KEYS; key += WARPS) {
     if (first + key >= list.count) {
       const float zeros[8] = {};
-      for (uint col = 8 * place.lane; col < round_up(width, 16); col += 8 * LANES) store_eight(tile + key * stride + col, zeros);
+      for (uint col = 8 * tid.lane; col < round_up(width, 16); col += 8 * LANES) store_eight(tile + key * stride + col, zeros);
       continue;
     }
     const Address row = cache.start + (slot_of(list, first + key) * cache.heads + head) * cache.row_bytes;
-    for (uint col = 8 * place.lane; col < round_up(width, 16); col += 8 * LANES) {
+    for (uint col = 8 * tid.lane; col < round_up(width, 16); col += 8 * LANES) {
       load_eight(cache, row, col, tile + key * stride + col);
     }
   }
@@ -112,19 +112,19 @@ INLINE void load_cached(CONSTANT Cache& cache, uint head, KeyList list, uint fir
 
 // Every key against the first `rows` queries, and the rest of their last strip.
 template <class T, uint ROWS, uint KEYS>
-INLINE void multiply_keys(THREAD const Workspace<T, ROWS, KEYS>& space, uint rows, Place place) {
+INLINE void multiply_keys(THREAD const Workspace<T, ROWS, KEYS>& space, uint rows, ThreadId tid) {
   typedef Workspace<T, ROWS, KEYS> Space;
-  for (uint task = place.warp; task < uint(Space::PRODUCTS) * Space::SLICES; task += WARPS) {
+  for (uint task = tid.warp; task < uint(Space::PRODUCTS) * Space::SLICES; task += WARPS) {
     const uint slice = task / Space::PRODUCTS;
     const uint row = task % Space::PRODUCTS / Space::KEY_COLUMNS * MATRIX_ROWS;
     const uint key = task % Space::KEY_COLUMNS * MATRIX_COLS;
     if (row >= rows) continue;
     Sum sum = zero_sum();
     for (uint col = slice * Depth<T>::VALUE; col < space.width; col += uint(Space::SLICES) * Depth<T>::VALUE) {
-      const Left<T> left = load_left(space.queries + row * space.stride + col, space.stride, place.lane);
-      multiply(sum, left, load_transposed(space.keys + key * space.stride + col, space.stride, place.lane));
+      const Left<T> left = load_left(space.queries + row * space.stride + col, space.stride, tid.lane);
+      multiply(sum, left, load_transposed(space.keys + key * space.stride + col, space.stride, tid.lane));
     }
-    store_sum(sum, space.scores + (slice * ROWS + row) * Space::SCORE_STRIDE + key, Space::SCORE_STRIDE, place.lane);
+    store_sum(sum, space.scores + (slice * ROWS + row) * Space::SCORE_STRIDE + key, Space::SCORE_STRIDE, tid.lane);
   }
 }
 

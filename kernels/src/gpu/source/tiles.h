@@ -17,13 +17,13 @@ template <uint TOKENS> struct TileSums {
   Sum of[STRIPS][WARP_COLUMNS];
 };
 
-INLINE bool is_gated(CONSTANT Product& p) { return p.weights[GATE].start != 0; }
-INLINE uint rows_in_tile(CONSTANT Product& p) { return is_gated(p) ? TILE_ROWS / 2 : TILE_ROWS; }
-INLINE uint first_slot_of(uint strip, Place place) { return (2 * strip + place.warp / 4) * MATRIX_ROWS; }
-INLINE uint first_row_of(uint column, Place place) { return (place.warp % 4 * WARP_COLUMNS + column) * MATRIX_COLS; }
+INLINE bool is_gated(CONSTANT Matmul& p) { return p.weights[GATE].start != 0; }
+INLINE uint rows_in_tile(CONSTANT Matmul& p) { return is_gated(p) ? TILE_ROWS / 2 : TILE_ROWS; }
+INLINE uint first_slot_of(uint strip, ThreadId tid) { return (2 * strip + tid.warp / 4) * MATRIX_ROWS; }
+INLINE uint first_row_of(uint column, ThreadId tid) { return (tid.warp % 4 * WARP_COLUMNS + column) * MATRIX_COLS; }
 
 // Neighbouring blocks share their slots. A tile that has none has nothing to do.
-template <uint TOKENS> INLINE Tile find_tile(CONSTANT Product& p, uint block) {
+template <uint TOKENS> INLINE Tile find_tile(CONSTANT Matmul& p, uint block) {
   const uint row_tiles = div_ceil(p.rows, rows_in_tile(p));
   const uint index = block / row_tiles;
   Tile tile;
@@ -31,7 +31,7 @@ template <uint TOKENS> INLINE Tile find_tile(CONSTANT Product& p, uint block) {
   if (p.mode == DENSE) {
     tile.matrix = index / div_ceil(p.tokens, TOKENS);
     tile.first = index % div_ceil(p.tokens, TOKENS) * TOKENS;
-    tile.count = least(TOKENS, p.tokens - tile.first);
+    tile.count = min_of(TOKENS, p.tokens - tile.first);
   } else {
     DEVICE const ExpertTile& found = at<ExpertTile>(advance<uint>(p.groups, p.tokens * p.route.top_k))[index];
     tile.matrix = found.expert - p.first_expert;
@@ -41,12 +41,12 @@ template <uint TOKENS> INLINE Tile find_tile(CONSTANT Product& p, uint block) {
   return tile;
 }
 
-INLINE uint output_row(CONSTANT Product& p, Tile tile, uint slot) {
+INLINE uint output_row(CONSTANT Matmul& p, Tile tile, uint slot) {
   return p.mode == DENSE ? (tile.first + slot) * p.heads + tile.matrix : at<uint>(p.groups)[tile.first + slot];
 }
 
 // Four inputs of a slot. A slot that is not in use has zeros.
-INLINE float4 slot_quad(CONSTANT Product& p, Tile tile, uint slot, uint col) {
+INLINE float4 slot_quad(CONSTANT Matmul& p, Tile tile, uint slot, uint col) {
   if (slot >= tile.count) return make_float4(0, 0, 0, 0);
   if (p.mode == DENSE) return load_quad(row_address(p.x, tile.first + slot, tile.matrix), col, p.cols);
   const uint pair = output_row(p, tile, slot);
@@ -56,14 +56,14 @@ INLINE float4 slot_quad(CONSTANT Product& p, Tile tile, uint slot, uint col) {
 struct WeightRow { Address start; uint format; };
 
 // Rows past the matrix's end repeat its last, and their results are dropped.
-INLINE WeightRow weight_row(CONSTANT Product& p, Tile tile, uint row) {
+INLINE WeightRow weight_row(CONSTANT Matmul& p, Tile tile, uint row) {
   CONSTANT Weights& weights = p.weights[is_gated(p) && row < TILE_ROWS / 2 ? GATE : MAIN];
-  const Address index = Address(tile.matrix) * p.rows + least(tile.first_row + row % rows_in_tile(p), p.rows - 1);
+  const Address index = Address(tile.matrix) * p.rows + min_of(tile.first_row + row % rows_in_tile(p), p.rows - 1);
   const WeightRow found = {weights.start + index * weights.row_bytes, weights.format};
   return found;
 }
 
-INLINE void expand_group(CONSTANT Product& p, WeightRow row, uint index, SHARED float4* out) {
+INLINE void expand_group(CONSTANT Matmul& p, WeightRow row, uint index, SHARED float4* out) {
   if (is_quantized(row.format)) {
     Group group;
     read_groups<1>(&group, row.format, &row.start, index, p.codebooks);
@@ -85,16 +85,16 @@ INLINE void expand_group(CONSTANT Product& p, WeightRow row, uint index, SHARED 
 }
 
 // A group at a time: half of the block expands the weights to f32, and the other half brings the inputs.
-template <uint TOKENS> INLINE void add_floats(CONSTANT Product& p, Tile tile, THREAD TileSums<TOKENS>& sums, Place place) {
+template <uint TOKENS> INLINE void add_floats(CONSTANT Matmul& p, Tile tile, THREAD TileSums<TOKENS>& sums, ThreadId tid) {
   const uint stride = GROUP + 4;
-  SHARED float* weights = shared_at<float>(place, 0);
+  SHARED float* weights = shared_at<float>(tid, 0);
   SHARED float* inputs = weights + TILE_ROWS * stride;
-  const WeightRow row = weight_row(p, tile, place.index % TILE_ROWS);
+  const WeightRow row = weight_row(p, tile, tid.index % TILE_ROWS);
   KEEP_ROLLED for (uint index = 0; index < div_ceil(p.cols, GROUP); index++) {
-    if (place.index < TILE_ROWS) {
-      expand_group(p, row, index, reinterpret_cast<SHARED float4*>(weights + place.index * stride));
+    if (tid.index < TILE_ROWS) {
+      expand_group(p, row, index, reinterpret_cast<SHARED float4*>(weights + tid.index * stride));
     } else {
-      for (uint i = place.index - TILE_ROWS; i < round_up(tile.count, MATRIX_ROWS) * QUADS; i += THREADS - TILE_ROWS) {
+      for (uint i = tid.index - TILE_ROWS; i < round_up(tile.count, MATRIX_ROWS) * QUADS; i += THREADS - TILE_ROWS) {
         const float4 x = slot_quad(p, tile, i / QUADS, index * GROUP + i % QUADS * 4);
         reinterpret_cast<SHARED float4*>(inputs + i / QUADS * stride)[i % QUADS] = x;
       }
@@ -102,10 +102,10 @@ template <uint TOKENS> INLINE void add_floats(CONSTANT Product& p, Tile tile, TH
     barrier();
     KEEP_ROLLED for (uint depth = 0; depth < GROUP; depth += Depth<float>::VALUE) {
       UNROLL for (uint strip = 0; strip < TileSums<TOKENS>::STRIPS; strip++) {
-        if (first_slot_of(strip, place) >= tile.count) continue;
-        const Left<float> left = load_left(inputs + first_slot_of(strip, place) * stride + depth, stride, place.lane);
+        if (first_slot_of(strip, tid) >= tile.count) continue;
+        const Left<float> left = load_left(inputs + first_slot_of(strip, tid) * stride + depth, stride, tid.lane);
         UNROLL for (uint column = 0; column < WARP_COLUMNS; column++) {
-          const Right<float> right = load_transposed(weights + first_row_of(column, place) * stride + depth, stride, place.lane);
+          const Right<float> right = load_transposed(weights + first_row_of(column, tid) * stride + depth, stride, tid.lane);
           if (p.precision == EXACT) multiply(sums.of[strip][column], left, right);
           else multiply_roughly(sums.of[strip][column], left, right);
         }
@@ -119,30 +119,30 @@ template <uint TOKENS> INLINE void add_floats(CONSTANT Product& p, Tile tile, TH
 #include "integer_tiles.cuh"
 #endif
 
-template <uint TOKENS> INLINE void multiply_tile(CONSTANT Product& p, Place place) {
-  const Tile tile = find_tile<TOKENS>(p, place.block);
+template <uint TOKENS> INLINE void multiply_tile(CONSTANT Matmul& p, ThreadId tid) {
+  const Tile tile = find_tile<TOKENS>(p, tid.block);
   if (tile.count == 0) return;
   TileSums<TOKENS> sums;
   UNROLL for (uint strip = 0; strip < TileSums<TOKENS>::STRIPS; strip++) {
     UNROLL for (uint column = 0; column < WARP_COLUMNS; column++) sums.of[strip][column] = zero_sum();
   }
 #ifdef HAS_INTEGER_PRODUCTS
-  if (p.precision == INTEGER) add_integers(p, tile, sums, place);
+  if (p.precision == INTEGER) add_integers(p, tile, sums, tid);
 #endif
-  if (p.precision != INTEGER) add_floats(p, tile, sums, place);
+  if (p.precision != INTEGER) add_floats(p, tile, sums, tid);
 
-  SHARED float* results = shared_at<float>(place, 0);
+  SHARED float* results = shared_at<float>(tid, 0);
   UNROLL for (uint strip = 0; strip < TileSums<TOKENS>::STRIPS; strip++) {
     UNROLL for (uint column = 0; column < WARP_COLUMNS; column++) {
-      SHARED float* corner = results + first_slot_of(strip, place) * RESULT_STRIDE + first_row_of(column, place);
-      store_sum(sums.of[strip][column], corner, RESULT_STRIDE, place.lane);
+      SHARED float* corner = results + first_slot_of(strip, tid) * RESULT_STRIDE + first_row_of(column, tid);
+      store_sum(sums.of[strip][column], corner, RESULT_STRIDE, tid.lane);
     }
   }
   barrier();
-  const uint rows = least(rows_in_tile(p), p.rows - tile.first_row);
-  for (uint slot = place.warp; slot < tile.count; slot += WARPS) {
+  const uint rows = min_of(rows_in_tile(p), p.rows - tile.first_row);
+  for (uint slot = tid.warp; slot < tile.count; slot += WARPS) {
     DEVICE float* out = at<float>(p.out) + output_row(p, tile, slot) * p.rows + tile.first_row;
-    for (uint row = place.lane; row < rows; row += LANES) {
+    for (uint row = tid.lane; row < rows; row += LANES) {
       float result = results[slot * RESULT_STRIDE + row];
       if (is_gated(p)) {
         result = silu(capped(result, p.limit)) * clamped(results[slot * RESULT_STRIDE + TILE_ROWS / 2 + row], p.limit);

@@ -3,20 +3,20 @@
 use candle_core::Result;
 
 use crate::gpu::args::{self, JobKind};
-use crate::gpu::queue::{Buffer, Job, address_of};
+use crate::gpu::queue::{DeviceBuffer, KernelJob, address_of};
 
 /// What a block copies.
 const GATHER_BYTES: usize = 4096;
 
 /// Evenly spaced rows of a buffer. Offsets and strides are in bytes, and even.
 #[derive(Clone, Copy)]
-pub struct Strided<'a> {
-    pub buffer: &'a Buffer,
+pub struct StridedRows<'a> {
+    pub buffer: &'a DeviceBuffer,
     pub offset: usize,
     pub stride: usize,
 }
 
-impl Strided<'_> {
+impl StridedRows<'_> {
     fn address(&self, rows: usize, row_bytes: usize) -> Result<u64> {
         self.buffer.range(self.offset, (rows - 1) * self.stride + row_bytes)
     }
@@ -24,9 +24,9 @@ impl Strided<'_> {
 
 /// Copies the first `rows` rows, or those that `indexes` names.
 pub fn gather(
-    from: Strided,
+    from: StridedRows,
     indexes: Option<&[u32]>,
-    to: Strided,
+    to: StridedRows,
     rows: usize,
     row_bytes: usize,
 ) -> Result<()> {
@@ -42,7 +42,7 @@ pub fn gather(
         rows: rows as u32,
         row_bytes: row_bytes as u32,
     };
-    let job = Job::small(JobKind::Gather, rows * row_bytes.div_ceil(GATHER_BYTES), args);
+    let job = KernelJob::small(JobKind::Gather, rows * row_bytes.div_ceil(GATHER_BYTES), args);
     // SAFETY: both ranges were checked against their buffers.
     unsafe { gpu.job(job, &[Some(from.buffer), indexes.as_ref()], &[Some(to.buffer)]) };
     Ok(())

@@ -9,17 +9,17 @@ use std::ops::Range;
 
 use candle_core::{Result, bail};
 
-use super::gather::{Strided, gather};
+use super::gather::{StridedRows, gather};
 use super::step::DeviceStep;
 use crate::gpu::args::{Cache, RowFormat};
-use crate::gpu::queue::{Buffer, Gpu};
+use crate::gpu::queue::{DeviceBuffer, Gpu};
 use crate::options::KvDtype;
 use crate::spec::{PAGE_TOKENS, RowShape};
 
 const Q8_GROUP: usize = 32;
 
 pub struct DeviceRows {
-    buffer: Buffer,
+    buffer: DeviceBuffer,
     dtype: KvDtype,
     shape: RowShape,
     pages: usize,
@@ -71,7 +71,7 @@ impl DeviceRows {
         Ok(())
     }
 
-    fn transfer_buffer(all: &[&Self], slots: &Range<usize>) -> Result<(Buffer, usize)> {
+    fn transfer_buffer(all: &[&Self], slots: &Range<usize>) -> Result<(DeviceBuffer, usize)> {
         let len = slots.len() * all.iter().map(|rows| rows.slot_bytes()).sum::<usize>();
         Ok((all[0].gpu().scratch::<u8>(len)?, len))
     }
@@ -80,21 +80,21 @@ impl DeviceRows {
     fn parts<'a>(
         all: &'a [&Self],
         slots: &'a Range<usize>,
-        joined: &'a Buffer,
-    ) -> impl Iterator<Item = (Strided<'a>, Strided<'a>, usize)> {
+        joined: &'a DeviceBuffer,
+    ) -> impl Iterator<Item = (StridedRows<'a>, StridedRows<'a>, usize)> {
         all.iter().scan(0, move |offset, rows| {
             let len = slots.len() * rows.slot_bytes();
-            let part = Strided { buffer: joined, offset: *offset, stride: 0 };
+            let part = StridedRows { buffer: joined, offset: *offset, stride: 0 };
             *offset += len;
             Some((rows.at(slots.start), part, len))
         })
     }
 
-    fn at(&self, slot: usize) -> Strided<'_> {
-        Strided { buffer: &self.buffer, offset: slot * self.slot_bytes(), stride: 0 }
+    fn at(&self, slot: usize) -> StridedRows<'_> {
+        StridedRows { buffer: &self.buffer, offset: slot * self.slot_bytes(), stride: 0 }
     }
 
-    pub(in crate::gpu) fn buffer(&self) -> &Buffer {
+    pub(in crate::gpu) fn buffer(&self) -> &DeviceBuffer {
         &self.buffer
     }
 

@@ -5,10 +5,10 @@
 use candle_core::{Result, bail};
 
 use super::step::DeviceStep;
-use crate::gpu::driver::Address;
-use crate::gpu::queue::{Buffer, Gpu};
+use crate::gpu::driver::DeviceAddress;
+use crate::gpu::queue::{DeviceBuffer, Gpu};
 
-pub struct DeviceStates(Buffer);
+pub struct DeviceStates(DeviceBuffer);
 
 impl DeviceStates {
     pub fn new(gpu: &Gpu, bytes: usize) -> Result<Self> {
@@ -24,7 +24,7 @@ impl DeviceStates {
     }
 
     /// Refuses a step whose slots, at this size, it does not have.
-    pub(in crate::gpu) fn address(&self, step: &DeviceStep, slot_bytes: usize) -> Result<Address> {
+    pub(in crate::gpu) fn address(&self, step: &DeviceStep, slot_bytes: usize) -> Result<DeviceAddress> {
         if step.gpu() != self.0.gpu() {
             bail!("a step came to another GPU's recurrent state");
         }

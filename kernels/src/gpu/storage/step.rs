@@ -7,8 +7,8 @@ use std::ops::Range;
 
 use candle_core::{Result, bail};
 
-use crate::gpu::driver::Address;
-use crate::gpu::queue::{Buffer, Gpu};
+use crate::gpu::driver::DeviceAddress;
+use crate::gpu::queue::{DeviceBuffer, Gpu};
 use crate::spec::{PAGE_TOKENS, Span, Step};
 
 const TOKEN_WORDS: usize = 6;
@@ -16,12 +16,12 @@ const SPAN_WORDS: usize = 2;
 /// Stands for no slot of recurrent state.
 const NO_SLOT: u32 = 0x7fff_ffff;
 /// Page tables have room for this many pages at least, so that a growing context keeps its buffer and graph.
-const LEAST_PAGES: usize = 1 << 14;
+const MIN_PAGES: usize = 1 << 14;
 /// A span of at most this many tokens is a decode, perhaps with drafts.
 const SHORT_SPAN: usize = 8;
 
 pub struct DeviceStep {
-    words: Buffer,
+    words: DeviceBuffer,
     tokens: usize,
     /// The tokens of each span: the short spans first, and then the long ones.
     span_lengths: Vec<usize>,
@@ -60,7 +60,7 @@ impl DeviceStep {
         words.extend(temperatures.iter().map(|temperature| temperature.to_bits() as usize));
         words.extend(&tables);
 
-        let buffer = gpu.scratch::<u32>(tables_start + tables.len().max(LEAST_PAGES))?;
+        let buffer = gpu.scratch::<u32>(tables_start + tables.len().max(MIN_PAGES))?;
         buffer.write(0, &words.into_iter().map(|word| word as u32).collect::<Vec<_>>())?;
         Ok(Self {
             words: buffer,
@@ -82,14 +82,14 @@ impl DeviceStep {
     }
 
     /// Their address, if there is one for each of `outputs`.
-    pub(in crate::gpu) fn temperatures(&self, outputs: usize) -> Result<Address> {
+    pub(in crate::gpu) fn temperatures(&self, outputs: usize) -> Result<DeviceAddress> {
         if outputs != self.temperatures {
             bail!("a step has {} temperatures for {outputs} outputs", self.temperatures);
         }
         Ok(self.span_address(self.span_lengths.len()))
     }
 
-    pub(in crate::gpu) fn buffer(&self) -> &Buffer {
+    pub(in crate::gpu) fn buffer(&self) -> &DeviceBuffer {
         &self.words
     }
 
@@ -97,7 +97,7 @@ impl DeviceStep {
         self.longest_context
     }
 
-    pub(in crate::gpu) fn address(&self) -> Address {
+    pub(in crate::gpu) fn address(&self) -> DeviceAddress {
         self.words.address()
     }
 
@@ -114,20 +114,20 @@ impl DeviceStep {
     }
 
     /// Their address, and their number.
-    pub(in crate::gpu) fn spans(&self) -> (Address, usize) {
+    pub(in crate::gpu) fn spans(&self) -> (DeviceAddress, usize) {
         (self.span_address(0), self.span_lengths.len())
     }
 
     /// The short spans and the long ones, each as its address and its spans' lengths. Attention splits the two
     /// apart, or a decode deep in its context would hold up the prefill beside it.
-    pub(in crate::gpu) fn span_groups(&self) -> impl Iterator<Item = (Address, &[usize])> {
+    pub(in crate::gpu) fn span_groups(&self) -> impl Iterator<Item = (DeviceAddress, &[usize])> {
         let short = self.span_lengths.partition_point(|&len| len <= SHORT_SPAN);
         let groups: [Range<usize>; 2] = [0..short, short..self.span_lengths.len()];
         let groups = groups.into_iter().filter(|spans| !spans.is_empty());
         groups.map(|spans| (self.span_address(spans.start), &self.span_lengths[spans]))
     }
 
-    fn span_address(&self, span: usize) -> Address {
+    fn span_address(&self, span: usize) -> DeviceAddress {
         let word = self.tokens * TOKEN_WORDS + span * SPAN_WORDS;
         self.address() + (word * size_of::<u32>()) as u64
     }

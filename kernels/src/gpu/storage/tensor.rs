@@ -6,15 +6,15 @@ use std::sync::Arc;
 
 use candle_core::{Layout, Result, Shape, bail};
 
-use super::gather::{Strided, gather};
+use super::gather::{StridedRows, gather};
 use crate::gpu::args::Rows;
-use crate::gpu::queue::{Buffer, Gpu};
+use crate::gpu::queue::{DeviceBuffer, Gpu};
 
-const VALUE: usize = size_of::<f32>();
+const VALUE_BYTES: usize = size_of::<f32>();
 
 #[derive(Clone)]
 pub struct DeviceTensor {
-    buffer: Arc<Buffer>,
+    buffer: Arc<DeviceBuffer>,
     layout: Layout,
 }
 
@@ -22,7 +22,8 @@ impl DeviceTensor {
     /// For a kernel to fill.
     pub(in crate::gpu) fn empty(gpu: &Gpu, shape: impl Into<Shape>) -> Result<Self> {
         let shape = shape.into();
-        if !(1..=3).contains(&shape.rank()) || !(1..=u32::MAX as usize / VALUE).contains(&shape.elem_count())
+        if !(1..=3).contains(&shape.rank())
+            || !(1..=u32::MAX as usize / VALUE_BYTES).contains(&shape.elem_count())
         {
             bail!("a GPU cannot hold a tensor of {shape:?}; lower `--prefill-chunk`");
         }
@@ -68,7 +69,7 @@ impl DeviceTensor {
     pub fn select_rows(&self, rows: &[u32]) -> Result<Self> {
         let (_, width) = self.shape().dims2()?;
         let out = Self::empty(self.gpu(), (rows.len(), width))?;
-        gather(self.by_token(), Some(rows), out.by_token(), rows.len(), width * VALUE)?;
+        gather(self.by_token(), Some(rows), out.by_token(), rows.len(), width * VALUE_BYTES)?;
         Ok(out)
     }
 
@@ -78,7 +79,13 @@ impl DeviceTensor {
         let right_width = right.shape().dim(1)?;
         let out = Self::empty(self.gpu(), (rows, left_width + right_width))?;
         for (part, start, width) in [(self, 0, left_width), (right, left_width, right_width)] {
-            gather(part.by_token(), None, out.narrow(1, start, width)?.by_token(), rows, width * VALUE)?;
+            gather(
+                part.by_token(),
+                None,
+                out.narrow(1, start, width)?.by_token(),
+                rows,
+                width * VALUE_BYTES,
+            )?;
         }
         Ok(out)
     }
@@ -90,16 +97,16 @@ impl DeviceTensor {
         let out = Self::empty(self.gpu(), self.shape())?;
         let (tokens, heads, width) = self.by_head();
         for head in 0..heads {
-            let [from, to] = [self, &out].map(|tensor| Strided {
-                offset: tensor.offset() + head * tensor.rows().head_stride as usize * VALUE,
+            let [from, to] = [self, &out].map(|tensor| StridedRows {
+                offset: tensor.offset() + head * tensor.rows().head_stride as usize * VALUE_BYTES,
                 ..tensor.by_token()
             });
-            gather(from, None, to, tokens, width * VALUE)?;
+            gather(from, None, to, tokens, width * VALUE_BYTES)?;
         }
         Ok(out)
     }
 
-    pub(in crate::gpu) fn buffer(&self) -> &Buffer {
+    pub(in crate::gpu) fn buffer(&self) -> &DeviceBuffer {
         &self.buffer
     }
 
@@ -121,15 +128,15 @@ impl DeviceTensor {
         Rows { address: self.buffer.address() + self.offset() as u64, token_stride, head_stride }
     }
 
-    fn by_token(&self) -> Strided<'_> {
-        Strided {
+    fn by_token(&self) -> StridedRows<'_> {
+        StridedRows {
             buffer: &self.buffer,
             offset: self.offset(),
-            stride: self.rows().token_stride as usize * VALUE,
+            stride: self.rows().token_stride as usize * VALUE_BYTES,
         }
     }
 
     fn offset(&self) -> usize {
-        self.layout.start_offset() * VALUE
+        self.layout.start_offset() * VALUE_BYTES
     }
 }

@@ -7,40 +7,45 @@ use candle_core::{Result, bail};
 use crate::cpu::{self, with_views};
 use crate::gpu::{DeviceIndexer, DeviceRows, DeviceSelection};
 use crate::spec::HostSelection;
-use crate::storage::{KvRows, PreparedStep, Store, Tensor};
+use crate::storage::{KvRows, KvStore, StepMetadata, Tensor};
 
 /// The most products of a head and a key that are held at once.
-const PRODUCTS: usize = 8 << 20;
+const MAX_PRODUCTS: usize = 8 << 20;
 
 /// The positions that each token of a step attends to. It is where the cache is.
-pub struct Selection(Place);
+pub struct Selection(SelectionData);
 
-enum Place {
+enum SelectionData {
     Host(HostSelection),
     Device(DeviceSelection),
 }
 
 impl Selection {
     /// For attention over `rows`. `None` stands for every position up to the token's own.
-    pub(crate) fn new(chosen: Vec<Option<Vec<u32>>>, rows: &KvRows, step: &PreparedStep) -> Result<Self> {
-        let Store::Device(rows) = &rows.store else { return Ok(Self(Place::Host(HostSelection(chosen)))) };
+    pub(crate) fn new(chosen: Vec<Option<Vec<u32>>>, rows: &KvRows, step: &StepMetadata) -> Result<Self> {
+        let KvStore::Device(rows) = &rows.store else {
+            return Ok(Self(SelectionData::Host(HostSelection(chosen))));
+        };
         let all = |position: usize| (0..=position as u32).collect();
         let lists = chosen.into_iter().zip(step.step.positions());
         let lists: Vec<_> = lists.map(|(chosen, position)| chosen.unwrap_or_else(|| all(position))).collect();
-        Ok(Self(Place::Device(DeviceSelection::upload(rows.gpu(), &lists)?)))
+        Ok(Self(SelectionData::Device(DeviceSelection::upload(rows.gpu(), &lists)?)))
     }
 
     /// The same on the next card, which has prepared this step.
-    pub fn moved_to(self, step: &PreparedStep) -> Result<Self> {
-        let Place::Device(selection) = &self.0 else { return Ok(self) };
-        Ok(Self(Place::Device(DeviceSelection::upload(step.on_device()?.gpu(), &selection.download()?)?)))
+    pub fn moved_to(self, step: &StepMetadata) -> Result<Self> {
+        let SelectionData::Device(selection) = &self.0 else { return Ok(self) };
+        Ok(Self(SelectionData::Device(DeviceSelection::upload(
+            step.on_device()?.gpu(),
+            &selection.download()?,
+        )?)))
     }
 
     /// The positions of the tokens that were given a choice.
-    pub(crate) fn choices(&self, step: &PreparedStep) -> Result<Vec<Vec<u32>>> {
+    pub(crate) fn choices(&self, step: &StepMetadata) -> Result<Vec<Vec<u32>>> {
         Ok(match &self.0 {
-            Place::Host(selection) => selection.0.iter().flatten().cloned().collect(),
-            Place::Device(selection) => {
+            SelectionData::Host(selection) => selection.0.iter().flatten().cloned().collect(),
+            SelectionData::Device(selection) => {
                 let lists = selection.download()?.into_iter().zip(step.step.positions());
                 lists.filter(|(list, position)| list.len() <= *position).map(|(list, _)| list).collect()
             }
@@ -48,14 +53,14 @@ impl Selection {
     }
 
     pub(super) fn on_host(&self) -> Result<&HostSelection> {
-        let Place::Host(selection) = &self.0 else {
+        let SelectionData::Host(selection) = &self.0 else {
             bail!("a GPU's selection came to attention on the host")
         };
         Ok(selection)
     }
 
     pub(super) fn on_device(&self) -> Result<&DeviceSelection> {
-        let Place::Device(selection) = &self.0 else {
+        let SelectionData::Device(selection) = &self.0 else {
             bail!("the host's selection came to attention on a GPU")
         };
         Ok(selection)
@@ -70,7 +75,7 @@ pub fn select_tokens(
     queries: &Tensor,
     weights: &Tensor,
     keys: &KvRows,
-    step: &PreparedStep,
+    step: &StepMetadata,
     top_k: usize,
 ) -> Result<Option<Selection>> {
     select_pools(queries, weights, keys, step, top_k, 1)
@@ -82,7 +87,7 @@ pub(super) fn select_pools(
     queries: &Tensor,
     weights: &Tensor,
     keys: &KvRows,
-    step: &PreparedStep,
+    step: &StepMetadata,
     budget: usize,
     pool: usize,
 ) -> Result<Option<Selection>> {
@@ -91,8 +96,8 @@ pub(super) fn select_pools(
     if step.step.positions().all(|position| position < first_choice) {
         return Ok(None);
     }
-    if let Store::Device(keys) = &keys.store {
-        return Ok(Some(Selection(Place::Device(
+    if let KvStore::Device(keys) = &keys.store {
+        return Ok(Some(Selection(SelectionData::Device(
             on_device(queries, weights, keys, step, pool)?.select(budget)?,
         ))));
     }
@@ -115,7 +120,7 @@ fn on_device<'a>(
     queries: &Tensor,
     weights: &Tensor,
     keys: &'a DeviceRows,
-    step: &'a PreparedStep,
+    step: &'a StepMetadata,
     pool: usize,
 ) -> Result<DeviceIndexer<'a>> {
     let queries = queries.on_gpu(keys.gpu())?;
@@ -129,12 +134,12 @@ pub(crate) fn pool_scores(
     queries: &Tensor,
     weights: &Tensor,
     keys: &KvRows,
-    step: &PreparedStep,
+    step: &StepMetadata,
     from: usize,
     pool: usize,
     mut visit: impl FnMut(usize, &[f32]),
 ) -> Result<()> {
-    if let Store::Device(keys) = &keys.store {
+    if let KvStore::Device(keys) = &keys.store {
         let scores = on_device(queries, weights, keys, step, pool)?.scores(0..queries.dim(0)?)?;
         for (token, position) in step.step.positions().enumerate().filter(|&(_, position)| position >= from) {
             visit(token, &scores.narrow(0, token, 1)?.narrow(1, 0, (position + 1) / pool)?.download()?);
@@ -145,9 +150,9 @@ pub(crate) fn pool_scores(
     let weights = &weights.on_host()?;
     let heads = queries.dim(1)?;
     for (index, span) in step.step.spans().iter().enumerate().filter(|(_, span)| span.end() > from) {
-        // The cache was given the form that this op's body reads.
+        // The cache was given the form that this op's implementation reads.
         let score: &dyn Fn(Range<usize>) -> Result<Vec<Vec<f32>>> = match &keys.store {
-            Store::Host(keys) => &move |tokens| {
+            KvStore::Host(keys) => &move |tokens| {
                 with_views(queries, weights, |queries, weights| {
                     cpu::index_scores(queries, weights, keys, span, tokens, pool)
                 })
@@ -160,7 +165,7 @@ pub(crate) fn pool_scores(
                 &move |tokens| portable(queries, weights, &keys, tokens)
             }
         };
-        let per_chunk = (PRODUCTS * pool / (heads * span.end())).max(1);
+        let per_chunk = (MAX_PRODUCTS * pool / (heads * span.end())).max(1);
         let first = span.rows.start + from.saturating_sub(span.start);
         for start in (first..span.rows.end).step_by(per_chunk) {
             let tokens = start..span.rows.end.min(start + per_chunk);

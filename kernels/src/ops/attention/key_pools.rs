@@ -6,18 +6,18 @@
 use candle_core::{Device, Result, bail};
 
 use super::indexer::{Selection, select_pools};
-use crate::backend::{Backend, Body, Op};
+use crate::backend::{Backend, Implementation, Op};
 use crate::cpu::{self, on_host};
-use crate::gpu::DevicePools;
+use crate::gpu::DeviceKeyPools;
 use crate::spec::{PAGE_TOKENS, RowShape};
-use crate::storage::{KvRows, PreparedStep, Store, Tensor};
+use crate::storage::{KvRows, KvStore, StepMetadata, Tensor};
 
 pub struct KeyPools {
     /// `[size, width]`
     position_bias: Vec<f32>,
     size: usize,
     width: usize,
-    on_device: Option<DevicePools>,
+    on_device: Option<DeviceKeyPools>,
 }
 
 impl KeyPools {
@@ -29,9 +29,9 @@ impl KeyPools {
         if position_bias.is_empty() || !position_bias.len().is_multiple_of(size) {
             bail!("pools of {size} tokens cannot have a position bias of {} values", position_bias.len());
         }
-        let on_device = match backend.body(Op::Indexer) {
-            Body::Gpu(gpu) => Some(DevicePools::new(gpu, &position_bias, size)?),
-            Body::Cpu | Body::Portable => None,
+        let on_device = match backend.implementation(Op::Indexer) {
+            Implementation::Gpu(gpu) => Some(DeviceKeyPools::new(gpu, &position_bias, size)?),
+            Implementation::Cpu | Implementation::Portable => None,
         };
         Ok(Self { width: position_bias.len() / size, position_bias, size, on_device })
     }
@@ -43,7 +43,7 @@ impl KeyPools {
         keys: &Tensor,
         gates: &Tensor,
         [key_rows, gate_rows]: [&mut KvRows; 2],
-        step: &PreparedStep,
+        step: &StepMetadata,
     ) -> Result<()> {
         let shape = RowShape { heads: 1, width: self.width };
         if key_rows.shape != shape || gate_rows.shape != shape {
@@ -53,7 +53,7 @@ impl KeyPools {
         key_rows.write(keys, step)?;
         gate_rows.write(gates, step)?;
         let pooled = match (&self.on_device, &key_rows.store, &gate_rows.store) {
-            (Some(pools), Store::Device(key_rows), Store::Device(gate_rows)) => {
+            (Some(pools), KvStore::Device(key_rows), KvStore::Device(gate_rows)) => {
                 pools.forward(&keys.on_gpu(key_rows.gpu())?, key_rows, gate_rows, step.on_device()?)?.into()
             }
             _ => self.pool_on_host(keys, key_rows, gate_rows, step)?,
@@ -71,7 +71,7 @@ impl KeyPools {
         queries: &Tensor,
         weights: &Tensor,
         key_rows: &KvRows,
-        step: &PreparedStep,
+        step: &StepMetadata,
         top_k: usize,
     ) -> Result<Option<Selection>> {
         if top_k < self.size {
@@ -86,7 +86,7 @@ impl KeyPools {
         keys: &Tensor,
         key_rows: &KvRows,
         gate_rows: &KvRows,
-        step: &PreparedStep,
+        step: &StepMetadata,
     ) -> Result<Tensor> {
         let mut last_tokens = Vec::new();
         let mut pools: Vec<Vec<usize>> = Vec::new();
@@ -99,9 +99,9 @@ impl KeyPools {
                 }
             }
         }
-        // The cache was given the form that this op's body reads.
+        // The cache was given the form that this op's implementation reads.
         let pooled = match (&key_rows.store, &gate_rows.store) {
-            (Store::Host(keys), Store::Host(gates)) => {
+            (KvStore::Host(keys), KvStore::Host(gates)) => {
                 cpu::pooled_keys(keys, gates, &self.position_bias, &pools)
             }
             _ => pools

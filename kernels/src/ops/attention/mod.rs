@@ -12,7 +12,7 @@ use portable::PortableAttention;
 
 use crate::cpu::{self, View, on_host, with_view, with_views};
 use crate::gpu::DeviceAttention;
-use crate::storage::{KvRows, PreparedStep, Store, Tensor};
+use crate::storage::{KvRows, KvStore, StepMetadata, Tensor};
 
 pub struct Attention<'a> {
     keys: &'a KvRows,
@@ -34,10 +34,10 @@ impl<'a> Attention<'a> {
     }
 
     /// A query is `front` and then `back`, each `[tokens, heads, _]`. Gives `[tokens, heads, value width]`.
-    pub fn forward(&self, front: &Tensor, back: Option<&Tensor>, step: &PreparedStep) -> Result<Tensor> {
+    pub fn forward(&self, front: &Tensor, back: Option<&Tensor>, step: &StepMetadata) -> Result<Tensor> {
         let Self { keys, values, value_width, scale, .. } = *self;
-        // The cache was given the form that this op's body reads.
-        if let (Store::Device(keys), Store::Device(values)) = (&keys.store, &values.store) {
+        // The cache was given the form that this op's implementation reads.
+        if let (KvStore::Device(keys), KvStore::Device(values)) = (&keys.store, &values.store) {
             let selection = self.selection.map(Selection::on_device).transpose()?;
             let front = front.on_gpu(keys.gpu())?;
             let back = back.map(|back| back.on_gpu(keys.gpu())).transpose()?;
@@ -47,7 +47,7 @@ impl<'a> Attention<'a> {
         let selection = self.selection.map(Selection::on_host).transpose()?;
         let front = front.on_host()?;
         let back = back.map(Tensor::on_host).transpose()?;
-        let (Store::Host(keys), Store::Host(values)) = (&keys.store, &values.store) else {
+        let (KvStore::Host(keys), KvStore::Host(values)) = (&keys.store, &values.store) else {
             let attention = PortableAttention { keys, values, value_width, scale, selection };
             return Ok(attention.forward(&front, back.as_ref(), step)?.into());
         };

@@ -1,11 +1,11 @@
-//! Attention in stock candle ops, which the tuned bodies are tested against.
+//! Attention in stock candle ops, which the tuned implementations are tested against.
 
 use std::ops::Range;
 
 use candle_core::{Result, Tensor};
 
 use crate::spec::{HostSelection, Span};
-use crate::storage::{Context, KeyTile, KvRows, PreparedStep, QueryTile, mask};
+use crate::storage::{KeyTile, KvRows, QueryTile, SpanContext, StepMetadata, mask};
 
 pub struct PortableAttention<'a> {
     pub keys: &'a KvRows,
@@ -16,14 +16,14 @@ pub struct PortableAttention<'a> {
 }
 
 /// The online softmax over the keys so far.
-struct Running {
-    peak: Tensor,
+struct OnlineSoftmax {
+    max: Tensor,
     total: Tensor,
     mixed: Tensor,
 }
 
 impl PortableAttention<'_> {
-    pub fn forward(&self, front: &Tensor, back: Option<&Tensor>, step: &PreparedStep) -> Result<Tensor> {
+    pub fn forward(&self, front: &Tensor, back: Option<&Tensor>, step: &StepMetadata) -> Result<Tensor> {
         let queries = match back {
             Some(back) => Tensor::cat(&[front, back], 2)?,
             None => front.clone(),
@@ -39,13 +39,13 @@ impl PortableAttention<'_> {
     }
 
     /// Tiled matrix products joined by an online softmax.
-    fn tile(&self, queries: &Tensor, context: &Context, tile: &QueryTile) -> Result<Tensor> {
+    fn tile(&self, queries: &Tensor, context: &SpanContext, tile: &QueryTile) -> Result<Tensor> {
         let count = tile.rows.len();
         let kv_heads = self.keys.shape.heads;
         let group = queries.dim(1)? / kv_heads;
         let queries = queries.narrow(0, tile.rows.start, count)?.reshape((count, kv_heads, group, ()))?;
         let queries = queries.transpose(0, 1)?.reshape((kv_heads, count * group, ()))?;
-        let mut running = None;
+        let mut softmax = None;
         for key_tile in &tile.keys {
             let slots = context.slots.narrow(0, key_tile.positions.start, key_tile.positions.len())?;
             let read = |rows: &KvRows| rows.read(&slots)?.transpose(0, 1)?.contiguous();
@@ -60,9 +60,9 @@ impl PortableAttention<'_> {
                 let by_token = scores.reshape((kv_heads, count, group, ()))?;
                 scores = by_token.broadcast_add(&mask.unsqueeze(1)?)?.reshape(scores.shape())?;
             }
-            running = Some(Running::advance(running, &scores, &values)?);
+            softmax = Some(OnlineSoftmax::advance(softmax, &scores, &values)?);
         }
-        let Running { total, mixed, .. } = running.expect("a token sees at least itself");
+        let OnlineSoftmax { total, mixed, .. } = softmax.expect("a token sees at least itself");
         let mixed = mixed.broadcast_div(&total)?.reshape((kv_heads, count, group, ()))?;
         mixed.transpose(0, 1)?.reshape((count, kv_heads * group, ()))
     }
@@ -81,20 +81,20 @@ impl PortableAttention<'_> {
     }
 }
 
-impl Running {
+impl OnlineSoftmax {
     fn advance(earlier: Option<Self>, scores: &Tensor, values: &Tensor) -> Result<Self> {
-        let mut peak = scores.max_keepdim(2)?;
+        let mut max = scores.max_keepdim(2)?;
         if let Some(earlier) = &earlier {
-            peak = peak.maximum(&earlier.peak)?;
+            max = max.maximum(&earlier.max)?;
         }
-        let shares = scores.broadcast_sub(&peak)?.exp()?;
-        let mut total = shares.sum_keepdim(2)?;
-        let mut mixed = shares.matmul(values)?;
+        let weights = scores.broadcast_sub(&max)?.exp()?;
+        let mut total = weights.sum_keepdim(2)?;
+        let mut mixed = weights.matmul(values)?;
         if let Some(earlier) = earlier {
-            let keep = (earlier.peak - &peak)?.exp()?;
+            let keep = (earlier.max - &max)?.exp()?;
             total = (total + (earlier.total * &keep)?)?;
             mixed = (mixed + earlier.mixed.broadcast_mul(&keep)?)?;
         }
-        Ok(Self { peak, total, mixed })
+        Ok(Self { max, total, mixed })
     }
 }

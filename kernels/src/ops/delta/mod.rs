@@ -5,13 +5,13 @@ mod portable;
 use bytemuck::cast_slice_mut;
 use candle_core::{Result, bail};
 
-use crate::backend::{Backend, Body, Op};
+use crate::backend::{Backend, Implementation, Op};
 use crate::cpu::{self, on_host, with_views};
 use crate::gpu::DeviceDelta;
 use crate::spec::{DeltaInputs, DeltaRule};
-use crate::storage::{PreparedStep, StateStore, States, Tensor};
+use crate::storage::{RecurrentStates, StateStore, StepMetadata, Tensor};
 
-enum Kernel {
+enum DeltaImpl {
     Cpu(cpu::Delta),
     Gpu(Box<DeviceDelta>),
     Portable,
@@ -28,48 +28,53 @@ enum Kernel {
 /// ```
 pub struct GatedDelta {
     rule: DeltaRule,
-    kernel: Kernel,
+    implementation: DeltaImpl,
 }
 
 impl GatedDelta {
     pub fn new(backend: &Backend, rule: DeltaRule) -> Result<Self> {
         rule.check()?;
-        let kernel = match backend.body(Op::Delta) {
-            Body::Cpu => Kernel::Cpu(cpu::Delta::new(backend.cpu.clone(), &rule)),
-            Body::Gpu(gpu) => Kernel::Gpu(Box::new(DeviceDelta::new(gpu, &rule)?)),
-            Body::Portable => Kernel::Portable,
+        let implementation = match backend.implementation(Op::Delta) {
+            Implementation::Cpu => DeltaImpl::Cpu(cpu::Delta::new(backend.cpu.clone(), &rule)),
+            Implementation::Gpu(gpu) => DeltaImpl::Gpu(Box::new(DeviceDelta::new(gpu, &rule)?)),
+            Implementation::Portable => DeltaImpl::Portable,
         };
-        Ok(Self { rule, kernel })
+        Ok(Self { rule, implementation })
     }
 
     /// Gives `[tokens, value_heads * value_width]`. Each span reads and saves the slots that it names.
     pub fn forward(
         &self,
         inputs: DeltaInputs<&Tensor>,
-        states: &mut States,
-        step: &PreparedStep,
+        states: &mut RecurrentStates,
+        step: &StepMetadata,
     ) -> Result<Tensor> {
         self.check(&inputs, states, step)?;
         let host_inputs = || inputs.try_map(|input| input.on_host());
-        Ok(match (&self.kernel, &mut states.store) {
-            (Kernel::Cpu(delta), StateStore::Host(slots)) => {
+        Ok(match (&self.implementation, &mut states.store) {
+            (DeltaImpl::Cpu(delta), StateStore::Host(slots)) => {
                 let run = |views: DeltaInputs<cpu::View>| {
                     delta.forward(&self.rule, views, cast_slice_mut(slots), step.step)
                 };
                 on_host(with_all_views(&host_inputs()?, run)?, inputs.gate.shape())?.into()
             }
-            (Kernel::Gpu(delta), StateStore::Device(slots)) => {
+            (DeltaImpl::Gpu(delta), StateStore::Device(slots)) => {
                 let inputs = inputs.try_map(|input| input.on_gpu(delta.gpu()))?;
                 delta.forward(&inputs, slots, step.on_device()?)?.into()
             }
-            (Kernel::Portable, StateStore::Host(slots)) => {
+            (DeltaImpl::Portable, StateStore::Host(slots)) => {
                 portable::forward(&self.rule, &host_inputs()?, cast_slice_mut(slots), step.step)?.into()
             }
             _ => bail!("a recurrent layer and its slots are on different devices"),
         })
     }
 
-    fn check(&self, inputs: &DeltaInputs<&Tensor>, states: &States, step: &PreparedStep) -> Result<()> {
+    fn check(
+        &self,
+        inputs: &DeltaInputs<&Tensor>,
+        states: &RecurrentStates,
+        step: &StepMetadata,
+    ) -> Result<()> {
         if states.shape != self.rule.shape {
             bail!("a recurrent layer of {:?} was given slots of {:?}", self.rule.shape, states.shape);
         }

@@ -1,4 +1,4 @@
-//! The gated delta rule in stock candle ops, a token at a time, which the tuned bodies are tested against.
+//! The gated delta rule in stock candle ops, a token at a time, which the tuned implementations are tested against.
 
 use candle_core::{D, Device, Result, Tensor};
 use candle_nn::ops::{rms_norm_slow, sigmoid};
@@ -35,9 +35,9 @@ fn recur(
     span: &Span,
 ) -> Result<Vec<Tensor>> {
     let shape = rule.shape;
-    let place = |slot: u32| slot as usize * shape.slot_len()..(slot as usize + 1) * shape.slot_len();
+    let slot_range = |slot: u32| slot as usize * shape.slot_len()..(slot as usize + 1) * shape.slot_len();
     let zeros = vec![0.0; shape.slot_len()];
-    let start = span.state.from.map_or(&zeros[..], |slot| &slots[place(slot)]);
+    let start = span.state.from.map_or(&zeros[..], |slot| &slots[slot_range(slot)]);
     let (strips, history) = start.split_at(shape.matrices_len());
     let mut matrices = from_strips(shape, strips)?;
     let newest =
@@ -58,7 +58,7 @@ fn recur(
         outputs.push(matrices.broadcast_mul(&column(&queries)?)?.sum(1)?);
 
         if let Some(save) = span.state.saves.iter().find(|save| save.tokens == token + 1) {
-            let (strips, history) = slots[place(save.slot)].split_at_mut(shape.matrices_len());
+            let (strips, history) = slots[slot_range(save.slot)].split_at_mut(shape.matrices_len());
             strips.copy_from_slice(&to_strips(shape, &matrices)?);
             history.copy_from_slice(&window[save.tokens * shape.channels()..][..history.len()]);
         }

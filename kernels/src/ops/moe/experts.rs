@@ -5,7 +5,7 @@ use std::sync::Arc;
 use candle_core::{Device, Result, bail};
 
 use super::router::Routing;
-use crate::backend::{Backend, Body, Op};
+use crate::backend::{Backend, Implementation, Op};
 use crate::cpu::{Cpu, Panels, on_host, with_view, with_views};
 use crate::format::Format;
 use crate::gpu::{DeviceExperts, DeviceLinear, DeviceMlp};
@@ -21,14 +21,14 @@ const NO_LIMIT: f32 = f32::MAX;
 
 /// Gate, up and down, in that order.
 #[allow(clippy::large_enum_variant, reason = "there is one for each layer")]
-enum OnHost {
+enum HostExperts {
     Cpu(Arc<Cpu>, [Panels; 3]),
     Portable([Vec<Matrix>; 3]),
 }
 
-impl OnHost {
+impl HostExperts {
     fn new(backend: &Backend, [gate, up, down]: [Vec<Matrix>; 3]) -> Result<Self> {
-        if backend.body(Op::Experts) == Body::Portable {
+        if backend.implementation(Op::Experts) == Implementation::Portable {
             return Ok(Self::Portable([gate, up, down]));
         }
         Ok(Self::Cpu(
@@ -88,11 +88,11 @@ fn portable(
     Ok(y)
 }
 
-enum Routed {
-    Host(OnHost),
+enum ExpertsImpl {
+    Host(HostExperts),
     /// In host memory beside a GPU, which takes over the long steps.
     Offloaded {
-        host: OnHost,
+        host: HostExperts,
         is_exact: bool,
     },
     Gpu(DeviceExperts),
@@ -100,25 +100,27 @@ enum Routed {
 
 /// For each token, the weighted sum of its experts' `down(silu(gate x) * up x)`.
 pub struct Experts {
-    weights: Routed,
+    weights: ExpertsImpl,
     limit: f32,
 }
 
 impl Experts {
     pub fn new(backend: &Backend, stacks: [Vec<Matrix>; 3]) -> Result<Self> {
-        let weights = match backend.body(Op::Experts) {
-            Body::Gpu(gpu) => Routed::Gpu(DeviceExperts::new(gpu, &stacks, backend.exact)?),
-            Body::Cpu | Body::Portable => Routed::Host(OnHost::new(backend, stacks)?),
+        let weights = match backend.implementation(Op::Experts) {
+            Implementation::Gpu(gpu) => ExpertsImpl::Gpu(DeviceExperts::new(gpu, &stacks, backend.exact)?),
+            Implementation::Cpu | Implementation::Portable => {
+                ExpertsImpl::Host(HostExperts::new(backend, stacks)?)
+            }
         };
         Ok(Self { weights, limit: NO_LIMIT })
     }
 
     /// Keeps the weights in host memory, whatever the backend.
     pub fn offloaded(backend: &Backend, stacks: [Vec<Matrix>; 3]) -> Result<Self> {
-        let host = OnHost::new(backend, stacks)?;
-        let weights = match backend.body(Op::Experts) {
-            Body::Gpu(_) => Routed::Offloaded { host, is_exact: backend.exact },
-            Body::Cpu | Body::Portable => Routed::Host(host),
+        let host = HostExperts::new(backend, stacks)?;
+        let weights = match backend.implementation(Op::Experts) {
+            Implementation::Gpu(_) => ExpertsImpl::Offloaded { host, is_exact: backend.exact },
+            Implementation::Cpu | Implementation::Portable => ExpertsImpl::Host(host),
         };
         Ok(Self { weights, limit: NO_LIMIT })
     }
@@ -133,20 +135,21 @@ impl Experts {
         let shared_on_device = shared.and_then(GatedMlp::on_device);
         let is_all_on_device = shared.is_some() == shared_on_device.is_some();
         match (&self.weights, routing) {
-            (Routed::Gpu(experts), Routing::Device(routing)) if is_all_on_device => {
+            (ExpertsImpl::Gpu(experts), Routing::Device(routing)) if is_all_on_device => {
                 Ok(experts.forward(&x.on_gpu(experts.gpu())?, &routing, shared_on_device, self.limit)?.into())
             }
-            (Routed::Gpu(_), _) => {
+            (ExpertsImpl::Gpu(_), _) => {
                 bail!("experts on a GPU need their router and their shared expert there too")
             }
-            (Routed::Offloaded { host: OnHost::Cpu(cpu, panels), is_exact }, Routing::Device(routing))
-                if is_all_on_device && routing.pairs() >= STREAMING_TOKENS * panels[0].count =>
-            {
+            (
+                ExpertsImpl::Offloaded { host: HostExperts::Cpu(cpu, panels), is_exact },
+                Routing::Device(routing),
+            ) if is_all_on_device && routing.pairs() >= STREAMING_TOKENS * panels[0].count => {
                 let x = x.on_gpu(routing.gpu())?;
                 Ok(DeviceExperts::stream(cpu, panels, &x, &routing, shared_on_device, self.limit, *is_exact)?
                     .into())
             }
-            (Routed::Host(host) | Routed::Offloaded { host, .. }, routing) => {
+            (ExpertsImpl::Host(host) | ExpertsImpl::Offloaded { host, .. }, routing) => {
                 let shared = shared.map(|shared| shared.forward(x)).transpose()?;
                 let (experts, weights) = routing.into_host()?;
                 let routed = host.forward(x, &experts, &weights, self.limit)?;
@@ -160,10 +163,10 @@ impl Experts {
 }
 
 #[allow(clippy::large_enum_variant, reason = "there is one for each layer")]
-enum Dense {
+enum MlpImpl {
     /// One expert that every token goes to.
     Host {
-        weights: OnHost,
+        weights: HostExperts,
         limit: f32,
         output_gate: Option<Linear>,
     },
@@ -171,22 +174,22 @@ enum Dense {
 }
 
 /// `down(silu(gate x) * up x)`
-pub struct GatedMlp(Dense);
+pub struct GatedMlp(MlpImpl);
 
 impl GatedMlp {
     pub fn new(backend: &Backend, weights: [Matrix; 3]) -> Result<Self> {
-        Ok(Self(match backend.body(Op::Experts) {
-            Body::Gpu(gpu) => Dense::Gpu(DeviceMlp::new(gpu, &weights, backend.exact)?),
-            Body::Cpu | Body::Portable => {
-                let weights = OnHost::new(backend, weights.map(|weight| vec![weight]))?;
-                Dense::Host { weights, limit: NO_LIMIT, output_gate: None }
+        Ok(Self(match backend.implementation(Op::Experts) {
+            Implementation::Gpu(gpu) => MlpImpl::Gpu(DeviceMlp::new(gpu, &weights, backend.exact)?),
+            Implementation::Cpu | Implementation::Portable => {
+                let weights = HostExperts::new(backend, weights.map(|weight| vec![weight]))?;
+                MlpImpl::Host { weights, limit: NO_LIMIT, output_gate: None }
             }
         }))
     }
 
     /// As [`Experts::with_limit`].
     pub fn with_limit(mut self, new_limit: Option<f32>) -> Self {
-        let (Dense::Host { limit, .. } | Dense::Gpu(DeviceMlp { limit, .. })) = &mut self.0;
+        let (MlpImpl::Host { limit, .. } | MlpImpl::Gpu(DeviceMlp { limit, .. })) = &mut self.0;
         *limit = new_limit.unwrap_or(NO_LIMIT);
         self
     }
@@ -198,8 +201,8 @@ impl GatedMlp {
         }
         let gate = backend.convert(gate, Format::F32)?;
         match &mut self.0 {
-            Dense::Host { output_gate, .. } => *output_gate = Some(Linear::new(&backend.host(), gate)?),
-            Dense::Gpu(mlp) => mlp.output_gate = Some(DeviceLinear::new(mlp.gpu(), &[gate], None, true)?),
+            MlpImpl::Host { output_gate, .. } => *output_gate = Some(Linear::new(&backend.host(), gate)?),
+            MlpImpl::Gpu(mlp) => mlp.output_gate = Some(DeviceLinear::new(mlp.gpu(), &[gate], None, true)?),
         }
         Ok(self)
     }
@@ -207,7 +210,7 @@ impl GatedMlp {
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let tokens = x.dim(0)?;
         Ok(match &self.0 {
-            Dense::Host { weights, limit, output_gate } => {
+            MlpImpl::Host { weights, limit, output_gate } => {
                 let scales = match output_gate {
                     Some(gate) => {
                         gate.forward(x)?.to_vec()?.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())).collect()
@@ -216,14 +219,14 @@ impl GatedMlp {
                 };
                 weights.forward(x, &vec![0; tokens], &scales, *limit)?.into()
             }
-            Dense::Gpu(mlp) => mlp.start(&x.on_gpu(mlp.gpu())?)?.finish()?.into(),
+            MlpImpl::Gpu(mlp) => mlp.start(&x.on_gpu(mlp.gpu())?)?.finish()?.into(),
         })
     }
 
     fn on_device(&self) -> Option<&DeviceMlp> {
         match &self.0 {
-            Dense::Gpu(mlp) => Some(mlp),
-            Dense::Host { .. } => None,
+            MlpImpl::Gpu(mlp) => Some(mlp),
+            MlpImpl::Host { .. } => None,
         }
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use candle_core::{D, Device, Result};
 
-use crate::backend::{Backend, Body, Op};
+use crate::backend::{Backend, Implementation, Op};
 use crate::cpu::{Cpu, with_view};
 use crate::format::Format;
 use crate::gpu::{DeviceRouter, DeviceRouting};
@@ -28,7 +28,7 @@ impl Routing {
     }
 }
 
-enum Gate {
+enum RouterImpl {
     Cpu(Arc<Cpu>, Linear),
     Gpu(DeviceRouter),
     Portable(Linear),
@@ -36,7 +36,7 @@ enum Gate {
 
 /// Picks the experts with the highest `score + bias`, and weighs them by score alone.
 pub struct Router {
-    gate: Gate,
+    gate: RouterImpl,
     bias: Vec<f32>,
     config: RouterConfig,
 }
@@ -51,24 +51,24 @@ impl Router {
         let bias = bias.unwrap_or_else(|| vec![0.0; gate.rows()]);
         // Always f32: a rounded score would pick other experts.
         let gate = backend.convert(gate, Format::F32)?;
-        let gate = match backend.body(Op::Router) {
-            Body::Cpu => Gate::Cpu(backend.cpu.clone(), Linear::new(&backend.host(), gate)?),
-            Body::Gpu(gpu) => Gate::Gpu(DeviceRouter::new(gpu, gate, &bias, config)?),
-            Body::Portable => Gate::Portable(Linear::new(&backend.host(), gate)?),
+        let gate = match backend.implementation(Op::Router) {
+            Implementation::Cpu => RouterImpl::Cpu(backend.cpu.clone(), Linear::new(&backend.host(), gate)?),
+            Implementation::Gpu(gpu) => RouterImpl::Gpu(DeviceRouter::new(gpu, gate, &bias, config)?),
+            Implementation::Portable => RouterImpl::Portable(Linear::new(&backend.host(), gate)?),
         };
         Ok(Self { gate, bias, config })
     }
 
     pub(crate) fn forward(&self, x: &Tensor) -> Result<Routing> {
         match &self.gate {
-            Gate::Cpu(cpu, gate) => {
+            RouterImpl::Cpu(cpu, gate) => {
                 let logits = gate.forward(x)?.on_host()?;
                 let (experts, weights) =
                     with_view(&logits, |logits| cpu.route(logits, &self.bias, &self.config))?;
                 Ok(Routing::Host(experts, weights))
             }
-            Gate::Gpu(router) => Ok(Routing::Device(router.forward(&x.on_gpu(router.gpu())?)?)),
-            Gate::Portable(gate) => self.portable(&gate.forward(x)?.on_host()?),
+            RouterImpl::Gpu(router) => Ok(Routing::Device(router.forward(&x.on_gpu(router.gpu())?)?)),
+            RouterImpl::Portable(gate) => self.portable(&gate.forward(x)?.on_host()?),
         }
     }
 

@@ -21,9 +21,9 @@ struct Region {
 static NEWEST: AtomicPtr<Region> = AtomicPtr::new(ptr::null_mut());
 static PREVIOUS_ACTION: OnceLock<libc::sigaction> = OnceLock::new();
 
-pub struct Guard(&'static Region);
+pub struct FaultGuard(&'static Region);
 
-impl Guard {
+impl FaultGuard {
     /// # Safety
     ///
     /// The bytes must be the whole of a read-only mapping, which outlives the guard.
@@ -49,7 +49,7 @@ impl Guard {
     }
 }
 
-impl Drop for Guard {
+impl Drop for FaultGuard {
     fn drop(&mut self) {
         self.0.is_mapped.store(false, SeqCst);
     }

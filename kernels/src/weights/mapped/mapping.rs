@@ -11,14 +11,14 @@ use super::system;
 
 /// Every write moves it, and so does much that leaves the bytes alone.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Stamp {
+pub struct FileStamp {
     pub len: u64,
     pub modified: Option<SystemTime>,
     /// The inode's time of change, which a writer cannot set back.
     changed: (i64, i64),
 }
 
-impl Stamp {
+impl FileStamp {
     pub fn of(file: &File) -> io::Result<Self> {
         let metadata = file.metadata()?;
         #[cfg(unix)]
@@ -35,27 +35,27 @@ impl Stamp {
 pub struct Mapping {
     /// Before the map, so that it is dropped first. Windows lets nobody truncate a mapped file.
     #[cfg(any(target_os = "linux", target_os = "macos"))]
-    guard: super::faults::Guard,
+    guard: super::faults::FaultGuard,
     pub map: Mmap,
     /// Kept open, as the path may come to name another file.
     pub file: File,
     pub path: PathBuf,
-    pub first_stamp: Stamp,
+    pub first_stamp: FileStamp,
 }
 
 impl Mapping {
     pub fn open(path: &Path) -> io::Result<Self> {
         let file = File::open(path)?;
-        system::leave_descriptors_free(&file);
-        let first_stamp = Stamp::of(&file)?;
+        system::raise_descriptor_limit(&file);
+        let first_stamp = FileStamp::of(&file)?;
         // SAFETY: the mapping is read-only. Nothing can stop another program from changing the file, so the
-        // kernels take any bytes as weights, the guard keeps every address readable, and `Watch` has all
+        // kernels take any bytes as weights, the guard keeps every address readable, and `FileWatcher` has all
         // that was computed from changed bytes thrown away.
         let map = unsafe { Mmap::map(&file)? };
         Ok(Self {
             // SAFETY: this is the whole mapping, and the order of the fields has it outlive the guard.
             #[cfg(any(target_os = "linux", target_os = "macos"))]
-            guard: unsafe { super::faults::Guard::new(&map) },
+            guard: unsafe { super::faults::FaultGuard::new(&map) },
             map,
             file,
             path: path.to_owned(),

@@ -5,5 +5,5 @@ mod faults;
 mod mapping;
 mod system;
 
-pub use mapping::{Mapping, Stamp};
-pub use system::yield_to_other_threads;
+pub use mapping::{FileStamp, Mapping};
+pub use system::lower_thread_priority;

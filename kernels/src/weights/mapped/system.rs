@@ -1,7 +1,7 @@
 //! What watching files asks of the operating system. A refusal costs nothing but the favour.
 
 #[cfg(any(target_os = "linux", target_os = "macos"))]
-pub use unix::{leave_descriptors_free, yield_to_other_threads};
+pub use unix::{lower_thread_priority, raise_descriptor_limit};
 
 #[cfg(any(target_os = "linux", target_os = "macos"))]
 mod unix {
@@ -9,7 +9,7 @@ mod unix {
     use std::os::fd::AsRawFd;
 
     /// Each shard of a model stays open, and there can be more of them than the default limit allows.
-    pub fn leave_descriptors_free(newest: &File) {
+    pub fn raise_descriptor_limit(newest: &File) {
         let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
         // SAFETY: both calls get a pointer to a live record.
         unsafe {
@@ -22,7 +22,7 @@ mod unix {
     }
 
     /// Gives this thread the lowest priority, for the processor and for the disk.
-    pub fn yield_to_other_threads() {
+    pub fn lower_thread_priority() {
         #[cfg(target_os = "linux")]
         let (which, priority) = (libc::PRIO_PROCESS, 19);
         #[cfg(target_os = "macos")]
@@ -33,7 +33,7 @@ mod unix {
 }
 
 #[cfg(not(any(target_os = "linux", target_os = "macos")))]
-pub fn leave_descriptors_free(_newest: &std::fs::File) {}
+pub fn raise_descriptor_limit(_newest: &std::fs::File) {}
 
 #[cfg(not(any(target_os = "linux", target_os = "macos")))]
-pub fn yield_to_other_threads() {}
+pub fn lower_thread_priority() {}

@@ -1,6 +1,6 @@
 //! Tells whether mapped files still hold the bytes that a model was loaded from.
 //!
-//! Invariant: [`Watch::read`] gives a result only if the files held those bytes before and after it was computed.
+//! Invariant: [`FileWatcher::read`] gives a result only if the files held those bytes before and after it was computed.
 //!
 //! A check costs one `fstat` for each file. Only when a stamp has moved are the bytes compared with their digest,
 //! which tells a write from a `touch`, a `chmod` or a new link. A file that is no longer mapped cannot do harm.
@@ -18,7 +18,7 @@ use blake3::Hash;
 use digest::BLOCK_BYTES;
 
 use super::blob::Blob;
-use super::mapped::{Mapping, Stamp, yield_to_other_threads};
+use super::mapped::{FileStamp, Mapping, lower_thread_priority};
 
 /// So much is read while a caller waits. The digests of larger models are made in the background.
 const QUICK_BYTES: u64 = 128 << 20;
@@ -28,9 +28,9 @@ const SETTLING_TIME: Duration = Duration::from_secs(2);
 
 /// A file no longer holds what was loaded.
 #[derive(Clone, Debug)]
-pub struct Changed(PathBuf);
+pub struct FileChanged(PathBuf);
 
-impl fmt::Display for Changed {
+impl fmt::Display for FileChanged {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
@@ -41,32 +41,36 @@ impl fmt::Display for Changed {
     }
 }
 
-impl std::error::Error for Changed {}
+impl std::error::Error for FileChanged {}
 
-pub struct Watch {
-    files: Mutex<Vec<Watched>>,
-    changed: OnceLock<Changed>,
+pub struct FileWatcher {
+    files: Mutex<Vec<WatchedFile>>,
+    changed: OnceLock<FileChanged>,
 }
 
-struct Watched {
+struct WatchedFile {
     mapping: Weak<Mapping>,
     digest: Arc<OnceLock<Vec<Hash>>>,
     /// The latest with which the file was found intact.
-    stamp: Stamp,
+    stamp: FileStamp,
     /// When that stamp was first seen, until it has settled.
     unsettled_since: Option<Instant>,
     /// How often the stamp has moved.
     moves: usize,
 }
 
-impl Watch {
+impl FileWatcher {
     /// Fails if one of the files has changed since it was mapped. Bytes that are not mapped are left out.
-    pub fn start<'a>(files: impl IntoIterator<Item = &'a Blob>) -> Result<Self, Changed> {
+    pub fn start<'a>(files: impl IntoIterator<Item = &'a Blob>) -> Result<Self, FileChanged> {
         Self::start_with(files, QUICK_BYTES)
     }
 
-    fn start_with<'a>(files: impl IntoIterator<Item = &'a Blob>, quick_bytes: u64) -> Result<Self, Changed> {
-        let files: Vec<Watched> = files.into_iter().filter_map(Blob::mapping).map(Watched::new).collect();
+    fn start_with<'a>(
+        files: impl IntoIterator<Item = &'a Blob>,
+        quick_bytes: u64,
+    ) -> Result<Self, FileChanged> {
+        let files: Vec<WatchedFile> =
+            files.into_iter().filter_map(Blob::mapping).map(WatchedFile::new).collect();
         let bytes: u64 = files.iter().map(|file| file.stamp.len).sum();
         let pending: Vec<_> = files.iter().map(|file| (file.mapping.clone(), file.digest.clone())).collect();
         let make_digests = move || {
@@ -81,7 +85,7 @@ impl Watch {
         } else {
             // Without the thread there are no digests, which errs on the safe side.
             _ = std::thread::Builder::new().name("digest".into()).spawn(|| {
-                yield_to_other_threads();
+                lower_thread_priority();
                 make_digests();
             });
         }
@@ -92,7 +96,7 @@ impl Watch {
 
     /// Runs work that reads the files. It is run again if their stamps moved meanwhile, as their bytes may have
     /// been changed and put back.
-    pub fn read<T>(&self, mut work: impl FnMut() -> T) -> Result<T, Changed> {
+    pub fn read<T>(&self, mut work: impl FnMut() -> T) -> Result<T, FileChanged> {
         let moves = self.check()?;
         let mut result = work();
         if self.check()? != moves {
@@ -103,8 +107,8 @@ impl Watch {
     }
 
     /// Finds what can be found at once: it waits for no other check, and compares only the files' first blocks.
-    pub fn glance(&self) -> Result<(), Changed> {
-        self.verdict()?;
+    pub fn glance(&self) -> Result<(), FileChanged> {
+        self.earlier_failure()?;
         let files = match self.files.try_lock() {
             Ok(files) => files,
             Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
@@ -114,31 +118,32 @@ impl Watch {
         for file in files.iter() {
             let Some(mapping) = file.mapping.upgrade() else { continue };
             if file.stamp_if_intact(&mapping, blocks_each).is_none() {
-                return Err(self.condemn(&mapping));
+                return Err(self.mark_changed(&mapping));
             }
         }
         Ok(())
     }
 
     /// Returns how often stamps have moved so far.
-    fn check(&self) -> Result<usize, Changed> {
-        self.verdict()?;
+    fn check(&self) -> Result<usize, FileChanged> {
+        self.earlier_failure()?;
         let mut files = self.files.lock().unwrap_or_else(PoisonError::into_inner);
         for file in files.iter_mut() {
             let Some(mapping) = file.mapping.upgrade() else { continue };
             let started = Instant::now();
-            let stamp = file.stamp_if_intact(&mapping, usize::MAX).ok_or_else(|| self.condemn(&mapping))?;
+            let stamp =
+                file.stamp_if_intact(&mapping, usize::MAX).ok_or_else(|| self.mark_changed(&mapping))?;
             file.accept(stamp, started);
         }
         Ok(files.iter().map(|file| file.moves).sum())
     }
 
-    fn verdict(&self) -> Result<(), Changed> {
+    fn earlier_failure(&self) -> Result<(), FileChanged> {
         self.changed.get().cloned().map_or(Ok(()), Err)
     }
 
-    fn condemn(&self, mapping: &Mapping) -> Changed {
-        self.changed.get_or_init(|| Changed(mapping.path.clone())).clone()
+    fn mark_changed(&self, mapping: &Mapping) -> FileChanged {
+        self.changed.get_or_init(|| FileChanged(mapping.path.clone())).clone()
     }
 
     #[cfg(all(test, unix))]
@@ -147,7 +152,7 @@ impl Watch {
     }
 }
 
-impl Watched {
+impl WatchedFile {
     fn new(mapping: &Arc<Mapping>) -> Self {
         Self {
             mapping: Arc::downgrade(mapping),
@@ -158,8 +163,8 @@ impl Watched {
         }
     }
 
-    fn stamp_if_intact(&self, mapping: &Mapping, most_blocks: usize) -> Option<Stamp> {
-        let stamp = Stamp::of(&mapping.file).ok()?;
+    fn stamp_if_intact(&self, mapping: &Mapping, max_blocks: usize) -> Option<FileStamp> {
+        let stamp = FileStamp::of(&mapping.file).ok()?;
         if mapping.has_faulted() || stamp.len != self.stamp.len {
             return None;
         }
@@ -167,14 +172,14 @@ impl Watched {
             return Some(stamp);
         }
         let is_intact = match self.digest.get() {
-            Some(blocks) => digest::starts_with(&mapping.file, &blocks[..blocks.len().min(most_blocks)]),
+            Some(blocks) => digest::starts_with(&mapping.file, &blocks[..blocks.len().min(max_blocks)]),
             None => stamp.modified == self.stamp.modified,
         };
         is_intact.then_some(stamp)
     }
 
     /// `compared` is when the comparison that found the file intact began.
-    fn accept(&mut self, stamp: Stamp, compared: Instant) {
+    fn accept(&mut self, stamp: FileStamp, compared: Instant) {
         if stamp == self.stamp {
             self.unsettled_since.take_if(|since| compared.duration_since(*since) >= SETTLING_TIME);
             return;
@@ -190,6 +195,6 @@ fn first_digest(mapping: &Weak<Mapping>) -> Option<Vec<Hash>> {
     let first = mapping.upgrade()?.first_stamp;
     let hash = |block| digest::hash_block(&mapping.upgrade()?.file, block).ok();
     let blocks = (0..first.len.div_ceil(BLOCK_BYTES)).map(hash).collect::<Option<_>>()?;
-    let last = Stamp::of(&mapping.upgrade()?.file).ok()?;
+    let last = FileStamp::of(&mapping.upgrade()?.file).ok()?;
     (last.len == first.len && last.modified == first.modified).then_some(blocks)
 }

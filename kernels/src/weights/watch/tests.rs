@@ -7,13 +7,13 @@ use std::time::{Duration, Instant, SystemTime};
 
 use tempfile::TempDir;
 
-use super::Watch;
+use super::FileWatcher;
 use super::digest::BLOCK_BYTES;
 use crate::Blob;
 
 const LEN: u64 = BLOCK_BYTES + 10_000;
 
-struct Mapped {
+struct MappedFile {
     path: PathBuf,
     writer: File,
     blob: Blob,
@@ -21,7 +21,7 @@ struct Mapped {
 }
 
 /// A file of ones that was written long ago.
-fn mapped() -> Mapped {
+fn mapped() -> MappedFile {
     let folder = TempDir::new().unwrap();
     let path = folder.path().join("weights");
     fs::write(&path, vec![1; LEN as usize]).unwrap();
@@ -29,7 +29,7 @@ fn mapped() -> Mapped {
     writer.set_modified(SystemTime::UNIX_EPOCH).unwrap();
     // Past the tick of a coarse clock.
     std::thread::sleep(Duration::from_millis(20));
-    Mapped { blob: Blob::map(&path).unwrap(), path, writer, _folder: folder }
+    MappedFile { blob: Blob::map(&path).unwrap(), path, writer, _folder: folder }
 }
 
 fn sum(blob: &Blob) -> u64 {
@@ -37,9 +37,9 @@ fn sum(blob: &Blob) -> u64 {
 }
 
 #[test]
-fn one_changed_byte_is_found_though_the_time_is_set_back_and_is_never_forgiven() {
+fn one_changed_byte_fails_for_good_even_if_the_time_is_set_back() {
     let file = mapped();
-    let watch = Watch::start([&file.blob]).unwrap();
+    let watch = FileWatcher::start([&file.blob]).unwrap();
     file.writer.write_all_at(&[2], LEN - 1).unwrap();
     file.writer.set_modified(SystemTime::UNIX_EPOCH).unwrap();
     assert!(watch.glance().unwrap_err().to_string().contains("weights was overwritten"));
@@ -51,22 +51,22 @@ fn one_changed_byte_is_found_though_the_time_is_set_back_and_is_never_forgiven()
 fn what_leaves_the_bytes_alone_is_no_change() {
     for quick_bytes in [0, LEN] {
         let file = mapped();
-        let watch = Watch::start_with([&file.blob], quick_bytes).unwrap();
+        let watch = FileWatcher::start_with([&file.blob], quick_bytes).unwrap();
         let started = Instant::now();
         while !watch.has_digests() {
             assert!(started.elapsed() < Duration::from_secs(120));
             std::thread::sleep(Duration::from_millis(2));
         }
         let other = file.path.with_extension("new");
-        let deeds: [&dyn Fn() -> std::io::Result<()>; 5] = [
+        let actions: [&dyn Fn() -> std::io::Result<()>; 5] = [
             &|| file.writer.set_modified(SystemTime::now()),
             &|| fs::write(&file.path, vec![1; LEN as usize]),
             &|| fs::set_permissions(&file.path, fs::Permissions::from_mode(0o400)),
             &|| fs::hard_link(&file.path, file.path.with_extension("link")),
             &|| fs::write(&other, "other").and_then(|()| fs::rename(&other, &file.path)),
         ];
-        for deed in deeds {
-            deed().unwrap();
+        for action in actions {
+            action().unwrap();
             watch.glance().unwrap();
             assert_eq!(watch.read(|| sum(&file.blob)).unwrap(), LEN);
         }
@@ -77,7 +77,7 @@ fn what_leaves_the_bytes_alone_is_no_change() {
 fn truncation_in_the_middle_of_a_read_is_an_error_on_any_thread() {
     let file = mapped();
     let other = mapped();
-    let watch = Watch::start([&file.blob]).unwrap();
+    let watch = FileWatcher::start([&file.blob]).unwrap();
     let read = watch.read(|| {
         file.writer.set_len(0).unwrap();
         std::thread::scope(|scope| {
@@ -94,10 +94,10 @@ fn truncation_in_the_middle_of_a_read_is_an_error_on_any_thread() {
 #[test]
 fn work_that_saw_other_bytes_for_a_moment_is_done_again() {
     let file = mapped();
-    let watch = Watch::start([&file.blob]).unwrap();
-    let mut meddles = true;
+    let watch = FileWatcher::start([&file.blob]).unwrap();
+    let mut is_first_run = true;
     let work = || {
-        if !std::mem::take(&mut meddles) {
+        if !std::mem::take(&mut is_first_run) {
             return sum(&file.blob);
         }
         file.writer.write_all_at(&[9], 0).unwrap();
@@ -112,10 +112,10 @@ fn work_that_saw_other_bytes_for_a_moment_is_done_again() {
 fn a_write_during_loading_is_found_and_one_after_unmapping_is_harmless() {
     let file = mapped();
     file.writer.write_all_at(&[2], 0).unwrap();
-    assert!(Watch::start([&file.blob]).is_err());
+    assert!(FileWatcher::start([&file.blob]).is_err());
 
     let file = mapped();
-    let watch = Watch::start([&file.blob]).unwrap();
+    let watch = FileWatcher::start([&file.blob]).unwrap();
     drop(file.blob);
     file.writer.set_len(0).unwrap();
     watch.read(|| ()).unwrap();

@@ -12,7 +12,7 @@ use objc2_foundation::NSString;
 use objc2_metal::*;
 
 use super::capabilities;
-use crate::gpu::driver::{Address, DeviceInfo, Driver, Kernel, LANES, Launch, THREADS};
+use crate::gpu::driver::{DeviceAddress, DeviceInfo, Driver, Kernel, KernelLaunch, LANES, THREADS};
 use crate::weights::Blob;
 
 const SOURCE: &str = include_str!(concat!(env!("OUT_DIR"), "/kernels.metal"));
@@ -33,7 +33,7 @@ pub struct Metal {
     library: std::result::Result<Object<dyn MTLLibrary>, String>,
     pipelines: HashMap<Kernel, Object<dyn MTLComputePipelineState>>,
     /// By the address that was handed out, each with the mapped bytes that it lies on, if it does.
-    buffers: BTreeMap<Address, (Object<dyn MTLBuffer>, Option<Blob>)>,
+    buffers: BTreeMap<DeviceAddress, (Object<dyn MTLBuffer>, Option<Blob>)>,
     running: Vec<Object<dyn MTLCommandBuffer>>,
 }
 
@@ -94,7 +94,7 @@ impl Metal {
     }
 
     /// Where the host sees an address, once the GPU is done with it.
-    fn on_host(&mut self, address: Address) -> Result<*mut u8> {
+    fn on_host(&mut self, address: DeviceAddress) -> Result<*mut u8> {
         self.wait()?;
         let Some((_, (buffer, _))) = self.buffers.range(..=address).next_back() else {
             bail!("no buffer holds {address:#x}")
@@ -104,7 +104,7 @@ impl Metal {
 }
 
 impl Driver for Metal {
-    fn allocate(&mut self, bytes: usize) -> Result<Address> {
+    fn allocate(&mut self, bytes: usize) -> Result<DeviceAddress> {
         let Some(buffer) =
             self.device.newBufferWithLength_options(bytes, MTLResourceOptions::StorageModeShared)
         else {
@@ -117,7 +117,7 @@ impl Driver for Metal {
         Ok(address)
     }
 
-    fn map(&mut self, bytes: &Blob) -> Option<Address> {
+    fn map(&mut self, bytes: &Blob) -> Option<DeviceAddress> {
         let before = bytes.as_ptr().addr() % PAGE;
         let pages = NonNull::new(bytes.as_ptr().wrapping_sub(before).cast_mut().cast())?;
         let len = (before + bytes.len()).next_multiple_of(PAGE);
@@ -134,25 +134,25 @@ impl Driver for Metal {
         })
     }
 
-    unsafe fn free(&mut self, address: Address) -> Result<()> {
+    unsafe fn free(&mut self, address: DeviceAddress) -> Result<()> {
         let waited = self.wait();
         self.buffers.remove(&address);
         waited
     }
 
-    unsafe fn upload(&mut self, to: Address, bytes: &[u8]) -> Result<()> {
+    unsafe fn upload(&mut self, to: DeviceAddress, bytes: &[u8]) -> Result<()> {
         // SAFETY: the caller vouches for the range, and the GPU is idle.
         unsafe { self.on_host(to)?.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
         Ok(())
     }
 
-    unsafe fn download(&mut self, from: Address, out: &mut [u8]) -> Result<()> {
+    unsafe fn download(&mut self, from: DeviceAddress, out: &mut [u8]) -> Result<()> {
         // SAFETY: the caller vouches for the range, and the GPU is idle.
         unsafe { self.on_host(from)?.copy_to_nonoverlapping(out.as_mut_ptr(), out.len()) };
         Ok(())
     }
 
-    unsafe fn run(&mut self, launches: Vec<Launch>) -> Result<()> {
+    unsafe fn run(&mut self, launches: Vec<KernelLaunch>) -> Result<()> {
         autoreleasepool(|_| {
             launches.iter().try_for_each(|launch| self.compile(launch.kernel))?;
             let commands =

@@ -2,7 +2,7 @@
 
 enum { THREADS = 256, LANES = 32, WARPS = THREADS / LANES };
 
-struct Place {
+struct ThreadId {
   uint block;
   // Within the block.
   uint index;
@@ -11,7 +11,7 @@ struct Place {
   SHARED uchar* workspace;
 };
 
-INLINE Place place_of(uint block, uint index, SHARED uchar* workspace) {
-  const Place place = {block, index, index / LANES, index % LANES, workspace};
-  return place;
+INLINE ThreadId place_of(uint block, uint index, SHARED uchar* workspace) {
+  const ThreadId tid = {block, index, index / LANES, index % LANES, workspace};
+  return tid;
 }

@@ -10,24 +10,24 @@ use std::ops::Range;
 
 /// How many tasks a thread takes at a time.
 #[derive(Clone, Copy)]
-pub enum Claim {
+pub enum Schedule {
     /// Long runs first, so that a thread streams through memory; short ones last, to finish together.
-    Runs,
-    Singly,
+    Guided,
+    Dynamic,
 }
 
 #[derive(Clone, Copy)]
-pub struct Deal {
+pub struct Partition {
     count: usize,
-    claim: Claim,
+    schedule: Schedule,
     /// Those that take part, which are no more than the tasks.
     pub threads: usize,
     pub teams: usize,
 }
 
-impl Deal {
-    pub fn new(count: usize, claim: Claim, threads: usize, teams: usize) -> Self {
-        Self { count, claim, threads: threads.min(count), teams }
+impl Partition {
+    pub fn new(count: usize, schedule: Schedule, threads: usize, teams: usize) -> Self {
+        Self { count, schedule, threads: threads.min(count), teams }
     }
 
     /// The threads in a team, and so the number of its first run that must be drawn.
@@ -47,9 +47,9 @@ impl Deal {
         let mut number = number;
         loop {
             // Each round has a run for every member, and takes half of what is left.
-            let len = match self.claim {
-                Claim::Runs => end.saturating_sub(start).div_ceil(2 * members).max(1),
-                Claim::Singly => 1,
+            let len = match self.schedule {
+                Schedule::Guided => end.saturating_sub(start).div_ceil(2 * members).max(1),
+                Schedule::Dynamic => 1,
             };
             if number < members || len == 1 {
                 start += number * len;

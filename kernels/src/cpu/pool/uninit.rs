@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 
-pub struct Unwritten<T> {
+pub struct UninitVec<T> {
     /// Empty, with room for `len` items at `start`.
     items: Vec<T>,
     start: *mut T,
@@ -11,9 +11,9 @@ pub struct Unwritten<T> {
 
 // SAFETY: the only shared access is by `write` and `zeroed`, whose callers promise that no two threads share an
 // item.
-unsafe impl<T: Send> Sync for Unwritten<T> {}
+unsafe impl<T: Send> Sync for UninitVec<T> {}
 
-impl<T: Pod> Unwritten<T> {
+impl<T: Pod> UninitVec<T> {
     pub fn new(len: usize) -> Self {
         let mut items = Vec::with_capacity(len);
         Self { start: items.as_mut_ptr(), items, len }
