@@ -1,4 +1,4 @@
-//! Turns the GPU kernels' source into what each back end loads: PTX for CUDA, and one file of source for Metal.
+//! Turns the GPU kernels' source into what each backend loads: PTX for CUDA, and one file of source for Metal.
 
 use std::error::Error;
 use std::path::{Path, PathBuf};
@@ -31,7 +31,7 @@ fn build() -> Result<()> {
     Ok(())
 }
 
-/// PTX for Ampere, which the driver compiles for that card or any later one.
+/// Compiles PTX for Ampere, which the driver compiles further for that GPU or any later one.
 fn compile_cuda(target: &Path) -> Result<()> {
     let toolkits = ["CUDA_HOME", "CUDA_PATH", "CUDA_ROOT"].into_iter().filter_map(env::var_os);
     let in_toolkits =

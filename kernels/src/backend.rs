@@ -27,7 +27,7 @@ pub enum Op {
     Gate,
     Streams,
     Logits,
-    /// Moves rows and pages within a device. It has no other implementation.
+    /// Copies of rows and pages within a device. This op has no other implementation.
     Copy,
 }
 
@@ -47,8 +47,8 @@ impl Op {
         Self::Copy,
     ];
 
-    /// Whether the two hand each other more than tensors, and so must have implementations of one kind: the cache in
-    /// the form that an implementation reads, or a routing.
+    /// Whether two ops share more than tensors, and so must use the same implementation: the KV cache's layout,
+    /// or a routing.
     fn is_paired_with(self, other: Self) -> bool {
         let pairs = [[Self::Attention, Self::Indexer], [Self::Router, Self::Experts]];
         self == other || pairs.iter().any(|pair| pair.contains(&self) && pair.contains(&other))
@@ -72,21 +72,22 @@ pub struct BackendOptions {
     pub device: DeviceChoice,
     /// CUDA devices to spread a model over, after `device`.
     pub further_cards: Vec<usize>,
-    /// By default the physical performance cores, within the cgroup's quota.
+    /// The CPU's threads. The default is the physical performance cores, within the cgroup's quota.
     pub threads: Option<usize>,
-    /// By default the best that this CPU runs.
+    /// The instruction set. The default is the best that this CPU runs.
     pub isa: Option<Isa>,
     /// Keep activations and the KV cache in f32.
     pub exact: bool,
     pub kv_dtype: KvDtype,
 }
 
+/// A device and a precision, which together decide the implementation of each op.
 #[derive(Clone)]
 pub struct Backend {
     pub(crate) gpu: Option<Gpu>,
-    /// Those that a model may use besides `gpu`. No op looks at them; see [`Self::devices`].
+    /// The GPUs that a model may use besides `gpu`. No op looks at them; see [`Self::devices`].
     extra_gpus: Vec<Gpu>,
-    /// Whether they were named, and not just found.
+    /// Whether the user named the extra GPUs, so that a model must use them all.
     spreads: bool,
     pub(crate) cpu: Arc<Cpu>,
     pub(crate) exact: bool,
@@ -118,7 +119,7 @@ impl Backend {
         })
     }
 
-    /// Which implementation an op has here. Every op asks this, and nothing else, to choose its code.
+    /// The implementation of `op` on this backend. Every op asks this, and nothing else, to choose its code.
     pub(crate) fn implementation(&self, op: Op) -> Implementation<'_> {
         let is_among = |ops: &[Op]| ops.iter().any(|other| other.is_paired_with(op));
         match &self.gpu {
@@ -128,27 +129,27 @@ impl Backend {
         }
     }
 
-    /// The same, with these ops on their portable implementations.
+    /// This backend with `ops` on their portable implementations.
     pub fn with_portable(&self, ops: &[Op]) -> Self {
         Self { portable: [&self.portable, ops].concat(), ..self.clone() }
     }
 
-    /// The same, with these ops on the CPU. Tensors then travel to and from the GPU around them.
+    /// This backend with `ops` on the CPU. Tensors then travel to and from the GPU around them.
     pub(crate) fn with_cpu_for(&self, ops: &[Op]) -> Self {
         Self { on_cpu: [&self.on_cpu, ops].concat(), ..self.clone() }
     }
 
-    /// The same, leaving weights in their mapped files: slower, but they need not fit in memory.
+    /// This backend, leaving weights in their mapped files: slower, but they need not fit in memory.
     pub fn without_repacking(&self) -> Self {
         Self { repack: false, ..self.clone() }
     }
 
-    /// The CPU beside this device.
+    /// This backend without its GPUs.
     pub fn host(&self) -> Self {
         Self { gpu: None, extra_gpus: Vec::new(), ..self.clone() }
     }
 
-    /// A backend for this device alone, and one for each further card. They share the CPU's threads.
+    /// A backend for the first device alone, and one for each extra GPU. They share the CPU's threads.
     pub fn devices(&self) -> Vec<Self> {
         let gpus = [self.gpu.clone()].into_iter().chain(self.extra_gpus.iter().cloned().map(Some));
         gpus.map(|gpu| Self { gpu, ..self.host() }).collect()
@@ -163,12 +164,12 @@ impl Backend {
         self.gpu.is_some()
     }
 
-    /// Whether the device's memory is a card's own, which nothing else needs.
+    /// Whether the device is a GPU with memory of its own, which the host does not share.
     pub fn has_dedicated_memory(&self) -> bool {
         self.gpu.as_ref().is_some_and(|gpu| gpu.capabilities().has_dedicated_memory)
     }
 
-    /// As its maker calls it.
+    /// The maker's name for the GPU.
     pub fn gpu_name(&self) -> Option<&str> {
         self.gpu.as_ref().map(Gpu::name)
     }
@@ -217,7 +218,7 @@ impl Backend {
         Matrix::new(format, matrix.rows(), matrix.cols(), bytes.into())
     }
 
-    /// Weights as the CPU kernels read them.
+    /// Packs weights into the layout that the CPU kernels read.
     pub(crate) fn panels(&self, stack: Vec<Matrix>) -> Result<Panels> {
         Panels::new(&self.cpu, stack, Packing { exact: self.exact, repack: self.repack })
     }

@@ -20,7 +20,7 @@ pub struct Case {
 
 #[derive(Debug)]
 pub struct CheckResult {
-    /// The length of the difference over the length of the right answer, or why there is none.
+    /// The relative L2 error, or why the op gave no result.
     pub error: std::result::Result<f32, String>,
     pub tolerance: f32,
 }
@@ -35,7 +35,7 @@ impl fmt::Display for CheckResult {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.error {
             Ok(error) => write!(f, "an error of {error:.1e}, where {:.1e} is allowed", self.tolerance),
-            // Without the backtrace that candle may append.
+            // The first line leaves out the backtrace that candle may append.
             Err(cause) => f.write_str(cause.lines().next().unwrap_or_default()),
         }
     }
@@ -77,7 +77,7 @@ impl Case {
             Ok(result) => result.map_err(|error| error.to_string()),
             Err(_) => Err("it panicked".to_owned()),
         };
-        // What rounding the activations, or the cache, to eight or sixteen bits can explain.
+        // The tolerance is what rounding the activations, or the cache, to eight or sixteen bits can explain.
         let tolerance = match self.op {
             Op::Linear if !backend.exact => 0.02,
             Op::Experts if !backend.exact => 0.04,

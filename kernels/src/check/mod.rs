@@ -1,4 +1,5 @@
-//! Runs each op on seeded random inputs, and compares it with its portable implementation on the CPU.
+//! Runs each op on seeded random inputs, and compares it with its portable implementation on the CPU: in the
+//! tests, in `ruminate doctor`, and before a model is loaded on a GPU.
 
 mod case;
 mod cases;

@@ -1,4 +1,4 @@
-//! Seeded inputs for the checks and the benchmarks.
+//! Seeded inputs for the checks.
 
 use candle_core::Result;
 use fastrand::Rng;
@@ -12,7 +12,7 @@ pub fn noise(len: usize, rng: &mut Rng) -> Vec<f32> {
     (0..len).map(|_| 2.0 * rng.f32() - 1.0).collect()
 }
 
-/// Uniform between -1 and 1.
+/// Values that are uniform between -1 and 1.
 pub fn random_tensor(backend: &Backend, dims: &[usize], rng: &mut Rng) -> Result<Tensor> {
     Tensor::new(backend, noise(dims.iter().product(), rng), dims)
 }

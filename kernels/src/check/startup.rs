@@ -46,13 +46,13 @@ pub fn before_loading(backend: Backend, formats: &[Format]) -> Result<Backend> {
 
 const PLEASE_REPORT: &str = "please report the output of `ruminate doctor`";
 
-/// Moves the wrong ops to the CPU. If the rest is wrong even so, a GPU that shares the host's memory is given up,
-/// and a card is refused, as the model may fit nowhere else.
+/// Moves the wrong ops to the CPU. If the rest is wrong even so, a GPU that shares the host's memory is given
+/// up. One with dedicated memory is refused, as the model may fit nowhere else.
 pub(super) fn fall_back(backend: &Backend, wrong: &[Op], cases: &[Case]) -> Result<Backend> {
     let repaired = backend.with_cpu_for(wrong);
     let devices = repaired.devices();
     let mut results =
-        devices.iter().flat_map(|card| cases.iter().map(move |case| (case, case.check(device, 0))));
+        devices.iter().flat_map(|device| cases.iter().map(move |case| (case, case.check(device, 0))));
     match results.find(|(_, result)| !result.passed()) {
         None => {
             tracing::warn!("these ops will run on the CPU, which is slower: {wrong:?}");

@@ -7,7 +7,7 @@ use half::f16;
 
 use super::codebooks;
 
-/// What IQ1 adds to a run's weights, or takes from them.
+/// The offset that IQ1 adds to a run's weights, or takes from them.
 const IQ1_DELTA: f32 = 0.125;
 
 type WeightRun = [f32; 8];

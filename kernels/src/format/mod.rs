@@ -1,4 +1,5 @@
-//! The number formats that weights are stored in, and their plain, scalar meaning.
+//! The number formats that weights are stored in, and their plain, scalar meaning. A new format is defined
+//! here, and gets a reader in `cpu` and one in `gpu/source/formats.h`.
 
 mod codebook;
 pub mod codebooks;
@@ -131,12 +132,13 @@ impl Format {
         !matches!(self, F32 | F16 | BF16 | Fp8)
     }
 
-    /// Whether it is one of the codebook or ternary types, of one to three bits.
+    /// Whether this is one of the codebook or ternary types, of one to three bits.
     pub const fn is_low_bit(self) -> bool {
         matches!(self, IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S | TQ1_0 | TQ2_0)
     }
 
-    /// The table that its blocks index, with a byte for each weight: four in an entry for IQ3, else eight.
+    /// The table that the format's blocks index, with a byte for each weight: four in an entry for IQ3, else
+    /// eight.
     pub fn codebook(self) -> Option<Vec<i8>> {
         Some(match self {
             IQ1_S | IQ1_M => codebooks::IQ1_S.expanded(),
@@ -224,7 +226,7 @@ impl fmt::Display for Format {
     }
 }
 
-/// All low nibbles, then all high ones.
+/// Scales each nibble's entry in `table`: all low nibbles, then all high ones.
 fn look_up<'a>(codes: &'a [u8], table: &'a [i8; 16], scale: f32) -> impl Iterator<Item = f32> + 'a {
     let nibbles = codes.iter().map(|byte| byte & 15).chain(codes.iter().map(|byte| byte >> 4));
     nibbles.map(move |code| scale * f32::from(table[usize::from(code)]))

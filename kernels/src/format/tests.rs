@@ -1,9 +1,9 @@
 use super::Format;
 
-/// Enough to use every entry of the largest codebook.
+/// Enough blocks to use every entry of the largest codebook.
 const BLOCKS: usize = 2048;
 
-/// The same as in `scripts/record_expansions.py`.
+/// The same bytes as `scripts/record_expansions.py` makes.
 fn seeded_bytes(count: usize) -> Vec<u8> {
     let mut state = 0u64;
     let mut next = || {

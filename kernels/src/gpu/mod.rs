@@ -9,7 +9,7 @@
 //! Invariant: a decode step's launches depend on its number of tokens only. Lengths, positions, slots and page
 //! tables are read from device memory, so the step can be replayed as a graph.
 
-// With neither back end no GPU can be opened, and what only a driver reads goes unused.
+// With neither backend no GPU can be opened, and what only a driver reads goes unused.
 #![cfg_attr(not(any(feature = "cuda", feature = "metal")), allow(dead_code))]
 
 mod args;

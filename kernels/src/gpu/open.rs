@@ -5,7 +5,7 @@ use candle_core::{Result, bail};
 use super::queue::Gpu;
 use crate::options::DeviceChoice;
 
-/// `None` for the CPU.
+/// The GPU that `choice` names, or `None` for the CPU.
 pub fn open(choice: DeviceChoice) -> Result<Option<Gpu>> {
     match choice {
         DeviceChoice::Cpu => Ok(None),
@@ -69,7 +69,7 @@ fn open_metal() -> Result<Gpu> {
     bail!("this build has no Metal support; build on a Mac, or use `--device cpu`")
 }
 
-/// Without the backtrace that candle may append.
+/// An error's text, without the backtrace that candle may append.
 fn cause(error: &candle_core::Error) -> String {
     error.to_string().lines().next().unwrap_or_default().to_owned()
 }

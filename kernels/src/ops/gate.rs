@@ -16,7 +16,7 @@ impl SigmoidGate {
         Self(backend.clone())
     }
 
-    /// Both have one shape. Either may be narrowed from wider heads, which costs no copy.
+    /// `x` and `gate` have one shape. Either may be narrowed from wider heads, which costs no copy.
     pub fn forward(&self, x: &Tensor, gate: &Tensor) -> Result<Tensor> {
         if x.dims() != gate.dims() {
             bail!("{:?} cannot gate {:?}", gate.shape(), x.shape());

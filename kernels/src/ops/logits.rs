@@ -7,7 +7,7 @@ use crate::spec::{TOP_LOGITS, TopLogits};
 use crate::storage::{StepMetadata, Tensor};
 
 pub struct Logits {
-    /// Empty while the row is on the device.
+    /// The whole row, which is empty while the row is on the device.
     values: Vec<f32>,
     on_device: Option<(TopLogits, Tensor)>,
 }
@@ -19,8 +19,8 @@ impl From<Vec<f32>> for Logits {
 }
 
 impl Logits {
-    /// The rows of `[outputs, vocabulary]`. They are reduced if they are on the step's GPU and it has their
-    /// temperatures.
+    /// Splits `[outputs, vocabulary]` into rows. Only their top logits are read back if they are on the step's
+    /// GPU and the step has their temperatures.
     pub fn rows(all: &Tensor, step: &StepMetadata) -> Result<Vec<Self>> {
         let rows = 0..all.dim(0)?;
         match (all.as_device(), &step.device) {
@@ -35,12 +35,12 @@ impl Logits {
         }
     }
 
-    /// `row` is read only if the whole is asked for.
+    /// Logits whose `row` is read only if [`Self::whole`] is called.
     pub fn with_reduced(reduced: TopLogits, row: Tensor) -> Self {
         Self { values: Vec::new(), on_device: Some((reduced, row)) }
     }
 
-    /// `None` once the whole row is on the host.
+    /// The top logits, or `None` once the whole row is on the host.
     pub fn reduced(&self) -> Option<&TopLogits> {
         self.on_device.as_ref().map(|(reduced, _)| reduced)
     }
@@ -58,7 +58,7 @@ impl Logits {
             Some(TopLogits { best, rest }) => {
                 rest.is_finite() && best.iter().all(|(_, logit)| logit.is_finite())
             }
-            // No early exit, so that the check is vectorised.
+            // The fold has no early exit, so that it is vectorised.
             None => self.values.iter().fold(true, |finite, logit| finite & logit.is_finite()),
         }
     }

@@ -1,4 +1,5 @@
-//! The ops. Each takes and gives f32 tensors, and runs the implementation that its backend names.
+//! The ops that models call. Each takes and gives f32 tensors, and runs the implementation that its backend
+//! names.
 
 mod attention;
 mod delta;

@@ -12,10 +12,10 @@ use crate::spec::{StreamMixing, check_streams};
 use crate::storage::Tensor;
 use crate::weights::Matrix;
 
-/// The two ends of the residual.
+/// The start and the end of the residual: one stream spread into several, and their mean.
 pub struct Streams {
     backend: Backend,
-    /// Both are `[1, streams]`.
+    /// `ones` and `even_shares` are both `[1, streams]`.
     ones: Tensor,
     even_shares: Tensor,
 }
@@ -45,27 +45,27 @@ impl Streams {
     }
 }
 
-/// Always f32, as every value of the residual is scaled by what it gives.
+/// The projection is always f32, as its results scale every value of the residual.
 enum ProjectionImpl {
     Cpu(Vec<f32>),
     Gpu(DeviceHyperConnection),
     Portable(Matrix),
 }
 
-/// What stands around one half of a layer, in place of `x + half(x)`.
+/// Wraps a sublayer (attention or the MLP), in place of `x + sublayer(x)`.
 pub struct HyperConnection {
     backend: Backend,
     projection: ProjectionImpl,
-    /// Of all streams together.
+    /// The width of all streams together.
     width: usize,
     mixing: StreamMixing,
 }
 
-/// The streams as a half of a layer found them, waiting for its update.
+/// The streams as a sublayer found them, waiting for its update.
 pub struct PendingResidual {
     backend: Backend,
     streams: Tensor,
-    /// Those for the update, and then the matrix.
+    /// The shares for the update, and then the mixing matrix.
     shares: Tensor,
 }
 
@@ -86,7 +86,7 @@ impl HyperConnection {
         Ok(Self { backend: backend.clone(), projection, width, mixing })
     }
 
-    /// Gives the half's input, `[tokens, width]` before its norm, and what takes its output.
+    /// Gives the sublayer's input, `[tokens, width]` before its norm, and the residual that takes its output.
     pub fn open(&self, streams: &Tensor) -> Result<(Tensor, PendingResidual)> {
         let (_, count, width) = streams.shape().dims3()?;
         if count != self.mixing.streams || count * width != self.width {
@@ -118,7 +118,7 @@ impl HyperConnection {
 }
 
 impl PendingResidual {
-    /// The streams after the half, whose output `update` is `[tokens, width]`.
+    /// The streams after the sublayer, whose output `update` is `[tokens, width]`.
     pub fn close(&self, update: &Tensor) -> Result<Tensor> {
         let (tokens, _, width) = self.streams.shape().dims3()?;
         if update.dims() != [tokens, width] {

@@ -25,7 +25,7 @@ pub enum HeadOrder {
     Tiled,
 }
 
-/// What the gate goes through before it multiplies the normed output.
+/// The activation of the gate that multiplies the normed output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OutputGate {
     Silu,
@@ -43,7 +43,7 @@ pub struct DeltaRule {
     pub decay_rates: Vec<f32>,
     /// `dt_bias`, one for each `z`.
     pub decay_bias: Vec<f32>,
-    /// Of the output's RMS norm, which all heads share: `[value_width]`.
+    /// The weight of the output's RMS norm, which all heads share: `[value_width]`.
     pub norm_weight: Vec<f32>,
     pub norm_eps: f32,
     pub output_gate: OutputGate,
@@ -58,7 +58,7 @@ pub struct DeltaInputs<T> {
     pub keys: T,
     /// `value_heads * value_width`, before the convolution.
     pub values: T,
-    /// As wide as `decay_bias`, and without it.
+    /// As wide as `decay_bias`, before that bias is added.
     pub decay: T,
     /// `value_heads`, before the sigmoid.
     pub beta: T,
@@ -114,7 +114,7 @@ impl DeltaRule {
         DeltaInputs { queries: keys, keys, values, decay, beta: shape.value_heads, gate: values }
     }
 
-    /// `[taps, channels]`, so that neighbouring channels can be read together.
+    /// The convolution as `[taps, channels]`, so that neighbouring channels can be read together.
     pub(crate) fn convolution_by_tap(&self) -> Vec<f32> {
         let taps = self.shape.taps;
         (0..taps).flat_map(|tap| self.convolution[tap..].iter().step_by(taps)).copied().collect()

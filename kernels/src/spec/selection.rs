@@ -4,7 +4,7 @@
 pub struct HostSelection(pub(crate) Vec<Option<Vec<u32>>>);
 
 impl HostSelection {
-    /// `None` where the token sees all earlier ones.
+    /// A token's positions, or `None` if it sees all earlier tokens.
     pub(crate) fn of(&self, token: usize) -> Option<&[u32]> {
         self.0[token].as_deref()
     }

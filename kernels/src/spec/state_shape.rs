@@ -1,6 +1,6 @@
 //! The sizes of a recurrent layer, and the layout of its state.
 //!
-//! Invariant: a slot has one layout on every back end, which is also its exported form. It is f32:
+//! Invariant: a slot has one layout on every backend, which is also its exported form. It is f32:
 //!
 //! 1. For each value head, its matrix in *strips* of up to [`STRIP`] value columns, each strip `[key, column]`.
 //!    Columns do not interact, so a strip is a task of its own, and lies in one piece.
@@ -23,17 +23,17 @@ pub struct StateShape {
     pub value_heads: usize,
     pub key_width: usize,
     pub value_width: usize,
-    /// Of the convolution.
+    /// The convolution's kernel size.
     pub taps: usize,
 }
 
 impl StateShape {
-    /// The same on every back end, in memory and exported.
+    /// The size of a slot, which is the same on every backend, in memory and exported.
     pub fn slot_bytes(self) -> usize {
         self.slot_len() * size_of::<f32>()
     }
 
-    /// What the convolution runs over: the queries, the keys and the values.
+    /// The convolution's channels: the queries, the keys and the values.
     pub fn channels(self) -> usize {
         2 * self.key_heads * self.key_width + self.value_heads * self.value_width
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 /// Tokens in one page of the KV cache.
 pub const PAGE_TOKENS: usize = 64;
 
-/// What one token stores: `heads` rows of `width` values.
+/// The KV that one token stores in a layer: `heads` rows of `width` values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RowShape {
     pub heads: usize,
@@ -21,9 +21,9 @@ pub struct Step {
 
 /// One sequence's part of a step.
 pub struct Span {
-    /// Where its tokens are in the step.
+    /// The rows of the step that hold the span's tokens.
     pub(crate) rows: Range<usize>,
-    /// The position of its first token; all earlier ones are cached.
+    /// The position of the span's first token; all earlier ones are cached.
     pub(crate) start: usize,
     pages: Vec<u32>,
     pub(crate) state: StateSlots,
@@ -34,9 +34,9 @@ pub struct Span {
 /// A step never writes a slot that it reads. So a failed step can run again, and sequences can share a slot.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct StateSlots {
-    /// Holds the state before the span's first token. Without one, that state is zero.
+    /// The slot with the state before the span's first token. Without one, that state is zero.
     pub from: Option<u32>,
-    /// In rising order of `tokens`.
+    /// The states to save, in rising order of `tokens`.
     pub saves: Vec<StateSave>,
 }
 
@@ -103,7 +103,7 @@ impl Span {
         self.start + row - self.rows.start
     }
 
-    /// Where the cache keeps the token at this position.
+    /// The KV slot of the token at this position.
     pub(crate) fn slot(&self, position: usize) -> usize {
         self.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
     }

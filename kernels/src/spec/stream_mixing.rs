@@ -4,7 +4,7 @@ use candle_core::{Result, bail};
 
 use crate::weights::Matrix;
 
-/// What the tuned implementations have room for.
+/// The most streams that the tuned implementations have room for.
 pub(crate) const MAX_STREAMS: usize = 4;
 const MAX_ROUNDS: usize = 1000;
 
@@ -13,14 +13,14 @@ const MAX_ROUNDS: usize = 1000;
 #[derive(Clone, Debug)]
 pub struct StreamMixing {
     pub streams: usize,
-    /// One for each share.
+    /// The bias of each share's logit.
     pub base: Vec<f32>,
-    /// One for each of the three kinds of share.
+    /// The scale of the logits, for each of the three kinds of share.
     pub scale: Vec<f32>,
     pub sinkhorn_rounds: usize,
-    /// `hc_eps`
+    /// The checkpoint's `hc_eps`.
     pub eps: f32,
-    /// Of the RMS norm over all streams.
+    /// The epsilon of the RMS norm over all streams.
     pub norm_eps: f32,
 }
 

@@ -1,14 +1,14 @@
-//! What a sampler needs of a row of logits, nearly always.
+//! The top of a row of logits, which is nearly always all that a sampler needs.
 
 /// How many logits of a row a GPU sends.
 pub const TOP_LOGITS: usize = 256;
 
-/// The highest logits of a row, and what the others weigh.
+/// The highest logits of a row, and the softmax mass of the others.
 #[derive(Clone, Debug)]
 pub struct TopLogits {
     /// Tokens and their logits, in the order of the tokens. Of equal logits, the first are kept.
     pub best: Vec<(u32, f32)>,
-    /// The sum of `exp((logit - highest) / temperature)` over the others. It is NaN if any of them is.
+    /// The sum of `exp((logit - highest) / temperature)` over the other logits, or NaN if any of them is NaN.
     pub rest: f32,
 }
 

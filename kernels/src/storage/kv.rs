@@ -27,7 +27,7 @@ fn portable_dtype(backend: &Backend) -> DType {
     if backend.kv_dtype == KvDtype::F32 { DType::F32 } else { DType::F16 }
 }
 
-/// The form that attention's implementation reads.
+/// The rows, in the layout that attention's implementation reads.
 pub(crate) enum KvStore {
     Host(HostRows),
     Device(DeviceRows),
@@ -35,6 +35,7 @@ pub(crate) enum KvStore {
     Portable(candle_core::Tensor),
 }
 
+/// One layer's pages of one kind of row, such as its keys.
 pub struct KvRows {
     pub(crate) shape: RowShape,
     pub(crate) store: KvStore,
@@ -108,7 +109,7 @@ impl KvRows {
         match &mut self.store {
             KvStore::Host(host) => host.copy(from, to),
             KvStore::Device(device) => device.copy(from, to)?,
-            // Through a copy, as candle does not write a tensor from its own storage.
+            // The rows go through a copy, as candle does not write a tensor from its own storage.
             KvStore::Portable(store) => {
                 store.slice_set(&store.narrow(0, from.start, tokens)?.force_contiguous()?, 0, to)?
             }
@@ -150,7 +151,7 @@ impl KvRows {
         Ok(())
     }
 
-    /// Rows on one GPU travel together.
+    /// Rows on one GPU are exported and imported in one transfer.
     fn shares_gpu(&self, other: &Self) -> bool {
         matches!((&self.store, &other.store), (KvStore::Device(one), KvStore::Device(other)) if one.gpu() == other.gpu())
     }

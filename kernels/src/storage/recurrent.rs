@@ -1,7 +1,7 @@
 //! Slots for what a recurrent layer keeps per sequence: the delta rule's matrices, and its convolution's last inputs.
 //!
-//! Invariant: a step writes no slot that it reads, and none twice. `RecurrentStates::check` sees to that before any implementation
-//! runs, so tasks share slots without a lock, and a failed step can run again.
+//! Invariant: a step writes no slot that it reads, and none twice. `RecurrentStates::check` sees to that before
+//! any implementation runs, so tasks share slots without a lock, and a failed step can run again.
 
 use std::ops::Range;
 
@@ -27,7 +27,7 @@ pub struct RecurrentStates {
 }
 
 impl RecurrentStates {
-    /// On the host this reserves addresses only; a slot takes memory when it is first written.
+    /// On the host only addresses are reserved; a slot takes memory when it is first written.
     pub fn new(backend: &Backend, shape: StateShape, slots: usize) -> Result<Self> {
         shape.check()?;
         let Some(len) = slots.max(1).checked_mul(shape.slot_bytes()) else {
@@ -53,7 +53,7 @@ impl RecurrentStates {
         Ok(out)
     }
 
-    /// The reverse of [`Self::export`], from this back end or any other.
+    /// The reverse of [`Self::export`], from this backend or any other.
     pub fn import(all: &mut [Self], slot: u32, mut bytes: &[u8]) -> Result<()> {
         let expected = Self::joined_bytes(all);
         if bytes.len() != expected {

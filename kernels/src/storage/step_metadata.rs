@@ -15,11 +15,12 @@ const QUERY_TILE: usize = 128;
 const KEY_TILE: usize = 4096;
 const MASKED: f64 = -1e30;
 
+/// A [`Step`] with the slots, masks and device tables that its layers share.
 pub struct StepMetadata<'a> {
     pub(crate) step: &'a Step,
     /// Where the step's tokens are stored, in their order.
     pub(crate) runs: Vec<SlotRun>,
-    /// One for each span, for portable attention. The tuned kernels read the page tables themselves.
+    /// A context for each span, for portable attention. The tuned kernels read the page tables themselves.
     pub(crate) contexts: Vec<SpanContext<'a>>,
     pub(crate) device: Option<DeviceStep>,
 }
@@ -33,7 +34,7 @@ pub(crate) struct SlotRun {
 /// What one span attends to.
 pub(crate) struct SpanContext<'a> {
     pub span: &'a Span,
-    /// Of every position up to the span's end.
+    /// The KV slot of every position up to the span's end.
     pub slots: Tensor,
     pub tiles: Vec<QueryTile>,
 }
@@ -45,7 +46,7 @@ pub(crate) struct QueryTile {
 
 pub(crate) struct KeyTile {
     pub positions: Range<usize>,
-    /// `None` if every token sees every key.
+    /// The mask to add to the scores, or `None` if every token sees every key.
     pub causal_mask: Option<Tensor>,
 }
 
@@ -54,7 +55,7 @@ impl<'a> StepMetadata<'a> {
         Self::with_temperatures(backend, step, &[])
     }
 
-    /// With the temperature of each output, at which a GPU reduces its logits.
+    /// As [`Self::new`], with the temperature of each output, which a GPU needs to find the top logits.
     pub fn with_temperatures(backend: &Backend, step: &'a Step, temperatures: &[f32]) -> Result<Self> {
         let mut runs = Vec::new();
         let mut contexts = Vec::new();
@@ -106,7 +107,7 @@ impl<'a> SpanContext<'a> {
     }
 }
 
-/// `[rows, keys]`, to add to the scores.
+/// An attention mask of `[rows, keys]`, to add to the scores.
 pub(crate) fn mask(
     rows: &Range<usize>,
     keys: &Range<usize>,

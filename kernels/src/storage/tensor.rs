@@ -6,7 +6,8 @@ use candle_core::{Device, Result, Shape, bail};
 use crate::backend::Backend;
 use crate::gpu::{DeviceTensor, Gpu};
 
-/// Up to three dimensions of f32, on the host or on a GPU. It has views; all arithmetic is in the ops.
+/// Up to three dimensions of f32, on the host or on a GPU. A tensor only offers views; all arithmetic is in the
+/// ops.
 ///
 /// An op takes a tensor from anywhere and moves it to where its own weights are.
 #[derive(Clone)]
@@ -31,7 +32,7 @@ impl From<DeviceTensor> for Tensor {
 }
 
 impl Tensor {
-    /// On the backend's device.
+    /// Makes a tensor on the backend's device.
     pub fn new(backend: &Backend, values: Vec<f32>, shape: impl ShapeWithOneHole) -> Result<Self> {
         let tensor = Self::from(candle_core::Tensor::from_vec(values, shape, &Device::Cpu)?);
         match &backend.gpu {
@@ -40,7 +41,7 @@ impl Tensor {
         }
     }
 
-    /// `[rows, width]`
+    /// Makes a tensor of `[rows, width]` on the backend's device.
     pub fn from_rows(backend: &Backend, values: Vec<f32>, width: usize) -> Result<Self> {
         Self::new(backend, values, ((), width))
     }
@@ -142,7 +143,7 @@ impl Tensor {
         }
     }
 
-    /// `None` if it is on the host.
+    /// The tensor on its GPU, or `None` if it is on the host.
     pub(crate) fn as_device(&self) -> Option<&DeviceTensor> {
         match &self.0 {
             TensorData::Host(_) => None,

@@ -21,7 +21,7 @@ pub struct Blob {
 }
 
 impl Blob {
-    /// A [`FileWatcher`](crate::FileWatcher) tells whether the file has been written to since.
+    /// Maps a file. A [`FileWatcher`](crate::FileWatcher) tells whether it has been written to since.
     pub fn map(path: &Path) -> io::Result<Self> {
         let mapping = Arc::new(Mapping::open(path)?);
         Ok(Self { range: 0..mapping.map.len(), owner: Arc::new(BlobOwner::Mapped(mapping)) })
@@ -34,7 +34,7 @@ impl Blob {
         }
     }
 
-    /// `None` if the range does not lie within these bytes.
+    /// A part of these bytes, or `None` if the range does not lie within them.
     pub fn slice(&self, start: usize, len: usize) -> Option<Self> {
         let end = start.checked_add(len).filter(|&end| end <= self.len())?;
         Some(Self { owner: self.owner.clone(), range: self.range.start + start..self.range.start + end })

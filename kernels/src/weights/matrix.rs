@@ -30,7 +30,8 @@ impl Matrix {
         Self::new(format, values.len() / cols, cols, format.encode(values)?.into())
     }
 
-    /// From E4M3 codes and the scale of each (row, column), which must not change within 128 columns.
+    /// Builds a matrix from E4M3 codes and the scale of each (row, column), which must not change within 128
+    /// columns.
     pub fn from_fp8(cols: usize, codes: &Blob, scale: impl Fn(usize, usize) -> f32) -> Result<Self> {
         let rows = codes.len() / cols;
         let block_len = Format::Fp8.block_len();
@@ -67,14 +68,14 @@ impl Matrix {
         self.format == other.format && self.rows == other.rows && self.cols == other.cols
     }
 
-    /// Panics if the rows are out of range.
+    /// A view of some rows. Panics if they are out of range.
     pub fn slice(&self, rows: Range<usize>) -> Self {
         let stride = self.format.row_bytes(self.cols);
         let bytes = self.bytes.slice(rows.start * stride, rows.len() * stride).expect("rows in range");
         Self { rows: rows.len(), bytes, ..*self }
     }
 
-    /// Runs of `rows` rows, the last perhaps shorter.
+    /// Views of `rows` rows each, the last perhaps shorter.
     pub fn chunks(&self, rows: usize) -> impl Iterator<Item = Self> + '_ {
         (0..self.rows).step_by(rows).map(move |start| self.slice(start..self.rows.min(start + rows)))
     }
@@ -92,7 +93,7 @@ impl Matrix {
         Tensor::from_vec(self.values()?, (self.rows, self.cols), device)
     }
 
-    /// Floats keep their format. Others become `fallback`, as their blocks run along the rows.
+    /// The transpose. Float formats are kept; others become `fallback`, as their blocks run along the rows.
     pub fn transposed(&self, fallback: Format) -> Result<Self> {
         let format = if self.format.block_len() == 1 { self.format } else { fallback };
         Self::from_values(format, self.rows, &self.tensor(&Device::Cpu)?.t()?.flatten_all()?.to_vec1()?)

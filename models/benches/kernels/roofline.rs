@@ -165,7 +165,7 @@ impl Roofline {
 }
 
 fn random_tensor(backend: &Backend, dims: &[usize], rng: &mut Rng) -> Result<Tensor> {
-    let values = (0..dims.iter().product()).map(|_| 2.0 * rng.f32() - 1.0).collect();
+    let values = (0..dims.iter().product::<usize>()).map(|_| 2.0 * rng.f32() - 1.0).collect();
     Tensor::new(backend, values, dims)
 }
 

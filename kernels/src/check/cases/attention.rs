@@ -11,11 +11,11 @@ use crate::ops::{Attention, KeyPools, Rope, Selection, pool_scores, select_token
 use crate::spec::{PAGE_TOKENS, RowShape, Step};
 use crate::storage::{KvRows, StepMetadata, Tensor};
 
-/// TestSequences over shuffled pages.
+/// Sequences over shuffled pages.
 struct TestSequences {
-    /// Every token of them, for filling the cache.
+    /// Every token of the sequences, for filling the cache.
     whole: Step,
-    /// Their new tokens.
+    /// The sequences' new tokens.
     step: Step,
     pages: usize,
 }
@@ -28,7 +28,7 @@ impl TestSequences {
         Self::new([decode..decode + 1, resumed..resumed + rng.usize(2..70), 0..rng.usize(1..30)], rng)
     }
 
-    /// From the positions of each one's new tokens.
+    /// `spans` has the positions of each sequence's new tokens.
     fn new(spans: impl IntoIterator<Item = Range<usize>>, rng: &mut Rng) -> Self {
         let spans: Vec<_> = spans.into_iter().collect();
         let count = spans.iter().map(|span| span.end.div_ceil(PAGE_TOKENS)).sum();
@@ -63,7 +63,7 @@ impl TestSequences {
     }
 }
 
-/// Attention then reads the rows, among older ones, so that a row in the wrong slot shows.
+/// Stores rotated rows. Attention then reads them among older ones, so that a row in the wrong slot shows.
 pub fn rotate_and_store(backend: &Backend, is_latent: bool, rng: &mut Rng) -> Result<Vec<f32>> {
     let sequences = TestSequences::new([70..71, 60..66, 0..9], rng);
     let heads = if is_latent { 1 } else { 3 };

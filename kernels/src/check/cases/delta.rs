@@ -18,7 +18,8 @@ use crate::storage::{RecurrentStates, StepMetadata, Tensor};
 /// A span's tokens, the slot that it starts from, and for each save its count of tokens and its slot.
 pub type SpanSpec<'a> = (usize, Option<u32>, &'a [(usize, u32)]);
 
-/// With the output gate that goes with this decay in the released models. Its heads forget at very different speeds.
+/// A rule with the output gate that goes with this decay in the released models. Its heads forget at very
+/// different speeds.
 pub fn random_rule(shape: StateShape, decay: Decay, head_order: HeadOrder, rng: &mut Rng) -> DeltaRule {
     let mut rule = DeltaRule {
         shape,
@@ -40,7 +41,7 @@ pub struct DeltaLayer {
     backend: Backend,
     op: GatedDelta,
     widths: DeltaInputs<usize>,
-    /// All six side by side.
+    /// All six inputs side by side.
     projections: Tensor,
     pub states: [RecurrentStates; 1],
 }

@@ -14,6 +14,13 @@ use crate::spec::{Decay, Gating, HeadOrder};
 
 /// Every op that `backend` may run, with weights in each of these formats.
 pub fn cases(backend: &Backend, formats: &[Format]) -> Vec<Case> {
+    [format_cases(formats), matmul_cases(), row_cases(), attention_cases(backend), other_cases()]
+        .into_iter()
+        .flatten()
+        .collect()
+}
+
+fn format_cases(formats: &[Format]) -> Vec<Case> {
     let mut cases = Vec::new();
     for &format in formats {
         for (size, min, max) in [("few", 1, 7), ("many", 33, 49)] {
@@ -26,6 +33,11 @@ pub fn cases(backend: &Backend, formats: &[Format]) -> Vec<Case> {
             }));
         }
     }
+    cases
+}
+
+fn matmul_cases() -> Vec<Case> {
+    let mut cases = Vec::new();
     for (size, tokens) in [("one token", 1), ("few tokens", 8), ("a small tile", 19)] {
         let variant = |name: &str| format!("{name}, {size}");
         cases.extend([
@@ -41,20 +53,31 @@ pub fn cases(backend: &Backend, formats: &[Format]) -> Vec<Case> {
             }),
         ]);
     }
-    // Metal's shared memory does not hold GLM's own width in f32.
-    let widest = if backend.kv_dtype == KvDtype::F32 { 352 } else { 512 };
     cases.extend([
         Case::new(Op::Experts, "in host memory", products::offloaded),
         Case::new(Op::Experts, "limited and gated, few tokens", |b, rng| products::limited(b, 3, rng)),
         Case::new(Op::Experts, "limited and gated, a tile", |b, rng| products::limited(b, 9, rng)),
         Case::new(Op::Router, "sigmoid", |b, rng| products::router(b, Gating::Sigmoid, rng)),
         Case::new(Op::Router, "softmax", |b, rng| products::router(b, Gating::Softmax, rng)),
+    ]);
+    cases
+}
+
+fn row_cases() -> Vec<Case> {
+    vec![
         Case::new(Op::Norm, "rms", rows::norm),
         Case::new(Op::Norm, "after adding", rows::add_norm),
         Case::new(Op::Norm, "layer", rows::layer_norm),
         Case::new(Op::Rope, "interleaved", |b, rng| rows::rope(b, true, rng)),
         Case::new(Op::Rope, "halves", |b, rng| rows::rope(b, false, rng)),
-        // Filed under attention, whose implementation decides how the rows are stored and rounded.
+    ]
+}
+
+fn attention_cases(backend: &Backend) -> Vec<Case> {
+    // Metal's shared memory does not hold GLM's own width in f32.
+    let widest = if backend.kv_dtype == KvDtype::F32 { 352 } else { 512 };
+    vec![
+        // Storing is filed under attention, whose implementation decides how the rows are laid out and rounded.
         Case::new(Op::Attention, "storing keys", |b, rng| attention::rotate_and_store(b, false, rng)),
         Case::new(Op::Attention, "storing latents", |b, rng| attention::rotate_and_store(b, true, rng)),
         Case::new(Op::Attention, "grouped", attention::grouped),
@@ -67,6 +90,11 @@ pub fn cases(backend: &Backend, formats: &[Format]) -> Vec<Case> {
         Case::new(Op::Indexer, "choice", attention::indexer_choice),
         Case::new(Op::Indexer, "pooled scores", attention::pooled_scores),
         Case::new(Op::Indexer, "pooled choice", attention::pooled_choice),
+    ]
+}
+
+fn other_cases() -> Vec<Case> {
+    vec![
         Case::new(Op::Delta, "a decay for each head", |b, rng| {
             delta::ragged(b, Decay::PerHead, HeadOrder::Grouped, rng)
         }),
@@ -79,6 +107,5 @@ pub fn cases(backend: &Backend, formats: &[Format]) -> Vec<Case> {
         Case::new(Op::Streams, "three", |b, rng| streams::residual(b, 3, 2, rng)),
         Case::new(Op::Logits, "the best", rows::top_logits),
         Case::new(Op::Copy, "rows", rows::copies),
-    ]);
-    cases
+    ]
 }

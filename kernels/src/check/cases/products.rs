@@ -8,7 +8,7 @@ use crate::check::random::{noise, random_matrix, random_stack, random_tensor};
 use crate::format::Format;
 use crate::ops::{Experts, GatedMlp, Gating, Linear, Mixture, RmsNorm, Router, RouterConfig};
 
-/// Below the size of a typical product.
+/// A limit below the size of a typical product.
 const LIMIT: f32 = 0.3;
 
 pub fn linear(
@@ -24,7 +24,7 @@ pub fn linear(
     Linear::per_head(backend, random_stack(format, heads, rows, cols, rng)?)?.forward(&x)?.to_vec()
 }
 
-/// With a bias, and more columns than a GPU's mat-vec holds of eight tokens at once.
+/// A normed product with a bias, and more columns than a GPU's mat-vec holds of eight tokens at once.
 pub fn normed(backend: &Backend, tokens: usize, rng: &mut Rng) -> Result<Vec<f32>> {
     const ROWS: usize = 21;
     let cols = 32 * rng.usize(81..100);
@@ -46,7 +46,7 @@ fn random_router(
     Router::new(backend, &random_matrix(Format::F32, experts, width, rng)?, Some(bias), config)
 }
 
-/// With a format for each of its matrices.
+/// An MLP with a different format for each of its matrices.
 fn random_mlp(backend: &Backend, width: usize, rng: &mut Rng) -> Result<GatedMlp> {
     let hidden = rng.usize(20..100);
     let gate = random_matrix(Format::Q8_0, hidden, width, rng)?;
@@ -84,7 +84,7 @@ pub fn mixture(
     random_mixture(backend, format, width, has_shared, rng)?.forward(&x)?.to_vec()
 }
 
-/// With a limit that many products pass, and a gate on the shared expert.
+/// A mixture with a limit that many products exceed, and a gate on the shared expert.
 pub fn limited(backend: &Backend, tokens: usize, rng: &mut Rng) -> Result<Vec<f32>> {
     const EXPERTS: usize = 4;
     const WIDTH: usize = 32;

@@ -28,7 +28,7 @@ pub fn layer_norm(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
     norm.forward(&random_tensor(backend, &dims, rng)?)?.to_vec()
 }
 
-/// At positions as far as a context's, where an angle is many turns.
+/// Rotates at positions deep in a context, where an angle is many turns.
 pub fn rope(backend: &Backend, interleaved: bool, rng: &mut Rng) -> Result<Vec<f32>> {
     let tokens = rng.usize(1..40);
     let pairs = rng.usize(1..33);
@@ -50,7 +50,7 @@ pub fn gate(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
     SigmoidGate::new(backend).forward(&x, &gates)?.to_vec()
 }
 
-/// In steps of an eighth, so that the last places are tied.
+/// The logits are multiples of an eighth, so that the last places are tied.
 pub fn top_logits(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
     const TEMPERATURES: [f32; 3] = [0.6, 1.0, 2.5];
     let vocabulary = rng.usize(300..3000);

@@ -8,7 +8,7 @@ use crate::check::random::{noise, random_matrix, random_tensor};
 use crate::format::Format;
 use crate::ops::{HyperConnection, StreamMixing, Streams};
 
-/// Two halves, so that the second finds streams that differ. Few rounds, so that each one shows.
+/// Two sublayers, so that the second finds streams that differ. Few Sinkhorn rounds, so that each one shows.
 pub fn residual(backend: &Backend, count: usize, tokens: usize, rng: &mut Rng) -> Result<Vec<f32>> {
     let width = rng.usize(20..90);
     let shares = count * (count + 2);

@@ -44,7 +44,7 @@ fn default_backend() -> Backend {
     cpu(Isa::best(), KvDtype::Auto)
 }
 
-/// Emulated runs ask for fewer.
+/// The seeds of each case. Emulated runs ask for fewer.
 fn seeds() -> Range<u64> {
     0..std::env::var("KERNEL_TEST_SEEDS").map_or(6, |count| count.parse().unwrap())
 }
@@ -120,7 +120,7 @@ fn one_thread_and_sixty_four_give_the_same_bits() {
     }
 }
 
-/// Alone, a token takes the mat-vec kernels; in company, each size of tile and the unpacked band.
+/// Alone, a token takes the mat-vec kernels; in a batch, each size of tile and the unpacked band.
 #[test]
 fn on_every_instruction_set_a_token_has_the_same_products_in_any_batch() -> Result<()> {
     const TOKENS: usize = 47;

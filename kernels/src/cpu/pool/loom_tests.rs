@@ -11,7 +11,7 @@ mod sync {
     pub use loom::sync::{Arc, Mutex, atomic};
     pub use loom::thread;
 
-    /// One look, so that both finding work and falling asleep are explored.
+    /// Looks once, so that both finding work and falling asleep are explored.
     pub fn spin_until(done: impl Fn() -> bool) -> bool {
         done()
     }

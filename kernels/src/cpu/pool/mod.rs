@@ -40,7 +40,7 @@ impl Pool {
         self.workers.run(count, Schedule::Guided, &task);
     }
 
-    /// The results of `task`, in order. For long tasks, which threads take one at a time.
+    /// The results of `task`, in order. Threads take one task at a time, which suits long tasks.
     pub fn map<T: Send + Sync>(&self, count: usize, task: impl Fn(usize) -> T + Sync) -> Vec<T> {
         let results: Vec<OnceLock<T>> = (0..count).map(|_| OnceLock::new()).collect();
         self.workers.run(count, Schedule::Dynamic, &|index| drop(results[index].set(task(index))));
@@ -57,7 +57,7 @@ impl Pool {
         });
     }
 
-    /// The same on `total` new items. Each run is zeroed by the thread that then fills it.
+    /// As [`Self::chunks`], on `total` new items. Each run is zeroed by the thread that then fills it.
     pub fn fill<T: Pod + Send>(
         &self,
         total: usize,

@@ -1,18 +1,19 @@
 //! Which of a job's tasks go to which thread.
 //!
-//! A *team* is the threads on one memory node; thread `i` is in team `i % teams`. Each team has an equal share
-//! of the tasks, cut into numbered runs. A thread begins with the run that has its own number in the team, and
+//! A *team* is the threads on one NUMA node; thread `i` is in team `i % teams`. Each team has an equal share of
+//! the tasks, cut into numbered runs. A thread begins with the run that has its own number in the team, and
 //! then draws the number of the next from a counter.
 //!
 //! Invariant: the runs of all teams cover each task once.
 
 use std::ops::Range;
 
-/// How many tasks a thread takes at a time.
+/// How many tasks a thread takes at a time, in OpenMP's words.
 #[derive(Clone, Copy)]
 pub enum Schedule {
     /// Long runs first, so that a thread streams through memory; short ones last, to finish together.
     Guided,
+    /// One task at a time.
     Dynamic,
 }
 
@@ -20,7 +21,7 @@ pub enum Schedule {
 pub struct Partition {
     count: usize,
     schedule: Schedule,
-    /// Those that take part, which are no more than the tasks.
+    /// The threads that take part, which are no more than the tasks.
     pub threads: usize,
     pub teams: usize,
 }
@@ -39,7 +40,7 @@ impl Partition {
         self.run(thread % self.teams, thread / self.teams)
     }
 
-    /// Empty once the team's share is used up.
+    /// The tasks of a team's run, which are none once the team's share is used up.
     pub fn run(&self, team: usize, number: usize) -> Range<usize> {
         let mut start = self.count * team / self.teams;
         let end = self.count * (team + 1) / self.teams;

@@ -1,13 +1,13 @@
-//! What the workers are built from. The loom model has a module of its own with these names.
+//! The primitives that the workers are built from. `loom_tests.rs` has a module of its own with these names.
 
 pub use std::sync::{Arc, Mutex, atomic};
 pub use std::thread;
 use std::time::{Duration, Instant};
 
-/// Longer than the gap between two decode steps.
+/// How long a worker spins: longer than the gap between two decode steps.
 const SPIN: Duration = Duration::from_millis(2);
 
-/// False if [`SPIN`] passed first.
+/// Spins until `done`, and returns false if [`SPIN`] passed first.
 pub fn spin_until(done: impl Fn() -> bool) -> bool {
     if done() {
         return true;

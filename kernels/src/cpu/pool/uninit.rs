@@ -1,9 +1,9 @@
-//! Output that no thread touches before its tasks do. To zero it first would be serial work.
+//! Output that no thread touches before its tasks do, as zeroing it first would be serial work.
 
 use bytemuck::Pod;
 
 pub struct UninitVec<T> {
-    /// Empty, with room for `len` items at `start`.
+    /// An empty vector, with room for `len` items at `start`.
     items: Vec<T>,
     start: *mut T,
     len: usize,

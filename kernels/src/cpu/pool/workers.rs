@@ -53,9 +53,9 @@ impl ParallelFor<'_> {
 }
 
 struct WorkerState {
-    /// Of thread 1 and those after it. The caller is thread 0.
+    /// The mailboxes of thread 1 and those after it. The caller is thread 0.
     mailboxes: Vec<CachePadded<AtomicPtr<ParallelFor<'static>>>>,
-    /// By team.
+    /// For each team, the number of the next run to be drawn.
     next_runs: Vec<CachePadded<AtomicUsize>>,
     closed: AtomicBool,
 }
@@ -63,7 +63,7 @@ struct WorkerState {
 pub struct Workers {
     shared: Arc<WorkerState>,
     threads: Vec<thread::Thread>,
-    /// One job at a time.
+    /// Lets one caller at a time post a job.
     caller_lock: Mutex<()>,
 }
 
@@ -107,7 +107,7 @@ impl Workers {
         for (team, next_run) in shared.next_runs.iter().enumerate() {
             next_run.store(partition.members(team), Relaxed);
         }
-        // All stores first, so that their cache misses overlap. To unpark a spinning thread costs no miss.
+        // All stores come first, so that their cache misses overlap. Unparking a spinning thread costs no miss.
         for mailbox in mailboxes {
             mailbox.store(address, Release);
         }

@@ -58,7 +58,7 @@ fn parse_list(text: &str) -> Option<Vec<usize>> {
     Some(numbers)
 }
 
-/// Known from [`processors`], or not at all.
+/// On Linux the count comes from [`processors`], or is not known at all.
 pub fn performance_cores() -> Option<usize> {
     None
 }
@@ -69,7 +69,8 @@ pub fn pin_this_thread(processors: &[usize]) {
     unsafe { libc::sched_setaffinity(0, size_of::<Mask>(), mask.as_ptr().cast()) };
 }
 
-/// Where this is refused, as in most containers, a page goes to the node of the thread that first writes it.
+/// Asks for the mapping's pages on `node`. Where that is refused, as in most containers, a page goes to the
+/// node of the thread that first writes it.
 pub fn prefer_node(mapping: &[u8], node: usize) {
     const PREFERRED: usize = 1;
     const NO_FLAGS: usize = 0;

@@ -20,7 +20,8 @@ use linux as system;
 use other as system;
 use processor::Processor;
 
-/// Where some of the pool's threads run, and their share of the weights lies. By default, anywhere.
+/// Some of the pool's threads, with the processors that they run on and the NUMA node that holds their share of
+/// the weights. The default team is not pinned.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Team {
     processors: Option<Vec<usize>>,
@@ -28,7 +29,7 @@ pub struct Team {
 }
 
 impl Team {
-    /// Only a hint: the system may refuse.
+    /// Pins the calling thread to the team's processors, unless the system refuses.
     pub fn pin_this_thread(&self) {
         if let Some(processors) = &self.processors {
             system::pin_this_thread(processors);
@@ -43,7 +44,7 @@ impl Team {
     }
 }
 
-/// Empty where the system does not say.
+/// The processors that this process may use, or none where the system does not say.
 pub struct Topology(Vec<Processor>);
 
 impl Topology {
@@ -60,7 +61,7 @@ impl Topology {
         cores.min(num_cpus::get())
     }
 
-    /// One for each memory node, if each has cores for an equal part of the threads. Otherwise just one.
+    /// A team for each NUMA node, if each has cores for an equal part of the threads. Otherwise just one team.
     pub fn teams(&self, threads: usize) -> Vec<Team> {
         let fast_processors = self.fast_processors();
         let usable = if threads <= count_cores(&fast_processors) { fast_processors } else { self.0.clone() };
@@ -79,7 +80,7 @@ impl Topology {
         vec![Team { processors: (usable.len() < self.0.len()).then(|| ids(&usable)), node: None }]
     }
 
-    /// Efficiency cores count only if there are no others.
+    /// The performance cores' processors. Efficiency cores count only if there are no others.
     fn fast_processors(&self) -> Vec<Processor> {
         let has_no_others = self.0.iter().all(|processor| processor.is_efficiency_core);
         self.0.iter().copied().filter(|processor| has_no_others || !processor.is_efficiency_core).collect()

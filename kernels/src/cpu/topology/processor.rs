@@ -3,7 +3,7 @@
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Processor {
     pub id: usize,
-    /// The same for hyperthreads of one core.
+    /// The physical core, which its hyperthreads share.
     pub core: usize,
     pub node: usize,
     pub is_efficiency_core: bool,

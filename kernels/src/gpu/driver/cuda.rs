@@ -38,9 +38,9 @@ pub struct Cuda {
     context: sys::CUcontext,
     stream: sys::CUstream,
     module: sys::CUmodule,
-    /// In the order of [`Kernel::ALL`].
+    /// The kernels, in the order of [`Kernel::ALL`].
     functions: Vec<sys::CUfunction>,
-    /// The hashes of the lists that have run.
+    /// The hashes of the lists of launches that have run.
     seen: HashSet<u64>,
     graphs: HashMap<Vec<KernelLaunch>, sys::CUgraphExec>,
 }

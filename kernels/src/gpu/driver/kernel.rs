@@ -29,7 +29,7 @@ pub enum Kernel {
 }
 
 impl Kernel {
-    /// With their names in the source, in the order of the variants.
+    /// Every kernel with its name in the source, in the order of the variants.
     pub const ALL: [(Self, &str); 17] = [
         (Self::JobsOfOneToken, "jobs_of_one_token"),
         (Self::JobsOfFewTokens, "jobs_of_few_tokens"),

@@ -19,13 +19,13 @@ pub use tuning::Tuning;
 
 use crate::weights::Blob;
 
-/// In the GPU's address space. Zero stands for an argument that is absent.
+/// An address in the GPU's memory. Zero stands for an argument that is absent.
 pub type DeviceAddress = u64;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct KernelLaunch {
     pub kernel: Kernel,
-    /// The grid has one dimension.
+    /// The size of the grid, which has one dimension.
     pub blocks: usize,
     pub shared_bytes: usize,
     /// The kernel's one parameter, a struct of `args.rs`.
@@ -54,13 +54,13 @@ pub trait Driver: Send {
         None
     }
 
-    /// Waits for the queue first.
+    /// Waits for the queued work first.
     unsafe fn free(&mut self, address: DeviceAddress) -> Result<()>;
 
     /// `bytes` may be reused when this returns.
     unsafe fn upload(&mut self, to: DeviceAddress, bytes: &[u8]) -> Result<()>;
 
-    /// Waits for the queue first.
+    /// Waits for the queued work first.
     unsafe fn download(&mut self, from: DeviceAddress, out: &mut [u8]) -> Result<()>;
 
     unsafe fn run(&mut self, launches: Vec<KernelLaunch>) -> Result<()>;

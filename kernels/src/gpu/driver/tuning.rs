@@ -1,4 +1,4 @@
-//! The sizes that only a real card can choose between. `scripts/check-gpu` sweeps them.
+//! The launch sizes that only a real GPU can choose between. `scripts/check-gpu` sweeps them.
 
 use candle_core::{Result, bail};
 

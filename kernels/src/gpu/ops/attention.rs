@@ -37,7 +37,8 @@ impl AttentionTile {
         Self { rows: shape.rows, keys: shape.keys, value_bytes, matrix_rows: device.matrix_rows }
     }
 
-    /// As `Workspace` lays it out. `values` is zero where they are the front of the keys.
+    /// A block's shared memory, as `Workspace` in `source/scores.h` lays it out. `keys` and `values` are
+    /// widths, and `values` is zero where the values are the front of the keys.
     pub fn shared_bytes(self, keys: usize, values: usize) -> usize {
         let padded = |width: usize| width.next_multiple_of(16) * self.value_bytes + 16;
         let slices = (WARPS / (self.rows / self.matrix_rows * (self.keys / 8))).max(1);
@@ -152,7 +153,7 @@ impl DeviceAttention<'_> {
     }
 }
 
-/// How many ways to split the keys of `blocks` blocks, so that they fill the card.
+/// How many ways to split the keys of `blocks` blocks, so that they fill the GPU.
 pub(super) fn splits(gpu: &Gpu, blocks: usize) -> usize {
     (gpu.capabilities().multiprocessors * gpu.tuning().attention_blocks / blocks).clamp(1, MAX_SPLITS)
 }

@@ -10,7 +10,7 @@ use crate::gpu::queue::{DeviceBuffer, Gpu};
 use crate::gpu::storage::{DeviceStates, DeviceStep, DeviceTensor};
 use crate::spec::{Decay, DeltaInputs, DeltaRule, HeadOrder, OutputGate, StateShape, UNIT_EPS};
 
-/// What a team of lanes has registers for.
+/// The widest key that a team of lanes has registers for.
 const MAX_KEY_WIDTH: usize = 128;
 
 pub struct DeviceDelta {

@@ -17,7 +17,7 @@ use crate::gpu::storage::DeviceTensor;
 use crate::spec::OutputGate;
 use crate::weights::Matrix;
 
-/// Experts in host memory come to the card in batches of about this many bytes.
+/// Experts in host memory are uploaded in batches of about this many bytes.
 const STREAMED_BYTES: usize = 256 << 20;
 
 /// The weights of one MLP, or of a stack of experts.
@@ -80,11 +80,11 @@ pub struct DeviceMlp {
     is_exact: bool,
     /// Caps `gate x`, and `up x` on both sides.
     pub limit: f32,
-    /// One row, the sigmoid of whose product scales the output.
+    /// A gate of one row. The sigmoid of its product with the input scales the output.
     pub output_gate: Option<DeviceLinear>,
 }
 
-/// An MLP between its two products.
+/// An MLP's activations between its two matmuls.
 pub struct MlpActivations<'a> {
     mlp: &'a DeviceMlp,
     hidden: DeviceTensor,
@@ -101,7 +101,8 @@ impl DeviceMlp {
         self.stacks.gpu()
     }
 
-    /// In two halves, so that each can share a launch with other work.
+    /// Runs the gate and up matmul. The MLP runs in two halves, so that each can share a launch with other
+    /// work.
     pub fn start(&self, x: &DeviceTensor) -> Result<MlpActivations<'_>> {
         self.stacks.check(x)?;
         let hidden = DeviceTensor::empty(self.gpu(), (x.by_head().0, self.stacks.hidden()))?;
@@ -156,7 +157,7 @@ impl DeviceExperts {
         routed.finish(shared.as_ref())
     }
 
-    /// The same for experts in host memory, which come to the card a batch at a time.
+    /// As [`Self::forward`], for experts in host memory, which are uploaded a batch at a time.
     pub fn stream(
         cpu: &Cpu,
         panels: &[Panels; 3],
@@ -192,9 +193,9 @@ impl DeviceExperts {
 struct RoutedForward<'a> {
     x: &'a DeviceTensor,
     routing: &'a DeviceRouting,
-    /// `None` with few tokens.
+    /// The pairs grouped by expert, or `None` with few tokens.
     groups: Option<DeviceBuffer>,
-    /// A row for each pair.
+    /// The activations, with a row for each pair of a token and an expert.
     hidden: DeviceTensor,
     /// A row for each pair if they are grouped, and otherwise each token's sum.
     results: DeviceTensor,
@@ -220,7 +221,7 @@ impl<'a> RoutedForward<'a> {
         Ok(Self { x, routing, groups, hidden, results, is_exact })
     }
 
-    /// `matmul`, for the experts from `first` on that its weights hold.
+    /// Makes `matmul` a routed one, whose weights are the experts from `first` on.
     fn routed<'b>(&'b self, mode: MatmulMode, first: usize, matmul: Matmul<'b>) -> Matmul<'b> {
         let extras = args::Matmul {
             route: self.routing.args,

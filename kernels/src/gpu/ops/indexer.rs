@@ -79,7 +79,7 @@ impl DeviceIndexer<'_> {
         Ok(scores)
     }
 
-    /// A power of two, so that a growing context seldom needs a new graph.
+    /// The length of a row of scores: a power of two, so that a growing context seldom needs a new graph.
     fn stride(&self) -> usize {
         (self.step.longest_context() / self.pool).next_power_of_two()
     }

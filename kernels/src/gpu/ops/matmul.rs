@@ -1,4 +1,4 @@
-//! Weights on a GPU, in their files' own formats, and the launch of a product with them.
+//! Weights on a GPU, in their files' own formats, and the launch of a matmul with them.
 //!
 //! A few tokens take the mat-vec job (`source/matvec.h`), and more take tiles (`source/tiles.h`).
 
@@ -19,6 +19,13 @@ const GROUP: usize = 32;
 /// The mat-vec's shared memory: its `Header`, and the most that it stages of its inputs.
 const MATVEC_HEADER_BYTES: usize = 160;
 const MATVEC_STAGE_BYTES: usize = 30 << 10;
+/// The sizes of `IntegerInputs` and `FloatInputs` in `source/inputs.h`, which each stage one group.
+const INTEGER_GROUP_BYTES: usize = 48;
+const FLOAT_GROUP_BYTES: usize = 144;
+/// The size of `StagedRow` in `source/integer_tiles.cuh`.
+const INTEGER_TILE_ROW_BYTES: usize = 208;
+/// A group of f32, and padding.
+const FLOAT_TILE_ROW_BYTES: usize = (GROUP + 4) * size_of::<f32>();
 const TILE_ROWS: usize = 128;
 const SMALL_TILE_TOKENS: usize = 32;
 const LARGE_TILE_TOKENS: usize = 64;
@@ -62,7 +69,7 @@ impl WeightStack {
         })
     }
 
-    /// In scratch memory, for one step.
+    /// Uploads weights to scratch memory, for one step.
     pub fn in_scratch(gpu: &Gpu, format: Format, rows: usize, cols: usize, bytes: &[u8]) -> Result<Self> {
         let buffer = gpu.scratch::<u8>(bytes.len())?;
         buffer.write_parts([bytes])?;
@@ -90,7 +97,7 @@ pub(super) struct Matmul<'a> {
     pub mode: MatmulMode,
     pub tokens: usize,
     pub is_exact: bool,
-    /// The arguments that only some products have, and the scratch buffers that those name.
+    /// The arguments that only some matmuls have, and the scratch buffers that those name.
     pub extras: args::Matmul,
     pub extra_reads: [Option<&'a DeviceBuffer>; 4],
     pub extra_writes: [Option<&'a DeviceBuffer>; 2],
@@ -167,7 +174,8 @@ impl<'a> Matmul<'a> {
             MatmulMode::RoutedUp => (self.tokens * top_k, 1),
             MatmulMode::RoutedDown => (self.tokens, top_k),
         };
-        let group_bytes = if self.precision() == Precision::Integer { 48 } else { 144 };
+        let group_bytes =
+            if self.precision() == Precision::Integer { INTEGER_GROUP_BYTES } else { FLOAT_GROUP_BYTES };
         let groups = self.weights.cols.div_ceil(GROUP);
         let room = MATVEC_STAGE_BYTES / (vectors * group_bytes);
         let lanes = groups.next_power_of_two().clamp(FEW_TOKENS, LANES).min(1 << room.ilog2());
@@ -194,7 +202,11 @@ impl<'a> Matmul<'a> {
             _ => max_tiles(self.tokens * args.route.top_k as usize, args.route.count as usize, tile),
         };
         let rows_in_tile = if self.gate.is_some() { TILE_ROWS / 2 } else { TILE_ROWS };
-        let row_bytes = if self.precision() == Precision::Integer { 208 } else { 144 };
+        let row_bytes = if self.precision() == Precision::Integer {
+            INTEGER_TILE_ROW_BYTES
+        } else {
+            FLOAT_TILE_ROW_BYTES
+        };
         let results_bytes = tile * (TILE_ROWS + 8) * size_of::<f32>();
         KernelJob {
             kernel: if tile == LARGE_TILE_TOKENS { Kernel::LargeTiles } else { Kernel::SmallTiles },
@@ -226,7 +238,7 @@ pub struct DeviceLinear {
 }
 
 impl DeviceLinear {
-    /// With one matrix for each head.
+    /// `stack` has one matrix for each head.
     pub fn new(gpu: &Gpu, stack: &[Matrix], bias: Option<&[f32]>, is_exact: bool) -> Result<Self> {
         let weights = WeightStack::new(gpu, stack)?;
         let bias = bias.map(|bias| gpu.constant(&bias[..weights.rows])).transpose()?;

@@ -12,7 +12,7 @@ const SHORT_ROW: usize = 512;
 
 pub struct DeviceNorm {
     pub(super) weight: DeviceBuffer,
-    /// With a bias it is a layer norm, which centres the values first.
+    /// A bias makes this a layer norm, which centres the values first.
     pub(super) bias: Option<DeviceBuffer>,
     pub(super) width: usize,
     pub(super) eps: f32,
@@ -32,7 +32,7 @@ impl DeviceNorm {
         self.launch(x, None, None)
     }
 
-    /// The sum, and its norm.
+    /// Gives `x + update`, and the norm of that sum.
     pub fn add_norm(&self, x: &DeviceTensor, update: &DeviceTensor) -> Result<(DeviceTensor, DeviceTensor)> {
         let sum = DeviceTensor::empty(self.gpu(), x.shape())?;
         let normed = self.launch(x, Some(update), Some(&sum))?;

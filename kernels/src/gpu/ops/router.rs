@@ -87,7 +87,7 @@ impl DeviceRouting {
         self.args.tokens as usize
     }
 
-    /// Of a token and one of its experts.
+    /// The number of pairs of a token and one of its experts.
     pub fn pairs(&self) -> usize {
         self.tokens() * self.args.top_k as usize
     }
@@ -102,7 +102,7 @@ impl DeviceRouting {
         unsafe { self.gpu().job(job, &[Some(self.logits.buffer())], &self.choice()) };
     }
 
-    /// The `Groups` of `source/args.h`.
+    /// Sorts the pairs by expert and cuts them into tiles, as `Grouping` in `source/args.h` describes.
     pub(super) fn group_by_expert(&self) -> Result<DeviceBuffer> {
         self.choose();
         let count = self.args.count as usize;

@@ -8,7 +8,7 @@ use crate::gpu::queue::{DeviceBuffer, Gpu};
 use crate::gpu::storage::{DeviceStep, DeviceTensor};
 use crate::spec::TopLogits;
 
-/// Its `SelectCounts`.
+/// The size of `SelectCounts` in `source/select.h`.
 const SHARED_BYTES: usize = (THREADS + 5 * WARPS + 4) * size_of::<u32>();
 
 /// For each token, a count and then that many positions, in rising order.
@@ -23,7 +23,7 @@ impl DeviceSelection {
         Ok(Self { words: gpu.scratch::<u32>(tokens * (top_k + 1))?, tokens, top_k })
     }
 
-    /// Each token's positions are at most its own.
+    /// No token's positions may be past its own.
     pub fn upload(gpu: &Gpu, chosen: &[Vec<u32>]) -> Result<Self> {
         let top_k = chosen.iter().map(Vec::len).max().unwrap_or(0);
         let mut words = vec![0; chosen.len() * (top_k + 1)];

@@ -56,8 +56,8 @@ impl DeviceHyperConnection {
     }
 }
 
-/// `[tokens, sums, width]`. A token's rows are its `update`, if any, and then its streams; a row of `shares` is
-/// `[rows, sums]`, and a lone one serves every token.
+/// Weighted sums of each token's rows, as `[tokens, sums, width]`. A token's rows are its `update`, if any, and
+/// then its streams. A row of `shares` is `[rows, sums]`, and a lone one serves every token.
 pub fn mix_streams(
     streams: &DeviceTensor,
     update: Option<&DeviceTensor>,

@@ -24,6 +24,7 @@ const POOL_BYTES: usize = 1 << 30;
 /// Kernels read whole words, so a buffer's length is a multiple of this.
 const WORD: usize = 4;
 
+/// A handle to one open device.
 #[derive(Clone)]
 pub struct Gpu(Arc<GpuInner>);
 
@@ -31,13 +32,13 @@ struct GpuInner {
     info: DeviceInfo,
     tuning: Tuning,
     codebooks: DeviceAddress,
-    queue: Mutex<Queue>,
+    queue: Mutex<DeviceQueue>,
 }
 
-struct Queue {
+struct DeviceQueue {
     driver: Box<dyn Driver>,
     recorder: LaunchRecorder,
-    /// Every scratch buffer, in the order of their making, so that like steps get the same addresses.
+    /// Every scratch buffer, oldest first, so that like steps get the same addresses.
     pool: Vec<ScratchBuffer>,
 }
 
@@ -67,7 +68,7 @@ impl Gpu {
         let codebooks = driver.allocate(tables.len())?;
         // SAFETY: the allocation has just this length.
         unsafe { driver.upload(codebooks, &tables)? };
-        let queue = Mutex::new(Queue { driver, recorder: LaunchRecorder::default(), pool: Vec::new() });
+        let queue = Mutex::new(DeviceQueue { driver, recorder: LaunchRecorder::default(), pool: Vec::new() });
         Ok(Self(Arc::new(GpuInner { info, tuning, codebooks, queue })))
     }
 
@@ -105,7 +106,7 @@ impl Gpu {
         self.0.codebooks
     }
 
-    /// For what outlives a step. Its bytes are undefined.
+    /// Allocates memory that outlives a step. Its bytes are undefined.
     pub(in crate::gpu) fn allocate(&self, len: usize) -> Result<DeviceBuffer> {
         let len = len.next_multiple_of(WORD);
         let address = self.queue().driver.allocate(len)?;
@@ -168,13 +169,13 @@ impl Gpu {
         self.queue().recorder.add_launch(launch);
     }
 
-    fn queue(&self) -> MutexGuard<'_, Queue> {
+    fn queue(&self) -> MutexGuard<'_, DeviceQueue> {
         // Buffers are dropped while a panic unwinds, and must not panic again.
         self.0.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Queue {
+impl DeviceQueue {
     fn submit(&mut self) -> Result<()> {
         let launches = self.recorder.take();
         if launches.is_empty() {
@@ -184,7 +185,7 @@ impl Queue {
         unsafe { self.driver.run(launches) }
     }
 
-    /// The caller gives up `address`, which is an allocation of the driver's.
+    /// Frees an allocation of the driver's, which the caller gives up.
     fn free(&mut self, address: DeviceAddress) -> Result<()> {
         let submitted = self.submit();
         // SAFETY: nothing recorded is left to use it, and nobody else has the address.
@@ -220,7 +221,8 @@ impl Queue {
     }
 }
 
-/// Few sizes, so that buffers are used again, and finer ones where the waste would matter.
+/// The size class of a scratch buffer: few classes, so that buffers are reused, and finer ones where the waste
+/// would matter.
 fn capacity_for(len: usize) -> usize {
     const LARGE: usize = 32 << 20;
     if len <= LARGE { len.max(256).next_power_of_two() } else { len.next_multiple_of(LARGE) }
@@ -275,7 +277,7 @@ impl DeviceBuffer {
     }
 }
 
-/// Zero for none.
+/// A buffer's address, or zero for none.
 pub fn address_of(buffer: Option<&DeviceBuffer>) -> DeviceAddress {
     buffer.map_or(0, DeviceBuffer::address)
 }

@@ -9,7 +9,7 @@ use crate::gpu::driver::{DeviceAddress, Kernel, KernelLaunch, WARPS};
 
 /// Work for some blocks of a kernel that takes [`Jobs`].
 pub struct KernelJob<A> {
-    /// `JobsOfFewTokens` can also do whatever `JobsOfOneToken` does.
+    /// The kernel that the job needs. `JobsOfFewTokens` can also do whatever `JobsOfOneToken` does.
     pub kernel: Kernel,
     pub kind: JobKind,
     pub blocks: usize,
@@ -18,7 +18,7 @@ pub struct KernelJob<A> {
 }
 
 impl<A> KernelJob<A> {
-    /// Any but a product. It has a float of shared memory for each warp.
+    /// Any job but a matmul. It gets a float of shared memory for each warp.
     pub fn small(kind: JobKind, blocks: usize, args: A) -> Self {
         Self { kernel: Kernel::JobsOfOneToken, kind, blocks, shared_bytes: WARPS * size_of::<f32>(), args }
     }

@@ -6,7 +6,7 @@ struct Rows { Address start; uint token_stride; uint head_stride; };
 // Matrices one after another, in a `Format`.
 struct Weights { Address start; uint format; uint row_bytes; };
 
-// `[slots, heads, width]`; `gpu/kv.rs` has the formats.
+// `[slots, heads, width]`; `gpu/storage/kv.rs` has the formats.
 enum RowFormat { ROWS_F32, ROWS_F16, ROWS_Q8 };
 struct Cache { Address start; uint format; uint row_bytes; uint heads; uint width; };
 
@@ -44,15 +44,15 @@ struct Matmul {
   Route route;
   Address norm;    // [cols]: the weight of an RMS norm of x, for the mat-vec.
   Address bias;    // [rows]
-  Address addend;  // Like out, for the mat-vec.
+  Address addend;  // Shaped like out, for the mat-vec.
   Address out;
   Address groups;  // For routed tiles.
   Address codebooks;
   uint mode, precision, tokens, heads, rows, cols;
   uint lanes, passes, window;  // See `matvec.h`.
-  uint first_expert, experts;  // Those that the weights hold. Tiles of the others are left alone.
+  uint first_expert, experts;  // The experts that the weights hold. Tiles of the others are left alone.
   float eps;
-  float limit;  // It caps GATE x, and MAIN x on both sides. Without a GATE it is the largest float.
+  float limit;  // Caps GATE x, and MAIN x on both sides. Without a GATE, the largest float.
   uint unused;
 };
 
@@ -73,7 +73,7 @@ struct Rotate {
   float magnitude;
 };
 
-// From [tokens, top_k, width] to [tokens, width].
+// Sums the experts' results, from [tokens, top_k, width] to [tokens, width].
 struct WeightedSum { Address x, weights, addend, out; uint top_k, width; };
 
 // Strides and lengths are in bytes, and even.
@@ -95,7 +95,7 @@ struct Attend {
   Rows front, back;  // The two parts of the queries.
   Cache keys, values;
   Address step;
-  Address spans;      // With none, each token is a span.
+  Address spans;      // Without spans, each token is a span.
   Address selection;  // [tokens, selection_stride]: a count, and the positions that the token sees.
   Address partial;    // [blocks, block_rows, splits, value_width + 2]
   Address out;        // [tokens, heads, value_width]
@@ -116,7 +116,7 @@ struct Index {
 // With a step, a row ends at its token's position. With temperatures it is a row of logits.
 struct Select {
   Address values, step, temperatures;
-  Address out;  // For each row a count and the indexes; for logits, then their values and what the rest weigh.
+  Address out;  // For each row a count and the indexes; for logits, then their values and the others' softmax mass.
   uint first_token, stride, top_k, out_stride;
   uint pool, unused;  // A value stands for `pool` indexes. Those after the last whole pool are always kept.
 };

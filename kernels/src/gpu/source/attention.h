@@ -10,7 +10,7 @@ struct RowBlock {
   // Query heads for each cached head.
   uint group;
   uint first_token;
-  // Counted within the span.
+  // The block's first row, counted within the span.
   uint first_row;
   uint rows;
 };
@@ -75,8 +75,9 @@ INLINE void load_queries(CONSTANT Attend& args, RowBlock block, THREAD const Wor
 
 struct Softmax { float max_score; float total; };
 
-// Turns a tile's scores into shares, and gives the factor for what was mixed before. A team of threads does a row,
-// which sees the first `seen` keys of the tile. The last tile's shares and factor also divide by the total.
+// Turns a tile's scores into softmax weights (`shares`), and gives the factor that rescales the earlier outputs. A team
+// of threads does a row, which sees the first `seen` keys of the tile. The last tile's weights and factor also divide
+// by the total.
 template <class T, uint ROWS, uint KEYS>
 INLINE void update_softmax(THREAD const Workspace<T, ROWS, KEYS>& space, THREAD Softmax& softmax, uint seen, bool is_last, ThreadId tid) {
   enum { TEAM = THREADS / ROWS, EACH = (KEYS + TEAM - 1) / TEAM };
@@ -133,7 +134,7 @@ INLINE void mix_values(THREAD Outputs<ROWS, MAX_VALUES>& outputs, THREAD const W
   }
 }
 
-// Through a patch of the scores' memory for each warp, as only a store tells which value is which.
+// Writes the outputs through a patch of the scores' memory for each warp, as only a store tells which value is which.
 template <uint ROWS, uint MAX_VALUES>
 INLINE void write_outputs(CONSTANT Attend& args, THREAD const Outputs<ROWS, MAX_VALUES>& outputs, RowBlock block, ThreadId tid) {
   enum { ROWS_AT_ONCE = uint(LANES) / MATRIX_COLS, ROUNDS = uint(MATRIX_ROWS) / ROWS_AT_ONCE };

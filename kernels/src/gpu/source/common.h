@@ -14,7 +14,7 @@ INLINE float capped(float x, float limit) { return x > limit ? limit : x; }
 INLINE float clamped(float x, float limit) { return x < -limit ? -limit : capped(x, limit); }
 INLINE float sum_of(float4 x) { return x.x + x.y + (x.z + x.w); }
 
-// What f16 cannot hold becomes its largest value. A NaN stays one.
+// Rounds to f16. A value that is too large becomes the largest, and a NaN stays one.
 INLINE uint to_half(float x) { return half_bits(clamped(x, 65504)); }
 
 // Integers that compare as the floats do.
@@ -30,7 +30,7 @@ INLINE Address row_address(CONSTANT Rows& rows, uint token, uint head) {
   return advance<float>(rows.start, token * rows.token_stride + head * rows.head_stride);
 }
 
-// Among `lanes` neighbours, a power of two. The whole warp must call these.
+// Reductions among `lanes` neighbours, a power of two. The whole warp must call these.
 INLINE float lanes_sum(float x, uint lanes) {
   UNROLL for (uint step = 1; step < LANES; step *= 2) {
     if (step < lanes) x += exchange(x, step);
@@ -45,7 +45,7 @@ INLINE float lanes_max(float x, uint lanes) {
   return x;
 }
 
-// Of this lane and those before it.
+// The inclusive prefix sum over the warp's lanes.
 INLINE uint running_sum(uint x, uint lane) {
   UNROLL for (uint step = 1; step < LANES; step *= 2) {
     const uint earlier = from_lane(x, (lane - step) % LANES);
@@ -54,7 +54,7 @@ INLINE uint running_sum(uint x, uint lane) {
   return x;
 }
 
-// The whole block must call these, each call with `WARPS` floats of its own.
+// Reductions over the block. The whole block must call these, each call with `WARPS` floats of its own.
 INLINE float block_sum(float x, SHARED float* by_warp, ThreadId tid) {
   x = lanes_sum(x, LANES);
   if (tid.lane == 0) by_warp[tid.warp] = x;

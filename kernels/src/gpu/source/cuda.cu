@@ -25,7 +25,7 @@ typedef uint Counter;
     body(args, place_of(blockIdx.x, threadIdx.x, reinterpret_cast<uchar*>(workspace)));                \
   }
 
-// Rows and keys in attention's tiles. `gpu/attention.rs` has the same.
+// Rows and keys in attention's tiles. `gpu/driver/cuda.rs` has the same.
 enum { NARROW_ROWS = 64, NARROW_KEYS = 64, WIDE_ROWS = 32, WIDE_KEYS = 32, EXACT_ROWS = 16, EXACT_KEYS = 16 };
 
 // A plain cast: with `__cvta_global_to_generic` here, nvcc 13.0 never finishes.
@@ -67,13 +67,13 @@ INLINE float product_of(float a, float b) { return __fmul_rn(a, b); }
 INLINE float inverse(float x) { return __fdividef(1, x); }
 INLINE float inverse_root(float x) { return rsqrtf(x); }
 INLINE float exponential(float x) { return __expf(x); }
-// Within half a turn of zero.
+// The angle must be within half a turn of zero.
 INLINE float sine(float angle) { return __sinf(angle); }
 INLINE float cosine(float angle) { return __cosf(angle); }
 
 INLINE uint shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Sixteen bytes, which arrive by the next `finish_copies`.
+// Copies sixteen bytes, which arrive by the next `finish_copies`.
 INLINE void start_copy(void* to, Address from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }

@@ -1,4 +1,4 @@
-// The gated delta rule: each token's inputs, and then the recurrence. `state_shape.rs` has the layout of a slot.
+// The gated delta rule: each token's inputs, and then the recurrence. `spec/state_shape.rs` has the layout of a slot.
 
 // A warp has four columns of a strip, and a team of lanes each. A team holds its column in registers.
 enum { STRIP = 32, COLUMN_LANES = THREADS / STRIP, MAX_KEY_WIDTH = 128, ROWS_PER_LANE = MAX_KEY_WIDTH / COLUMN_LANES };

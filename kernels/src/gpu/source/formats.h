@@ -1,12 +1,12 @@
 // Reads weights in the layouts of their files, a *group* of 32 columns at a time.
 
-// In the order of `format.rs`.
+// The weight formats, in the order of `format/mod.rs`.
 enum Format {
   F32, F16, BF16, FP8, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4,
   IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, TQ1_0, TQ2_0,
 };
 
-// In bytes from the start of the codebooks, as `gpu/codebooks.rs` joins them.
+// Each table's offset in bytes, as `gpu/queue/codebooks.rs` joins them.
 enum Codebook {
   IQ4_VALUES = 0,
   FP4_DOUBLED = IQ4_VALUES + 16,
@@ -36,7 +36,7 @@ INLINE uint load_byte(Address from) { return *at<uchar>(from); }
 INLINE uint load_short(Address from) { return *at<ushort>(from); }
 INLINE float load_half(Address from) { return half_value(load_short(from)); }
 
-// From any address. It reads only the aligned words that hold some of the bytes.
+// Loads words from any address, reading only the aligned words that hold some of the bytes.
 template <uint COUNT> INLINE void load_words(Address from, THREAD uint* words) {
   DEVICE const uint* aligned = at<uint>(from & ~Address(3));
   const uint shift = 8 * (uint(from) & 3);
@@ -49,7 +49,7 @@ template <uint COUNT> INLINE void load_words(Address from, THREAD uint* words) {
   }
 }
 
-// From a multiple of 16 bytes.
+// Loads words from an address that is a multiple of 16 bytes.
 template <uint COUNT> INLINE void load_vectors(Address from, THREAD uint* words) {
   UNROLL for (uint i = 0; i < COUNT; i += 4) {
     const uint4 vector = at<uint4>(from)[i / 4];
@@ -114,7 +114,7 @@ INLINE void read_six_bit_scales(THREAD Group& group, Address block, uint index) 
   set_scale(group, half_value(head.x) * float(scale), -half_value(head.x >> 16) * float(minimum));
 }
 
-// Formats whose block is one group.
+// Reads the formats whose block is one group.
 template <uint FORMAT> INLINE void read_small_block(THREAD Group& group, Address row, uint index, Address codebooks) {
   const uint bytes = FORMAT == Q4_1 ? 20 : FORMAT == Q5_0 ? 22 : FORMAT == Q5_1 ? 24 : FORMAT == Q8_0 ? 34
                    : FORMAT == MXFP4 ? 17 : 18;

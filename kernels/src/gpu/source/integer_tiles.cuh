@@ -8,7 +8,7 @@ struct alignas(16) StagedGroup {
   float4 scales_and_offsets;
 };
 
-// Thirteen vectors long, so that eight rows start in eight different banks.
+// A row is thirteen vectors long, so that eight rows start in eight different banks.
 template <class T> struct StagedRow {
   T groups[STAGE_GROUPS];
   uint4 padding;

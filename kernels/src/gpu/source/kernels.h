@@ -1,4 +1,4 @@
-// Every kernel, in the C++ that CUDA and Metal share. `gpu/driver.rs` names the entry points.
+// Every kernel, in the C++ that CUDA and Metal share. `gpu/driver/kernel.rs` names the entry points.
 //
 // Safety: a kernel reads and writes only what its arguments describe, and the code that launches it checks
 // those against the buffers. The emulator checks bounds, races and unwritten memory in every test.
@@ -17,7 +17,7 @@
 #include "delta.h"
 #include "streams.h"
 
-// The job that this block works on. Its `block` is then counted from that job's first.
+// The job that this block works on. `tid.block` is then counted from that job's first block.
 INLINE uint find_job(CONSTANT Jobs& launch, THREAD ThreadId& tid) {
   uint job = 0;
   while (tid.block >= launch.jobs[job].blocks) tid.block -= launch.jobs[job++].blocks;

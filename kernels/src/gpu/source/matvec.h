@@ -6,9 +6,9 @@
 
 enum { FEW_TOKENS = 8, TEAM_ROWS = 2 };
 
-// At the start of the workspace, before the staged groups.
+// The start of the workspace, before the staged groups.
 struct Header {
-  // What the norm divides each token by. It is applied to the result, which saves a pass over the input.
+  // The norm's factor for each token. It is applied to the result, which saves a pass over the input.
   float norm_factors[FEW_TOKENS];
   // The matrices that the block multiplies by, and the weights of their results.
   uint matrices[MAX_CHOSEN];
@@ -32,7 +32,7 @@ INLINE void fill_header(CONSTANT Matmul& p, SHARED Header* header, uint unit, bo
     squares = lanes_sum(squares, LANES);
     if (tid.lane == 0) header->norm_factors[tid.warp] = inverse_root(squares * inverse(float(p.cols)) + p.eps);
   }
-  // The last warp, as it has the least to stage.
+  // The last warp chooses the matrices, as it has the least to stage.
   if (tid.warp != WARPS - 1) return;
   Choice choice = {unit, 1};
   uint count = 1;
@@ -94,12 +94,12 @@ INLINE float group_dot(const Group& group, const IntegerInputs* x) {
 
 template <uint TOKENS> struct TeamSums { float of[TOKENS][TEAM_ROWS]; };
 
-// What a lane multiplies of one matrix within one window.
+// The part of one matrix that a lane multiplies within one window.
 struct Segment {
   Address rows[TEAM_ROWS];
   uint format;
   uint first_group, end_group;
-  // Inputs for these many tokens are staged, `window` groups apart.
+  // The tokens whose inputs are staged, `window` groups apart.
   uint tokens;
   float weight;
 };

@@ -25,7 +25,7 @@ typedef metal::atomic_uint Counter;
   }
 #endif
 
-// Rows and keys in attention's tiles, which must fit in 32 KB. `gpu/attention.rs` has the same.
+// Rows and keys in attention's tiles, which must fit in 32 KB. `gpu/driver/metal/mod.rs` has the same.
 enum { NARROW_ROWS = 16, NARROW_KEYS = 32, WIDE_ROWS = 8, WIDE_KEYS = 16, EXACT_ROWS = 8, EXACT_KEYS = 8 };
 
 template <class T> INLINE device T* at(Address address) { return reinterpret_cast<device T*>(address); }

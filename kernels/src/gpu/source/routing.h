@@ -83,7 +83,7 @@ INLINE void cut_tiles(CONSTANT Grouping& args, SHARED Counter* counts, uint lane
   }
 }
 
-// One block. The order within an expert is left to chance, which changes no result.
+// One block sorts the pairs by expert. The order within an expert is left to chance, which changes no result.
 INLINE void group_pairs(CONSTANT Grouping& args, ThreadId tid) {
   SHARED Counter* counts = shared_at<Counter>(tid, 0);
   DEVICE const uint* experts = at<uint>(args.experts);

@@ -2,7 +2,7 @@
 //
 // `T` is half, or float for a cache in f32.
 
-// The parts of a block's shared memory. `gpu/attention.rs` adds up the same sizes.
+// The parts of a block's shared memory. `gpu/ops/attention.rs` adds up the same sizes.
 template <class T, uint ROWS, uint KEYS> struct Workspace {
   enum {
     KEY_COLUMNS = KEYS / MATRIX_COLS,

@@ -14,7 +14,7 @@ struct SelectCounts {
 // The values to keep are those whose `ordered` keys are above `key`, and the first `ties` that equal it.
 struct Threshold { uint key; uint ties; };
 
-// A byte of the key at a time, from the top.
+// A radix select: finds the threshold a byte at a time, from the top.
 INLINE Threshold find_threshold(DEVICE const float* values, uint length, uint wanted, SHARED SelectCounts* counts, ThreadId tid) {
   const uint own_byte = THREADS - 1 - tid.index;
   Threshold threshold = {0, wanted};

@@ -21,7 +21,7 @@ template <class T> INLINE Left<T> load_left(const T* tile, uint stride, uint lan
   return left;
 }
 
-// From a tile that has a row for each column of the product.
+// Loads from a tile that has a row for each column of the product.
 template <class T> INLINE Right<T> load_transposed(const T* tile, uint stride, uint lane) {
   Right<T> right;
   const T* row = tile + lane % 8 * stride + lane / 8 % 2 * (Depth<T>::VALUE / 2);
@@ -52,7 +52,7 @@ INLINE void multiply(Sum& sum, Left<half> left, Right<half> right) {
   MATRIX_PRODUCT("m16n8k16.row.col.f32.f16.f16", sum, left, right);
 }
 
-// To the ten bits of mantissa that a tensor core takes of an f32.
+// Rounds to the ten bits of mantissa that a tensor core takes of an f32.
 template <class Operand> INLINE Operand rounded(Operand operand) {
   for (uint& word : operand.words) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(float_of(word)));
   return operand;
@@ -66,14 +66,14 @@ template <class Operand> INLINE Operand rounding_error(Operand operand) {
   return operand;
 }
 
-// As precise as f16, with the range of f32.
+// A TF32 product: as precise as f16, with the range of f32.
 INLINE void multiply_roughly(Sum& sum, Left<float> left, Right<float> right) {
   left = rounded(left);
   right = rounded(right);
   MATRIX_PRODUCT("m16n8k8.row.col.f32.tf32.tf32", sum, left, right);
 }
 
-// Nearly as precise as f32, from three products. They join the sum outside the tensor core, which truncates.
+// Three TF32 products, nearly as precise as f32. They join the sum outside the tensor core, which truncates.
 INLINE void multiply(Sum& sum, Left<float> left, Right<float> right) {
   Sum part = zero_sum();
   multiply_roughly(part, rounding_error(left), right);
@@ -97,7 +97,7 @@ INLINE void store_sum(Sum sum, float* tile, uint stride, uint lane) {
 enum { INTEGER_BIAS = 0x4b400000 };
 INLINE float unbiased(int sum) { return __int_as_float(sum) - __int_as_float(INTEGER_BIAS); }
 
-// Of sixteen signed bytes.
+// The dot product of sixteen signed bytes.
 INLINE float byte_dot(const uint* a, uint4 b) {
   int sum = __dp4a(int(a[0]), int(b.x), int(INTEGER_BIAS));
   sum = __dp4a(int(a[1]), int(b.y), sum);
@@ -105,7 +105,7 @@ INLINE float byte_dot(const uint* a, uint4 b) {
   return unbiased(__dp4a(int(a[3]), int(b.w), sum));
 }
 
-// Over all 32 bytes of depth.
+// An int8 product over all 32 bytes of depth.
 INLINE Sum byte_product(Left<uchar> left, Right<uchar> right) {
   int sums[4];
   asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%10,%10,%10,%10};"
@@ -115,7 +115,7 @@ INLINE Sum byte_product(Left<uchar> left, Right<uchar> right) {
   return {{unbiased(sums[0]), unbiased(sums[1]), unbiased(sums[2]), unbiased(sums[3])}};
 }
 
-// Over the first or the second 16.
+// An int8 product over the first or the second 16 bytes of depth.
 INLINE Sum half_byte_product(Left<uchar> left, Right<uchar> right, uint part) {
   int sums[4];
   asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%7,%7,%7,%7};"

@@ -4,7 +4,7 @@ enum { THREADS = 256, LANES = 32, WARPS = THREADS / LANES };
 
 struct ThreadId {
   uint block;
-  // Within the block.
+  // The thread's index within the block.
   uint index;
   uint warp;
   uint lane;

@@ -8,7 +8,7 @@ enum { TILE_ROWS = 128, WARP_COLUMNS = 32 / MATRIX_COLS, RESULT_STRIDE = TILE_RO
 struct Tile {
   uint matrix;
   uint first_row;
-  // Its slots are these tokens, or these places among the grouped pairs.
+  // The tile's slots are these tokens, or these indexes into the grouped pairs.
   uint first, count;
 };
 

@@ -5,7 +5,7 @@ use candle_core::Result;
 use crate::gpu::args::{self, JobKind};
 use crate::gpu::queue::{DeviceBuffer, KernelJob, address_of};
 
-/// What a block copies.
+/// The bytes that a block copies.
 const GATHER_BYTES: usize = 4096;
 
 /// Evenly spaced rows of a buffer. Offsets and strides are in bytes, and even.

@@ -47,7 +47,7 @@ impl DeviceRows {
         self.shape.heads * Self::row_bytes(self.dtype, self.shape.width)
     }
 
-    /// Copies the rows of `slots` to the slots from `to` on, which are others.
+    /// Copies the rows of `slots` to the slots from `to` on. The two ranges do not overlap.
     pub fn copy(&self, slots: Range<usize>, to: usize) -> Result<()> {
         gather(self.at(slots.start), None, self.at(to), 1, slots.len() * self.slot_bytes())
     }
@@ -76,7 +76,7 @@ impl DeviceRows {
         Ok((all[0].gpu().scratch::<u8>(len)?, len))
     }
 
-    /// For each of `all`: its slots, their place in `joined`, and their length.
+    /// For each of `all`: where its slots are, where they go in `joined`, and their length in bytes.
     fn parts<'a>(
         all: &'a [&Self],
         slots: &'a Range<usize>,
@@ -102,7 +102,7 @@ impl DeviceRows {
         self.dtype == KvDtype::F32
     }
 
-    /// Refuses a step whose pages it does not have.
+    /// The cache as a kernel's argument. Refuses a step that uses pages which the cache does not have.
     pub(in crate::gpu) fn args(&self, step: &DeviceStep) -> Result<Cache> {
         if step.pages() > self.pages || step.gpu() != self.gpu() {
             bail!("a step uses page {} of a cache of {}, or another GPU's", step.pages() - 1, self.pages);

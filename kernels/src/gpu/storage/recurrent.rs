@@ -23,7 +23,7 @@ impl DeviceStates {
         self.0.write(offset, bytes)
     }
 
-    /// Refuses a step whose slots, at this size, it does not have.
+    /// The address of slot zero. Refuses a step that uses slots which, at this size, are not here.
     pub(in crate::gpu) fn address(&self, step: &DeviceStep, slot_bytes: usize) -> Result<DeviceAddress> {
         if step.gpu() != self.0.gpu() {
             bail!("a step came to another GPU's recurrent state");

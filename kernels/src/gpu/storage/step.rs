@@ -28,7 +28,7 @@ pub struct DeviceStep {
     temperatures: usize,
     /// One more than the highest page that the step uses.
     pages: usize,
-    /// The same for the slots of recurrent state.
+    /// One more than the highest slot of recurrent state that the step uses.
     state_slots: usize,
     longest_context: usize,
 }
@@ -39,20 +39,10 @@ impl DeviceStep {
         let tables_start = tokens * TOKEN_WORDS + step.spans().len() * SPAN_WORDS + temperatures.len();
         let mut words = Vec::new();
         let mut tables = Vec::new();
-        let mut state_slots = 0;
         for span in step.spans() {
-            let mut saves = span.state.saves.iter().peekable();
-            for (in_span, position) in (span.start..span.end()).enumerate() {
-                let save = saves.next_if(|save| save.tokens == in_span + 1).map(|save| save.slot);
-                words.extend([position, span.slot(position), tables_start + tables.len(), in_span]);
-                for slot in [span.state.from, save] {
-                    words.push(slot.unwrap_or(NO_SLOT) as usize);
-                    state_slots = state_slots.max(slot.map_or(0, |slot| slot as usize + 1));
-                }
-            }
-            tables.extend(
-                (0..span.end()).step_by(PAGE_TOKENS).map(|position| span.slot(position) / PAGE_TOKENS),
-            );
+            push_tokens(&mut words, span, tables_start + tables.len());
+            let page_starts = (0..span.end()).step_by(PAGE_TOKENS);
+            tables.extend(page_starts.map(|position| span.slot(position) / PAGE_TOKENS));
         }
         let mut spans: Vec<&Span> = step.spans().iter().collect();
         spans.sort_by_key(|span| span.rows.len() > SHORT_SPAN);
@@ -68,7 +58,7 @@ impl DeviceStep {
             span_lengths: spans.iter().map(|span| span.rows.len()).collect(),
             temperatures: temperatures.len(),
             pages: tables.iter().max().map_or(0, |page| page + 1),
-            state_slots,
+            state_slots: state_slots(step),
             longest_context: spans.iter().map(|span| span.end()).max().unwrap_or(0),
         })
     }
@@ -81,7 +71,7 @@ impl DeviceStep {
         self.temperatures > 0
     }
 
-    /// Their address, if there is one for each of `outputs`.
+    /// The address of the temperatures, if there is one for each of `outputs`.
     pub(in crate::gpu) fn temperatures(&self, outputs: usize) -> Result<DeviceAddress> {
         if outputs != self.temperatures {
             bail!("a step has {} temperatures for {outputs} outputs", self.temperatures);
@@ -113,7 +103,7 @@ impl DeviceStep {
         self.state_slots
     }
 
-    /// Their address, and their number.
+    /// The address of the spans, and their number.
     pub(in crate::gpu) fn spans(&self) -> (DeviceAddress, usize) {
         (self.span_address(0), self.span_lengths.len())
     }
@@ -131,4 +121,20 @@ impl DeviceStep {
         let word = self.tokens * TOKEN_WORDS + span * SPAN_WORDS;
         self.address() + (word * size_of::<u32>()) as u64
     }
+}
+
+/// Adds a `Token` for each token of a span, whose page table starts at word `table`.
+fn push_tokens(words: &mut Vec<usize>, span: &Span, table: usize) {
+    let mut saves = span.state.saves.iter().peekable();
+    for (in_span, position) in (span.start..span.end()).enumerate() {
+        let save = saves.next_if(|save| save.tokens == in_span + 1).map(|save| save.slot);
+        words.extend([position, span.slot(position), table, in_span]);
+        words.extend([span.state.from, save].map(|slot| slot.unwrap_or(NO_SLOT) as usize));
+    }
+}
+
+fn state_slots(step: &Step) -> usize {
+    let states = step.spans().iter().map(|span| &span.state);
+    let slots = states.flat_map(|state| state.saves.iter().map(|save| save.slot).chain(state.from));
+    slots.max().map_or(0, |slot| slot as usize + 1)
 }

@@ -19,7 +19,7 @@ pub struct DeviceTensor {
 }
 
 impl DeviceTensor {
-    /// For a kernel to fill.
+    /// A tensor of undefined values, for a kernel to fill.
     pub(in crate::gpu) fn empty(gpu: &Gpu, shape: impl Into<Shape>) -> Result<Self> {
         let shape = shape.into();
         if !(1..=3).contains(&shape.rank())
@@ -65,7 +65,7 @@ impl DeviceTensor {
         Ok(Self { layout: Layout::contiguous_with_offset(shape, whole.layout.start_offset()), ..whole })
     }
 
-    /// Each of `rows` is a row of this matrix.
+    /// Gathers these rows, each of which must be a row of this matrix.
     pub fn select_rows(&self, rows: &[u32]) -> Result<Self> {
         let (_, width) = self.shape().dims2()?;
         let out = Self::empty(self.gpu(), (rows.len(), width))?;
@@ -73,7 +73,7 @@ impl DeviceTensor {
         Ok(out)
     }
 
-    /// Both are matrices with as many rows.
+    /// Puts two matrices with as many rows side by side.
     pub fn join_columns(&self, right: &Self) -> Result<Self> {
         let (rows, left_width) = self.shape().dims2()?;
         let right_width = right.shape().dim(1)?;
@@ -110,7 +110,7 @@ impl DeviceTensor {
         &self.buffer
     }
 
-    /// Its tokens, heads and width. A dimension that it lacks counts as one.
+    /// The tensor's tokens, heads and width. A dimension that it lacks counts as one.
     pub(in crate::gpu) fn by_head(&self) -> (usize, usize, usize) {
         match *self.shape().dims() {
             [tokens, heads, width] => (tokens, heads, width),

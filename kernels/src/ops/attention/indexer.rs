@@ -12,7 +12,7 @@ use crate::storage::{KvRows, KvStore, StepMetadata, Tensor};
 /// The most products of a head and a key that are held at once.
 const MAX_PRODUCTS: usize = 8 << 20;
 
-/// The positions that each token of a step attends to. It is where the cache is.
+/// The positions that each token of a step attends to, kept on the same device as the cache.
 pub struct Selection(SelectionData);
 
 enum SelectionData {
@@ -21,7 +21,7 @@ enum SelectionData {
 }
 
 impl Selection {
-    /// For attention over `rows`. `None` stands for every position up to the token's own.
+    /// A selection for attention over `rows`. `None` stands for every position up to the token's own.
     pub(crate) fn new(chosen: Vec<Option<Vec<u32>>>, rows: &KvRows, step: &StepMetadata) -> Result<Self> {
         let KvStore::Device(rows) = &rows.store else {
             return Ok(Self(SelectionData::Host(HostSelection(chosen))));
@@ -32,7 +32,7 @@ impl Selection {
         Ok(Self(SelectionData::Device(DeviceSelection::upload(rows.gpu(), &lists)?)))
     }
 
-    /// The same on the next card, which has prepared this step.
+    /// Copies the selection to the GPU that `step` is on.
     pub fn moved_to(self, step: &StepMetadata) -> Result<Self> {
         let SelectionData::Device(selection) = &self.0 else { return Ok(self) };
         Ok(Self(SelectionData::Device(DeviceSelection::upload(
@@ -41,7 +41,7 @@ impl Selection {
         )?)))
     }
 
-    /// The positions of the tokens that were given a choice.
+    /// The chosen positions of each token that does not see all earlier ones.
     pub(crate) fn choices(&self, step: &StepMetadata) -> Result<Vec<Vec<u32>>> {
         Ok(match &self.0 {
             SelectionData::Host(selection) => selection.0.iter().flatten().cloned().collect(),
@@ -81,8 +81,8 @@ pub fn select_tokens(
     select_pools(queries, weights, keys, step, top_k, 1)
 }
 
-/// The same for the best `budget` pools of `pool` tokens, each scored by the key of its last. The tokens after the
-/// last complete pool are always kept.
+/// As [`select_tokens`], for the best `budget` pools of `pool` tokens, each scored by its last token's key. The
+/// tokens after the last complete pool are always kept.
 pub(super) fn select_pools(
     queries: &Tensor,
     weights: &Tensor,
@@ -150,7 +150,7 @@ pub(crate) fn pool_scores(
     let weights = &weights.on_host()?;
     let heads = queries.dim(1)?;
     for (index, span) in step.step.spans().iter().enumerate().filter(|(_, span)| span.end() > from) {
-        // The cache was given the form that this op's implementation reads.
+        // The cache's layout tells which implementation the backend chose.
         let score: &dyn Fn(Range<usize>) -> Result<Vec<Vec<f32>>> = match &keys.store {
             KvStore::Host(keys) => &move |tokens| {
                 with_views(queries, weights, |queries, weights| {

@@ -99,7 +99,7 @@ impl KeyPools {
                 }
             }
         }
-        // The cache was given the form that this op's implementation reads.
+        // The cache's layout tells which implementation the backend chose.
         let pooled = match (&key_rows.store, &gate_rows.store) {
             (KvStore::Host(keys), KvStore::Host(gates)) => {
                 cpu::pooled_keys(keys, gates, &self.position_bias, &pools)

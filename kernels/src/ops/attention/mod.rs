@@ -23,12 +23,13 @@ pub struct Attention<'a> {
 }
 
 impl<'a> Attention<'a> {
-    /// Each cached head serves an equal share of the query heads.
+    /// Grouped-query attention: each KV head serves an equal number of query heads.
     pub fn grouped(keys: &'a KvRows, values: &'a KvRows, scale: f32) -> Self {
         Self { keys, values, value_width: values.shape.width, scale, selection: None }
     }
 
-    /// All heads share one row per token: the key is the whole row, the value its first `rank` entries.
+    /// Latent attention: all heads share one row per token. The key is the whole row, and the value its first
+    /// `rank` entries.
     pub fn latent(rows: &'a KvRows, rank: usize, scale: f32, selection: Option<&'a Selection>) -> Self {
         Self { keys: rows, values: rows, value_width: rank, scale, selection }
     }
@@ -36,7 +37,7 @@ impl<'a> Attention<'a> {
     /// A query is `front` and then `back`, each `[tokens, heads, _]`. Gives `[tokens, heads, value width]`.
     pub fn forward(&self, front: &Tensor, back: Option<&Tensor>, step: &StepMetadata) -> Result<Tensor> {
         let Self { keys, values, value_width, scale, .. } = *self;
-        // The cache was given the form that this op's implementation reads.
+        // The cache's layout tells which implementation the backend chose.
         if let (KvStore::Device(keys), KvStore::Device(values)) = (&keys.store, &values.store) {
             let selection = self.selection.map(Selection::on_device).transpose()?;
             let front = front.on_gpu(keys.gpu())?;

@@ -15,7 +15,7 @@ pub struct PortableAttention<'a> {
     pub selection: Option<&'a HostSelection>,
 }
 
-/// The online softmax over the keys so far.
+/// The softmax over the keys so far.
 struct OnlineSoftmax {
     max: Tensor,
     total: Tensor,

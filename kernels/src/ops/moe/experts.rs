@@ -13,13 +13,13 @@ use crate::ops::linear::{Linear, product};
 use crate::storage::Tensor;
 use crate::weights::Matrix;
 
-/// With this many tokens for each expert, a step sends host experts to the card and computes there. At 12 GB/s
-/// a weight of 4.5 bits travels for as long as a desktop CPU takes to multiply it by about so many values.
+/// With this many tokens for each expert, a step sends host experts to the GPU and computes there. At 12 GB/s,
+/// sending a weight of 4.5 bits takes as long as a desktop CPU needs for about this many multiplications by it.
 const STREAMING_TOKENS: usize = 32;
-/// Finite, as Metal's fast maths assumes that all values are.
+/// The limit of an MLP that has none: finite, as a GPU's fast maths may assume that all values are.
 const NO_LIMIT: f32 = f32::MAX;
 
-/// Gate, up and down, in that order.
+/// The gate, up and down weights in host memory, in that order.
 #[allow(clippy::large_enum_variant, reason = "there is one for each layer")]
 enum HostExperts {
     Cpu(Arc<Cpu>, [Panels; 3]),
@@ -90,7 +90,7 @@ fn portable(
 
 enum ExpertsImpl {
     Host(HostExperts),
-    /// In host memory beside a GPU, which takes over the long steps.
+    /// Experts in host memory beside a GPU, which takes over the long steps.
     Offloaded {
         host: HostExperts,
         is_exact: bool,
@@ -125,7 +125,7 @@ impl Experts {
         Ok(Self { weights, limit: NO_LIMIT })
     }
 
-    /// The same with `silu(min(gate x, limit)) * clamp(up x, -limit, limit)`, if there is a limit.
+    /// If there is a limit, computes `silu(min(gate x, limit)) * clamp(up x, -limit, limit)`.
     pub fn with_limit(self, limit: Option<f32>) -> Self {
         Self { limit: limit.unwrap_or(NO_LIMIT), ..self }
     }
@@ -194,7 +194,7 @@ impl GatedMlp {
         self
     }
 
-    /// The same times `sigmoid(gate x)`, where `gate` has one row: Qwen3.5's shared expert.
+    /// Scales the output by `sigmoid(gate x)`, where `gate` has one row, as Qwen3.5's shared expert does.
     pub fn with_output_gate(mut self, backend: &Backend, gate: &Matrix) -> Result<Self> {
         if gate.rows() != 1 {
             bail!("the gate on an MLP's output has one row, not {}", gate.rows());

@@ -49,7 +49,7 @@ impl Router {
         config: RouterConfig,
     ) -> Result<Self> {
         let bias = bias.unwrap_or_else(|| vec![0.0; gate.rows()]);
-        // Always f32: a rounded score would pick other experts.
+        // The gate is always f32, as a rounded score would pick other experts.
         let gate = backend.convert(gate, Format::F32)?;
         let gate = match backend.implementation(Op::Router) {
             Implementation::Cpu => RouterImpl::Cpu(backend.cpu.clone(), Linear::new(&backend.host(), gate)?),

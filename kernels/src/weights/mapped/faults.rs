@@ -9,7 +9,8 @@ use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::sync::{Once, OnceLock};
 use std::{iter, mem, ptr};
 
-/// Never freed or reused, so that the handler can walk the list without a lock.
+/// A guarded mapping. Regions are never freed or reused, so that the handler can walk their list without a
+/// lock.
 struct Region {
     start: usize,
     len: usize,
@@ -74,7 +75,7 @@ fn region_at(address: usize) -> Option<&'static Region> {
         .find(|region| region.is_mapped.load(SeqCst) && address.wrapping_sub(region.start) < region.len)
 }
 
-/// It neither locks nor allocates.
+/// The SIGBUS handler, which must neither lock nor allocate.
 extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     // SAFETY: with `SA_SIGINFO` the system passes a valid record.
     let (code, address) = unsafe { ((*info).si_code, (*info).si_addr() as usize) };

@@ -9,7 +9,7 @@ use memmap2::Mmap;
 
 use super::system;
 
-/// Every write moves it, and so does much that leaves the bytes alone.
+/// A file's length and times. Every write changes the stamp, and so does much that leaves the bytes alone.
 #[derive(Clone, Copy, PartialEq)]
 pub struct FileStamp {
     pub len: u64,
@@ -33,11 +33,12 @@ impl FileStamp {
 }
 
 pub struct Mapping {
-    /// Before the map, so that it is dropped first. Windows lets nobody truncate a mapped file.
+    /// The guard comes before the map, so that it is dropped first. Windows needs none, as nobody can truncate
+    /// a mapped file there.
     #[cfg(any(target_os = "linux", target_os = "macos"))]
     guard: super::faults::FaultGuard,
     pub map: Mmap,
-    /// Kept open, as the path may come to name another file.
+    /// The file stays open, as the path may come to name another one.
     pub file: File,
     pub path: PathBuf,
     pub first_stamp: FileStamp,

@@ -1,4 +1,4 @@
-//! What watching files asks of the operating system. A refusal costs nothing but the favour.
+//! Requests to the operating system for the file watcher. If one is refused, nothing breaks.
 
 #[cfg(any(target_os = "linux", target_os = "macos"))]
 pub use unix::{lower_thread_priority, raise_descriptor_limit};
@@ -8,7 +8,8 @@ mod unix {
     use std::fs::File;
     use std::os::fd::AsRawFd;
 
-    /// Each shard of a model stays open, and there can be more of them than the default limit allows.
+    /// Doubles the limit on open files once half is used. Each shard of a model stays open, and there can be
+    /// more of them than the default limit allows.
     pub fn raise_descriptor_limit(newest: &File) {
         let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
         // SAFETY: both calls get a pointer to a live record.
@@ -27,7 +28,7 @@ mod unix {
         let (which, priority) = (libc::PRIO_PROCESS, 19);
         #[cfg(target_os = "macos")]
         let (which, priority) = (libc::PRIO_DARWIN_THREAD, libc::PRIO_DARWIN_BG);
-        // SAFETY: it takes no pointer. On both systems it applies to the calling thread alone.
+        // SAFETY: the call takes no pointer. On both systems it applies to the calling thread alone.
         unsafe { libc::setpriority(which, 0, priority) };
     }
 }

@@ -1,7 +1,7 @@
 //! A file's bytes as a hash for each block, so that a comparison can stop at the first that differs.
 //!
-//! It reads through the descriptor, which adds nothing to resident memory. That moves the file's offset, so only
-//! one thread may be at a file.
+//! Bytes are read through the descriptor, which adds nothing to resident memory. That moves the file's offset,
+//! so only one thread may hash a file at a time.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, SeekFrom};

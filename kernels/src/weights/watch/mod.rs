@@ -1,6 +1,7 @@
 //! Tells whether mapped files still hold the bytes that a model was loaded from.
 //!
-//! Invariant: [`FileWatcher::read`] gives a result only if the files held those bytes before and after it was computed.
+//! Invariant: [`FileWatcher::read`] gives a result only if the files held those bytes before and after it was
+//! computed.
 //!
 //! A check costs one `fstat` for each file. Only when a stamp has moved are the bytes compared with their digest,
 //! which tells a write from a `touch`, a `chmod` or a new link. A file that is no longer mapped cannot do harm.
@@ -20,7 +21,7 @@ use digest::BLOCK_BYTES;
 use super::blob::Blob;
 use super::mapped::{FileStamp, Mapping, lower_thread_priority};
 
-/// So much is read while a caller waits. The digests of larger models are made in the background.
+/// The most bytes that are hashed while a caller waits. Larger models are hashed in the background.
 const QUICK_BYTES: u64 = 128 << 20;
 /// A write moves the stamp before it moves the bytes, and a coarse clock may not move at the next write.
 /// So the bytes are compared until a stamp has been known for this long.
@@ -51,7 +52,7 @@ pub struct FileWatcher {
 struct WatchedFile {
     mapping: Weak<Mapping>,
     digest: Arc<OnceLock<Vec<Hash>>>,
-    /// The latest with which the file was found intact.
+    /// The latest stamp with which the file was found intact.
     stamp: FileStamp,
     /// When that stamp was first seen, until it has settled.
     unsettled_since: Option<Instant>,
@@ -60,7 +61,8 @@ struct WatchedFile {
 }
 
 impl FileWatcher {
-    /// Fails if one of the files has changed since it was mapped. Bytes that are not mapped are left out.
+    /// Starts to watch the files, and fails if one has changed since it was mapped. Blobs that are not mapped
+    /// are left out.
     pub fn start<'a>(files: impl IntoIterator<Item = &'a Blob>) -> Result<Self, FileChanged> {
         Self::start_with(files, QUICK_BYTES)
     }
@@ -94,8 +96,8 @@ impl FileWatcher {
         Ok(watch)
     }
 
-    /// Runs work that reads the files. It is run again if their stamps moved meanwhile, as their bytes may have
-    /// been changed and put back.
+    /// Runs work that reads the files. The work is repeated if their stamps moved meanwhile, as their bytes may
+    /// have been changed and put back.
     pub fn read<T>(&self, mut work: impl FnMut() -> T) -> Result<T, FileChanged> {
         let moves = self.check()?;
         let mut result = work();
@@ -106,7 +108,7 @@ impl FileWatcher {
         Ok(result)
     }
 
-    /// Finds what can be found at once: it waits for no other check, and compares only the files' first blocks.
+    /// A quick check, which waits for no other check and compares only the files' first blocks.
     pub fn glance(&self) -> Result<(), FileChanged> {
         self.earlier_failure()?;
         let files = match self.files.try_lock() {
@@ -124,7 +126,7 @@ impl FileWatcher {
         Ok(())
     }
 
-    /// Returns how often stamps have moved so far.
+    /// Checks every file in full, and returns how often their stamps have moved so far.
     fn check(&self) -> Result<usize, FileChanged> {
         self.earlier_failure()?;
         let mut files = self.files.lock().unwrap_or_else(PoisonError::into_inner);
@@ -190,7 +192,7 @@ impl WatchedFile {
     }
 }
 
-/// `None` if the file was written to or unmapped before all of it was read.
+/// The hash of each block, or `None` if the file was written to or unmapped before all of it was read.
 fn first_digest(mapping: &Weak<Mapping>) -> Option<Vec<Hash>> {
     let first = mapping.upgrade()?.first_stamp;
     let hash = |block| digest::hash_block(&mapping.upgrade()?.file, block).ok();

@@ -17,10 +17,10 @@ use crate::weights::Blob;
 
 const SOURCE: &str = include_str!(concat!(env!("OUT_DIR"), "/kernels.metal"));
 const PAGE: usize = 16 << 10;
-/// Metal does not tell how many cores a GPU has. This is a Max's.
+/// Metal does not tell how many cores a GPU has. This is the count of a Max chip.
 const CORES: usize = 32;
 
-// Without it there is no default device.
+// Without CoreGraphics there is no default device.
 #[link(name = "CoreGraphics", kind = "framework")]
 unsafe extern "C" {}
 
@@ -29,10 +29,11 @@ type Object<T> = Retained<ProtocolObject<T>>;
 pub struct Metal {
     device: Object<dyn MTLDevice>,
     queue: Object<dyn MTLCommandQueue>,
-    /// A failure shows at the first launch, where the start-up check logs it and turns to the CPU.
+    /// The compiled source. A failure shows at the first launch, where the start-up check logs it and turns to
+    /// the CPU.
     library: std::result::Result<Object<dyn MTLLibrary>, String>,
     pipelines: HashMap<Kernel, Object<dyn MTLComputePipelineState>>,
-    /// By the address that was handed out, each with the mapped bytes that it lies on, if it does.
+    /// The buffers by the address that was handed out, each with the mapped bytes that it lies on, if it does.
     buffers: BTreeMap<DeviceAddress, (Object<dyn MTLBuffer>, Option<Blob>)>,
     running: Vec<Object<dyn MTLCommandBuffer>>,
 }
@@ -157,7 +158,7 @@ impl Driver for Metal {
             launches.iter().try_for_each(|launch| self.compile(launch.kernel))?;
             let commands =
                 self.queue.commandBuffer().ok_or_else(|| Error::msg("Metal gave no command buffer"))?;
-            // A serial one: each dispatch sees all that the one before it wrote.
+            // The encoder is serial: each dispatch sees all that the one before it wrote.
             let encoder =
                 commands.computeCommandEncoder().ok_or_else(|| Error::msg("Metal gave no encoder"))?;
             // Kernels reach buffers by address, so Metal must be told of them.
@@ -170,7 +171,8 @@ impl Driver for Metal {
             let along_x = |width| MTLSize { width, height: 1, depth: 1 };
             for launch in &launches {
                 encoder.setComputePipelineState(&self.pipelines[&launch.kernel]);
-                // SAFETY: the arguments are copied, and every kernel has these two slots. The caller vouches for the rest.
+                // SAFETY: the arguments are copied, and every kernel has these two slots. The caller vouches
+                // for the rest.
                 unsafe {
                     encoder.setBytes_length_atIndex(
                         NonNull::from(&launch.args[..]).cast(),
