@@ -15,7 +15,7 @@ const PREFILL_TOKENS: usize = 9;
 
 fn main() -> Result<(), Box<dyn Error>> {
     let mut options = BackendOptions::default();
-    options.devices = vec![std::env::args().nth(1).ok_or("name the device")?.parse()?];
+    options.device = std::env::args().nth(1).ok_or("name the device")?.parse()?;
     let backend = Backend::new(&options)?;
     let folder = tempfile::tempdir()?;
     let file = folder.path().join("flash.gguf");

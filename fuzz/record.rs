@@ -2,7 +2,6 @@
 
 #![no_main]
 
-
 #[path = "../src/cache/disk/record.rs"]
 mod record;
 

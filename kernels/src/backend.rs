@@ -71,7 +71,7 @@ pub(crate) enum Implementation<'a> {
 pub struct BackendOptions {
     pub device: DeviceChoice,
     /// CUDA devices to spread a model over, after `device`.
-    pub further_cards: Vec<usize>,
+    pub extra_gpus: Vec<usize>,
     /// The CPU's threads. The default is the physical performance cores, within the cgroup's quota.
     pub threads: Option<usize>,
     /// The instruction set. The default is the best that this CPU runs.
@@ -105,11 +105,11 @@ impl Backend {
             candle_core::bail!("`--kv-dtype q8` needs `--dtype auto`; drop one of the flags");
         }
         let gpu = gpu::open(options.device)?;
-        let extra_gpus = gpu::open_extra(options.device, gpu.as_ref(), &options.further_cards)?;
+        let extra_gpus = gpu::open_extra(options.device, gpu.as_ref(), &options.extra_gpus)?;
         Ok(Self {
             gpu,
             extra_gpus,
-            spreads: !options.further_cards.is_empty(),
+            spreads: !options.extra_gpus.is_empty(),
             cpu: Arc::new(Cpu::new(options.isa.unwrap_or_else(Isa::best), options.threads)?),
             exact: options.exact,
             kv_dtype: if options.exact { KvDtype::F32 } else { options.kv_dtype },
@@ -156,7 +156,7 @@ impl Backend {
     }
 
     /// Whether a model is to use all of [`Self::devices`], or only those that it needs.
-    pub fn spreads(&self) -> bool {
+    pub fn uses_all_devices(&self) -> bool {
         self.spreads
     }
 

@@ -38,10 +38,6 @@ pub use backend::{Backend, BackendOptions, Op, available_host_memory};
 pub use cpu::simd::Isa;
 pub use format::Format;
 pub use options::{DeviceChoice, KvDtype};
-pub use spec::TopLogits as Reduced; // ALIAS
 pub use spec::{PAGE_TOKENS, RowShape, Span, StateSave, StateShape, StateSlots, Step, TopLogits};
-pub use storage::RecurrentStates as States; // ALIAS
-pub use storage::StepMetadata as PreparedStep; // ALIAS
 pub use storage::{KvRows, RecurrentStates, StepMetadata, Tensor};
-pub use weights::FileWatcher as Watch; // ALIAS
 pub use weights::{Blob, FileChanged, FileWatcher, Matrix};

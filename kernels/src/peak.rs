@@ -22,7 +22,7 @@ pub fn multiply_add(backend: &Backend, operands: Operands) -> usize {
     const ROUNDS: usize = 2_000_000;
     /// Independent sums: enough to hide the latency, and all that sixteen registers hold with AVX2.
     fn chains<S: Simd>(_: S) -> usize {
-        if S::ROOMY { 12 } else { 6 }
+        if S::MANY_REGISTERS { 12 } else { 6 }
     }
 
     #[inline(always)]

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::ops::{Index, IndexMut};
 
-use ruminate_kernels::{Backend, KvRows, PAGE_TOKENS, RowShape, StateShape, States};
+use ruminate_kernels::{Backend, KvRows, PAGE_TOKENS, RecurrentStates, RowShape, StateShape};
 
 use crate::error::Result;
 
@@ -68,7 +68,7 @@ impl KvLayout {
             .states
             .iter()
             .zip(state_devices)
-            .map(|(&shape, device)| States::new(device, shape, state_slots));
+            .map(|(&shape, device)| RecurrentStates::new(device, shape, state_slots));
         let (own, draft) = self.shapes.split_at(self.first_draft_row.unwrap_or(self.shapes.len()));
         let bytes =
             |shapes: &[RowShape]| shapes.iter().map(|shape| shape.page_bytes(backend) / PAGE_TOKENS).sum();
@@ -83,7 +83,7 @@ impl KvLayout {
 
 pub struct KvCache {
     rows: Vec<KvRows>,
-    states: Vec<States>,
+    states: Vec<RecurrentStates>,
     /// What a token takes in the model's own layers.
     token_bytes: usize,
     /// What a token takes in the draft layer.
@@ -117,12 +117,12 @@ impl KvCache {
 
     /// The stored form of one slot of recurrent state, over all layers.
     pub fn export_state(&self, slot: u32) -> Result<Vec<u8>> {
-        Ok(States::export(&self.states, slot)?)
+        Ok(RecurrentStates::export(&self.states, slot)?)
     }
 
     /// The reverse of [`Self::export_state`]. Any other length is an error.
     pub fn import_state(&mut self, slot: u32, bytes: &[u8]) -> Result<()> {
-        Ok(States::import(&mut self.states, slot, bytes)?)
+        Ok(RecurrentStates::import(&mut self.states, slot, bytes)?)
     }
 
     pub(crate) fn both(&mut self, first: RowsId, second: RowsId) -> [&mut KvRows; 2] {
@@ -131,15 +131,15 @@ impl KvCache {
 }
 
 impl Index<StateId> for KvCache {
-    type Output = States;
+    type Output = RecurrentStates;
 
-    fn index(&self, id: StateId) -> &States {
+    fn index(&self, id: StateId) -> &RecurrentStates {
         &self.states[id.0]
     }
 }
 
 impl IndexMut<StateId> for KvCache {
-    fn index_mut(&mut self, id: StateId) -> &mut States {
+    fn index_mut(&mut self, id: StateId) -> &mut RecurrentStates {
         &mut self.states[id.0]
     }
 }

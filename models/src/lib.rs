@@ -27,5 +27,3 @@ pub use hub::{DownloadedModel, list_downloaded, pull, remove_downloaded};
 pub use kv_cache::KvCache;
 pub use model::{DeviceShare, DraftChunk, Model};
 pub use weights::{LoadOptions, Quantize, machine_memory};
-
-

@@ -148,7 +148,7 @@ impl Options {
     pub(crate) fn backend(&self) -> Result<Backend> {
         let mut options = BackendOptions::default();
         options.device = self.devices.first().copied().unwrap_or_default();
-        options.further_cards = self.further_ordinals()?;
+        options.extra_gpus = self.further_ordinals()?;
         options.threads = self.threads;
         options.isa = self.isa;
         options.exact = self.full_precision;

@@ -15,4 +15,3 @@ pub use disk::{DiskCache, RecordHeader};
 pub use hash::{common_prefix, derive, page_hash};
 pub use snapshots::{Prefix, SlotId, SnapshotPoint, Snapshots, StateHandle};
 pub use tree::{PageId, ReleasedPage, Tree, TreePath};
-

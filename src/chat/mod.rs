@@ -26,4 +26,3 @@ pub use misses::MissTracker;
 pub use prompt::{Encoder, Renderer};
 pub use template::{ChatFormat, Template};
 pub use turn::{ChatPipeline, Turn};
-

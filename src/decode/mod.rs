@@ -14,4 +14,3 @@ pub use guided::Guide;
 pub use reply::{ReplyDecoder, ReplySource};
 pub use sampling::{Sampler, defaults as sampling_defaults};
 pub use vocabulary::Vocabulary;
-

@@ -11,7 +11,7 @@ use super::guided::{Guide, SampleContext};
 use super::output::{MessageBuilder, StopStrings, TokenParser, cut_before};
 use super::sampling::{Sampler, logprobs, whole_row};
 use crate::chat::Turn;
-use crate::engine::{ReplyHandler, ReplyStats, PrewarmRenderer};
+use crate::engine::{PrewarmRenderer, ReplyHandler, ReplyStats};
 use crate::{
     Error, Event, Finish, Parser, Phase, Progress, ProgressWatch, Reply, ReplyStream, Result, Sampling,
     Thinking, ThinkingMode, TokenLogprob, Usage,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ruminate_kernels::ops::Logits;
-use ruminate_kernels::{StateSlots, Step, Tensor, Watch};
+use ruminate_kernels::{FileWatcher, StateSlots, Step, Tensor};
 pub use ruminate_models::DraftChunk;
 use ruminate_models::{KvCache, Model};
 
@@ -62,11 +62,11 @@ pub struct LoadedModel {
     /// One tensor for each pass of this step, on the model's device. None outlives the step: on a GPU, like steps
     /// must get the same buffers to be replayed as a graph.
     hidden_states: Vec<Tensor>,
-    files: Arc<Watch>,
+    files: Arc<FileWatcher>,
 }
 
 impl LoadedModel {
-    pub fn new(model: Model, files: Arc<Watch>, config: EngineConfig) -> Result<Self> {
+    pub fn new(model: Model, files: Arc<FileWatcher>, config: EngineConfig) -> Result<Self> {
         let cache = model.new_cache(config.pages, config.state_slots).map_err(Error::load)?;
         Ok(Self { model, cache, hidden_states: Vec::new(), files })
     }

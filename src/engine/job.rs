@@ -69,7 +69,7 @@ pub struct Job {
     /// The lengths at which a later prompt is likely to depart from this one.
     pub resume_points: Vec<usize>,
     pub scores_prompt: bool,
-    pub client: Box<dyn ReplyHandler>,
+    pub handler: Box<dyn ReplyHandler>,
     pub drafters: Vec<Box<dyn Drafter>>,
 }
 

@@ -5,7 +5,7 @@ use std::time::Instant;
 use ruminate_kernels::ops::Logits;
 
 use super::job::{Drafter, Job, ReplyHandler, ReplyStats, catch_panic};
-use crate::cache::{TreePath, StateHandle};
+use crate::cache::{StateHandle, TreePath};
 use crate::{Error, Result};
 
 /// The rank of a pre-warm, behind every reply.
@@ -78,7 +78,7 @@ impl Sequence {
             // The same prompt again must compute its last token, for the logits.
             resume_points: [&job.resume_points[..], &[job.prompt.len() - 1]].concat(),
             wanted_from: if job.scores_prompt { 0 } else { job.prompt.len() - 1 },
-            handler: Some(job.client),
+            handler: Some(job.handler),
             drafters: job.drafters,
             arrived,
             ..Self::prewarm(request, job.prompt, TreePath::new(job.root))

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Runtime;
 use crate::cache::Hash;
 use crate::chat::Turn;
-use crate::decode::{ReplyDecoder, Sampler, ReplySource, Guide};
+use crate::decode::{Guide, ReplyDecoder, ReplySource, Sampler};
 use crate::engine::Job;
 use crate::{ChatRequest, CompletionRequest, Error, ReplyStream, Result, Sampling, ToolChoice};
 
@@ -25,11 +25,11 @@ impl Runtime {
         let turn = Arc::new(Turn::new(self.chat.clone(), request, root)?);
         self.check_length(turn.prompt.tokens.len())?;
         tracing::trace!(target: "prompts", "{:?}", turn.prompt.text);
-        let steering = Steering::new(&turn, &self.vocabulary)?;
+        let guide = Guide::new(&turn, &self.vocabulary)?;
         let drafters = self.drafts.for_prompt(&turn.prompt.tokens, Some(&turn));
         let resume_points = if self.info.cache_snapshots > 0 { turn.resume_points() } else { Vec::new() };
         let job = |choice| {
-            let source = Source::Chat(turn.clone(), Box::new(steering.clone()));
+            let source = ReplySource::Chat(turn.clone(), Box::new(guide.clone()));
             let (job, stream) =
                 self.job(source, &turn.prompt.tokens, &turn.request().sampling, root, choice)?;
             Ok((Job { resume_points: resume_points.clone(), drafters: drafters(), ..job }, stream))
@@ -53,7 +53,7 @@ impl Runtime {
             let drafters = self.drafts.for_prompt(prompt, None);
             for choice in 0..request.choices {
                 let (job, stream) =
-                    self.job(Source::Text(prompt.len()), prompt, &request.sampling, root, choice)?;
+                    self.job(ReplySource::Text(prompt.len()), prompt, &request.sampling, root, choice)?;
                 jobs.push(Job { scores_prompt: request.scores_prompt, drafters: drafters(), ..job });
                 streams.push(stream);
             }
@@ -63,22 +63,22 @@ impl Runtime {
 
     fn job(
         &self,
-        source: Source,
+        source: ReplySource,
         prompt: &[u32],
         sampling: &Sampling,
         root: Hash,
         choice: usize,
     ) -> Result<(Job, ReplyStream)> {
         let sampler = Sampler::new(sampling, &self.generation, prompt, self.vocabulary.size(), choice)?;
-        let (responder, stream) =
-            Responder::new(source, sampling, sampler, self.vocabulary.clone(), self.info.context_length);
-        let client = Box::new(responder);
+        let (decoder, stream) =
+            ReplyDecoder::new(source, sampling, sampler, self.vocabulary.clone(), self.info.context_length);
+        let handler = Box::new(decoder);
         let job = Job {
             root,
             prompt: prompt.to_vec(),
             resume_points: Vec::new(),
             scores_prompt: false,
-            client,
+            handler,
             drafters: Vec::new(),
         };
         Ok((job, stream))

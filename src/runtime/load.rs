@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ruminate_kernels::{Backend, PAGE_TOKENS, Watch, check};
+use ruminate_kernels::{Backend, FileWatcher, PAGE_TOKENS, check};
 use ruminate_models::placement::CacheSize;
 use ruminate_models::{Checkpoint, Model};
 
@@ -137,7 +137,7 @@ impl OpenModel {
         };
         // Reading the files for their fingerprint is worth it only if pages outlive the process.
         let fingerprint = if disk.is_some() { checkpoint.fingerprint() } else { Default::default() };
-        let files = Watch::start(checkpoint.files()).map_err(Error::load)?;
+        let files = FileWatcher::start(checkpoint.files()).map_err(Error::load)?;
         let engine = Engine::start(model, files, disk.clone(), config)?;
         // The disk is trimmed last, so that a start that fails deletes nothing.
         if let Some(disk) = &disk {
@@ -145,7 +145,11 @@ impl OpenModel {
         }
         Ok(Runtime {
             engine,
-            chat: Arc::new(ChatPipeline { renderer, misses: MissTracker::default(), prewarm: options.prewarm }),
+            chat: Arc::new(ChatPipeline {
+                renderer,
+                misses: MissTracker::default(),
+                prewarm: options.prewarm,
+            }),
             disk,
             info,
             vocabulary,

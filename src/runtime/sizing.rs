@@ -6,7 +6,6 @@ use ruminate_models::placement::{CacheBudget, CacheOptions, CacheSize, size_cach
 use crate::engine::SLOTS_TO_RUN;
 use crate::{Error, Options, Result};
 
-
 /// The limit is low because each step scans all slots.
 const MAX_STATE_SLOTS: usize = 4096;
 

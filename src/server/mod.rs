@@ -25,4 +25,3 @@ mod store;
 pub use app::App;
 pub use http::{router, serve};
 pub use settings::ServerSettings;
-

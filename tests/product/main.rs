@@ -10,4 +10,3 @@ mod protocols;
 mod released;
 mod server;
 mod support;
-

@@ -8,7 +8,6 @@ mod startup;
 #[cfg(test)]
 mod tests;
 
-pub use case::CheckResult as Verdict; // ALIAS
 pub use case::{Case, CheckResult};
 pub use cases::cases;
 #[doc(hidden)]

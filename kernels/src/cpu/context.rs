@@ -5,6 +5,9 @@ use super::pool::Pool;
 use super::simd::Isa;
 use super::topology::{Team, Topology};
 
+/// The values in one task of an elementwise op: enough to be worth waking another thread.
+pub const TASK_VALUES: usize = 8192;
+
 pub struct Cpu {
     pub isa: Isa,
     pub pool: Pool,

@@ -5,38 +5,23 @@
 
 #![allow(clippy::needless_range_loop, reason = "fixed-count index loops are what unrolls into registers")]
 
-mod activations;
 mod arena;
 mod attention;
-mod blocks;
 mod context;
 mod delta;
-mod dots;
-mod expanded;
-mod experts;
-mod floats;
-mod gates;
-mod key_pools;
-mod low_bit;
+mod kv_rows;
 mod matmul;
-mod panels;
 mod pool;
-mod quant;
-mod rows;
+mod rowwise;
 pub mod simd;
-mod streams;
-mod tiles;
-mod tokenwise;
 mod topology;
-mod unpack;
 mod vectors;
 mod view;
 
-pub use attention::{Attention, index_scores};
+pub use attention::{AttentionProblem, index_scores, pooled_keys};
 pub use context::Cpu;
 pub use delta::Delta;
-pub use key_pools::pooled_keys;
-pub use panels::{PREFETCH, Packing, Panels};
-pub use rows::HostRows;
-pub use tokenwise::Rotation;
+pub use kv_rows::HostRows;
+pub use matmul::{PREFETCH, Packing, Panels};
+pub use rowwise::Rotation;
 pub use view::{View, on_host, with_view, with_views};

@@ -6,8 +6,8 @@ use bytemuck::cast;
 
 use super::simd::{LANES, Simd};
 
-/// Values in a task: enough to be worth another thread's while.
-pub const TASK_VALUES: usize = 2048;
+/// The values in one task of a gate or of a sum of streams.
+pub const SIGMOID_TASK_VALUES: usize = 2048;
 /// Sums that a dot product keeps apart, so that no addition waits for the last.
 const CHAINS: usize = 4;
 
@@ -86,4 +86,16 @@ pub fn dot<S: Simd>(s: S, left: &[f32], right: &[f32]) -> f32 {
         }
     }
     lanes[0] + rest
+}
+
+#[inline(always)]
+pub fn sum_of_squares(values: &[f32]) -> f32 {
+    let (vectors, rest) = values.as_chunks::<LANES>();
+    let mut sums = [0.0; LANES];
+    for vector in vectors {
+        for lane in 0..LANES {
+            sums[lane] += vector[lane] * vector[lane];
+        }
+    }
+    sums.iter().sum::<f32>() + rest.iter().map(|value| value * value).sum::<f32>()
 }

@@ -1,4 +1,4 @@
-//! The codebooks of GGUF's IQ types. Written by `scripts/make_codebooks.py`; do not edit.
+//! The codebooks of GGUF's IQ types. Written by `scripts/fixtures/make_codebooks.py`; do not edit.
 
 use super::codebook::Codebook;
 

@@ -3,7 +3,7 @@ use super::Format;
 /// Enough blocks to use every entry of the largest codebook.
 const BLOCKS: usize = 2048;
 
-/// The same bytes as `scripts/record_expansions.py` makes.
+/// The same bytes as `scripts/fixtures/record_expansions.py` makes.
 fn seeded_bytes(count: usize) -> Vec<u8> {
     let mut state = 0u64;
     let mut next = || {

@@ -25,7 +25,7 @@ impl Logits {
         let rows = 0..all.dim(0)?;
         match (all.as_device(), &step.device) {
             (Some(on_gpu), Some(step)) if step.has_temperatures() && on_gpu.gpu() == step.gpu() => {
-                let keep = |(row, reduced)| Ok(Self::with_reduced(reduced, all.narrow(0, row, 1)?));
+                let keep = |(row, reduced)| Ok(Self::with_top(reduced, all.narrow(0, row, 1)?));
                 rows.zip(top_logits(on_gpu, TOP_LOGITS, step)?).map(keep).collect()
             }
             _ => {
@@ -36,12 +36,12 @@ impl Logits {
     }
 
     /// Logits whose `row` is read only if [`Self::whole`] is called.
-    pub fn with_reduced(reduced: TopLogits, row: Tensor) -> Self {
+    pub fn with_top(reduced: TopLogits, row: Tensor) -> Self {
         Self { values: Vec::new(), on_device: Some((reduced, row)) }
     }
 
     /// The top logits, or `None` once the whole row is on the host.
-    pub fn reduced(&self) -> Option<&TopLogits> {
+    pub fn top(&self) -> Option<&TopLogits> {
         self.on_device.as_ref().map(|(reduced, _)| reduced)
     }
 
@@ -54,7 +54,7 @@ impl Logits {
     }
 
     pub fn is_finite(&self) -> bool {
-        match self.reduced() {
+        match self.top() {
             Some(TopLogits { best, rest }) => {
                 rest.is_finite() && best.iter().all(|(_, logit)| logit.is_finite())
             }

@@ -56,7 +56,9 @@ impl ModelSummary {
             }
             Resolved::OnHub(repository) => {
                 let mut summary = download::summary(&repository, machine, &supported())?;
-                summary.set_draft_layer_loaded(draft_layer != DraftLayerUse::Skipped && summary.has_draft_layer());
+                summary.set_draft_layer_loaded(
+                    draft_layer != DraftLayerUse::Skipped && summary.has_draft_layer(),
+                );
                 Ok(summary)
             }
         }

@@ -15,4 +15,3 @@ pub use draft_layer::DraftLayer;
 pub use feed_forward::FeedForward;
 pub use residual::Residual;
 pub use rotary::Rotary;
-

@@ -6,7 +6,7 @@ mod stage;
 use std::ops::Range;
 
 use ruminate_kernels::ops::{Embedding, Linear, Logits, RmsNorm};
-use ruminate_kernels::{Backend, PreparedStep, Step, Tensor};
+use ruminate_kernels::{Backend, Step, StepMetadata, Tensor};
 
 pub use draft::DraftChunk;
 
@@ -145,7 +145,7 @@ impl Model {
     ) -> Result<(Vec<Logits>, Option<Tensor>)> {
         self.check_state_slots(step)?;
         let prepare =
-            |stage: &PipelineStage| PreparedStep::with_temperatures(&stage.backend, step, temperatures);
+            |stage: &PipelineStage| StepMetadata::with_temperatures(&stage.backend, step, temperatures);
         let prepared = self.stages.iter().map(prepare).collect::<Result<Vec<_>, _>>()?;
         let mut residual = Residual::new(self.embed_tokens.forward(step.tokens())?);
         if let Some(streams) = &self.stages[0].streams {

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use ruminate_kernels::ops::{Rope, Selection, Streams};
-use ruminate_kernels::{Backend, PreparedStep, Step};
+use ruminate_kernels::{Backend, Step, StepMetadata};
 
 use crate::arch;
 use crate::checkpoint::Checkpoint;
@@ -63,7 +63,7 @@ impl PipelineStage {
         cache: &mut KvCache,
         layer: impl FnOnce(&mut ForwardContext) -> candle_core::Result<T>,
     ) -> Result<T> {
-        let step = &PreparedStep::new(&self.backend, step)?;
+        let step = &StepMetadata::new(&self.backend, step)?;
         let angles = self.rope.as_ref().map(|rope| rope.angles(step));
         Ok(layer(&mut ForwardContext { step, angles, cache, selection: None })?)
     }
@@ -71,7 +71,7 @@ impl PipelineStage {
     /// Takes the tokens that the last indexer of the stages before chose, and gives those for the stages after.
     pub fn forward(
         &self,
-        step: &PreparedStep,
+        step: &StepMetadata,
         cache: &mut KvCache,
         residual: &mut Residual,
         selection: Option<Selection>,

@@ -18,4 +18,3 @@ pub use cache_size::{CacheBudget, CacheOptions, CacheSize, size_cache};
 pub use machine::{CardMemory, MachineMemory, gigabytes};
 pub use search::PlacementOptions;
 pub use sizes::{LayerSizes, ModelSizes};
-

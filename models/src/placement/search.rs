@@ -126,7 +126,9 @@ fn shared_with_host(
     let cache = size_cache(cache_options, sizes.positions as usize, placement.cache_budgets(sizes, machine))?;
     let bytes = |card| {
         let usage = placement.usage(sizes, Some(card));
-        usage.weights + cache.cache_pages as u64 * PAGE * usage.token_bytes + cache.state_slots as u64 * usage.state_bytes
+        usage.weights
+            + cache.cache_pages as u64 * PAGE * usage.token_bytes
+            + cache.state_slots as u64 * usage.state_bytes
     };
     Ok(shared.into_iter().map(bytes).sum())
 }

@@ -148,7 +148,8 @@ fn assert_fits(
     for (index, (devices, layer)) in placement.layers.iter().zip(&sizes.layers).enumerate() {
         let device = devices.attention.unwrap_or(host);
         let head = if index + 1 == sizes.layers.len() { sizes.head } else { 0 };
-        cache[device] += options.tokens.unwrap_or(2048).next_multiple_of(64) * layer.token_bytes + 8 * layer.state_bytes;
+        cache[device] +=
+            options.tokens.unwrap_or(2048).next_multiple_of(64) * layer.token_bytes + 8 * layer.state_bytes;
         if device != host || placement.mapped != MappedWeights::Everything {
             weights[device] += layer.attention + head;
         }

@@ -90,7 +90,7 @@ impl LoadOptions {
         }
         let tokens = self.tokens.map(|tokens| tokens as u64);
         let placement_options =
-            PlacementOptions { cpu_moe: self.cpu_moe, tokens, uses_all_cards: backend.spreads() };
+            PlacementOptions { cpu_moe: self.cpu_moe, tokens, uses_all_cards: backend.uses_all_devices() };
         let try_with =
             |options: &Self| placement::place(&options.sizes(summary, backend), machine, placement_options);
         try_with(self).map_err(|mut refusal| {

@@ -52,7 +52,7 @@ pub struct Args {
     #[command(flatten)]
     pub model: ModelArgs,
     #[command(flatten)]
-    settings: Settings,
+    settings: ServerSettings,
     /// The most replies that are generated at once
     #[arg(long, default_value = Options::default().max_running.to_string(), value_name = "N")]
     max_running: NonZeroUsize,

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use ruminate_kernels::Reduced;
+use ruminate_kernels::TopLogits;
 use ruminate_kernels::ops::Logits;
 use ruminate_models::GenerationConfig;
 
@@ -97,7 +97,7 @@ impl Sampler {
 
     /// Forbidden tokens have a logit of minus infinity. A reduced row is fetched only if its best cannot decide.
     pub fn sample(&mut self, logits: &mut Logits) -> Result<u32> {
-        let shortlist = logits.reduced().and_then(|reduced| self.shortlist(reduced));
+        let shortlist = logits.top().and_then(|reduced| self.shortlist(reduced));
         let Some((candidates, rest)) = shortlist else { return Ok(self.sample_whole(whole_row(logits)?)) };
         if rest == 0.0 || self.rng.f64() * (mass(&candidates) + rest) < mass(&candidates) {
             return Ok(self.draw(&candidates));
@@ -129,7 +129,7 @@ impl Sampler {
 
     /// The candidates among a row's best, and the weight of those among the others. `None` if a setting cuts
     /// somewhere among the others.
-    fn shortlist(&self, reduced: &Reduced) -> Option<(Vec<(u32, f32)>, f64)> {
+    fn shortlist(&self, reduced: &TopLogits) -> Option<(Vec<(u32, f32)>, f64)> {
         let mut candidates = reduced.best.clone();
         let (first, best) = *sort_top(&mut candidates, 1).first()?;
         if self.temperature < GREEDY {
@@ -305,9 +305,9 @@ mod tests {
             let mut fetched = 0.0;
             for _ in 0..DRAWS {
                 let mut logits =
-                    Logits::with_reduced(Reduced::of(&row, 3, sampler.temperature()), tensor.clone());
+                    Logits::with_top(TopLogits::of(&row, 3, sampler.temperature()), tensor.clone());
                 shares[sampler.sample(&mut logits).unwrap() as usize] += 1.0 / DRAWS as f64;
-                fetched += f64::from(logits.reduced().is_none()) / DRAWS as f64;
+                fetched += f64::from(logits.top().is_none()) / DRAWS as f64;
             }
             let total: u32 = weights.iter().sum();
             for (share, weight) in shares.iter().zip(weights) {

@@ -5,7 +5,10 @@ use std::sync::Arc;
 use ruminate_kernels::PAGE_TOKENS;
 
 use super::offload::Offloader;
-use crate::cache::{DiskCache, Hash, ReleasedPage, PageId, TreePath, SnapshotPoint, Prefix, Snapshots, StateHandle, Tree, page_hash};
+use crate::cache::{
+    DiskCache, Hash, PageId, Prefix, ReleasedPage, SnapshotPoint, Snapshots, StateHandle, Tree, TreePath,
+    page_hash,
+};
 use crate::engine::config::EngineConfig;
 use crate::engine::forward::Forward;
 
@@ -148,7 +151,11 @@ impl CacheManager {
     }
 
     /// Reads a snapshot from its file into a slot. Whatever goes wrong is a miss.
-    pub fn read_snapshot(&mut self, point: &SnapshotPoint, restored: &mut RestoreProgress) -> Option<StateHandle> {
+    pub fn read_snapshot(
+        &mut self,
+        point: &SnapshotPoint,
+        restored: &mut RestoreProgress,
+    ) -> Option<StateHandle> {
         let record = self.offloader.as_ref()?.disk.read_record(&point.header().id)?;
         let mut state = self.snapshots.allocate(point.len)?;
         self.model.import_state(state.slot(), &record.payload).ok()?;
@@ -185,7 +192,13 @@ impl CacheManager {
     }
 
     /// Extends the path to `tokens` from one file. Returns the bytes that it took.
-    fn restore_page(&mut self, path: &mut TreePath, tokens: &[u32], disk: &DiskCache, id: &Hash) -> Option<usize> {
+    fn restore_page(
+        &mut self,
+        path: &mut TreePath,
+        tokens: &[u32],
+        disk: &DiskCache,
+        id: &Hash,
+    ) -> Option<usize> {
         let mut bytes = 0;
         let has_grown = self.extend(path, tokens, |model, target| {
             let Some(record) = disk.read_record(id) else { return false };

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use flume::TryRecvError;
 
 use crate::cache::RecordHeader;
-use crate::cache::{DiskCache, Hash, TreePath, Snapshots, Tree};
+use crate::cache::{DiskCache, Hash, Snapshots, Tree, TreePath};
 use crate::engine::forward::Forward;
 
 /// The most file checks that may be open, which bounds the memory that a stalled disk can cost.

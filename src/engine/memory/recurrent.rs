@@ -10,7 +10,7 @@
 use ruminate_kernels::{PAGE_TOKENS, StateSave, StateSlots};
 
 use super::manager::{CacheManager, RestoreProgress};
-use crate::cache::{ReleasedPage, TreePath, SnapshotPoint, Prefix, StateHandle};
+use crate::cache::{Prefix, ReleasedPage, SnapshotPoint, StateHandle, TreePath};
 use crate::engine::batch::BatchEntry;
 use crate::engine::sequence::Sequence;
 
@@ -79,7 +79,11 @@ fn resume(sequence: &mut Sequence, cache: &mut CacheManager, budget: usize) -> R
 /// The deepest snapshot in the prefix that is past the sequence's own state, and the length to resume at.
 ///
 /// A state that is itself past the prefix is dropped.
-fn find_snapshot(state: &mut Option<StateHandle>, cache: &CacheManager, prefix: &Prefix) -> (Option<SnapshotPoint>, usize) {
+fn find_snapshot(
+    state: &mut Option<StateHandle>,
+    cache: &CacheManager,
+    prefix: &Prefix,
+) -> (Option<SnapshotPoint>, usize) {
     state.take_if(|state| state.len > prefix.tokens.len());
     let own = state.as_ref().map_or(0, |state| state.len);
     let point = deepest_point(cache, prefix, own);
@@ -187,8 +191,9 @@ pub fn commit(entry: &BatchEntry, sequence: &mut Sequence, len: usize, cache: &m
         if !is_wanted && saved.len < len {
             continue;
         }
-        let point =
-            SnapshotPoint::after(&sequence.tokens[..saved.len], |depth| cache.tree.hash_at(&sequence.path, depth));
+        let point = SnapshotPoint::after(&sequence.tokens[..saved.len], |depth| {
+            cache.tree.hash_at(&sequence.path, depth)
+        });
         cache.snapshots.publish(sequence.state.insert(saved.clone()), &point);
         if is_wanted {
             cache.snapshots.mark_resume_point(&point);

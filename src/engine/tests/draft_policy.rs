@@ -29,7 +29,7 @@ impl StepTimes {
     fn speedup(&self, policy: &mut DraftPolicy, replies: usize, accuracy: impl Fn(usize) -> f64) -> f64 {
         const TOKENS: usize = 2000;
         let mut rng = Rng::with_seed(1);
-        let mut handler = FakeRequest::new(vec![0], 2 * TOKENS).job().0.client;
+        let mut handler = FakeRequest::new(vec![0], 2 * TOKENS).job().0.handler;
         let mut drafters: Vec<Box<dyn Drafter>> = vec![Box::<MtpDrafter>::default()];
         let mut tokens = vec![0];
         let mut total = 0.0;

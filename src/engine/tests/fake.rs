@@ -250,7 +250,7 @@ impl FakeRequest {
             prompt: self.prompt,
             resume_points: self.resume_points,
             scores_prompt: self.scores_prompt,
-            client: Box::new(LoggingHandler(log.clone())),
+            handler: Box::new(LoggingHandler(log.clone())),
         };
         (job, log)
     }

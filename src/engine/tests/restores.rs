@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use super::fake::{FakeModel, FakeRequest, PAGE_BYTES};
 use super::harness::{CONFIG, Harness, text};
-use crate::cache::{DiskCache, TreePath, Tree};
+use crate::cache::{DiskCache, Tree, TreePath};
 use crate::engine::memory::offload::Offloader;
 
 fn harness(folder: &TempDir) -> Harness {

@@ -49,13 +49,13 @@ struct BlockingHandler {
 impl BlockingHandler {
     fn submit(engine: &Engine, stage: BlockAt) -> flume::Receiver<()> {
         let (test, blocked) = flume::bounded(0);
-        let client = Box::new(Self { stage, test });
+        let handler = Box::new(Self { stage, test });
         let job = Job {
             root: blake3::hash(b""),
             prompt: vec![1],
             resume_points: Vec::new(),
             scores_prompt: false,
-            client,
+            handler,
             drafters: Vec::new(),
         };
         engine.submit_all(vec![job]).unwrap();

@@ -5,7 +5,7 @@ use std::thread::JoinHandle;
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use ruminate_kernels::Watch;
+use ruminate_kernels::FileWatcher;
 use ruminate_models::Model;
 
 use super::finisher::{Finisher, spawn};
@@ -31,7 +31,7 @@ pub struct Engine {
     /// One for each thread that every reply depends on: the worker and the finisher.
     watchdogs: [Arc<Watchdog>; 2],
     /// The model's files, if it has any.
-    files: Option<Arc<Watch>>,
+    files: Option<Arc<FileWatcher>>,
     pub metrics: Arc<EngineMetrics>,
 }
 
@@ -49,7 +49,12 @@ impl Drop for Mailbox {
 }
 
 impl Engine {
-    pub fn start(model: Model, files: Watch, disk: Option<Arc<DiskCache>>, config: EngineConfig) -> Result<Self> {
+    pub fn start(
+        model: Model,
+        files: FileWatcher,
+        disk: Option<Arc<DiskCache>>,
+        config: EngineConfig,
+    ) -> Result<Self> {
         let files = Arc::new(files);
         let shared = files.clone();
         let mut engine = Self::start_with(move || LoadedModel::new(model, shared, config), disk, config)?;
@@ -107,7 +112,7 @@ impl Engine {
 
     /// Fails if the model's files are seen to have changed. Each step checks them in full.
     pub fn check_weights(&self) -> Result<()> {
-        self.files.as_ref().map_or(Ok(()), |files| files.glance().map_err(Error::model_changed))
+        self.files.as_ref().map_or(Ok(()), |files| files.quick_check().map_err(Error::model_changed))
     }
 
     /// Replies that are running or waiting.

@@ -234,4 +234,3 @@ impl<'a> JsonField<'a> {
         self.items().unwrap_or_else(|_| vec![self.clone()])
     }
 }
-

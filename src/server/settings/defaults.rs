@@ -70,4 +70,3 @@ pub fn mode(name: &str) -> Result<ThinkingMode, &'static str> {
 pub fn mode_name(mode: ThinkingMode) -> &'static str {
     if mode == ThinkingMode::Preserved { "preserved" } else { "interleaved" }
 }
-

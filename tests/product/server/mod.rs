@@ -6,4 +6,3 @@ mod limits;
 mod logs;
 mod page;
 mod tenants;
-

@@ -62,7 +62,7 @@ pub fn top_logits(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
     let rows = Logits::rows(&Tensor::from_rows(backend, values, vocabulary)?, &step)?;
     let mut all = Vec::new();
     for (mut row, temperature) in rows.into_iter().zip(TEMPERATURES) {
-        let reduced = match row.reduced() {
+        let reduced = match row.top() {
             Some(reduced) => reduced.clone(),
             None => TopLogits::of(row.whole()?, TOP_LOGITS, temperature),
         };

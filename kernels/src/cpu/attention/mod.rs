@@ -4,15 +4,17 @@
 //! that start at fixed positions, a masked key adds exactly nothing, and segments are joined from first to
 //! last whichever threads computed them. The tests compare chunkings and thread counts bit for bit.
 
-mod index;
-mod job;
-mod lookahead;
+mod flash;
+mod indexer;
+mod key_pools;
 mod partial;
-mod pass;
+mod prefetch;
+mod problem;
 mod queries;
 mod scores;
-mod split;
+mod tasks;
 mod tile;
 
-pub use index::index_scores;
-pub use job::Attention;
+pub use indexer::index_scores;
+pub use key_pools::pooled_keys;
+pub use problem::AttentionProblem;

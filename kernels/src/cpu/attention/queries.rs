@@ -2,9 +2,9 @@
 
 use bytemuck::{cast_slice, cast_slice_mut, zeroed_vec};
 
-use super::job::{Attention, Block, QUERY_STEP};
+use super::problem::{AttentionProblem, QUERY_STEP, QueryBlock};
 use super::tile::{uses_shorts, values_per_word};
-use crate::cpu::rows::round_row;
+use crate::cpu::kv_rows::round_row;
 use crate::cpu::simd::{LANES, Simd, Vector, with_simd};
 
 pub struct Queries {
@@ -14,10 +14,10 @@ pub struct Queries {
     /// `[vector][word]`
     pub words: Vec<Vector>,
     /// How many queries come last, and are not worth a vector of sixteen.
-    pub stragglers: usize,
-    /// Their words once more, as `[four words][four queries]`. Only for integers, whose sums are the same in any
+    pub tail: usize,
+    /// The tail's words once more, as `[four words][four queries]`. Only for integers, whose sums are the same in any
     /// order.
-    pub straggler_words: Vec<Vector>,
+    pub tail_words: Vec<Vector>,
     /// By lane: what one unit of a score is worth, in units of log 2.
     pub scales: Vec<f32>,
     /// By lane: the position of the query's token.
@@ -25,43 +25,44 @@ pub struct Queries {
 }
 
 impl Queries {
-    pub fn new(job: &Attention, block: &Block) -> Self {
-        with_simd!(job.keys.cpu.isa, s => Self::gather(s, job, block))
+    pub fn new(problem: &AttentionProblem, block: &QueryBlock) -> Self {
+        with_simd!(problem.keys.cpu.isa, s => Self::gather(s, problem, block))
     }
 
     #[inline(always)]
-    fn gather<S: Simd>(s: S, job: &Attention, block: &Block) -> Self {
-        let short = uses_shorts(s, job.keys);
-        let count = job.query_count(block);
+    fn gather<S: Simd>(s: S, problem: &AttentionProblem, block: &QueryBlock) -> Self {
+        let short = uses_shorts(s, problem.keys);
+        let count = problem.query_count(block);
         let vectors = count.div_ceil(LANES);
-        let width = job.keys.shape.width.div_ceil(values_per_word(short)).next_multiple_of(LANES);
-        let stragglers = match count {
+        let width = problem.keys.shape.width.div_ceil(values_per_word(short)).next_multiple_of(LANES);
+        let tail = match count {
             // With registers for them all, these take one pass over the keys instead of two.
-            9..=12 | 17..=20 if short && S::ROOMY => count,
+            9..=12 | 17..=20 if short && S::MANY_REGISTERS => count,
             _ if count % LANES <= 2 * QUERY_STEP => count % LANES,
             _ => 0,
         };
-        let straggler_vectors = if short { stragglers.div_ceil(QUERY_STEP) } else { 0 };
+        let tail_vectors = if short { tail.div_ceil(QUERY_STEP) } else { 0 };
         let mut queries = Self {
             count,
             width,
             words: zeroed_vec(vectors * width),
-            stragglers,
-            straggler_words: zeroed_vec(straggler_vectors * width / 4),
+            tail,
+            tail_words: zeroed_vec(tail_vectors * width / 4),
             scales: vec![0.0; vectors * LANES],
             positions: vec![0.0; vectors * LANES],
         };
-        let mut values = Vec::with_capacity(job.keys.shape.width);
+        let mut values = Vec::with_capacity(problem.keys.shape.width);
         let mut rounded = vec![0u32; width];
         for query in 0..count {
             values.clear();
-            for part in job.queries {
-                values.extend_from_slice(part.row(job.row(block, query)));
+            for part in problem.queries {
+                values.extend_from_slice(part.row(problem.row(block, query)));
             }
             let unit = if short { round_row(&values, cast_slice_mut(&mut rounded)) } else { 1.0 };
             queries.set_words(query, if short { &rounded } else { cast_slice(&values) });
-            queries.scales[query] = unit * job.scale * std::f32::consts::LOG2_E;
-            queries.positions[query] = block.span.position(block.tokens.start + query / job.group()) as f32;
+            queries.scales[query] = unit * problem.scale * std::f32::consts::LOG2_E;
+            queries.positions[query] =
+                block.span.position(block.tokens.start + query / problem.group()) as f32;
         }
         queries
     }
@@ -72,10 +73,10 @@ impl Queries {
         for (vector, word) in self.words[query / LANES * self.width..].iter_mut().zip(words) {
             vector.0[lane] = *word;
         }
-        if let Some(straggler) = (query + self.stragglers).checked_sub(self.count) {
-            let steps = self.straggler_words.chunks_mut(self.stragglers.div_ceil(QUERY_STEP));
+        if let Some(tail_query) = (query + self.tail).checked_sub(self.count) {
+            let steps = self.tail_words.chunks_mut(self.tail.div_ceil(QUERY_STEP));
             for (vectors, four) in steps.zip(words.as_chunks::<4>().0) {
-                vectors[straggler / QUERY_STEP].0.as_chunks_mut().0[straggler % QUERY_STEP] = *four;
+                vectors[tail_query / QUERY_STEP].0.as_chunks_mut().0[tail_query % QUERY_STEP] = *four;
             }
         }
     }
@@ -86,9 +87,9 @@ impl Queries {
         self.count.div_ceil(LANES)
     }
 
-    /// The vectors before the stragglers'.
+    /// The vectors before the tail's.
     #[inline(always)]
     pub fn full_vectors(&self) -> usize {
-        (self.count - self.stragglers).div_ceil(LANES)
+        (self.count - self.tail).div_ceil(LANES)
     }
 }

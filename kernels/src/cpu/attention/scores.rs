@@ -5,10 +5,10 @@
 
 use bytemuck::cast;
 
-use super::job::{QUERY_STEP, TILE};
-use super::lookahead::Lookahead;
+use super::prefetch::Prefetcher;
+use super::problem::{QUERY_STEP, TILE};
 use super::queries::Queries;
-use super::tile::{Tile, multiply_add, to_floats};
+use super::tile::{KvTile, multiply_add, to_floats};
 use crate::cpu::simd::{LANES, Simd, Vector, scoped, unrolled};
 
 pub struct Scorer<'a, S, const SHORT: bool> {
@@ -19,51 +19,64 @@ pub struct Scorer<'a, S, const SHORT: bool> {
 impl<S: Simd, const SHORT: bool> Scorer<'_, S, SHORT> {
     /// Fills `scores`, which is `[vector][key]` and not yet scaled. Meanwhile, `sixteenths` of a tile are fetched.
     #[inline(always)]
-    pub fn score(&self, keys: &Tile, ahead: &mut Lookahead, sixteenths: usize, scores: &mut [Vector]) {
+    pub fn score(
+        &self,
+        keys: &KvTile,
+        prefetcher: &mut Prefetcher,
+        sixteenths: usize,
+        scores: &mut [Vector],
+    ) {
         let s = self.s;
         let full = self.queries.full_vectors();
-        let keys_at_once = if S::ROOMY && self.queries.stragglers <= LANES { 8 } else { 4 };
-        let passes = full.div_ceil(2) + usize::from(self.queries.stragglers > 0);
-        ahead.pace(sixteenths, passes * TILE / keys_at_once * self.queries.width / LANES);
+        let keys_at_once = if S::MANY_REGISTERS && self.queries.tail <= LANES { 8 } else { 4 };
+        let passes = full.div_ceil(2) + usize::from(self.queries.tail > 0);
+        prefetcher.pace(sixteenths, passes * TILE / keys_at_once * self.queries.width / LANES);
         let mut vector = 0;
         while vector < full {
             vector += match full - vector {
-                1 if S::ROOMY => scoped!(s, self.score_vectors::<8, 1, LANES>(keys, vector, ahead, scores)),
-                _ if S::ROOMY => scoped!(s, self.score_vectors::<8, 2, LANES>(keys, vector, ahead, scores)),
-                _ => scoped!(s, self.score_vectors::<4, 1, LANES>(keys, vector, ahead, scores)),
+                1 if S::MANY_REGISTERS => {
+                    scoped!(s, self.score_vectors::<8, 1, LANES>(keys, vector, prefetcher, scores))
+                }
+                _ if S::MANY_REGISTERS => {
+                    scoped!(s, self.score_vectors::<8, 2, LANES>(keys, vector, prefetcher, scores))
+                }
+                _ => scoped!(s, self.score_vectors::<4, 1, LANES>(keys, vector, prefetcher, scores)),
             };
         }
-        match self.queries.stragglers.div_ceil(QUERY_STEP) {
+        match self.queries.tail.div_ceil(QUERY_STEP) {
             0 => {}
-            1 if SHORT && S::ROOMY => scoped!(s, self.score_stragglers::<8, 1>(keys, ahead, scores)),
-            2 if SHORT && S::ROOMY => scoped!(s, self.score_stragglers::<8, 2>(keys, ahead, scores)),
-            3 if SHORT && S::ROOMY => scoped!(s, self.score_stragglers::<8, 3>(keys, ahead, scores)),
-            _ if SHORT && S::ROOMY => scoped!(s, self.score_stragglers::<4, 5>(keys, ahead, scores)),
-            1 if SHORT => scoped!(s, self.score_stragglers::<4, 1>(keys, ahead, scores)),
-            _ if SHORT => scoped!(s, self.score_stragglers::<2, 2>(keys, ahead, scores)),
-            1 => drop(scoped!(s, self.score_vectors::<8, 1, QUERY_STEP>(keys, full, ahead, scores))),
-            _ => drop(scoped!(s, self.score_vectors::<8, 1, { 2 * QUERY_STEP }>(keys, full, ahead, scores))),
+            1 if SHORT && S::MANY_REGISTERS => scoped!(s, self.score_tail::<8, 1>(keys, prefetcher, scores)),
+            2 if SHORT && S::MANY_REGISTERS => scoped!(s, self.score_tail::<8, 2>(keys, prefetcher, scores)),
+            3 if SHORT && S::MANY_REGISTERS => scoped!(s, self.score_tail::<8, 3>(keys, prefetcher, scores)),
+            _ if SHORT && S::MANY_REGISTERS => scoped!(s, self.score_tail::<4, 5>(keys, prefetcher, scores)),
+            1 if SHORT => scoped!(s, self.score_tail::<4, 1>(keys, prefetcher, scores)),
+            _ if SHORT => scoped!(s, self.score_tail::<2, 2>(keys, prefetcher, scores)),
+            1 => drop(scoped!(s, self.score_vectors::<8, 1, QUERY_STEP>(keys, full, prefetcher, scores))),
+            _ => drop(scoped!(
+                s,
+                self.score_vectors::<8, 1, { 2 * QUERY_STEP }>(keys, full, prefetcher, scores)
+            )),
         }
     }
 
-    /// With four lanes for each query, which costs a sum across them but wastes none.
+    /// Scores the tail with four lanes for each query, which costs a sum across them but wastes none.
     #[inline(always)]
-    fn score_stragglers<const K: usize, const V: usize>(
+    fn score_tail<const K: usize, const V: usize>(
         &self,
-        keys: &Tile,
-        ahead: &mut Lookahead,
+        keys: &KvTile,
+        prefetcher: &mut Prefetcher,
         scores: &mut [Vector],
     ) {
         let s = self.s;
         let lines = self.queries.width / LANES;
-        let queries = &self.queries.straggler_words.as_chunks::<V>().0.as_chunks::<4>().0[..lines];
+        let queries = &self.queries.tail_words.as_chunks::<V>().0.as_chunks::<4>().0[..lines];
         let scores = &mut scores[self.queries.full_vectors() * TILE..][..V.div_ceil(4) * TILE];
         for group in 0..TILE / K {
             let rows = keys.lines::<K>(group * K, 0, lines);
             let mut sums = [[s.splat_bits(0); V]; K];
             for line in 0..lines {
-                ahead.step(s);
-                unrolled!(part in 4, if S::ROOMY, {
+                prefetcher.step(s);
+                unrolled!(part in 4, if S::MANY_REGISTERS, {
                     for k in 0..K {
                         let key = s.splat_four(rows[k][line].as_chunks::<4>().0[part]);
                         for v in 0..V {
@@ -89,9 +102,9 @@ impl<S: Simd, const SHORT: bool> Scorer<'_, S, SHORT> {
     #[inline(always)]
     fn score_vectors<const K: usize, const V: usize, const USED: usize>(
         &self,
-        keys: &Tile,
+        keys: &KvTile,
         first: usize,
-        ahead: &mut Lookahead,
+        prefetcher: &mut Prefetcher,
         scores: &mut [Vector],
     ) -> usize {
         let s = self.s;
@@ -104,8 +117,8 @@ impl<S: Simd, const SHORT: bool> Scorer<'_, S, SHORT> {
             let rows = keys.lines::<K>(group * K, 0, lines);
             let mut sums = [[s.splat_bits(0); V]; K];
             for line in 0..lines {
-                ahead.step(s);
-                unrolled!(word in LANES, if SHORT && S::ROOMY, {
+                prefetcher.step(s);
+                unrolled!(word in LANES, if SHORT && S::MANY_REGISTERS, {
                     let mut vectors = [s.splat_bits(0); V];
                     for v in 0..V {
                         vectors[v] = cast(queries[v][line][word]);

@@ -6,8 +6,8 @@ use std::ops::Range;
 
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 
-use super::job::{Block, TILE};
-use crate::cpu::rows::{HostRows, padded};
+use super::problem::{QueryBlock, TILE};
+use crate::cpu::kv_rows::{HostRows, padded};
 use crate::cpu::simd::{LANES, Simd};
 use crate::options::KvDtype;
 
@@ -32,26 +32,26 @@ pub fn to_floats<S: Simd, const SHORT: bool>(s: S, sums: S::Ints) -> S::Floats {
 }
 
 /// [`TILE`] evenly spaced rows.
-pub struct Tile<'a> {
+pub struct KvTile<'a> {
     /// As in the cache, a row's words come after one for its scale.
     rows: &'a [u32],
     stride: usize,
     count: usize,
 }
 
-impl<'a> Tile<'a> {
+impl<'a> KvTile<'a> {
     /// Borrows the rows from their page if they are stored there as these words, else gathers them.
     #[inline(always)]
     pub fn load<const SHORT: bool>(
         store: &'a HostRows,
-        block: &Block,
+        block: &QueryBlock,
         keys: Range<usize>,
         scratch: &'a mut Vec<u32>,
     ) -> Self {
         let stride = 1 + padded(store.shape.width) / values_per_word(SHORT);
         let is_as_stored = store.dtype == if SHORT { KvDtype::Auto } else { KvDtype::F32 };
         // Whatever else is in the page adds nothing if it is an integer, but a float might be a NaN.
-        let rows = if is_as_stored && block.chosen.is_none() && (SHORT || keys.len() == TILE) {
+        let rows = if is_as_stored && block.selected.is_none() && (SHORT || keys.len() == TILE) {
             cast_slice(store.rows(block.slot(keys.start), TILE, block.kv_head))
         } else {
             scratch.resize(TILE * stride, 0);

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use bytemuck::cast;
 
-use super::slots::Sequence;
+use super::slots::SpanSlots;
 use crate::cpu::simd::{LANES, Simd};
 use crate::cpu::vectors::{combine, dot, padded, sigmoid, write_front};
 use crate::cpu::view::View;
@@ -14,10 +14,10 @@ use crate::spec::{Decay, DeltaInputs, DeltaRule, UNIT_EPS};
 /// Vectors that are convolved at a time.
 const VECTORS: usize = 2;
 const CHUNK: usize = VECTORS * LANES;
-/// A head's inputs lie pages apart, where no CPU's own prefetcher follows. They are asked for this many tokens early.
+/// A head's inputs lie pages apart, where no CPU's own prefetcher follows. They are prefetched this many tokens early.
 const AHEAD: usize = 4;
 
-pub struct Inputs<'a> {
+pub struct RawInputs<'a> {
     pub rule: &'a DeltaRule,
     /// `[taps, channels]`
     pub convolution: &'a [f32],
@@ -26,7 +26,7 @@ pub struct Inputs<'a> {
 
 /// One head of one of the convolution's three inputs.
 #[derive(Clone, Copy)]
-struct Piece<'a> {
+struct HeadInput<'a> {
     rows: View<'a>,
     first_column: usize,
     first_channel: usize,
@@ -34,13 +34,13 @@ struct Piece<'a> {
 }
 
 /// Some tokens of a sequence, counted from its span's first.
-pub struct Run<'a> {
-    pub inputs: &'a Inputs<'a>,
-    pub sequence: &'a Sequence<'a>,
+pub struct TokenRun<'a> {
+    pub inputs: &'a RawInputs<'a>,
+    pub sequence: &'a SpanSlots<'a>,
     pub tokens: Range<usize>,
 }
 
-impl<'a> Run<'a> {
+impl<'a> TokenRun<'a> {
     /// Fills a *key record* for each token: the head's query, and then its key.
     ///
     /// # Safety
@@ -53,14 +53,14 @@ impl<'a> Run<'a> {
         for (part, (rows, length)) in
             [(queries, (width as f32).sqrt().recip()), (keys, 1.0)].into_iter().enumerate()
         {
-            let piece =
-                Piece { rows, first_column, first_channel: part * queries.cols + first_column, width };
-            self.convolve(s, piece, &mut out[part * width..], 2 * width);
+            let input =
+                HeadInput { rows, first_column, first_channel: part * queries.cols + first_column, width };
+            self.convolve(s, input, &mut out[part * width..], 2 * width);
             for record in out.chunks_exact_mut(2 * width) {
                 to_length(s, &mut record[part * width..][..width], length);
             }
             // SAFETY: the caller has these tokens of this head to itself.
-            unsafe { self.save_windows(piece) };
+            unsafe { self.save_windows(input) };
         }
     }
 
@@ -70,57 +70,57 @@ impl<'a> Run<'a> {
     /// As for [`Self::key_records`].
     #[inline(always)]
     pub unsafe fn value_records<S: Simd>(&self, s: S, head: usize, out: &mut [f32]) {
-        let Inputs { rule, projected, .. } = self.inputs;
+        let RawInputs { rule, projected, .. } = self.inputs;
         let width = rule.shape.value_width;
         let first_column = head * width;
         let first_channel = 2 * projected.keys.cols + first_column;
-        let piece = Piece { rows: projected.values, first_column, first_channel, width };
+        let input = HeadInput { rows: projected.values, first_column, first_channel, width };
         let len = value_record_len(rule);
-        self.convolve(s, piece, out, len);
+        self.convolve(s, input, out, len);
         for (token, record) in self.tokens.clone().zip(out.chunks_exact_mut(len)) {
             let row = self.sequence.span.rows.start + token;
             self.decays(s, row, head, &mut record[width..len - 1]);
             record[len - 1] = 1.0 / (1.0 + (-projected.beta.row(row)[head]).exp());
         }
         // SAFETY: the caller has these tokens of this head to itself.
-        unsafe { self.save_windows(piece) };
+        unsafe { self.save_windows(input) };
     }
 
     /// Counts the sequence's inputs from the oldest that its state holds. Zeros are left out.
     #[inline(always)]
-    fn window(&self, piece: Piece<'a>, index: usize) -> Option<&'a [f32]> {
+    fn window(&self, input: HeadInput<'a>, index: usize) -> Option<&'a [f32]> {
         let shape = self.inputs.rule.shape;
         let from_start = match index.checked_sub(shape.taps - 1) {
-            Some(token) => &piece.rows.row(self.sequence.span.rows.start + token)[piece.first_column..],
+            Some(token) => &input.rows.row(self.sequence.span.rows.start + token)[input.first_column..],
             None => {
-                &self.sequence.from?[shape.matrices_len() + index * shape.channels() + piece.first_channel..]
+                &self.sequence.from?[shape.matrices_len() + index * shape.channels() + input.first_channel..]
             }
         };
-        Some(&from_start[..piece.width])
+        Some(&from_start[..input.width])
     }
 
     /// Writes each token's values, after the SiLU, `stride` apart.
     #[inline(always)]
-    fn convolve<S: Simd>(&self, s: S, piece: Piece<'a>, out: &mut [f32], stride: usize) {
+    fn convolve<S: Simd>(&self, s: S, input: HeadInput<'a>, out: &mut [f32], stride: usize) {
         let shape = self.inputs.rule.shape;
         let mut terms = Vec::with_capacity(shape.taps);
         for (token, out) in self.tokens.clone().zip(out.chunks_mut(stride)) {
             prefetch_ahead(
                 s,
-                piece.rows,
+                input.rows,
                 self.sequence.span.rows.start + token,
-                piece.first_column,
-                piece.width,
+                input.first_column,
+                input.width,
             );
             terms.clear();
             for tap in 0..shape.taps {
                 let weights =
-                    &self.inputs.convolution[tap * shape.channels() + piece.first_channel..][..piece.width];
-                if let Some(inputs) = self.window(piece, token + tap) {
+                    &self.inputs.convolution[tap * shape.channels() + input.first_channel..][..input.width];
+                if let Some(inputs) = self.window(input, token + tap) {
                     terms.push((inputs, weights));
                 }
             }
-            for first in (0..piece.width).step_by(CHUNK) {
+            for first in (0..input.width).step_by(CHUNK) {
                 let mut sums = [s.splat(0.0); VECTORS];
                 for (inputs, weights) in &terms {
                     let inputs: [S::Floats; VECTORS] = cast(padded::<CHUNK>(&inputs[first..]));
@@ -132,7 +132,7 @@ impl<'a> Run<'a> {
                 for vector in 0..VECTORS {
                     sums[vector] = s.mul(sums[vector], sigmoid(s, sums[vector]));
                 }
-                write_front::<CHUNK>(&mut out[first..piece.width], cast(sums));
+                write_front::<CHUNK>(&mut out[first..input.width], cast(sums));
             }
         }
     }
@@ -141,14 +141,14 @@ impl<'a> Run<'a> {
     ///
     /// # Safety
     /// No other task may have these tokens of this piece.
-    unsafe fn save_windows(&self, piece: Piece<'a>) {
+    unsafe fn save_windows(&self, input: HeadInput<'a>) {
         let shape = self.inputs.rule.shape;
         for save in self.sequence.saves.iter().filter(|save| self.tokens.contains(&(save.tokens - 1))) {
             for age in 0..shape.taps - 1 {
-                let first = shape.matrices_len() + age * shape.channels() + piece.first_channel;
+                let first = shape.matrices_len() + age * shape.channels() + input.first_channel;
                 // SAFETY: a slot is saved to after one token only, and the caller has these channels of it.
-                let out = unsafe { save.slot.part(first, piece.width) };
-                match self.window(piece, save.tokens + age) {
+                let out = unsafe { save.slot.part(first, input.width) };
+                match self.window(input, save.tokens + age) {
                     Some(inputs) => out.copy_from_slice(inputs),
                     None => out.fill(0.0),
                 }
@@ -158,7 +158,7 @@ impl<'a> Run<'a> {
 
     #[inline(always)]
     fn decays<S: Simd>(&self, s: S, row: usize, head: usize, out: &mut [f32]) {
-        let Inputs { rule, projected, .. } = self.inputs;
+        let RawInputs { rule, projected, .. } = self.inputs;
         let own = head * out.len()..(head + 1) * out.len();
         let logits = &projected.decay.row(row)[own.clone()];
         let bias = &rule.decay_bias[own.clone()];

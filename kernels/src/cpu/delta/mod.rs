@@ -5,8 +5,8 @@
 //! for bit.
 
 mod inputs;
-mod job;
 mod recurrence;
 mod slots;
+mod tasks;
 
-pub use job::Delta;
+pub use tasks::Delta;

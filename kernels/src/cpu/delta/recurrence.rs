@@ -15,10 +15,10 @@ use crate::spec::{DeltaRule, STRIP};
 const VECTORS: usize = STRIP / LANES;
 
 /// One key channel of a strip, padded with zeros.
-pub type Row = [Vector; VECTORS];
+pub type StateRow = [Vector; VECTORS];
 type Columns<S> = [<S as Simd>::Floats; VECTORS];
 
-pub fn load(rows: &mut [Row], stored: &[f32]) {
+pub fn load(rows: &mut [StateRow], stored: &[f32]) {
     let width = stored.len() / rows.len();
     if width == STRIP {
         return cast_slice_mut(rows).copy_from_slice(stored);
@@ -28,7 +28,7 @@ pub fn load(rows: &mut [Row], stored: &[f32]) {
     }
 }
 
-pub fn store(rows: &[Row], stored: &mut [f32]) {
+pub fn store(rows: &[StateRow], stored: &mut [f32]) {
     let width = stored.len() / rows.len();
     if width == STRIP {
         return copy_past_caches(cast_slice(rows), stored);
@@ -72,7 +72,7 @@ pub struct Strip<'a> {
 }
 
 #[derive(Clone, Copy)]
-struct Token<'a> {
+struct TokenRecord<'a> {
     query: &'a [f32],
     key: &'a [f32],
     value: &'a [f32],
@@ -86,7 +86,7 @@ impl Strip<'_> {
     pub fn advance<S: Simd, const PER_CHANNEL: bool>(
         &self,
         s: S,
-        rows: &mut [Row],
+        rows: &mut [StateRow],
         tokens: Range<usize>,
         answer: impl Fn(usize, [f32; STRIP]),
     ) {
@@ -105,14 +105,14 @@ impl Strip<'_> {
     }
 
     #[inline(always)]
-    fn token(&self, index: usize) -> Token<'_> {
+    fn token(&self, index: usize) -> TokenRecord<'_> {
         let shape = self.rule.shape;
         let key_len = key_record_len(self.rule);
         let value_len = value_record_len(self.rule);
         let (query, key) = self.key_records[index * key_len..][..key_len].split_at(shape.key_width);
         let record = &self.value_records[index * value_len..][..value_len];
         let decays = &record[shape.value_width..value_len - 1];
-        Token { query, key, value: &record[self.columns.clone()], decays, beta: record[value_len - 1] }
+        TokenRecord { query, key, value: &record[self.columns.clone()], decays, beta: record[value_len - 1] }
     }
 
     /// With `FINISHES`, writes `token`, whose key has `recalled` this, and gives the answer to its query. With
@@ -121,10 +121,10 @@ impl Strip<'_> {
     fn pass<S: Simd, const PER_CHANNEL: bool, const FINISHES: bool, const STARTS: bool>(
         &self,
         s: S,
-        rows: &mut [Row],
-        token: Token,
+        rows: &mut [StateRow],
+        token: TokenRecord,
         recalled: Columns<S>,
-        next: Token,
+        next: TokenRecord,
     ) -> (Columns<S>, Columns<S>) {
         let mut update: Columns<S> = cast(padded::<STRIP>(token.value));
         for vector in 0..VECTORS {

@@ -5,19 +5,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::cpu::pool::DisjointSlice;
 use crate::spec::{Span, Step};
 
-pub struct Sequence<'a> {
+pub struct SpanSlots<'a> {
     pub span: &'a Span,
     pub from: Option<&'a [f32]>,
-    pub saves: Vec<Save<'a>>,
+    pub saves: Vec<SlotSave<'a>>,
 }
 
-pub struct Save<'a> {
+pub struct SlotSave<'a> {
     pub tokens: usize,
     pub slot: DisjointSlice<'a, f32>,
 }
 
 /// The step must have passed `States::check`.
-pub fn sequences<'a>(step: &'a Step, memory: &'a mut [f32], slot_len: usize) -> Vec<Sequence<'a>> {
+pub fn sequences<'a>(step: &'a Step, memory: &'a mut [f32], slot_len: usize) -> Vec<SpanSlots<'a>> {
     let read: BTreeSet<u32> = step.spans().iter().filter_map(|span| span.state.from).collect();
     let mut named = read.clone();
     named.extend(step.spans().iter().flat_map(|span| &span.state.saves).map(|save| save.slot));
@@ -38,11 +38,11 @@ pub fn sequences<'a>(step: &'a Step, memory: &'a mut [f32], slot_len: usize) -> 
 
     let mut sequences = Vec::new();
     for span in step.spans() {
-        let saves = span.state.saves.iter().map(|save| Save {
+        let saves = span.state.saves.iter().map(|save| SlotSave {
             tokens: save.tokens,
             slot: targets.remove(&save.slot).expect("a slot that is written has no other use"),
         });
-        sequences.push(Sequence {
+        sequences.push(SpanSlots {
             span,
             from: span.state.from.map(|slot| sources[&slot]),
             saves: saves.collect(),

@@ -68,8 +68,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         or(a: Ints, b: Ints) -> Ints = _mm256_or_si256(a, b);
         shl(a: Ints; bits: u32) -> Ints = _mm256_sllv_epi32(a, cast([bits; 8]));
         shr(a: Ints; bits: u32) -> Ints = _mm256_srlv_epi32(a, cast([bits; 8]));
-        settle(totals: Ints, sums: Ints) -> Ints =
-            pinned(_mm256_add_epi32(totals, _mm256_madd_epi16(sums, _mm256_set1_epi16(1))));
+        widen_sums(totals: Ints, sums: Ints) -> Ints =
+            keep_order(_mm256_add_epi32(totals, _mm256_madd_epi16(sums, _mm256_set1_epi16(1))));
     }
 
     #[inline(always)]
@@ -79,9 +79,9 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             // SAFETY: `self` proves that the CPU has AVX2, and AVX-VNNI if `VNNI`.
             sums[half] = unsafe {
                 if VNNI {
-                    pinned(_mm256_dpbusd_avx_epi32(sums[half], codes[half], x[half]))
+                    keep_order(_mm256_dpbusd_avx_epi32(sums[half], codes[half], x[half]))
                 } else {
-                    pinned(_mm256_add_epi16(sums[half], _mm256_maddubs_epi16(codes[half], x[half])))
+                    keep_order(_mm256_add_epi16(sums[half], _mm256_maddubs_epi16(codes[half], x[half])))
                 }
             };
         });
@@ -114,7 +114,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
                 if VNNI {
                     fused_dot_shorts(sums[half], pairs[half], x[half])
                 } else {
-                    pinned(_mm256_add_epi32(sums[half], _mm256_madd_epi16(pairs[half], x[half])))
+                    keep_order(_mm256_add_epi32(sums[half], _mm256_madd_epi16(pairs[half], x[half])))
                 }
             };
         });
@@ -179,7 +179,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 /// starts the next, and run out of registers.
 #[target_feature(enable = "avx2")]
 #[inline]
-fn pinned(mut sums: __m256i) -> __m256i {
+fn keep_order(mut sums: __m256i) -> __m256i {
     // SAFETY: the template is a comment.
     unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) sums, options(nomem, nostack, preserves_flags)) };
     sums

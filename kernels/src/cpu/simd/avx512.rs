@@ -26,7 +26,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     type Floats = Floats;
     type Ints = Ints;
 
-    const ROOMY: bool = true;
+    const MANY_REGISTERS: bool = true;
     const SHORT_SUMS: bool = !VNNI;
     const SIGNED_BIAS: u32 = if VNNI { 128 } else { 0 };
     const FAST_SHORTS: bool = true;
@@ -78,7 +78,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             if VNNI {
                 [_mm512_dpbusd_epi32(sums, codes, x)]
             } else {
-                [pinned(_mm512_add_epi16(sums, _mm512_maddubs_epi16(codes, x)))]
+                [keep_order(_mm512_add_epi16(sums, _mm512_maddubs_epi16(codes, x)))]
             }
         }
     }
@@ -98,9 +98,9 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     }
 
     #[inline(always)]
-    fn settle(self, [totals]: Ints, [sums]: Ints) -> Ints {
+    fn widen_sums(self, [totals]: Ints, [sums]: Ints) -> Ints {
         // SAFETY: `self` proves that the CPU has AVX-512BW.
-        unsafe { [pinned(_mm512_add_epi32(totals, _mm512_madd_epi16(sums, _mm512_set1_epi16(1))))] }
+        unsafe { [keep_order(_mm512_add_epi32(totals, _mm512_madd_epi16(sums, _mm512_set1_epi16(1))))] }
     }
 
     #[inline(always)]
@@ -110,7 +110,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             if VNNI {
                 [fused_dot_shorts(sums, pairs, x)]
             } else {
-                [pinned(_mm512_add_epi32(sums, _mm512_madd_epi16(pairs, x)))]
+                [keep_order(_mm512_add_epi32(sums, _mm512_madd_epi16(pairs, x)))]
             }
         }
     }
@@ -202,7 +202,7 @@ fn fused_dot_shorts(mut sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
 /// starts the next, and run out of registers.
 #[target_feature(enable = "avx512f")]
 #[inline]
-fn pinned(mut sums: __m512i) -> __m512i {
+fn keep_order(mut sums: __m512i) -> __m512i {
     // SAFETY: the template is a comment.
     unsafe { std::arch::asm!("/* {0} */", inout(zmm_reg) sums, options(nomem, nostack, preserves_flags)) };
     sums

@@ -10,7 +10,7 @@ use super::scalar;
 use super::{avx2, avx512};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum IsaKind {
     Scalar(scalar::Scalar),
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2<false>),
@@ -28,25 +28,25 @@ pub(crate) enum Kind {
 
 /// An instruction set that this CPU can run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Isa(pub(crate) Kind);
+pub struct Isa(pub(crate) IsaKind);
 
 impl Isa {
     /// Slowest first.
     pub fn available() -> Vec<Self> {
         let kinds = [
-            Some(Kind::Scalar(scalar::Scalar)),
+            Some(IsaKind::Scalar(scalar::Scalar)),
             #[cfg(target_arch = "x86_64")]
-            avx2::Avx2::detect().map(Kind::Avx2),
+            avx2::Avx2::detect().map(IsaKind::Avx2),
             #[cfg(target_arch = "x86_64")]
-            avx2::Avx2::detect().map(Kind::AvxVnni),
+            avx2::Avx2::detect().map(IsaKind::AvxVnni),
             #[cfg(target_arch = "x86_64")]
-            avx512::Avx512::detect().map(Kind::Avx512Bw),
+            avx512::Avx512::detect().map(IsaKind::Avx512Bw),
             #[cfg(target_arch = "x86_64")]
-            avx512::Avx512::detect().map(Kind::Avx512),
+            avx512::Avx512::detect().map(IsaKind::Avx512),
             #[cfg(target_arch = "aarch64")]
-            neon::Neon::detect().map(Kind::Neon),
+            neon::Neon::detect().map(IsaKind::Neon),
             #[cfg(target_arch = "aarch64")]
-            neon::Neon::detect().map(Kind::NeonI8mm),
+            neon::Neon::detect().map(IsaKind::NeonI8mm),
         ];
         kinds.into_iter().flatten().map(Self).collect()
     }
@@ -59,19 +59,19 @@ impl Isa {
 impl fmt::Display for Isa {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self.0 {
-            Kind::Scalar(_) => "scalar",
+            IsaKind::Scalar(_) => "scalar",
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx2(_) => "avx2",
+            IsaKind::Avx2(_) => "avx2",
             #[cfg(target_arch = "x86_64")]
-            Kind::AvxVnni(_) => "avx-vnni",
+            IsaKind::AvxVnni(_) => "avx-vnni",
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx512Bw(_) => "avx512bw",
+            IsaKind::Avx512Bw(_) => "avx512bw",
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx512(_) => "avx512",
+            IsaKind::Avx512(_) => "avx512",
             #[cfg(target_arch = "aarch64")]
-            Kind::Neon(_) => "neon",
+            IsaKind::Neon(_) => "neon",
             #[cfg(target_arch = "aarch64")]
-            Kind::NeonI8mm(_) => "neon-i8mm",
+            IsaKind::NeonI8mm(_) => "neon-i8mm",
         })
     }
 }
@@ -91,21 +91,21 @@ impl FromStr for Isa {
 /// Evaluates `$body` with `$s` bound to the [`Simd`] of an [`Isa`], compiled for that instruction set.
 macro_rules! with_simd {
     ($isa:expr, $s:ident => $body:expr) => {{
-        use $crate::cpu::simd::Kind;
+        use $crate::cpu::simd::IsaKind;
         match $isa.0 {
-            Kind::Scalar($s) => $crate::cpu::simd::scoped!($s, $body),
+            IsaKind::Scalar($s) => $crate::cpu::simd::scoped!($s, $body),
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx2($s) => $crate::cpu::simd::scoped!($s, $body),
+            IsaKind::Avx2($s) => $crate::cpu::simd::scoped!($s, $body),
             #[cfg(target_arch = "x86_64")]
-            Kind::AvxVnni($s) => $crate::cpu::simd::scoped!($s, $body),
+            IsaKind::AvxVnni($s) => $crate::cpu::simd::scoped!($s, $body),
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx512Bw($s) => $crate::cpu::simd::scoped!($s, $body),
+            IsaKind::Avx512Bw($s) => $crate::cpu::simd::scoped!($s, $body),
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx512($s) => $crate::cpu::simd::scoped!($s, $body),
+            IsaKind::Avx512($s) => $crate::cpu::simd::scoped!($s, $body),
             #[cfg(target_arch = "aarch64")]
-            Kind::Neon($s) => $crate::cpu::simd::scoped!($s, $body),
+            IsaKind::Neon($s) => $crate::cpu::simd::scoped!($s, $body),
             #[cfg(target_arch = "aarch64")]
-            Kind::NeonI8mm($s) => $crate::cpu::simd::scoped!($s, $body),
+            IsaKind::NeonI8mm($s) => $crate::cpu::simd::scoped!($s, $body),
         }
     }};
 }

@@ -23,10 +23,10 @@ pub trait Simd: Copy + Send + Sync {
     type Ints: Pod;
 
     /// Whether there are registers for 32 vectors, and so for the larger tiles.
-    const ROOMY: bool = false;
+    const MANY_REGISTERS: bool = false;
     /// Whether a vector is few enough registers that loops over vectors are worth unrolling.
     const UNROLLS: bool = true;
-    /// Whether byte products pile up in 16-bit halves, which [`Self::settle`] must widen in time.
+    /// Whether byte products pile up in 16-bit halves, which [`Self::widen_sums`] must widen in time.
     const SHORT_SUMS: bool = false;
     /// What [`Self::dot_signed`] adds to each code.
     const SIGNED_BIAS: u32 = 0;
@@ -83,10 +83,10 @@ pub trait Simd: Copy + Send + Sync {
     }
     /// Adds what [`Self::dot`] has piled up to 32-bit totals.
     #[inline(always)]
-    fn settle(self, totals: Self::Ints, sums: Self::Ints) -> Self::Ints {
+    fn widen_sums(self, totals: Self::Ints, sums: Self::Ints) -> Self::Ints {
         self.add_ints(totals, sums)
     }
-    /// Two quads of codes against two tokens, into sums that only [`Self::untangle`] can read.
+    /// Two quads of codes against two tokens, into sums that only [`Self::deinterleave`] can read.
     #[inline(always)]
     fn dot_two_by_two(
         self,
@@ -99,7 +99,7 @@ pub trait Simd: Copy + Send + Sync {
     }
     /// Each token's sums.
     #[inline(always)]
-    fn untangle(self, sums: [Self::Ints; 2]) -> [Self::Ints; 2] {
+    fn deinterleave(self, sums: [Self::Ints; 2]) -> [Self::Ints; 2] {
         sums
     }
     /// Adds each lane's two i16 times that lane's two of `x`.

@@ -16,6 +16,6 @@ mod neon;
 mod scalar;
 
 pub use isa::Isa;
-pub(crate) use isa::{Kind, scoped, with_simd};
+pub(crate) use isa::{IsaKind, scoped, with_simd};
 pub use lanes::{CACHE_LINE, LANES, Simd, Vector};
 pub(crate) use loops::{each, unrolled};

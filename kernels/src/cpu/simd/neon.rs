@@ -117,7 +117,7 @@ impl<const I8MM: bool> Simd for Neon<I8MM> {
     }
 
     #[inline(always)]
-    fn untangle(self, mut sums: [Self::Ints; 2]) -> [Self::Ints; 2] {
+    fn deinterleave(self, mut sums: [Self::Ints; 2]) -> [Self::Ints; 2] {
         each!(register in 4, {
             let [low, high]: [[u64; 2]; 2] = cast([sums[0][register], sums[1][register]]);
             sums[0][register] = cast([low[0], high[0]]);

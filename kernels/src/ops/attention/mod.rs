@@ -54,7 +54,8 @@ impl<'a> Attention<'a> {
         };
         let (tokens, heads, _) = front.dims3()?;
         let run = |queries: &[View]| {
-            cpu::Attention { queries, heads, keys, values, value_width, scale }.run(step.step, selection)
+            cpu::AttentionProblem { queries, heads, keys, values, value_width, scale }
+                .run(step.step, selection)
         };
         let mixed = match &back {
             Some(back) => with_views(&front, back, |front, back| run(&[front, back]))?,

@@ -109,7 +109,7 @@ impl FileWatcher {
     }
 
     /// A quick check, which waits for no other check and compares only the files' first blocks.
-    pub fn glance(&self) -> Result<(), FileChanged> {
+    pub fn quick_check(&self) -> Result<(), FileChanged> {
         self.earlier_failure()?;
         let files = match self.files.try_lock() {
             Ok(files) => files,

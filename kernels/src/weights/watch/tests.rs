@@ -42,7 +42,7 @@ fn one_changed_byte_fails_for_good_even_if_the_time_is_set_back() {
     let watch = FileWatcher::start([&file.blob]).unwrap();
     file.writer.write_all_at(&[2], LEN - 1).unwrap();
     file.writer.set_modified(SystemTime::UNIX_EPOCH).unwrap();
-    assert!(watch.glance().unwrap_err().to_string().contains("weights was overwritten"));
+    assert!(watch.quick_check().unwrap_err().to_string().contains("weights was overwritten"));
     file.writer.write_all_at(&[1], LEN - 1).unwrap();
     assert!(watch.read(|| panic!("no work is done")).is_err());
 }
@@ -67,7 +67,7 @@ fn what_leaves_the_bytes_alone_is_no_change() {
         ];
         for action in actions {
             action().unwrap();
-            watch.glance().unwrap();
+            watch.quick_check().unwrap();
             assert_eq!(watch.read(|| sum(&file.blob)).unwrap(), LEN);
         }
     }

@@ -1,6 +1,6 @@
 //! Settles what is still held back when the output ends.
 
-use super::{EndReason, GrammarScope, Parser};
+use super::{GrammarScope, OutputEnd, Parser};
 use crate::Event;
 use crate::chat::parser::calls::TentativeCalls;
 use crate::chat::parser::syntax::{Lexeme, Tag};
@@ -30,7 +30,7 @@ impl Parser {
         }
     }
 
-    pub(super) fn end(&mut self, reason: EndReason) -> Vec<Event> {
+    pub(super) fn end(&mut self, reason: OutputEnd) -> Vec<Event> {
         for lexeme in self.lexer.flush() {
             self.read(lexeme);
         }
@@ -40,7 +40,7 @@ impl Parser {
         if self.may_quote_think_end {
             self.settle_think_end(false);
         }
-        if reason == EndReason::TurnOver
+        if reason == OutputEnd::TurnOver
             && let Some(untagged) = &self.untagged
             && untagged.confirm(&mut self.calls)
         {
@@ -48,13 +48,13 @@ impl Parser {
         }
         self.dismiss_untagged();
         match self.tentative.take() {
-            Some(tentative) if reason != EndReason::CutOff && tentative.has_call() => self.confirm(tentative),
+            Some(tentative) if reason != OutputEnd::CutOff && tentative.has_call() => self.confirm(tentative),
             Some(tentative) => self.dismiss(tentative),
             None => {}
         }
         if let Some(block) = &mut self.block {
             let is_between_calls = block.pending_text.trim().is_empty();
-            if is_between_calls || reason == EndReason::TurnOver && block.read_turn_end(&mut self.calls) {
+            if is_between_calls || reason == OutputEnd::TurnOver && block.read_turn_end(&mut self.calls) {
                 let close = self.syntax.map_or("", |syntax| syntax.spelling(Tag::Close));
                 self.lacks_close_tag = !block.pending_text.trim_end().ends_with(close);
                 self.block = None;

@@ -32,7 +32,7 @@ pub enum GrammarScope {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum EndReason {
+enum OutputEnd {
     TurnOver,
     CutOff,
     Unknown,
@@ -221,15 +221,15 @@ impl Parser {
 
     /// Gives what was held back, now that no more comes. If you know why, [`Self::finish_for`] does better.
     pub fn finish(&mut self) -> Vec<Event> {
-        self.end(EndReason::Unknown)
+        self.end(OutputEnd::Unknown)
     }
 
     /// Gives what was held back. Where the model ended its turn, a call that lacks only its last tag is
     /// completed. Where it was cut off, a call at the end of the reasoning stays reasoning.
     pub fn finish_for(&mut self, reason: &Finish) -> Vec<Event> {
         self.end(match reason {
-            Finish::Stop | Finish::ToolCalls => EndReason::TurnOver,
-            Finish::Length | Finish::StopString(_) => EndReason::CutOff,
+            Finish::Stop | Finish::ToolCalls => OutputEnd::TurnOver,
+            Finish::Length | Finish::StopString(_) => OutputEnd::CutOff,
         })
     }
 }

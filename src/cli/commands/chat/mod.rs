@@ -1,8 +1,8 @@
 //! `ruminate chat`: a conversation in the terminal, or one question and its answer.
 
-mod reply_source;
 mod screen;
 mod slash_commands;
+mod target;
 
 use std::io::{IsTerminal, Read, stdin};
 
@@ -15,9 +15,9 @@ use crate::cli::flags::ModelArgs;
 use crate::cli::shared::state_dir;
 use crate::server::settings::defaults::RequestDefaults;
 use crate::{ChatRequest, Message};
-use reply_source::ReplySource;
 use screen::Screen;
 use slash_commands::SlashAction;
+use target::ChatTarget;
 
 const HISTORY_LINES: usize = 1000;
 /// The same as the server's default `--max-request-size`.
@@ -59,7 +59,7 @@ pub struct Args {
 }
 
 struct TerminalChat {
-    source: ReplySource,
+    source: ChatTarget,
     request: ChatRequest,
     executor: tokio::runtime::Runtime,
 }
@@ -68,8 +68,8 @@ pub fn run(args: Args) -> Result<()> {
     let single_message = single_message(args.question, args.stdin)?;
     let options = args.model.options();
     let source = match &args.url {
-        Some(url) => ReplySource::connect(url, args.api_key.first().map(String::as_str))?,
-        None => ReplySource::Local(Box::new(args.model.load(&options, "chat")?)),
+        Some(url) => ChatTarget::connect(url, args.api_key.first().map(String::as_str))?,
+        None => ChatTarget::Local(Box::new(args.model.load(&options, "chat")?)),
     };
     let mut request = ChatRequest::new(Vec::from_iter(args.system.map(Message::system)));
     request.mode = options.mode;

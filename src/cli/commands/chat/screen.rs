@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use console::{Style, Term};
 use futures_util::StreamExt;
 
-use super::reply_source::{ReplyDelta, ReplyDeltas, ReplySummary};
+use super::target::{ReplyDelta, ReplyDeltas, ReplySummary};
 use crate::Message;
 use crate::cli::shared::terminal::printable;
 

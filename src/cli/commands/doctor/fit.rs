@@ -6,7 +6,9 @@ use std::ops::Range;
 use anyhow::Result;
 use ruminate_kernels::PAGE_TOKENS;
 use ruminate_models::ModelSummary;
-use ruminate_models::placement::{CacheSize, MachineMemory, MappedWeights, LayerPlacement, Placement, ModelSizes, gigabytes};
+use ruminate_models::placement::{
+    CacheSize, LayerPlacement, MachineMemory, MappedWeights, ModelSizes, Placement, gigabytes,
+};
 
 use crate::cli::shared::terminal::table;
 use crate::runtime::{drafts, sizing};
@@ -43,7 +45,9 @@ pub fn describe(model: &str, options: &Options) -> Result<String> {
     match placement.mapped {
         MappedWeights::Nothing => write!(text, "it fits")?,
         MappedWeights::Experts => write!(text, "it runs slowly, reading experts from its file as needed")?,
-        MappedWeights::Everything => write!(text, "it runs slowly, reading all weights from its file as needed")?,
+        MappedWeights::Everything => {
+            write!(text, "it runs slowly, reading all weights from its file as needed")?
+        }
     }
     write!(text, ", with a context of about {} tokens", cache.context_length)?;
     Ok(text)
@@ -53,7 +57,8 @@ fn layer_table(placement: &Placement, sizes: &ModelSizes, machine: &MachineMemor
     let mut table = table(["layers", "attention and cache", "experts"]);
     // A dense layer has no experts to place.
     let places = placement.layers.iter().zip(&sizes.layers);
-    let places: Vec<(LayerPlacement, bool)> = places.map(|(&place, layer)| (place, layer.experts > 0)).collect();
+    let places: Vec<(LayerPlacement, bool)> =
+        places.map(|(&place, layer)| (place, layer.experts > 0)).collect();
     let mut run = 0..0;
     for alike in places.chunk_by(|a, b| a == b) {
         let (place, has_experts) = alike[0];
@@ -68,13 +73,18 @@ fn layer_table(placement: &Placement, sizes: &ModelSizes, machine: &MachineMemor
     table
 }
 
-fn device_table(placement: &Placement, sizes: &ModelSizes, machine: &MachineMemory, cache: &CacheSize) -> comfy_table::Table {
+fn device_table(
+    placement: &Placement,
+    sizes: &ModelSizes,
+    machine: &MachineMemory,
+    cache: &CacheSize,
+) -> comfy_table::Table {
     let mut table = table(["device", "free", "weights", "full cache"]);
     let cards = machine.cards.iter().enumerate().map(|(index, card)| (Some(index), card.free));
     for (device, free) in cards.chain([(None, machine.host)]) {
         let usage = placement.usage(sizes, device);
-        let full =
-            (cache.cache_pages * PAGE_TOKENS) as u64 * usage.token_bytes + cache.state_slots as u64 * usage.state_bytes;
+        let full = (cache.cache_pages * PAGE_TOKENS) as u64 * usage.token_bytes
+            + cache.state_slots as u64 * usage.state_bytes;
         let [free, weights, full] = [free, usage.weights, full].map(gigabytes);
         table.add_row([device_name(machine, device), &free, &weights, &full]);
     }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use ruminate_kernels::Isa;
-use ruminate_kernels::check::Verdict;
+use ruminate_kernels::check::CheckResult;
 
 use super::report::CheckRow;
 use crate::{CompletionRequest, DeviceChoice, Event, KvDtype, Options, Quantize, Runtime, Sampling};
@@ -73,7 +73,7 @@ fn largest_difference(actual: &[f32], expected: &[f32]) -> Result<f32> {
 }
 
 fn row(name: String, error: Result<f32>, tolerance: f32) -> CheckRow {
-    CheckRow { name, verdict: Verdict { error: error.map_err(|error| format!("{error:#}")), tolerance } }
+    CheckRow { name, verdict: CheckResult { error: error.map_err(|error| format!("{error:#}")), tolerance } }
 }
 
 pub fn check_demo(options: &Options) -> CheckRow {

@@ -1,13 +1,13 @@
 //! The table of checks.
 
-use ruminate_kernels::check::Verdict;
+use ruminate_kernels::check::CheckResult;
 
 use crate::cli::shared::terminal::{printable, table};
 
 /// What was checked, and how it went.
 pub struct CheckRow {
     pub name: String,
-    pub verdict: Verdict,
+    pub verdict: CheckResult,
 }
 
 pub fn tabulate(rows: &[CheckRow]) -> comfy_table::Table {

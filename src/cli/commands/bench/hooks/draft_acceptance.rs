@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use ruminate_kernels::ops::Logits;
 
-use super::scripted::{self, ScriptedClient};
-use crate::engine::{ReplyHandler, ReplyStats, Drafter, Job, PrewarmRenderer};
+use super::scripted::{self, ScriptedHandler};
+use crate::engine::{Drafter, Job, PrewarmRenderer, ReplyHandler, ReplyStats};
 use crate::{CompletionRequest, Draft, Options, ReplyStream, Runtime, Sampling, Usage};
 
 const PROMPT_TOKENS: usize = 64;
@@ -37,9 +37,9 @@ struct FixedAcceptance {
 }
 
 impl Drafter for FixedAcceptance {
-    fn chances(&mut self, tokens: &[u32], client: &mut dyn ReplyHandler, most: usize) -> Vec<f32> {
+    fn chances(&mut self, tokens: &[u32], handler: &mut dyn ReplyHandler, most: usize) -> Vec<f32> {
         self.known = tokens.len();
-        self.drafter.chances(tokens, client, most)
+        self.drafter.chances(tokens, handler, most)
     }
 
     fn uses_layer(&self) -> bool {
@@ -63,15 +63,15 @@ impl Drafter for FixedAcceptance {
 }
 
 /// Hands the processors over after each `TURN_TOKENS` of its reply, and waits for its next turn.
-struct PacedClient {
-    client: ScriptedClient,
+struct PacedHandler {
+    handler: ScriptedHandler,
     pauses: flume::Sender<()>,
     turns: flume::Receiver<()>,
 }
 
-impl ReplyHandler for PacedClient {
+impl ReplyHandler for PacedHandler {
     fn has_hung_up(&self) -> bool {
-        self.client.has_hung_up()
+        self.handler.has_hung_up()
     }
 
     fn score(&mut self, _: &[f32], _: u32) {}
@@ -80,15 +80,15 @@ impl ReplyHandler for PacedClient {
         if (tokens.len() - PROMPT_TOKENS).is_multiple_of(TURN_TOKENS) && self.pauses.send(()).is_ok() {
             _ = self.turns.recv();
         }
-        self.client.advance(logits, tokens)
+        self.handler.advance(logits, tokens)
     }
 
     fn tokens_left(&self) -> usize {
-        self.client.tokens_left()
+        self.handler.tokens_left()
     }
 
     fn finish(self: Box<Self>, outcome: crate::Result<ReplyStats>) -> Option<PrewarmRenderer> {
-        Box::new(self.client).finish(outcome)
+        Box::new(self.handler).finish(outcome)
     }
 }
 
@@ -117,12 +117,12 @@ impl TimedReply {
         };
         let drafters = job.drafters.into_iter().map(wrap).collect();
         let tokens = reply.iter().copied().collect();
-        let client =
-            ScriptedClient { responder: job.client, tokens, single_steps: usize::MAX, prewarms: false };
+        let handler =
+            ScriptedHandler { decoder: job.handler, tokens, single_steps: usize::MAX, prewarms: false };
         let (pause, pauses) = flume::unbounded();
         let (turns, turn) = flume::unbounded();
-        let client = Box::new(PacedClient { client, pauses: pause, turns: turn });
-        runtime.engine.submit_all(vec![Job { client, drafters, ..job }])?;
+        let handler = Box::new(PacedHandler { handler, pauses: pause, turns: turn });
+        runtime.engine.submit_all(vec![Job { handler, drafters, ..job }])?;
         // A reply that has failed says why in `finish`.
         _ = pauses.recv();
         Ok(Self { stream: streams.remove(0), pauses, turns, time: Duration::ZERO })

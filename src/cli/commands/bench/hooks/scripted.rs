@@ -1,16 +1,16 @@
-//! Makes the engine write a recorded reply, by raising each token's logit before the ordinary client samples.
+//! Makes the engine write a recorded reply, by raising each token's logit before the ordinary handler samples.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use ruminate_kernels::ops::Logits;
 
-use crate::engine::{ReplyHandler, ReplyStats, Job, PrewarmRenderer};
+use crate::engine::{Job, PrewarmRenderer, ReplyHandler, ReplyStats};
 use crate::{ChatRequest, Error, Message, ReplyStream, Result, Runtime, Sampling};
 
-pub struct ScriptedClient {
-    /// The ordinary client, which must sample as [`sampling`] says.
-    pub responder: Box<dyn ReplyHandler>,
+pub struct ScriptedHandler {
+    /// The ordinary handler, which must sample as [`sampling`] says.
+    pub decoder: Box<dyn ReplyHandler>,
     pub tokens: VecDeque<u32>,
     /// How many more tokens take a step each, before the rest are appended at once.
     pub single_steps: usize,
@@ -38,8 +38,8 @@ pub fn submit(
     let rendering = started.elapsed();
     let job = jobs.remove(0);
     let tokens = end_with_stop_token(turn.script(reply)?, &runtime.vocabulary.stop_tokens);
-    let client = ScriptedClient { responder: job.client, tokens, single_steps, prewarms };
-    runtime.engine.submit_all(vec![Job { client: Box::new(client), ..job }])?;
+    let handler = ScriptedHandler { decoder: job.handler, tokens, single_steps, prewarms };
+    runtime.engine.submit_all(vec![Job { handler: Box::new(handler), ..job }])?;
     Ok((streams.remove(0), rendering))
 }
 
@@ -49,20 +49,20 @@ fn end_with_stop_token(tokens: Vec<u32>, stop_tokens: &[u32]) -> VecDeque<u32> {
     reply.chain(stop_tokens.first().copied()).collect()
 }
 
-impl ReplyHandler for ScriptedClient {
+impl ReplyHandler for ScriptedHandler {
     fn has_hung_up(&self) -> bool {
-        self.responder.has_hung_up()
+        self.decoder.has_hung_up()
     }
 
     fn score(&mut self, logits: &[f32], token: u32) {
-        self.responder.score(logits, token);
+        self.decoder.score(logits, token);
     }
 
     fn advance(&mut self, logits: &mut Logits, tokens: &mut Vec<u32>) -> Result<bool> {
         while let Some(token) = self.tokens.pop_front() {
             let logit =
                 std::mem::replace(&mut logits.whole().map_err(Error::compute)?[token as usize], f32::MAX);
-            if !self.responder.advance(logits, tokens)? {
+            if !self.decoder.advance(logits, tokens)? {
                 return Ok(false);
             }
             logits.whole().map_err(Error::compute)?[token as usize] = logit;
@@ -79,10 +79,10 @@ impl ReplyHandler for ScriptedClient {
     }
 
     fn tokens_left(&self) -> usize {
-        self.responder.tokens_left()
+        self.decoder.tokens_left()
     }
 
     fn finish(self: Box<Self>, outcome: Result<ReplyStats>) -> Option<PrewarmRenderer> {
-        self.responder.finish(outcome).filter(|_| self.prewarms)
+        self.decoder.finish(outcome).filter(|_| self.prewarms)
     }
 }

@@ -9,8 +9,9 @@ use serde_json::value::RawValue;
 
 use super::Session;
 use crate::Role;
+use crate::server::protocols::openai::message;
 use crate::server::request::field::JsonField;
-use crate::server::{messages, tools};
+use crate::server::request::tools;
 
 pub fn read(path: &Path) -> Result<Session> {
     let text = std::fs::read_to_string(path).context("cannot be read as UTF-8 text");

@@ -5,8 +5,8 @@
 use bytemuck::{cast, pod_read_unaligned};
 
 use super::activations::Activations;
-use super::panels::{BAND, Fields, PREFETCH};
-use super::simd::{CACHE_LINE, Isa, LANES, Simd, scoped, with_simd};
+use super::panels::{BAND, PREFETCH, PanelBlock};
+use crate::cpu::simd::{CACHE_LINE, Isa, LANES, Simd, scoped, with_simd};
 use crate::format::Format;
 
 /// Columns that are located at a time. They share any scale.
@@ -25,12 +25,12 @@ pub trait Float {
 
     /// What a column's values are multiplied by.
     #[inline(always)]
-    fn scale<S: Simd>(_panel: Fields<S>, _col: usize) -> Option<S::Floats> {
+    fn scale<S: Simd>(_panel: PanelBlock<S>, _col: usize) -> Option<S::Floats> {
         None
     }
 
     /// Reads the column that `fields` begins with.
-    fn column<S: Simd>(fields: Fields<S>) -> S::Floats;
+    fn column<S: Simd>(fields: PanelBlock<S>) -> S::Floats;
 }
 
 pub struct F32;
@@ -42,7 +42,7 @@ impl Float for F32 {
     const FORMAT: Format = Format::F32;
 
     #[inline(always)]
-    fn column<S: Simd>(fields: Fields<S>) -> S::Floats {
+    fn column<S: Simd>(fields: PanelBlock<S>) -> S::Floats {
         cast(fields.word(0))
     }
 }
@@ -51,7 +51,7 @@ impl Float for F16 {
     const FORMAT: Format = Format::F16;
 
     #[inline(always)]
-    fn column<S: Simd>(fields: Fields<S>) -> S::Floats {
+    fn column<S: Simd>(fields: PanelBlock<S>) -> S::Floats {
         fields.f16(0)
     }
 }
@@ -60,7 +60,7 @@ impl Float for Bf16 {
     const FORMAT: Format = Format::BF16;
 
     #[inline(always)]
-    fn column<S: Simd>(fields: Fields<S>) -> S::Floats {
+    fn column<S: Simd>(fields: PanelBlock<S>) -> S::Floats {
         cast(fields.0.shl(fields.short(0), 16))
     }
 }
@@ -79,13 +79,13 @@ impl Float for Fp8 {
     }
 
     #[inline(always)]
-    fn scale<S: Simd>(panel: Fields<S>, col: usize) -> Option<S::Floats> {
+    fn scale<S: Simd>(panel: PanelBlock<S>, col: usize) -> Option<S::Floats> {
         let s = panel.0;
         Some(s.mul(cast(panel.word(col / FP8_LEN * FP8_BYTES)), s.splat(256.0)))
     }
 
     #[inline(always)]
-    fn column<S: Simd>(fields: Fields<S>) -> S::Floats {
+    fn column<S: Simd>(fields: PanelBlock<S>) -> S::Floats {
         let codes: [i8; LANES] = pod_read_unaligned(&fields.1[..LANES]);
         let mut halves = [0; LANES];
         for lane in 0..LANES {
@@ -108,11 +108,11 @@ fn tiled<S: Simd, F: Float>(s: S, band: &[u8], x: &Activations, all: &[u32], all
         let out = &mut all_out[done..];
         done += match tokens.len() {
             // Each product waits for the last, so a few tokens need two panels to keep busy.
-            1 if S::ROOMY => scoped!(s, tile::<S, F, 2, 1>(s, band, x, tokens, out)),
-            2 if S::ROOMY => scoped!(s, tile::<S, F, 2, 2>(s, band, x, tokens, out)),
-            3 | 4 if S::ROOMY => scoped!(s, tile::<S, F, 2, 4>(s, band, x, tokens, out)),
-            7 | 8 if S::ROOMY => scoped!(s, tile::<S, F, 1, 8>(s, band, x, tokens, out)),
-            _ if S::ROOMY => scoped!(s, tile::<S, F, 2, 6>(s, band, x, tokens, out)),
+            1 if S::MANY_REGISTERS => scoped!(s, tile::<S, F, 2, 1>(s, band, x, tokens, out)),
+            2 if S::MANY_REGISTERS => scoped!(s, tile::<S, F, 2, 2>(s, band, x, tokens, out)),
+            3 | 4 if S::MANY_REGISTERS => scoped!(s, tile::<S, F, 2, 4>(s, band, x, tokens, out)),
+            7 | 8 if S::MANY_REGISTERS => scoped!(s, tile::<S, F, 1, 8>(s, band, x, tokens, out)),
+            _ if S::MANY_REGISTERS => scoped!(s, tile::<S, F, 2, 6>(s, band, x, tokens, out)),
             1 => scoped!(s, tile::<S, F, 1, 1>(s, band, x, tokens, out)),
             2 => scoped!(s, tile::<S, F, 1, 2>(s, band, x, tokens, out)),
             _ => scoped!(s, tile::<S, F, 1, 4>(s, band, x, tokens, out)),
@@ -137,7 +137,7 @@ fn tile<S: Simd, F: Float, const P: usize, const T: usize>(
         inputs[t] = &x.floats.row(tokens[t.min(count - 1)] as usize)[..cols];
     }
     for first in (0..2).step_by(P) {
-        let mut panels = [Fields(s, band); P];
+        let mut panels = [PanelBlock(s, band); P];
         for p in 0..P {
             panels[p].1 = &band[(first + p) * panel_bytes..][..panel_bytes];
         }
@@ -159,7 +159,7 @@ fn tile<S: Simd, F: Float, const P: usize, const T: usize>(
 
 #[inline(always)]
 fn add_columns<S: Simd, F: Float, const P: usize, const T: usize, const COLS: usize>(
-    panels: [Fields<S>; P],
+    panels: [PanelBlock<S>; P],
     inputs: &[&[f32]; T],
     first: usize,
     sums: &mut [[S::Floats; P]; T],
@@ -186,7 +186,7 @@ fn add_columns<S: Simd, F: Float, const P: usize, const T: usize, const COLS: us
     for col in 0..COLS {
         let mut weights = [s.splat(0.0); P];
         for p in 0..P {
-            weights[p] = F::column(Fields(s, &runs[p][LANES * col * F::SIZE..]));
+            weights[p] = F::column(PanelBlock(s, &runs[p][LANES * col * F::SIZE..]));
             if let Some(scale) = scales[p] {
                 weights[p] = s.mul(weights[p], scale);
             }

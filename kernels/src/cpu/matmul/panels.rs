@@ -11,10 +11,10 @@ use std::ops::Range;
 use bytemuck::{cast, pod_read_unaligned};
 use candle_core::{Result, bail};
 
-use super::arena::Allocation;
-use super::context::Cpu;
-use super::pool::DisjointSlice;
-use super::simd::{LANES, Simd};
+use crate::cpu::arena::Allocation;
+use crate::cpu::context::Cpu;
+use crate::cpu::pool::DisjointSlice;
+use crate::cpu::simd::{LANES, Simd};
 use crate::format::Format;
 use crate::weights::Matrix;
 
@@ -31,14 +31,14 @@ pub struct Packing {
     pub repack: bool,
 }
 
-struct Share {
+struct TeamBands {
     bands: Range<usize>,
     bytes: Allocation,
 }
 
 enum Backing {
     /// For each team of threads, its bands of every matrix.
-    Packed(Vec<Share>),
+    Packed(Vec<TeamBands>),
     /// Packed a band at a time, at each use.
     Mapped(Vec<Matrix>),
 }
@@ -81,7 +81,7 @@ impl Panels {
         let len = BAND * self.format.row_bytes(self.cols);
         match &self.backing {
             Backing::Packed(shares) => {
-                let Share { bands, bytes } = &shares[band / shares[0].bands.len()];
+                let TeamBands { bands, bytes } = &shares[band / shares[0].bands.len()];
                 read(&bytes.bytes()[(matrix * bands.len() + band - bands.start) * len..][..len]);
             }
             Backing::Mapped(stack) => SCRATCH.with_borrow_mut(|scratch| {
@@ -99,7 +99,7 @@ impl Panels {
     }
 }
 
-fn pack_all(cpu: &Cpu, stack: &[Matrix]) -> Result<Vec<Share>> {
+fn pack_all(cpu: &Cpu, stack: &[Matrix]) -> Result<Vec<TeamBands>> {
     // The source is let go of in pieces, so that the two copies are never resident together.
     const PIECE: usize = 16 << 20;
     let format = stack[0].format();
@@ -111,11 +111,11 @@ fn pack_all(cpu: &Cpu, stack: &[Matrix]) -> Result<Vec<Share>> {
     let mut shares = Vec::new();
     for (team, arena) in cpu.arenas.iter().enumerate() {
         let bands = cpu.pool.columns_of(team, bands);
-        shares.push(Share { bytes: arena.allocate(stack.len() * bands.len() * band_bytes)?, bands });
+        shares.push(TeamBands { bytes: arena.allocate(stack.len() * bands.len() * band_bytes)?, bands });
     }
     let parts: Vec<_> = shares
         .iter_mut()
-        .map(|Share { bands, bytes }| (&*bands, DisjointSlice::new(bytes.bytes_mut())))
+        .map(|TeamBands { bands, bytes }| (&*bands, DisjointSlice::new(bytes.bytes_mut())))
         .collect();
     cpu.pool.grid(stack.len(), bands, |matrix, band| {
         let (bands, bytes) = &parts[band / parts[0].0.len()];
@@ -181,9 +181,9 @@ fn interleave<const SIZE: usize>(rows: &[&[u8]; LANES], offset: usize, out: &mut
 
 /// One block of a panel. Offsets are those of the field in a row's own block.
 #[derive(Clone, Copy)]
-pub struct Fields<'a, S>(pub S, pub &'a [u8]);
+pub struct PanelBlock<'a, S>(pub S, pub &'a [u8]);
 
-impl<S: Simd> Fields<'_, S> {
+impl<S: Simd> PanelBlock<'_, S> {
     #[inline(always)]
     pub fn word(self, offset: usize) -> S::Ints {
         pod_read_unaligned(&self.1[LANES * offset..][..4 * LANES])

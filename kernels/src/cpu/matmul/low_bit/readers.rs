@@ -6,7 +6,7 @@ use super::runs::{
     ZERO, blend, byte_indices, each_run, eight_signs, four_runs, indices, mirrored, one_sign, paired_runs,
     quads, seven_signs, shifted, two_runs,
 };
-use crate::cpu::panels::Fields;
+use crate::cpu::matmul::panels::PanelBlock;
 use crate::cpu::simd::{LANES, Simd};
 use crate::format::{Format, codebooks, tq1_0_position};
 
@@ -18,10 +18,10 @@ pub trait LowBit<const PARTS: usize> {
     const BYTES: usize;
 
     /// A group's eight quads.
-    fn codes<S: Simd>(block: Fields<S>, group: usize) -> [S::Ints; 8];
+    fn codes<S: Simd>(block: PanelBlock<S>, group: usize) -> [S::Ints; 8];
 
     /// `part` counts from the start of the block.
-    fn scale<S: Simd>(block: Fields<S>, part: usize) -> S::Floats;
+    fn scale<S: Simd>(block: PanelBlock<S>, part: usize) -> S::Floats;
 }
 
 /// Defines a format's reader from the bodies of its functions.
@@ -35,10 +35,10 @@ macro_rules! reader {
             const BYTES: usize = Format::$format.block_bytes();
 
             #[inline(always)]
-            fn codes<S: Simd>($b @ Fields($s, _): Fields<S>, $group: usize) -> [S::Ints; 8] $codes
+            fn codes<S: Simd>($b @ PanelBlock($s, _): PanelBlock<S>, $group: usize) -> [S::Ints; 8] $codes
 
             #[inline(always)]
-            fn scale<S: Simd>($fields: Fields<S>, $part: usize) -> S::Floats $scale
+            fn scale<S: Simd>($fields: PanelBlock<S>, $part: usize) -> S::Floats $scale
         }
     };
 }
@@ -52,7 +52,7 @@ fn odd<S: Simd>(s: S, factor: S::Floats, code: S::Ints, divisor: f32) -> S::Floa
 
 /// The nibble at `index` in the run of words that starts at `offset`.
 #[inline(always)]
-fn nibble<S: Simd>(b: Fields<S>, offset: usize, index: usize) -> S::Ints {
+fn nibble<S: Simd>(b: PanelBlock<S>, offset: usize, index: usize) -> S::Ints {
     b.byte(offset, index / 2, 4 * (index % 2), 15)
 }
 

@@ -3,9 +3,9 @@
 use bytemuck::cast;
 
 use super::activations::GROUP;
-use super::panels::Fields;
+use super::panels::PanelBlock;
 use super::quant::{Expanded, Quant};
-use super::simd::Simd;
+use crate::cpu::simd::Simd;
 use crate::format::{FP4_DOUBLED, Format, IQ4_VALUES};
 
 /// Defines a format's reader from its constants and the bodies of its functions.
@@ -23,23 +23,23 @@ macro_rules! block {
             $(const $constant: $type = $value;)+
 
             #[inline(always)]
-            fn codes<S: Simd>($b: Fields<S>, $group: usize, $quad: usize) -> S::Ints $codes
+            fn codes<S: Simd>($b: PanelBlock<S>, $group: usize, $quad: usize) -> S::Ints $codes
 
             $(#[inline(always)]
-            fn $function<S: Simd>($fields: Fields<S>, $part: usize) -> S::Floats $body)*
+            fn $function<S: Simd>($fields: PanelBlock<S>, $part: usize) -> S::Floats $body)*
         }
     };
 }
 
 /// Sixteen bytes whose low nibbles are the first half of a group and whose high ones the second.
 #[inline(always)]
-fn nibbles<S: Simd>(b: Fields<S>, offset: usize, quad: usize) -> S::Ints {
+fn nibbles<S: Simd>(b: PanelBlock<S>, offset: usize, quad: usize) -> S::Ints {
     b.bytes(offset + 4 * (quad % 4), 4 * (quad / 4), 15)
 }
 
 /// A word with each column's fifth bit, followed by nibbles.
 #[inline(always)]
-fn five_bits<S: Simd>(b: Fields<S>, offset: usize, quad: usize) -> S::Ints {
+fn five_bits<S: Simd>(b: PanelBlock<S>, offset: usize, quad: usize) -> S::Ints {
     let s = b.0;
     // The product puts bit i of the nibble at bit 4 of byte i.
     let spread = s.mul_ints(s.bits(b.word(offset), 4 * quad as u32, 15), s.splat_bits(0x0204_0810));
@@ -65,7 +65,7 @@ fn negated<S: Simd>(s: S, value: S::Floats) -> S::Floats {
 
 /// Q4_K's and Q5_K's six-bit scale (`which` 0) or minimum (`which` 1) of a group.
 #[inline(always)]
-fn six_bits<S: Simd>(b: Fields<S>, group: usize, which: usize) -> S::Ints {
+fn six_bits<S: Simd>(b: PanelBlock<S>, group: usize, which: usize) -> S::Ints {
     let byte = group % 4 + 4 * which;
     if group < 4 {
         b.byte(4, byte, 0, 63)
@@ -76,13 +76,13 @@ fn six_bits<S: Simd>(b: Fields<S>, group: usize, which: usize) -> S::Ints {
 
 /// Q2_K's and Q3_K's two-bit codes: 32 bytes hold four groups.
 #[inline(always)]
-fn two_bits<S: Simd>(b: Fields<S>, offset: usize, group: usize, quad: usize) -> S::Ints {
+fn two_bits<S: Simd>(b: PanelBlock<S>, offset: usize, group: usize, quad: usize) -> S::Ints {
     b.bytes(offset + 32 * (group / 4) + 4 * quad, 2 * (group % 4), 3)
 }
 
 /// Q4_K's and Q5_K's four-bit codes: 32 bytes hold two groups.
 #[inline(always)]
-fn paired_nibbles<S: Simd>(b: Fields<S>, offset: usize, group: usize, quad: usize) -> S::Ints {
+fn paired_nibbles<S: Simd>(b: PanelBlock<S>, offset: usize, group: usize, quad: usize) -> S::Ints {
     b.bytes(offset + 32 * (group / 2) + 4 * quad, 4 * (group % 2), 15)
 }
 

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use crate::cpu::rows::HostRows;
+use crate::cpu::kv_rows::HostRows;
 use crate::cpu::view::View;
 use crate::spec::{PAGE_TOKENS, Span};
 
@@ -16,7 +16,7 @@ pub const QUERY_STEP: usize = 4;
 /// Below the score of any key that a query sees, and above that of any that it does not.
 pub const MASKED: f32 = -1e30;
 
-pub struct Attention<'a> {
+pub struct AttentionProblem<'a> {
     /// The parts of each query, side by side; rows are tokens times heads.
     pub queries: &'a [View<'a>],
     pub heads: usize,
@@ -27,39 +27,39 @@ pub struct Attention<'a> {
     pub scale: f32,
 }
 
-impl Attention<'_> {
+impl AttentionProblem<'_> {
     /// Query heads for each cached head.
     pub fn group(&self) -> usize {
         self.heads / self.keys.shape.heads
     }
 
-    pub fn query_count(&self, block: &Block) -> usize {
+    pub fn query_count(&self, block: &QueryBlock) -> usize {
         block.tokens.len() * self.group()
     }
 
     /// The row, among tokens times heads, of one of a block's queries.
-    pub fn row(&self, block: &Block, query: usize) -> usize {
+    pub fn row(&self, block: &QueryBlock, query: usize) -> usize {
         let group = self.group();
         (block.tokens.start + query / group) * self.heads + block.kv_head * group + query % group
     }
 }
 
-pub struct Block<'a> {
+pub struct QueryBlock<'a> {
     pub span: &'a Span,
     pub tokens: Range<usize>,
     pub kv_head: usize,
     /// The positions to read, if not all.
-    pub chosen: Option<&'a [u32]>,
+    pub selected: Option<&'a [u32]>,
 }
 
-impl Block<'_> {
+impl QueryBlock<'_> {
     pub fn key_count(&self) -> usize {
-        self.chosen.map_or(self.span.position(self.tokens.end - 1) + 1, <[u32]>::len)
+        self.selected.map_or(self.span.position(self.tokens.end - 1) + 1, <[u32]>::len)
     }
 
     #[inline(always)]
     pub fn position(&self, key: usize) -> usize {
-        self.chosen.map_or(key, |chosen| chosen[key] as usize)
+        self.selected.map_or(key, |selected| selected[key] as usize)
     }
 
     #[inline(always)]

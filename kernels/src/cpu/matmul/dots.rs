@@ -4,14 +4,14 @@
 use bytemuck::{Zeroable, cast};
 
 use super::activations::{Group, SIX_BIT_ZERO};
-use super::panels::Fields;
+use super::panels::PanelBlock;
 use super::quant::Quant;
-use super::simd::{Simd, each};
+use crate::cpu::simd::{Simd, each};
 
 /// Adds one group of `P` panels times `T` tokens.
 #[inline(always)]
 pub fn add_group<S: Simd, B: Quant, const P: usize, const T: usize>(
-    fields: [Fields<S>; P],
+    fields: [PanelBlock<S>; P],
     group: usize,
     x: [&Group; T],
     sums: &mut [[S::Floats; P]; T],
@@ -25,7 +25,7 @@ pub fn add_group<S: Simd, B: Quant, const P: usize, const T: usize>(
 /// Adds the columns of a group that share one weight scale.
 #[inline(always)]
 fn add_part<S: Simd, B: Quant, const P: usize, const T: usize, const PART: usize>(
-    fields: [Fields<S>; P],
+    fields: [PanelBlock<S>; P],
     group: usize,
     x: [&Group; T],
     sums: &mut [[S::Floats; P]; T],
@@ -51,7 +51,7 @@ fn add_part<S: Simd, B: Quant, const P: usize, const T: usize, const PART: usize
 /// The sum of `(code - ZERO) * activation code` over a part.
 #[inline(always)]
 fn part_dots<S: Simd, B: Quant, const P: usize, const T: usize, const PART: usize>(
-    fields: [Fields<S>; P],
+    fields: [PanelBlock<S>; P],
     group: usize,
     x: [&Group; T],
 ) -> [[S::Ints; P]; T] {
@@ -96,7 +96,7 @@ fn part_dots<S: Simd, B: Quant, const P: usize, const T: usize, const PART: usiz
 /// Adds one quad's products to `sums`. If those are 16 bits wide, the end of a run moves them to `totals`.
 #[inline(always)]
 fn add_quad<S: Simd, B: Quant, const P: usize, const T: usize>(
-    fields: &[Fields<S>; P],
+    fields: &[PanelBlock<S>; P],
     group: usize,
     quad: usize,
     x: &[&Group; T],
@@ -117,7 +117,7 @@ fn add_quad<S: Simd, B: Quant, const P: usize, const T: usize>(
                 s.dot(sums[t][p], codes[p], x[t].quads[quad])
             };
             if S::SHORT_SUMS && ends_run {
-                totals[t][p] = s.settle(totals[t][p], sums[t][p]);
+                totals[t][p] = s.widen_sums(totals[t][p], sums[t][p]);
                 sums[t][p] = Zeroable::zeroed();
             }
         });
@@ -127,7 +127,7 @@ fn add_quad<S: Simd, B: Quant, const P: usize, const T: usize>(
 /// The sums of `code * activation code` over a part, for two tokens at once on a matrix unit.
 #[inline(always)]
 fn pair_dots<S: Simd, B: Quant, const PART: usize>(
-    fields: Fields<S>,
+    fields: PanelBlock<S>,
     group: usize,
     [first, second]: [&Group; 2],
 ) -> [S::Ints; 2] {
@@ -139,7 +139,7 @@ fn pair_dots<S: Simd, B: Quant, const PART: usize>(
         let x = [[first.quads[quad], first.quads[quad + 1]], [second.quads[quad], second.quads[quad + 1]]];
         sums = s.dot_two_by_two(sums, codes, x);
     });
-    s.untangle(sums)
+    s.deinterleave(sums)
 }
 
 #[inline(always)]

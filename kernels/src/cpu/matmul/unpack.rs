@@ -3,9 +3,9 @@
 
 use std::ops::Range;
 
-use super::context::Cpu;
 use super::panels::{BAND, Panels, for_each_run};
-use super::simd::LANES;
+use crate::cpu::context::Cpu;
+use crate::cpu::simd::LANES;
 
 impl Panels {
     /// These matrices one after another, laid out as in a file.

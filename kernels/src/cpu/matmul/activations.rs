@@ -2,10 +2,9 @@
 
 use bytemuck::{Pod, Zeroable, cast};
 
-use super::context::Cpu;
-use super::simd::{LANES, Simd, with_simd};
-use super::tokenwise::TASK_VALUES;
-use super::view::View;
+use crate::cpu::context::{Cpu, TASK_VALUES};
+use crate::cpu::simd::{LANES, Simd, with_simd};
+use crate::cpu::view::View;
 
 /// Columns that share one scale.
 pub const GROUP: usize = 2 * LANES;
@@ -47,7 +46,7 @@ impl<'a> Activations<'a> {
         Self { floats, groups }
     }
 
-    /// From groups that are rounded already, if there are any. `floats` then needs only its width.
+    /// Takes groups that are rounded already, if there are any. `floats` then needs only its width.
     pub fn with_groups(floats: View<'a>, groups: Vec<Group>) -> Self {
         Self { floats, groups }
     }
@@ -62,11 +61,11 @@ impl<'a> Activations<'a> {
 #[inline(always)]
 pub fn round_group<S: Simd>(s: S, values: &[f32; GROUP]) -> Group {
     // Compared as bits, a NaN is the largest, so it reaches the scale and is not rounded away.
-    let mut peak = 0;
+    let mut max = 0;
     for value in values {
-        peak = peak.max(value.abs().to_bits());
+        max = max.max(value.abs().to_bits());
     }
-    let scale = f32::from_bits(peak) / 127.0;
+    let scale = f32::from_bits(max) / 127.0;
     let inverse = s.splat(1.0 / scale.max(f32::MIN_POSITIVE));
     let [low, high]: [S::Floats; 2] = cast(*values);
     let codes: [[i32; LANES]; 2] = cast([s.round(s.mul(low, inverse)), s.round(s.mul(high, inverse))]);

@@ -5,9 +5,9 @@
 
 use std::ops::Range;
 
-use super::job::{Attention, Block, segments};
-use super::partial::{CHUNK, Partial};
-use super::pass::attend;
+use super::flash::attend;
+use super::partial::{CHUNK, PartialSoftmax};
+use super::problem::{AttentionProblem, QueryBlock, segments};
 use super::queries::Queries;
 use crate::cpu::pool::UninitVec;
 use crate::cpu::simd::with_simd;
@@ -23,22 +23,24 @@ const SEGMENTS_PER_THREAD: usize = 16;
 const MERGED_VALUES: usize = 4 * CHUNK;
 
 enum Task<'a> {
-    Whole(&'a Block<'a>),
-    /// Of the split block with this index.
+    Whole(&'a QueryBlock<'a>),
+    /// One segment of the split block with this index.
     Segment(usize, Range<usize>),
 }
 
-impl Attention<'_> {
+impl AttentionProblem<'_> {
     /// `[tokens, heads, value_width]`
     pub fn run(&self, step: &Step, selection: Option<&HostSelection>) -> Vec<f32> {
         let threads = self.keys.cpu.pool.threads();
-        let blocks: Vec<Block> = step.spans().iter().flat_map(|span| self.blocks(span, selection)).collect();
-        let work = |block: &Block| block.tokens.len() * block.key_count();
+        let blocks: Vec<QueryBlock> =
+            step.spans().iter().flat_map(|span| self.blocks(span, selection)).collect();
+        let work = |block: &QueryBlock| block.tokens.len() * block.key_count();
         let share = blocks.iter().map(work).sum::<usize>().div_ceil(TASKS_PER_THREAD * threads);
-        let segment_count = |block: &Block| segments(0..block.key_count()).count();
+        let segment_count = |block: &QueryBlock| segments(0..block.key_count()).count();
         // A little over its share, a block is not worth the merge.
-        let is_split = |block: &Block| work(block) > share + share / 8 && segment_count(block) > 1;
-        let (split, mut whole): (Vec<&Block>, Vec<&Block>) = blocks.iter().partition(|block| is_split(block));
+        let is_split = |block: &QueryBlock| work(block) > share + share / 8 && segment_count(block) > 1;
+        let (split, mut whole): (Vec<&QueryBlock>, Vec<&QueryBlock>) =
+            blocks.iter().partition(|block| is_split(block));
 
         let out = UninitVec::new(step.tokens().len() * self.heads * self.value_width);
         let most_segments = split.iter().map(|block| segment_count(block)).max().unwrap_or(1);
@@ -51,7 +53,7 @@ impl Attention<'_> {
     }
 
     /// Writes all the values of these blocks' queries.
-    fn run_blocks(&self, split: &[&Block], whole: &[&Block], out: &UninitVec<f32>) {
+    fn run_blocks(&self, split: &[&QueryBlock], whole: &[&QueryBlock], out: &UninitVec<f32>) {
         let pool = &self.keys.cpu.pool;
         let mut tasks = Vec::new();
         for (index, block) in split.iter().enumerate() {
@@ -61,7 +63,7 @@ impl Attention<'_> {
         // Later keys and later tokens are the longer tasks; ending on the short ones evens the threads out.
         tasks.reverse();
 
-        let finish = |block: &Block, partials: &[Partial], query: usize, values: Range<usize>| {
+        let finish = |block: &QueryBlock, partials: &[PartialSoftmax], query: usize, values: Range<usize>| {
             // SAFETY: no two blocks share a query, and each value of a query is finished once: below by the
             // block's only task if it is whole, and else by the merge.
             let out =
@@ -83,7 +85,7 @@ impl Attention<'_> {
             }
         });
 
-        let mut partials: Vec<Vec<Partial>> = split.iter().map(|_| Vec::new()).collect();
+        let mut partials: Vec<Vec<PartialSoftmax>> = split.iter().map(|_| Vec::new()).collect();
         for (index, partial) in results.into_iter().rev().flatten() {
             partials[index].push(partial);
         }
@@ -100,17 +102,17 @@ impl Attention<'_> {
     }
 
     /// A token with keys of its own choosing is a block by itself.
-    fn blocks<'a>(&self, span: &'a Span, selection: Option<&'a HostSelection>) -> Vec<Block<'a>> {
-        let chosen = |token: usize| selection.and_then(|selection| selection.of(token));
+    fn blocks<'a>(&self, span: &'a Span, selection: Option<&'a HostSelection>) -> Vec<QueryBlock<'a>> {
+        let selected = |token: usize| selection.and_then(|selection| selection.of(token));
         let most_tokens = (BLOCK_QUERIES / self.group()).max(1);
         let mut blocks = Vec::new();
         for kv_head in 0..self.keys.shape.heads {
             let mut start = span.rows.start;
             while start < span.rows.end {
                 let limit = span.rows.end.min(start + most_tokens);
-                let first_sparse = (start..limit).find(|&token| chosen(token).is_some());
+                let first_sparse = (start..limit).find(|&token| selected(token).is_some());
                 let end = first_sparse.unwrap_or(limit).max(start + 1);
-                blocks.push(Block { span, tokens: start..end, kv_head, chosen: chosen(start) });
+                blocks.push(QueryBlock { span, tokens: start..end, kv_head, selected: selected(start) });
                 start = end;
             }
         }

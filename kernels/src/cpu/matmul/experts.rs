@@ -5,13 +5,12 @@
 use bytemuck::cast;
 
 use super::activations::{Activations, round_group};
-use super::context::Cpu;
-use super::matmul::{Block, PRODUCTS, write_band};
 use super::panels::{BAND, Panels};
-use super::pool::UninitVec;
-use super::simd::{Simd, with_simd};
-use super::tokenwise::TASK_VALUES;
-use super::view::View;
+use super::tasks::{PRODUCTS, RowBlock, write_band};
+use crate::cpu::context::{Cpu, TASK_VALUES};
+use crate::cpu::pool::UninitVec;
+use crate::cpu::simd::{Simd, with_simd};
+use crate::cpu::view::View;
 
 /// Pairs are taken in waves of about this many output values, which bounds the memory that they take.
 const WAVE_VALUES: usize = 2 << 20;
@@ -21,7 +20,7 @@ struct Pairs {
     tokens: Vec<u32>,
     weights: Vec<f32>,
     /// Each expert in use, with its run of pairs.
-    experts: Vec<Block>,
+    experts: Vec<RowBlock>,
     /// `[token][its pairs, in order]`
     by_token: Vec<usize>,
 }
@@ -33,7 +32,7 @@ impl Pairs {
         let mut end = 0;
         let runs = order.chunk_by(|&a, &b| experts[a] == experts[b]).map(|run| {
             end += run.len();
-            Block { matrix: experts[run[0]] as usize, rows: end - run.len()..end }
+            RowBlock { matrix: experts[run[0]] as usize, rows: end - run.len()..end }
         });
         let tokens: Vec<u32> = order.iter().map(|choice| (choice / per_token) as u32).collect();
         let mut by_token = vec![0; order.len()];
@@ -67,14 +66,16 @@ impl Cpu {
         let x = Activations::new(self, x, gate.format.is_quantized() || up.format.is_quantized());
 
         let pairs_per_wave = experts.len().div_ceil((experts.len() * width).div_ceil(WAVE_VALUES));
-        let wave_of = |block: &Block| block.rows.start / pairs_per_wave;
-        for blocks in self.cut(gate, &pairs.experts).chunk_by(|one, next| wave_of(one) == wave_of(next)) {
+        let wave_of = |block: &RowBlock| block.rows.start / pairs_per_wave;
+        for blocks in
+            self.split_blocks(gate, &pairs.experts).chunk_by(|one, next| wave_of(one) == wave_of(next))
+        {
             let wave = blocks[0].rows.start..blocks[blocks.len() - 1].rows.end;
-            let within = |block: &Block| Block {
+            let within = |block: &RowBlock| RowBlock {
                 matrix: block.matrix,
                 rows: block.rows.start - wave.start..block.rows.end - wave.start,
             };
-            let blocks: Vec<Block> = blocks.iter().map(within).collect();
+            let blocks: Vec<RowBlock> = blocks.iter().map(within).collect();
             let results = self.run_pairs([gate, up, down], &x, &blocks, &pairs.tokens[wave.clone()], limit);
             self.pool.chunks(&mut out, tokens_per_task * width, |task, out| {
                 let lists = pairs.by_token[task * tokens_per_task * per_token..].chunks(per_token);
@@ -96,7 +97,7 @@ impl Cpu {
         &self,
         [gate, up, down]: [&Panels; 3],
         x: &Activations,
-        blocks: &[Block],
+        blocks: &[RowBlock],
         tokens: &[u32],
         limit: f32,
     ) -> Vec<f32> {
@@ -110,7 +111,7 @@ impl Cpu {
         let groups = UninitVec::new(if rounds { tokens.len() * bands } else { 0 });
         let floats = UninitVec::new(if rounds { 0 } else { tokens.len() * gate.rows });
         self.pool.grid(blocks.len(), bands, |block, band| {
-            let Block { matrix, rows: pairs } = blocks[block].clone();
+            let RowBlock { matrix, rows: pairs } = blocks[block].clone();
             PRODUCTS.with_borrow_mut(|[gates, ups]| {
                 self.multiply(gate, matrix, band, x, &tokens[pairs.clone()], gates);
                 self.multiply(up, matrix, band, x, &tokens[pairs.clone()], ups);
@@ -131,7 +132,7 @@ impl Cpu {
         let (groups, floats) = unsafe { (groups.finish(), floats.finish()) };
         let hidden = Activations::with_groups(View::new(&floats, gate.rows), groups);
         let rows: Vec<u32> = (0..tokens.len() as u32).collect();
-        self.products(down, &self.cut(down, blocks), &hidden, &rows)
+        self.products(down, &self.split_blocks(down, blocks), &hidden, &rows)
     }
 }
 

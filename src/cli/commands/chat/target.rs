@@ -7,11 +7,11 @@ use futures_util::stream::{BoxStream, StreamExt};
 use serde_json::{Value, json};
 
 use crate::cli::shared::client::{self, ApiClient};
-use crate::server::settings::defaults::mode_name;
 use crate::server::protocols::openai::message;
+use crate::server::settings::defaults::mode_name;
 use crate::{ChatRequest, Event, Finish, Reply, Runtime, ThinkingMode};
 
-pub enum ReplySource {
+pub enum ChatTarget {
     Local(Box<Runtime>),
     Remote { client: ApiClient, model: Value },
 }
@@ -36,7 +36,7 @@ pub struct ReplySummary {
 /// Dropping the stream cancels the reply.
 pub type ReplyDeltas = BoxStream<'static, Result<ReplyDelta>>;
 
-impl ReplySource {
+impl ChatTarget {
     pub fn connect(url: &str, api_key: Option<&str>) -> Result<Self> {
         let client = ApiClient::new(url, api_key)?;
         let model = client.first_model()?["id"].clone();

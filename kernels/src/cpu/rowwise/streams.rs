@@ -1,9 +1,9 @@
 //! Hyper-connections: each token's shares, and the sums of its residual streams.
 
-use super::context::Cpu;
-use super::simd::with_simd;
-use super::vectors::{TASK_VALUES, dot};
-use super::view::View;
+use crate::cpu::context::Cpu;
+use crate::cpu::simd::with_simd;
+use crate::cpu::vectors::{SIGMOID_TASK_VALUES, dot};
+use crate::cpu::view::View;
 use crate::spec::StreamMixing;
 
 impl Cpu {
@@ -38,7 +38,7 @@ impl Cpu {
         let count = streams.rows / tokens;
         let width = streams.cols;
         let sums = shares.cols / (count + usize::from(update.is_some()));
-        let rows_per_task = TASK_VALUES.div_ceil(width);
+        let rows_per_task = SIGMOID_TASK_VALUES.div_ceil(width);
         let mut out = vec![0.0; tokens * sums * width];
         self.pool.chunks(&mut out, rows_per_task * width, |task, out| {
             for (index, out) in (task * rows_per_task..).zip(out.chunks_mut(width)) {
@@ -66,10 +66,10 @@ fn activate(mixing: &StreamMixing, shares: &mut [f32]) {
         *gate = if index < count { sigmoid + mixing.eps } else { 2.0 * sigmoid };
     }
     for row in matrix.chunks_mut(count) {
-        let peak = row.iter().copied().fold(f32::MIN, f32::max);
-        let total: f32 = row.iter().map(|logit| (logit - peak).exp()).sum();
+        let max = row.iter().copied().fold(f32::MIN, f32::max);
+        let total: f32 = row.iter().map(|logit| (logit - max).exp()).sum();
         for share in row {
-            *share = (*share - peak).exp() / total + mixing.eps;
+            *share = (*share - max).exp() / total + mixing.eps;
         }
     }
     // The lines are rows or columns, by their strides.

@@ -4,11 +4,11 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use super::activations::Activations;
-use super::context::Cpu;
 use super::panels::{BAND, Panels};
-use super::pool::UninitVec;
-use super::view::View;
 use super::{low_bit, tiles};
+use crate::cpu::context::Cpu;
+use crate::cpu::pool::UninitVec;
+use crate::cpu::view::View;
 
 /// A block's activations stay in the second-level cache while its bands go by.
 const BLOCK_VALUES: usize = 256 << 10;
@@ -24,7 +24,7 @@ thread_local!(pub static PRODUCTS: RefCell<[Products; 2]> = RefCell::default());
 
 /// One matrix of a stack, and the run of a list of rows that it multiplies.
 #[derive(Clone)]
-pub struct Block {
+pub struct RowBlock {
     pub matrix: usize,
     pub rows: Range<usize>,
 }
@@ -37,23 +37,23 @@ impl Cpu {
         let mut rows = Vec::with_capacity(tokens * stack.count);
         let mut whole = Vec::new();
         for matrix in 0..stack.count {
-            whole.push(Block { matrix, rows: rows.len()..rows.len() + tokens });
+            whole.push(RowBlock { matrix, rows: rows.len()..rows.len() + tokens });
             rows.extend((0..tokens).map(|token| (token * stack.count + matrix) as u32));
         }
-        self.products(stack, &self.cut(stack, &whole), &x, &rows)
+        self.products(stack, &self.split_blocks(stack, &whole), &x, &rows)
     }
 
     /// Cuts blocks until their activations fit in the cache, and there are tasks for every thread.
-    pub(super) fn cut(&self, stack: &Panels, blocks: &[Block]) -> Vec<Block> {
+    pub(super) fn split_blocks(&self, stack: &Panels, blocks: &[RowBlock]) -> Vec<RowBlock> {
         let rows: usize = blocks.iter().map(|block| block.rows.len()).sum();
         let for_threads = (rows * stack.bands()).div_ceil(TASKS_PER_THREAD * self.pool.threads());
         // Floats are never unpacked.
         let smallest = if stack.format.is_quantized() { SMALLEST_BLOCK } else { BLOCK_STEP };
         let most = for_threads.min(BLOCK_VALUES / stack.cols).max(smallest);
         let mut parts = Vec::with_capacity(blocks.len());
-        for Block { matrix, rows } in blocks.iter().filter(|block| !block.rows.is_empty()) {
+        for RowBlock { matrix, rows } in blocks.iter().filter(|block| !block.rows.is_empty()) {
             let len = rows.len().div_ceil(rows.len().div_ceil(most)).next_multiple_of(BLOCK_STEP);
-            let part = |start| Block { matrix: *matrix, rows: start..rows.end.min(start + len) };
+            let part = |start| RowBlock { matrix: *matrix, rows: start..rows.end.min(start + len) };
             parts.extend(rows.clone().step_by(len).map(part));
         }
         parts
@@ -63,7 +63,7 @@ impl Cpu {
     pub(super) fn products(
         &self,
         stack: &Panels,
-        blocks: &[Block],
+        blocks: &[RowBlock],
         x: &Activations,
         rows: &[u32],
     ) -> Vec<f32> {

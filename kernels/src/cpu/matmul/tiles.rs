@@ -6,10 +6,10 @@ use bytemuck::cast;
 
 use super::activations::{Activations, GROUP, Group};
 use super::dots::add_group;
-use super::panels::{BAND, Fields, PREFETCH};
+use super::panels::{BAND, PREFETCH, PanelBlock};
 use super::quant::Quant;
-use super::simd::{CACHE_LINE, Isa, LANES, Simd, each, scoped, unrolled, with_simd};
-use super::{blocks, expanded, floats};
+use super::{expanded, floats, formats};
+use crate::cpu::simd::{CACHE_LINE, Isa, LANES, Simd, each, scoped, unrolled, with_simd};
 use crate::format::Format;
 
 /// Up to this many tokens read quantised weights as they are packed.
@@ -29,19 +29,19 @@ pub fn multiply(
         Format::F16 => floats::multiply::<floats::F16>,
         Format::BF16 => floats::multiply::<floats::Bf16>,
         Format::Fp8 => floats::multiply::<floats::Fp8>,
-        Format::Q4_0 => integers::<blocks::Q40>,
-        Format::Q4_1 => integers::<blocks::Q41>,
-        Format::Q5_0 => integers::<blocks::Q50>,
-        Format::Q5_1 => integers::<blocks::Q51>,
-        Format::Q8_0 => integers::<blocks::Q80>,
-        Format::Q2_K => integers::<blocks::Q2K>,
-        Format::Q3_K => integers::<blocks::Q3K>,
-        Format::Q4_K => integers::<blocks::Q4K>,
-        Format::Q5_K => integers::<blocks::Q5K>,
-        Format::Q6_K => integers::<blocks::Q6K>,
-        Format::IQ4_NL => integers::<blocks::Iq4Nl>,
-        Format::IQ4_XS => integers::<blocks::Iq4Xs>,
-        Format::MXFP4 => integers::<blocks::Mxfp4>,
+        Format::Q4_0 => integers::<formats::Q40>,
+        Format::Q4_1 => integers::<formats::Q41>,
+        Format::Q5_0 => integers::<formats::Q50>,
+        Format::Q5_1 => integers::<formats::Q51>,
+        Format::Q8_0 => integers::<formats::Q80>,
+        Format::Q2_K => integers::<formats::Q2K>,
+        Format::Q3_K => integers::<formats::Q3K>,
+        Format::Q4_K => integers::<formats::Q4K>,
+        Format::Q5_K => integers::<formats::Q5K>,
+        Format::Q6_K => integers::<formats::Q6K>,
+        Format::IQ4_NL => integers::<formats::Iq4Nl>,
+        Format::IQ4_XS => integers::<formats::Iq4Xs>,
+        Format::MXFP4 => integers::<formats::Mxfp4>,
         _ => unreachable!("{format} is a low-bit format"),
     };
     product(isa, band, x, tokens, out);
@@ -52,19 +52,25 @@ fn integers<B: Quant>(isa: Isa, band: &[u8], x: &Activations, tokens: &[u32], ou
         let expand = |out: &mut [_]| with_simd!(isa, s => expanded::expand::<_, B>(s, band, out));
         return expanded::multiply::<B::Expanded>(isa, band, &expand, x, tokens, out);
     }
-    with_simd!(isa, s => few::<_, B>(s, band, x, tokens, out));
+    with_simd!(isa, s => few_tokens::<_, B>(s, band, x, tokens, out));
 }
 
 /// A few tokens wait for memory, so they take one tile if they can, even with places to spare.
 #[inline(always)]
-fn few<S: Simd, B: Quant>(s: S, band: &[u8], x: &Activations, tokens: &[u32], out: &mut [[f32; BAND]]) {
-    let most = if S::ROOMY { 8 } else { 4 };
+fn few_tokens<S: Simd, B: Quant>(
+    s: S,
+    band: &[u8],
+    x: &Activations,
+    tokens: &[u32],
+    out: &mut [[f32; BAND]],
+) {
+    let most = if S::MANY_REGISTERS { 8 } else { 4 };
     for (tokens, out) in tokens.chunks(most).zip(out.chunks_mut(most)) {
         match tokens.len() {
             1 => scoped!(s, tile::<S, B, 1>(s, band, x, tokens, out)),
             2 => scoped!(s, tile::<S, B, 2>(s, band, x, tokens, out)),
-            5 | 6 if S::ROOMY => scoped!(s, tile::<S, B, 6>(s, band, x, tokens, out)),
-            7 | 8 if S::ROOMY => scoped!(s, tile::<S, B, 8>(s, band, x, tokens, out)),
+            5 | 6 if S::MANY_REGISTERS => scoped!(s, tile::<S, B, 6>(s, band, x, tokens, out)),
+            7 | 8 if S::MANY_REGISTERS => scoped!(s, tile::<S, B, 8>(s, band, x, tokens, out)),
             _ => scoped!(s, tile::<S, B, 4>(s, band, x, tokens, out)),
         }
     }
@@ -95,13 +101,13 @@ fn tile<S: Simd, B: Quant, const T: usize>(
             }
             let first_groups = [&inputs[0][0]; T];
             // Unrolled, every shift and offset in a block is a constant. With more tokens, that matters less.
-            unrolled!(group in B::GROUPS, if S::UNROLLS && (T == 1 || T <= 4 && S::ROOMY), {
+            unrolled!(group in B::GROUPS, if S::UNROLLS && (T == 1 || T <= 4 && S::MANY_REGISTERS), {
                 prefetch_group::<S, B>(s, block, group);
                 let mut x = first_groups;
                 each!(t in T, up to 8, {
                     x[t] = &inputs[t][group];
                 });
-                add_group::<S, B, 1, T>([Fields(s, block)], group, x, &mut sums);
+                add_group::<S, B, 1, T>([PanelBlock(s, block)], group, x, &mut sums);
             });
         }
         for t in 0..T {

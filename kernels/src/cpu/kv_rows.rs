@@ -3,7 +3,7 @@
 //! Within a page, the rows of one head lie together, so that attention reads them as one stream.
 //!
 //! A row is an f32 scale and its values, padded to a multiple of 32. Sixteen-bit rows are integers
-//! scaled to a Euclidean length of [`LENGTH`], so by Cauchy-Schwarz the dot product of two of them
+//! scaled to a Euclidean length of [`ROW_NORM`], so by Cauchy-Schwarz the dot product of two of them
 //! fits in an i32. Eight-bit rows are those integers divided by one byte-sized step per 16 values.
 
 use std::ops::Range;
@@ -12,14 +12,14 @@ use std::sync::Arc;
 use bytemuck::{cast_slice, cast_slice_mut};
 use memmap2::{MmapMut, MmapOptions};
 
-use super::context::Cpu;
+use super::context::{Cpu, TASK_VALUES};
 use super::pool::DisjointSlice;
 use super::simd::{LANES, with_simd};
-use super::tokenwise::{TASK_VALUES, sum_of_squares};
+use super::vectors::sum_of_squares;
 use crate::options::KvDtype;
 use crate::spec::{PAGE_TOKENS, RowShape};
 
-pub const LENGTH: f32 = 32_000.0;
+pub const ROW_NORM: f32 = 32_000.0;
 /// So much of a store is on small pages, so that a short context takes no more memory than it fills.
 #[cfg(target_os = "linux")]
 const SMALL_PAGES: usize = 4 << 20;
@@ -36,12 +36,12 @@ pub fn padded(width: usize) -> usize {
     width.next_multiple_of(2 * LANES)
 }
 
-/// Rounds `values` to integers of length [`LENGTH`], and returns what one of them is worth.
+/// Rounds `values` to integers of length [`ROW_NORM`], and returns what one of them is worth.
 #[inline(always)]
 pub fn round_row(values: &[f32], out: &mut [i16]) -> f32 {
     // Adding 1.5 * 2^23 leaves the nearest integer in the low bits of the sum.
     const ROUNDER: f32 = 12_582_912.0;
-    let scale = sum_of_squares(values).sqrt() / LENGTH;
+    let scale = sum_of_squares(values).sqrt() / ROW_NORM;
     let inverse = 1.0 / scale.max(1e-20);
     for (out, value) in out.iter_mut().zip(values) {
         *out = (value * inverse + ROUNDER).to_bits() as i16;
@@ -183,18 +183,18 @@ fn encode(dtype: KvDtype, values: &[f32], shorts: &mut [i16], out: &mut [u8]) {
         KvDtype::Auto => round_row(values, cast_slice_mut(out)),
         KvDtype::Q8 => {
             let scale = round_row(values, shorts);
-            shorten(shorts, out);
+            quantize_to_bytes(shorts, out);
             scale
         }
     };
     scale_out.copy_from_slice(&scale.to_ne_bytes());
 }
 
-fn shorten(shorts: &[i16], out: &mut [u8]) {
+fn quantize_to_bytes(shorts: &[i16], out: &mut [u8]) {
     let (codes, steps) = out.split_at_mut(shorts.len());
     for ((shorts, codes), step) in shorts.chunks(LANES).zip(codes.chunks_mut(LANES)).zip(steps) {
-        let peak = shorts.iter().map(|value| value.unsigned_abs()).max().unwrap_or(0);
-        *step = peak.div_ceil(127).clamp(1, 255) as u8;
+        let max = shorts.iter().map(|value| value.unsigned_abs()).max().unwrap_or(0);
+        *step = max.div_ceil(127).clamp(1, 255) as u8;
         for (code, &value) in codes.iter_mut().zip(shorts) {
             *code = (f32::from(value) / f32::from(*step)).round() as i8 as u8;
         }

@@ -9,9 +9,9 @@ use bytemuck::{cast, cast_slice, cast_slice_mut};
 
 use super::activations::{Activations, GROUP, Group};
 use super::dots::add_group;
-use super::panels::{BAND, Fields};
+use super::panels::{BAND, PanelBlock};
 use super::quant::Quant;
-use super::simd::{Isa, LANES, Simd, Vector, scoped, unrolled, with_simd};
+use crate::cpu::simd::{Isa, LANES, Simd, Vector, scoped, unrolled, with_simd};
 
 /// Writes each group of the band's two panels in the form of [`Quant::Expanded`].
 #[inline(always)]
@@ -19,7 +19,7 @@ pub fn expand<S: Simd, B: Quant>(s: S, band: &[u8], out: &mut [Vector]) {
     let vectors = B::Expanded::BYTES / 4;
     let out: &mut [S::Ints] = cast_slice_mut(out);
     for (block, out) in band.chunks_exact(LANES * B::BYTES).zip(out.chunks_exact_mut(B::GROUPS * vectors)) {
-        let block = Fields(s, block);
+        let block = PanelBlock(s, block);
         unrolled!(group in B::GROUPS, if S::UNROLLS, {
             let out = &mut out[group * vectors..][..vectors];
             for quad in 0..8 {
@@ -64,19 +64,23 @@ fn tiled<S: Simd, E: Quant>(
     mut out: &mut [[f32; BAND]],
 ) {
     // Sixteen-bit sums take a register more for each product.
-    let tiles = tokens.len().div_ceil(if S::ROOMY && !S::SHORT_SUMS { 6 } else { 4 });
-    let steps = tiles * x.floats.cols / GROUP * if S::ROOMY { 1 } else { 2 };
+    let tiles = tokens.len().div_ceil(if S::MANY_REGISTERS && !S::SHORT_SUMS { 6 } else { 4 });
+    let steps = tiles * x.floats.cols / GROUP * if S::MANY_REGISTERS { 1 } else { 2 };
     let step = band.len().div_ceil(steps);
-    let mut tile = Tile { expanded, x, next_band: band.as_ptr_range().end, step };
+    let mut tile = ExpandedBand { expanded, x, next_band: band.as_ptr_range().end, step };
     for tiles_left in (1..=tiles).rev() {
         // Tiles of nearly equal size, as a small one would wait on its own sums.
-        let count = if S::ROOMY { tokens.len().div_ceil(tiles_left) } else { tokens.len().min(4) };
+        let count = if S::MANY_REGISTERS { tokens.len().div_ceil(tiles_left) } else { tokens.len().min(4) };
         let own = &tokens[..count];
         match count {
-            6 if const { S::ROOMY && !S::SHORT_SUMS } => scoped!(s, tile.run::<S, E, 2, 6>(s, own, out)),
-            5 if const { S::ROOMY && !S::SHORT_SUMS } => scoped!(s, tile.run::<S, E, 2, 5>(s, own, out)),
-            3 | 4 if S::ROOMY => scoped!(s, tile.run::<S, E, 2, 4>(s, own, out)),
-            _ if S::ROOMY => scoped!(s, tile.run::<S, E, 2, 2>(s, own, out)),
+            6 if const { S::MANY_REGISTERS && !S::SHORT_SUMS } => {
+                scoped!(s, tile.run::<S, E, 2, 6>(s, own, out))
+            }
+            5 if const { S::MANY_REGISTERS && !S::SHORT_SUMS } => {
+                scoped!(s, tile.run::<S, E, 2, 5>(s, own, out))
+            }
+            3 | 4 if S::MANY_REGISTERS => scoped!(s, tile.run::<S, E, 2, 4>(s, own, out)),
+            _ if S::MANY_REGISTERS => scoped!(s, tile.run::<S, E, 2, 2>(s, own, out)),
             3 | 4 => scoped!(s, tile.run::<S, E, 1, 4>(s, own, out)),
             _ => scoped!(s, tile.run::<S, E, 1, 2>(s, own, out)),
         }
@@ -85,7 +89,7 @@ fn tiled<S: Simd, E: Quant>(
     }
 }
 
-struct Tile<'a> {
+struct ExpandedBand<'a> {
     expanded: &'a [u8],
     x: &'a Activations<'a>,
     /// How far the next band has been asked for, and the bytes of it to ask for with each group.
@@ -93,7 +97,7 @@ struct Tile<'a> {
     step: usize,
 }
 
-impl Tile<'_> {
+impl ExpandedBand<'_> {
     /// `P` panels at a time against up to `T` tokens. The last token fills the places that are left.
     #[inline(always)]
     fn run<S: Simd, E: Quant, const P: usize, const T: usize>(
@@ -117,7 +121,7 @@ impl Tile<'_> {
             for (group, (one, last)) in (0..groups).zip(panel(0).zip(panel(P - 1))) {
                 s.prefetch_all(ahead, step);
                 ahead = ahead.wrapping_add(step);
-                let mut fields = [Fields(s, one); P];
+                let mut fields = [PanelBlock(s, one); P];
                 fields[P - 1].1 = last;
                 let mut x = [&inputs[0][group]; T];
                 for t in 0..T {

@@ -1,36 +1,36 @@
-//! Asks for cached rows a few lines at a time, in the order in which they will be read, so that memory and
+//! Prefetches cached rows a few lines at a time, in the order in which they will be read, so that memory and
 //! arithmetic work at once.
 //!
-//! It keeps only a little ahead. Rows that arrive too early leave the first-level cache again, and the loads that
+//! The prefetcher keeps only a little ahead. Rows that arrive too early leave the first-level cache again, and the loads that
 //! bring them back queue behind the requests to memory.
 
 use std::ops::Range;
 
-use super::job::{Block, TILE};
-use crate::cpu::rows::HostRows;
+use super::problem::{QueryBlock, TILE};
+use crate::cpu::kv_rows::HostRows;
 use crate::cpu::simd::{CACHE_LINE, Simd};
 
-/// How many bytes it is ahead when a tile begins, beyond that tile's keys.
+/// How many bytes the prefetcher is ahead when a tile begins, beyond that tile's keys.
 const LEAD: usize = 8192;
 
-pub struct Lookahead<'a> {
+pub struct Prefetcher<'a> {
     run: &'a [u8],
     later: std::vec::IntoIter<&'a [u8]>,
-    /// Of one tile in all stores.
+    /// The bytes of one tile in all stores.
     tile_bytes: usize,
-    /// Those left to ask for in this phase of the tile.
+    /// The bytes left to prefetch in this phase of the tile.
     bytes: usize,
     bytes_per_step: usize,
 }
 
-impl<'a> Lookahead<'a> {
-    /// For each tile of `keys`, in each of `stores` in turn.
+impl<'a> Prefetcher<'a> {
+    /// Prefetches each tile of `keys`, from each of `stores` in turn.
     #[inline(always)]
-    pub fn new<S: Simd>(s: S, stores: &[&'a HostRows], block: &Block, keys: Range<usize>) -> Self {
+    pub fn new<S: Simd>(s: S, stores: &[&'a HostRows], block: &QueryBlock, keys: Range<usize>) -> Self {
         let mut runs = Vec::new();
         for start in keys.clone().step_by(TILE) {
             let tile = start..keys.end.min(start + TILE);
-            let neighbours = if block.chosen.is_some() { 1 } else { tile.len() };
+            let neighbours = if block.selected.is_some() { 1 } else { tile.len() };
             for store in stores {
                 let run = |key| store.rows(block.slot(key), neighbours, block.kv_head);
                 runs.extend(tile.clone().step_by(neighbours).map(run));
@@ -39,12 +39,13 @@ impl<'a> Lookahead<'a> {
         let bytes_of = |store: &&HostRows| store.rows(0, TILE, 0).len();
         let bytes = bytes_of(&stores[0]) + LEAD;
         let tile_bytes = stores.iter().map(bytes_of).sum();
-        let mut ahead = Self { run: &[], later: runs.into_iter(), tile_bytes, bytes, bytes_per_step: bytes };
-        ahead.step(s);
-        ahead
+        let mut prefetcher =
+            Self { run: &[], later: runs.into_iter(), tile_bytes, bytes, bytes_per_step: bytes };
+        prefetcher.step(s);
+        prefetcher
     }
 
-    /// The next `steps` steps are to ask for this many sixteenths of a tile.
+    /// The next `steps` steps are to prefetch this many sixteenths of a tile.
     #[inline(always)]
     pub fn pace(&mut self, sixteenths: usize, steps: usize) {
         self.bytes += self.tile_bytes * sixteenths / 16;

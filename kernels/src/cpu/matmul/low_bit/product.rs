@@ -4,18 +4,18 @@ use bytemuck::{cast, cast_slice, cast_slice_mut};
 
 use super::readers::{self, LowBit};
 use super::runs::ZERO;
-use crate::cpu::activations::Activations;
-use crate::cpu::dots::add_group;
-use crate::cpu::expanded;
-use crate::cpu::panels::{BAND, Fields, PREFETCH};
-use crate::cpu::quant;
+use crate::cpu::matmul::activations::Activations;
+use crate::cpu::matmul::dots::add_group;
+use crate::cpu::matmul::expanded;
+use crate::cpu::matmul::panels::{BAND, PREFETCH, PanelBlock};
+use crate::cpu::matmul::quant;
 use crate::cpu::simd::{CACHE_LINE, Isa, LANES, Simd, with_simd};
 use crate::format::Format;
 
 /// Groups in a block.
 const GROUPS: usize = 8;
 
-type Expanded<const PARTS: usize> = quant::Expanded<7, { ZERO as u32 }, false, PARTS>;
+type LowBitExpanded<const PARTS: usize> = quant::Expanded<7, { ZERO as u32 }, false, PARTS>;
 
 /// Sets `out[i]` to the band's rows times row `tokens[i]` of `x`.
 pub fn multiply(
@@ -50,16 +50,16 @@ fn product<B: LowBit<PARTS>, const PARTS: usize>(
 ) {
     if let &[token] = tokens {
         return with_simd!(isa, s => for (half, panel) in band.chunks_exact(band.len() / 2).enumerate() {
-            out[0].as_chunks_mut::<LANES>().0[half] = cast(lone::<_, B, PARTS>(s, panel, x, token));
+            out[0].as_chunks_mut::<LANES>().0[half] = cast(one_token::<_, B, PARTS>(s, panel, x, token));
         });
     }
     let expand = |out: &mut [_]| with_simd!(isa, s => expand::<_, B, PARTS>(s, band, cast_slice_mut(out)));
-    expanded::multiply::<Expanded<PARTS>>(isa, band, &expand, x, tokens, out);
+    expanded::multiply::<LowBitExpanded<PARTS>>(isa, band, &expand, x, tokens, out);
 }
 
 /// Does the arithmetic of [`expanded::multiply`], so that a token has the same result in any company.
 #[inline(always)]
-fn lone<S: Simd, B: LowBit<PARTS>, const PARTS: usize>(
+fn one_token<S: Simd, B: LowBit<PARTS>, const PARTS: usize>(
     s: S,
     panel: &[u8],
     x: &Activations,
@@ -70,9 +70,9 @@ fn lone<S: Simd, B: LowBit<PARTS>, const PARTS: usize>(
     for (block, inputs) in panel.chunks_exact(LANES * B::BYTES).zip(inputs) {
         for group in 0..GROUPS {
             let mut vectors = [s.splat_bits(0); 10];
-            read::<S, B, PARTS>(Fields(s, block), group, &mut vectors);
-            let fields = [Fields(s, cast_slice(&vectors))];
-            add_group::<S, Expanded<PARTS>, 1, 1>(fields, 0, [&inputs[group]], &mut sums);
+            read::<S, B, PARTS>(PanelBlock(s, block), group, &mut vectors);
+            let fields = [PanelBlock(s, cast_slice(&vectors))];
+            add_group::<S, LowBitExpanded<PARTS>, 1, 1>(fields, 0, [&inputs[group]], &mut sums);
         }
     }
     sums[0][0]
@@ -83,14 +83,18 @@ fn expand<S: Simd, B: LowBit<PARTS>, const PARTS: usize>(s: S, band: &[u8], out:
     let mut groups = out.chunks_exact_mut(8 + PARTS);
     for block in band.chunks_exact(LANES * B::BYTES) {
         for (group, out) in (0..GROUPS).zip(&mut groups) {
-            read::<S, B, PARTS>(Fields(s, block), group, out);
+            read::<S, B, PARTS>(PanelBlock(s, block), group, out);
         }
     }
 }
 
-/// Writes a group in the form of [`Expanded`].
+/// Writes a group in the form of [`LowBitExpanded`].
 #[inline(always)]
-fn read<S: Simd, B: LowBit<PARTS>, const PARTS: usize>(block: Fields<S>, group: usize, out: &mut [S::Ints]) {
+fn read<S: Simd, B: LowBit<PARTS>, const PARTS: usize>(
+    block: PanelBlock<S>,
+    group: usize,
+    out: &mut [S::Ints],
+) {
     let share = LANES * B::BYTES / GROUPS;
     for line in 0..share.div_ceil(CACHE_LINE) {
         block.0.prefetch(block.1.as_ptr().wrapping_add(PREFETCH + group * share + line * CACHE_LINE));

@@ -6,12 +6,12 @@
 use bytemuck::cast;
 
 use super::activations::GROUP;
-use super::panels::Fields;
-use super::simd::Simd;
+use super::panels::PanelBlock;
+use crate::cpu::simd::Simd;
 
 /// One format's blocks.
 pub trait Quant {
-    /// The same weights with the reading done.
+    /// The same weights once they are unpacked.
     type Expanded: Quant;
 
     /// The bytes of one row's block, and the groups in it.
@@ -19,22 +19,22 @@ pub trait Quant {
     const GROUPS: usize;
     /// Bits in a code. Eight-bit codes are signed.
     const BITS: u32;
-    /// Zero or a power of two.
+    /// The zero point, which is zero or a power of two.
     const ZERO: u32 = 0;
     const HAS_OFFSET: bool = false;
     /// Scales in a group: one, or one for each half.
     const PARTS: usize = 1;
 
-    fn codes<S: Simd>(block: Fields<S>, group: usize, quad: usize) -> S::Ints;
+    fn codes<S: Simd>(block: PanelBlock<S>, group: usize, quad: usize) -> S::Ints;
 
     /// `part` counts from the start of the block.
     #[inline(always)]
-    fn scale<S: Simd>(block: Fields<S>, _part: usize) -> S::Floats {
+    fn scale<S: Simd>(block: PanelBlock<S>, _part: usize) -> S::Floats {
         block.f16(0)
     }
 
     #[inline(always)]
-    fn offset<S: Simd>(block: Fields<S>, _part: usize) -> S::Floats {
+    fn offset<S: Simd>(block: PanelBlock<S>, _part: usize) -> S::Floats {
         block.f16(2)
     }
 }
@@ -55,17 +55,17 @@ impl<const BITS: u32, const ZERO: u32, const HAS_OFFSET: bool, const PARTS: usiz
     const PARTS: usize = PARTS;
 
     #[inline(always)]
-    fn codes<S: Simd>(block: Fields<S>, _group: usize, quad: usize) -> S::Ints {
+    fn codes<S: Simd>(block: PanelBlock<S>, _group: usize, quad: usize) -> S::Ints {
         block.word(4 * quad)
     }
 
     #[inline(always)]
-    fn scale<S: Simd>(block: Fields<S>, part: usize) -> S::Floats {
+    fn scale<S: Simd>(block: PanelBlock<S>, part: usize) -> S::Floats {
         cast(block.word(GROUP + 4 * part))
     }
 
     #[inline(always)]
-    fn offset<S: Simd>(block: Fields<S>, part: usize) -> S::Floats {
+    fn offset<S: Simd>(block: PanelBlock<S>, part: usize) -> S::Floats {
         cast(block.word(GROUP + 4 * (PARTS + part)))
     }
 }

@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use bytemuck::Zeroable;
 
-use super::inputs::{Inputs, Run, key_record_len, value_record_len};
-use super::recurrence::{self, Row, Strip};
-use super::slots::{Sequence, sequences};
+use super::inputs::{RawInputs, TokenRun, key_record_len, value_record_len};
+use super::recurrence::{self, StateRow, Strip};
+use super::slots::{SpanSlots, sequences};
 use crate::cpu::context::Cpu;
 use crate::cpu::pool::DisjointSlice;
 use crate::cpu::simd::with_simd;
-use crate::cpu::vectors::{TASK_VALUES, apply_sigmoid, dot, write_front};
+use crate::cpu::vectors::{SIGMOID_TASK_VALUES, apply_sigmoid, dot, write_front};
 use crate::cpu::view::View;
 use crate::spec::{Decay, DeltaInputs, DeltaRule, OutputGate, STRIP, Step};
 
@@ -22,7 +22,7 @@ const RECORD_TOKENS: usize = 32;
 thread_local! {
     /// A step's key records and value records. They are kept, as fresh pages cost as much as filling them.
     static RECORDS: RefCell<Vec<f32>> = RefCell::default();
-    static ROWS: RefCell<Vec<Row>> = RefCell::default();
+    static ROWS: RefCell<Vec<StateRow>> = RefCell::default();
 }
 
 pub struct Delta {
@@ -46,10 +46,10 @@ impl Delta {
     ) -> Vec<f32> {
         let shape = rule.shape;
         let tokens = step.tokens().len();
-        let job = Job {
+        let delta_step = DeltaStep {
             cpu: &self.cpu,
             rule,
-            inputs: Inputs { rule, convolution: &self.convolution, projected },
+            inputs: RawInputs { rule, convolution: &self.convolution, projected },
             sequences: sequences(step, slots, shape.slot_len()),
             tokens,
         };
@@ -59,23 +59,23 @@ impl Delta {
         RECORDS.with_borrow_mut(|records| {
             records.resize(records.len().max(keys_len + values_len), 0.0);
             let (keys, values) = records.split_at_mut(keys_len);
-            job.fill_records(keys, values);
-            job.recur(keys, values, &mut out);
+            delta_step.fill_records(keys, values);
+            delta_step.recur(keys, values, &mut out);
         });
-        job.norm_and_gate(&mut out);
+        delta_step.norm_and_gate(&mut out);
         out
     }
 }
 
-struct Job<'a> {
+struct DeltaStep<'a> {
     cpu: &'a Cpu,
     rule: &'a DeltaRule,
-    inputs: Inputs<'a>,
-    sequences: Vec<Sequence<'a>>,
+    inputs: RawInputs<'a>,
+    sequences: Vec<SpanSlots<'a>>,
     tokens: usize,
 }
 
-impl Job<'_> {
+impl DeltaStep<'_> {
     /// Both kinds of record lie `[head, token]`, so that the recurrence reads them in order.
     fn fill_records(&self, keys: &mut [f32], values: &mut [f32]) {
         let shape = self.rule.shape;
@@ -83,7 +83,7 @@ impl Job<'_> {
         for sequence in &self.sequences {
             let len = sequence.span.rows.len();
             for first in (0..len).step_by(RECORD_TOKENS) {
-                runs.push(Run {
+                runs.push(TokenRun {
                     inputs: &self.inputs,
                     sequence,
                     tokens: first..len.min(first + RECORD_TOKENS),
@@ -150,22 +150,22 @@ impl Job<'_> {
     /// No other task may use the `stored` part of the slots that are saved to.
     unsafe fn run_strip(
         &self,
-        sequence: &Sequence,
+        sequence: &SpanSlots,
         strip: &Strip,
         stored: Range<usize>,
         answer: impl Fn(usize, [f32; STRIP]) + Copy,
     ) {
-        let advance = |rows: &mut [Row], tokens: Range<usize>| {
+        let advance = |rows: &mut [StateRow], tokens: Range<usize>| {
             with_simd!(self.cpu.isa, s => match self.rule.decay {
                 Decay::PerHead => strip.advance::<_, false>(s, rows, tokens, answer),
                 Decay::PerChannel { .. } => strip.advance::<_, true>(s, rows, tokens, answer),
             });
         };
         ROWS.with_borrow_mut(|rows| {
-            rows.resize(self.rule.shape.key_width, Row::zeroed());
+            rows.resize(self.rule.shape.key_width, StateRow::zeroed());
             match sequence.from {
                 Some(slot) => recurrence::load(rows, &slot[stored.clone()]),
-                None => rows.fill(Row::zeroed()),
+                None => rows.fill(StateRow::zeroed()),
             }
             let mut left = sequence.span.rows.clone();
             for save in &sequence.saves {
@@ -185,7 +185,7 @@ impl Job<'_> {
         let rule = self.rule;
         let heads = rule.shape.value_heads;
         let width = rule.shape.value_width;
-        let rows_per_task = TASK_VALUES.div_ceil(width);
+        let rows_per_task = SIGMOID_TASK_VALUES.div_ceil(width);
         self.cpu.pool.chunks(out, rows_per_task * width, |task, out| {
             with_simd!(self.cpu.isa, s => for (row, out) in (task * rows_per_task..).zip(out.chunks_mut(width)) {
                 let gates = &self.inputs.projected.gate.row(row / heads)[row % heads * width..][..width];

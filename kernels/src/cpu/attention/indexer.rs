@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use bytemuck::{cast, zeroed_vec};
 
-use super::job::{Attention, Block, TILE};
-use super::lookahead::Lookahead;
+use super::prefetch::Prefetcher;
+use super::problem::{AttentionProblem, QueryBlock, TILE};
 use super::queries::Queries;
 use super::scores::Scorer;
-use super::tile::{Tile, uses_shorts};
-use crate::cpu::rows::HostRows;
+use super::tile::{KvTile, uses_shorts};
+use crate::cpu::kv_rows::HostRows;
 use crate::cpu::simd::{LANES, Simd, Vector, with_simd};
 use crate::cpu::view::View;
 use crate::spec::Span;
@@ -31,14 +31,20 @@ pub fn index_scores(
     let cpu = &keys.cpu;
     // This scale undoes the queries' change to units of log 2.
     let scale = std::f32::consts::LN_2;
-    let job =
-        Attention { queries: &[queries], heads: weights.cols, keys, values: keys, value_width: 0, scale };
+    let problem = AttentionProblem {
+        queries: &[queries],
+        heads: weights.cols,
+        keys,
+        values: keys,
+        value_width: 0,
+        scale,
+    };
     let ends: Option<Vec<u32>> =
         (pool > 1).then(|| (pool as u32 - 1..span.end() as u32).step_by(pool).collect());
-    let chosen = |token| ends.as_ref().map(|ends| &ends[..(span.position(token) + 1) / pool]);
-    let block = |token| Block { span, tokens: token..token + 1, kv_head: 0, chosen: chosen(token) };
-    let blocks: Vec<Block> = tokens.map(block).collect();
-    let queries = cpu.pool.map(blocks.len(), |index| Queries::new(&job, &blocks[index]));
+    let selected = |token| ends.as_ref().map(|ends| &ends[..(span.position(token) + 1) / pool]);
+    let block = |token| QueryBlock { span, tokens: token..token + 1, kv_head: 0, selected: selected(token) };
+    let blocks: Vec<QueryBlock> = tokens.map(block).collect();
+    let queries = cpu.pool.map(blocks.len(), |index| Queries::new(&problem, &blocks[index]));
 
     let mut tasks = Vec::new();
     for (index, block) in blocks.iter().enumerate() {
@@ -68,7 +74,7 @@ pub fn index_scores(
 fn score_run<S: Simd, const SHORT: bool>(
     scorer: Scorer<S, SHORT>,
     store: &HostRows,
-    block: &Block,
+    block: &QueryBlock,
     weights: &[f32],
     run: Range<usize>,
 ) -> Vec<f32> {
@@ -80,12 +86,12 @@ fn score_run<S: Simd, const SHORT: bool>(
     }
     let mut products: Vec<Vector> = zeroed_vec(scorer.queries.vectors() * TILE);
     let mut scratch = Vec::new();
-    let mut ahead = Lookahead::new(s, &[store], block, run.clone());
+    let mut prefetcher = Prefetcher::new(s, &[store], block, run.clone());
     let mut scores = Vec::with_capacity(run.len());
     for start in run.clone().step_by(TILE) {
         let tile = start..run.end.min(start + TILE);
-        let keys = Tile::load::<SHORT>(store, block, tile.clone(), &mut scratch);
-        scorer.score(&keys, &mut ahead, 16, &mut products);
+        let keys = KvTile::load::<SHORT>(store, block, tile.clone(), &mut scratch);
+        scorer.score(&keys, &mut prefetcher, 16, &mut products);
         let scales = keys.scales();
         for key in 0..tile.len() {
             let mut sums = s.splat(0.0);

@@ -2,7 +2,7 @@
 
 use bytemuck::cast_slice;
 
-use super::rows::{HostRows, padded};
+use crate::cpu::kv_rows::{HostRows, padded};
 use crate::options::KvDtype;
 
 /// For each pool, given as its tokens' slots, the sum of the keys under a softmax of `gate + bias` in each channel.
@@ -19,10 +19,10 @@ pub fn pooled_keys(
         let gates: Vec<_> = pools[pool].iter().map(|&slot| values(gates, slot)).collect();
         for (channel, out) in out.iter_mut().enumerate() {
             let logit = |token: usize| gates[token][channel] + position_bias[token * width + channel];
-            let peak = (0..keys.len()).map(logit).fold(f32::MIN, f32::max);
+            let max = (0..keys.len()).map(logit).fold(f32::MIN, f32::max);
             let mut total = 0.0;
             for (token, key) in keys.iter().enumerate() {
-                let share = (logit(token) - peak).exp();
+                let share = (logit(token) - max).exp();
                 total += share;
                 *out += share * key[channel];
             }

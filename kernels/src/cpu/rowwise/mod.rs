@@ -1,0 +1,9 @@
+//! The ops that treat each token's row alone.
+
+mod gate;
+mod norm;
+mod rope;
+mod router;
+mod streams;
+
+pub use rope::Rotation;
