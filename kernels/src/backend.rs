@@ -88,7 +88,7 @@ pub struct Backend {
     /// The GPUs that a model may use besides `gpu`. No op looks at them; see [`Self::devices`].
     extra_gpus: Vec<Gpu>,
     /// Whether the user named the extra GPUs, so that a model must use them all.
-    spreads: bool,
+    uses_all_devices: bool,
     pub(crate) cpu: Arc<Cpu>,
     pub(crate) exact: bool,
     pub(crate) kv_dtype: KvDtype,
@@ -109,7 +109,7 @@ impl Backend {
         Ok(Self {
             gpu,
             extra_gpus,
-            spreads: !options.extra_gpus.is_empty(),
+            uses_all_devices: !options.extra_gpus.is_empty(),
             cpu: Arc::new(Cpu::new(options.isa.unwrap_or_else(Isa::best), options.threads)?),
             exact: options.exact,
             kv_dtype: if options.exact { KvDtype::F32 } else { options.kv_dtype },
@@ -157,7 +157,7 @@ impl Backend {
 
     /// Whether a model is to use all of [`Self::devices`], or only those that it needs.
     pub fn uses_all_devices(&self) -> bool {
-        self.spreads
+        self.uses_all_devices
     }
 
     pub fn is_gpu(&self) -> bool {

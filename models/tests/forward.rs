@@ -256,8 +256,8 @@ fn the_headers_tell_the_size_of_the_cache() {
             let summary = Checkpoint::open(path.to_str().unwrap()).unwrap().summary();
             let predicted = LoadOptions::default().sizes(&summary, &backend);
             let model = load(&path, &backend, LoadOptions::default());
-            assert_eq!(predicted.token() as usize * PAGE_TOKENS, model.page_bytes(), "{path:?}");
-            assert_eq!(predicted.state() as usize, model.state_bytes(), "{path:?}");
+            assert_eq!(predicted.token_bytes() as usize * PAGE_TOKENS, model.page_bytes(), "{path:?}");
+            assert_eq!(predicted.state_bytes() as usize, model.state_bytes(), "{path:?}");
         }
     }
 }

@@ -33,6 +33,19 @@ fn one_question_has_only_its_answer_on_standard_output() {
 }
 
 #[test]
+fn each_cut_off_reaches_the_sampler() {
+    let server = Server::start(&[]);
+    for target in [["--model", "demo"], ["--url", &server.url]] {
+        // At this temperature the reply is noise, unless only the likeliest token is left.
+        let question = ["chat", "Say tiger.", "--temperature", "100", "--max-tokens", "40"];
+        for cut_off in [["--top-k", "1"], ["--top-p", "0.000001"], ["--min-p", "1"]] {
+            let (answer, _) = run(ruminate(&question).args(target).args(cut_off), "");
+            assert_eq!(answer, "You said tiger.\n", "{target:?} {cut_off:?}");
+        }
+    }
+}
+
+#[test]
 fn piped_lines_are_one_message_after_the_question() {
     let server = Server::start(&["--log-prompts"]);
     run(
