@@ -12,7 +12,7 @@ mod timing;
 use std::error::Error;
 
 use ruminate_kernels::{BackendOptions, DeviceChoice, Isa};
-use ruminate_models::{Checkpoint, write_random_flash};
+use ruminate_models::{Checkpoint, write_synthetic_gguf};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -36,6 +36,6 @@ fn main() -> Result<()> {
     }
     let folder = tempfile::tempdir()?;
     let file = folder.path().join("flash.gguf");
-    write_random_flash(&file, LAYERS)?;
+    write_synthetic_gguf(&file, LAYERS)?;
     scaling::run(&options, &Checkpoint::open(&file.to_string_lossy())?)
 }
