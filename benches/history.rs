@@ -1,4 +1,4 @@
-//! What long input costs outside the model: a cached history, the disk tier, and inputs ten times as large.
+//! What long input costs outside the model: a cached history, the disk cache, and inputs ten times as large.
 //!
 //! `cargo bench --bench history -- scaling|cached|disk MODEL`. `cached` prefills 100,000 tokens first, so give
 //! it a thin model.

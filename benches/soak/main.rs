@@ -29,7 +29,7 @@ const TOKENIZER_CACHE_BYTES: usize = 32 << 20;
 /// How much resident memory may grow once both are full, as a share of what it was.
 const MAX_GROWTH: f64 = 0.05;
 
-/// Starts a server whose cache is too small for its clients, and whose disk tier and response store overflow.
+/// Starts a server whose cache is too small for its clients, and whose disk cache and response store overflow.
 fn start(folder: &Path) -> Server {
     let folder = folder.to_str().unwrap();
     let sizes = ["--cache-tokens", "2048", "--cache-disk", "256MB", "--response-store", "256KB"];

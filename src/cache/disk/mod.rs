@@ -1,4 +1,4 @@
-//! The disk tier: KV pages, snapshots and ledger entries. Callers read for themselves, and leave all else to
+//! The disk cache: KV pages, snapshots and ledger entries. Callers read for themselves, and leave all else to
 //! the writer's thread.
 
 mod index;

@@ -1,4 +1,4 @@
-//! One file of the disk tier. `docs/cache.md` gives the layout.
+//! One file of the disk cache. `docs/cache.md` gives the layout.
 
 use blake3::Hash;
 use ruminate_kernels::PAGE_TOKENS;

@@ -1,4 +1,4 @@
-//! The disk tier's thread. Every write, deletion and log line of the tier happens here.
+//! The disk cache's thread. Every write, deletion and log line of the tier happens here.
 //!
 //! Invariant: the writer changes the folder only after it has made sure that the lock is still its own.
 

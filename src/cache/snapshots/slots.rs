@@ -40,7 +40,7 @@ struct StateSlot {
     point: Option<SnapshotPoint>,
     priority: Priority,
     used: u64,
-    /// Whether the snapshot has yet to be offered to the disk tier.
+    /// Whether the snapshot has yet to be offered to the disk cache.
     is_unsaved: bool,
 }
 
@@ -122,7 +122,7 @@ impl Snapshots {
         Some(StateHandle { len: point.len, slot: self.touch(point)?.id.clone() })
     }
 
-    /// Keeps the point's snapshot as a resume point, and queues it for the disk tier.
+    /// Keeps the point's snapshot as a resume point, and queues it for the disk cache.
     pub fn mark_resume_point(&mut self, point: &SnapshotPoint) {
         if let Some(slot) = self.touch(point) {
             slot.priority = Priority::ResumePoint;

@@ -1,4 +1,4 @@
-//! Keeps the model's KV pages and state slots, the indexes that name them and the disk tier in step.
+//! Keeps the model's KV pages and state slots, the indexes that name them and the disk cache in step.
 
 use std::sync::Arc;
 
@@ -263,7 +263,7 @@ impl CacheManager {
         }
     }
 
-    /// Returns when the disk tier is up to date.
+    /// Returns when the disk cache is up to date.
     pub fn save_all(&mut self) {
         let Some(disk) = self.offloader.as_ref().map(|offloader| offloader.disk.clone()) else { return };
         loop {

@@ -1,4 +1,4 @@
-//! Feeds the disk tier with pages and snapshots, no faster than it writes them.
+//! Feeds the disk cache with pages and snapshots, no faster than it writes them.
 
 use std::collections::{HashSet, VecDeque};
 use std::ops::Range;

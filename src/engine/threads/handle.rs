@@ -140,7 +140,7 @@ impl Engine {
         _ = wait.recv();
     }
 
-    /// Ends every open request with an error, and returns when the disk tier is up to date.
+    /// Ends every open request with an error, and returns when the disk cache is up to date.
     pub fn stop(&self) {
         _ = self.send(EngineCommand::Stop);
         // The lock is held throughout, so that a second caller waits too.

@@ -88,7 +88,7 @@ fn register_counters(registry: &mut Registry, stats: &Stats) {
     registry.register("requests", "Replies that have ended", family("outcome", &outcomes));
     for (name, help, count) in [
         ("cached_tokens", "Prompt tokens of requests that were not computed", stats.cached_tokens),
-        ("disk_tokens", "Tokens read back from the disk tier for requests", stats.disk_tokens),
+        ("disk_tokens", "Tokens read back from the disk cache for requests", stats.disk_tokens),
         ("generated_tokens", "Tokens generated", stats.generated_tokens),
         ("draft_tokens", "Tokens that were drafted, and checked by the model", stats.draft_tokens),
         ("accepted_draft_tokens", "Drafted tokens that replies went on with", stats.accepted_draft_tokens),
@@ -117,7 +117,7 @@ fn register_gauges(registry: &mut Registry, stats: &Stats, page_tokens: usize) {
             "Memory taken by the tokens of texts that may be sent again",
             stats.tokenized_bytes,
         ),
-        ("disk_bytes", "Size of the disk tier", stats.disk_bytes),
+        ("disk_bytes", "Size of the disk cache", stats.disk_bytes),
     ] {
         registry.register(name, help, ConstGauge::new(value as i64));
     }

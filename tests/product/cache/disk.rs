@@ -1,4 +1,4 @@
-//! The disk tier: restarts, eviction, and all that can go wrong with files.
+//! The disk cache: restarts, eviction, and all that can go wrong with files.
 
 use std::fs;
 use std::path::{Path, PathBuf};
