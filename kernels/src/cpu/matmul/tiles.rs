@@ -2,6 +2,8 @@
 //!
 //! A token's result does not depend on which others share its tile, so batching changes no bit.
 
+use std::sync::atomic::{Ordering, compiler_fence};
+
 use bytemuck::cast;
 
 use super::activations::{Activations, GROUP, Group};
@@ -125,4 +127,6 @@ fn prefetch_group<S: Simd, B: Quant>(s: S, block: &[u8], group: usize) {
     each!(line in (LANES * B::BYTES).div_ceil(CACHE_LINE * B::GROUPS), up to 16, {
         s.prefetch(block.as_ptr().wrapping_add(PREFETCH + (first + line) * CACHE_LINE));
     });
+    // Or the optimiser moves the prefetches behind the loads that stall.
+    compiler_fence(Ordering::SeqCst);
 }
