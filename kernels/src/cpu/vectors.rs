@@ -7,7 +7,7 @@ use bytemuck::cast;
 use super::simd::{LANES, Simd};
 
 /// The values in one task of a gate or of a sum of streams.
-pub const SIGMOID_TASK_VALUES: usize = 2048;
+pub const SMALL_TASK_VALUES: usize = 2048;
 /// Sums that a dot product keeps apart, so that no addition waits for the last.
 const CHAINS: usize = 4;
 

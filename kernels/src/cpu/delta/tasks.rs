@@ -12,7 +12,7 @@ use super::slots::{SpanSlots, sequences};
 use crate::cpu::context::Cpu;
 use crate::cpu::pool::DisjointSlice;
 use crate::cpu::simd::with_simd;
-use crate::cpu::vectors::{SIGMOID_TASK_VALUES, apply_sigmoid, dot, write_front};
+use crate::cpu::vectors::{SMALL_TASK_VALUES, apply_sigmoid, dot, write_front};
 use crate::cpu::view::View;
 use crate::spec::{Decay, DeltaInputs, DeltaRule, OutputGate, STRIP, Step};
 
@@ -185,7 +185,7 @@ impl DeltaStep<'_> {
         let rule = self.rule;
         let heads = rule.shape.value_heads;
         let width = rule.shape.value_width;
-        let rows_per_task = SIGMOID_TASK_VALUES.div_ceil(width);
+        let rows_per_task = SMALL_TASK_VALUES.div_ceil(width);
         self.cpu.pool.chunks(out, rows_per_task * width, |task, out| {
             with_simd!(self.cpu.isa, s => for (row, out) in (task * rows_per_task..).zip(out.chunks_mut(width)) {
                 let gates = &self.inputs.projected.gate.row(row / heads)[row % heads * width..][..width];

@@ -2,7 +2,7 @@
 
 use crate::cpu::context::Cpu;
 use crate::cpu::simd::with_simd;
-use crate::cpu::vectors::{SIGMOID_TASK_VALUES, dot};
+use crate::cpu::vectors::{SMALL_TASK_VALUES, dot};
 use crate::cpu::view::View;
 use crate::spec::StreamMixing;
 
@@ -38,7 +38,7 @@ impl Cpu {
         let count = streams.rows / tokens;
         let width = streams.cols;
         let sums = shares.cols / (count + usize::from(update.is_some()));
-        let rows_per_task = SIGMOID_TASK_VALUES.div_ceil(width);
+        let rows_per_task = SMALL_TASK_VALUES.div_ceil(width);
         let mut out = vec![0.0; tokens * sums * width];
         self.pool.chunks(&mut out, rows_per_task * width, |task, out| {
             for (index, out) in (task * rows_per_task..).zip(out.chunks_mut(width)) {
