@@ -33,6 +33,14 @@ impl<T> ByteLru<T> {
         self.contents.lock().entries.get(key).map(|(value, _)| value.clone())
     }
 
+    pub fn remove_if(&self, is_unwanted: impl Fn(&T) -> bool) {
+        let contents = &mut *self.contents.lock();
+        let unwanted = contents.entries.iter().filter(|(_, (value, _))| is_unwanted(value));
+        for key in unwanted.map(|(&key, _)| key).collect::<Vec<_>>() {
+            contents.bytes -= contents.entries.pop(&key).map_or(0, |(_, bytes)| bytes);
+        }
+    }
+
     pub fn put(&self, key: Hash, value: Arc<T>, bytes: usize) {
         let contents = &mut *self.contents.lock();
         let bytes = bytes + ENTRY_BYTES;

@@ -6,6 +6,7 @@
 mod byte_lru;
 mod disk;
 mod hash;
+mod roots;
 mod snapshots;
 mod tree;
 
@@ -13,5 +14,6 @@ pub use blake3::Hash;
 pub use byte_lru::ByteLru;
 pub use disk::{DiskCache, RecordHeader};
 pub use hash::{common_prefix, derive, page_hash};
+pub use roots::Roots;
 pub use snapshots::{Prefix, SlotId, SnapshotPoint, Snapshots, StateHandle};
 pub use tree::{PageId, ReleasedPage, Tree, TreePath};

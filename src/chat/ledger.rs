@@ -8,7 +8,7 @@ use std::sync::Arc;
 use jiff::civil::DateTime;
 use serde::{Deserialize, Serialize};
 
-use crate::cache::{ByteLru, DiskCache, Hash, derive};
+use crate::cache::{ByteLru, DiskCache, Hash, Roots, derive};
 
 const MEMORY_BYTES: usize = 64 << 20;
 
@@ -80,6 +80,11 @@ impl Ledger {
 
     pub fn bytes(&self) -> usize {
         self.memory.bytes()
+    }
+
+    /// Drops these roots' entries from memory. Their files are the disk cache's to delete.
+    pub fn forget(&self, roots: &Roots) {
+        self.memory.remove_if(|cached| roots.contains(&cached.root));
     }
 
     /// `history` ends with the reply. An earlier reply that reads the same keeps its place, as conversations

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use parking_lot::Mutex;
 
-use crate::cache::{Hash, common_prefix};
+use crate::cache::{Hash, Roots, common_prefix};
 use crate::chat::history::Conversation;
 use crate::{Message, Prompt, Role};
 
@@ -110,6 +110,10 @@ impl MissTracker {
         });
         let fitting = fitting.count();
         traces.truncate(fitting);
+    }
+
+    pub fn forget(&self, roots: &Roots) {
+        self.0.lock().retain(|trace| !roots.contains(&trace.root));
     }
 
     /// Compares a request, before it runs, with the closest earlier one.
