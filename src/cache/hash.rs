@@ -7,6 +7,11 @@ pub fn page_hash(parent: &Hash, tokens: &[u32]) -> Hash {
     derive(parent, bytemuck::cast_slice(tokens))
 }
 
+/// The parent of the snapshots that follow a page. They share the pages' store, and none may be taken for a page.
+pub fn snapshot_parent(page: &Hash) -> Hash {
+    derive(page, b"state")
+}
+
 pub fn derive(parent: &Hash, bytes: &[u8]) -> Hash {
     blake3::keyed_hash(parent.as_bytes(), bytes)
 }

@@ -1,11 +1,12 @@
 //! Which tokens have been computed, and where they are. Integers and bytes only: no tensors.
 //!
-//! Each kind of storage has its own rules for what is kept and evicted: KV pages in `tree`, recurrent state
-//! in `snapshots`, and the files of both in `disk`.
+//! KV pages are in `tree`, recurrent state in `snapshots`, and the files of both in `disk`. All three evict by
+//! `priority`.
 
 mod byte_lru;
 mod disk;
 mod hash;
+mod priority;
 mod roots;
 mod snapshots;
 mod tree;
@@ -14,6 +15,7 @@ pub use blake3::Hash;
 pub use byte_lru::ByteLru;
 pub use disk::{DiskCache, RecordHeader};
 pub use hash::{common_prefix, derive, page_hash};
+pub use priority::{Priority, Reuse};
 pub use roots::Roots;
-pub use snapshots::{Prefix, SlotId, SnapshotPoint, Snapshots, StateHandle};
-pub use tree::{PageId, ReleasedPage, Tree, TreePath};
+pub use snapshots::{Prefix, SaveBudget, SaveMoment, SlotId, SnapshotPoint, Snapshots, StateHandle};
+pub use tree::{PageId, Tree, TreePath};

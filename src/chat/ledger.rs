@@ -8,7 +8,7 @@ use std::sync::Arc;
 use jiff::civil::DateTime;
 use serde::{Deserialize, Serialize};
 
-use crate::cache::{ByteLru, DiskCache, Hash, Roots, derive};
+use crate::cache::{ByteLru, DiskCache, Hash, Priority, Reuse, Roots, derive};
 
 const MEMORY_BYTES: usize = 64 << 20;
 
@@ -130,6 +130,9 @@ impl Ledger {
     }
 
     fn get(&self, key: &Hash) -> Option<Arc<CachedEntry>> {
+        if let Some(disk) = &self.disk {
+            disk.ledger.set_priority(key, Priority::now(Reuse::Proven));
+        }
         let Some(cached) = self.memory.get(key) else {
             let record = self.disk.as_ref()?.read_entry(key)?;
             let entry = serde_json::from_slice(&record.payload).ok()?;

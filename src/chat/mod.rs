@@ -1,13 +1,15 @@
 //! From messages to the tokens of a prompt, and from a model's output back to a message.
 //!
 //! `turn` takes a request through `history`, and then through `prompt` with the model's `template`. The reply
-//! goes through `parser`, and its tokens into the replay `ledger`. `misses` says why the cache fell short.
+//! goes through `parser`, and its tokens into the replay `ledger`. `prewarm` renders the start of the next
+//! turn, and `misses` says why the cache fell short.
 
 mod api;
 mod history;
 mod ledger;
 mod misses;
 pub mod parser;
+mod prewarm;
 mod prompt;
 pub mod schema;
 #[cfg(feature = "cli")]

@@ -9,10 +9,7 @@ use super::prompt::{
     PromptEnd, Renderer, masked_reasoning, reasoning_opening, resume_points, thinking_at_start,
 };
 use crate::cache::Hash;
-use crate::{CacheMiss, ChatRequest, Message, Parser, Phase, Prompt, Result, Role, Thinking, ThinkingMode};
-
-/// Gives a prompt's tokens, or nothing if it cannot be served.
-type RenderLater = dyn FnOnce() -> Option<Vec<u32>> + Send;
+use crate::{CacheMiss, ChatRequest, Message, Parser, Phase, Prompt, Result, Role, Thinking};
 
 /// A runtime's chat side: its renderer, and what it remembers of earlier conversations.
 pub struct ChatPipeline {
@@ -26,8 +23,18 @@ impl ChatPipeline {
         let renderer = &self.renderer;
         let defaults =
             ConversationDefaults { mode: renderer.mode, restore_reasoning: renderer.restore_reasoning };
-        let conversation = Conversation::new(request, root, &renderer.template, &renderer.ledger, defaults)?;
-        let prompt = renderer.render(&conversation, PromptEnd::AsRequested)?;
+        let mut conversation =
+            Conversation::new(request, root, &renderer.template, &renderer.ledger, defaults)?;
+        let is_answer = |last: &Message| last.role == Role::Assistant && last.tool_calls.is_empty();
+        let awaits_user =
+            conversation.continues.is_none() && conversation.request.messages.last().is_some_and(is_answer);
+        let end = if conversation.request.prewarm && awaits_user {
+            conversation.push(Message::user(""));
+            PromptEnd::BeforeLastText
+        } else {
+            PromptEnd::AsRequested
+        };
+        let prompt = renderer.render(&conversation, end)?;
         Ok((conversation, prompt))
     }
 }
@@ -114,27 +121,5 @@ impl Turn {
                 SampledReply { opening: self.prompt.opening.clone(), tokens: tokens.to_vec(), closing };
             renderer.ledger.record(&conversation.root, &hashes.history, reply.trimmed_reasoning(), sampled);
         }
-    }
-
-    /// Renders, when called, the prompt up to the user's next words, if the turn is over and the mode clears it.
-    pub fn prewarm(self: Arc<Self>, reply: Message, context_length: usize) -> Option<Box<RenderLater>> {
-        let will_clear =
-            self.conversation.mode == ThinkingMode::Interleaved && self.chat.renderer.template.format.thinks;
-        // With no generation prompt, what the model wrote is no message of its own.
-        let reply = Some(reply).filter(|_| !self.request().omit_generation_prompt);
-        let last = reply.as_ref().or(self.request().messages.last())?;
-        let is_over = last.role == Role::Assistant && last.tool_calls.is_empty();
-        if !self.chat.prewarm || !will_clear || !is_over || self.conversation.continues.is_some() {
-            return None;
-        }
-        Some(Box::new(move || {
-            let mut next = self.conversation.clone();
-            if let Some(reply) = reply {
-                next.push(reply);
-            }
-            next.push(Message::user(""));
-            let tokens = self.chat.renderer.render(&next, PromptEnd::BeforeLastText).ok()?.tokens;
-            (tokens.len() < context_length).then_some(tokens)
-        }))
     }
 }

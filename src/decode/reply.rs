@@ -11,7 +11,7 @@ use super::guided::{Guide, SampleContext};
 use super::output::{MessageBuilder, StopStrings, TokenParser, cut_before};
 use super::sampling::{Sampler, logprobs, whole_row};
 use crate::chat::Turn;
-use crate::engine::{PrewarmRenderer, ReplyHandler, ReplyStats};
+use crate::engine::{Prewarm, PrewarmRenderer, ReplyHandler, ReplyStats};
 use crate::{
     Error, Event, Finish, Parser, Phase, Progress, ProgressWatch, Reply, ReplyStream, Result, Sampling,
     Thinking, ThinkingMode, TokenLogprob, Usage,
@@ -32,6 +32,7 @@ pub struct ReplyDecoder {
     sampler: Sampler,
     guide: Guide,
     turn: Option<Arc<Turn>>,
+    continues_conversation: bool,
     context_length: usize,
     max_tokens: usize,
     ignore_eos: bool,
@@ -75,6 +76,7 @@ impl ReplyDecoder {
             vocabulary,
             sampler,
             guide,
+            continues_conversation: turn.as_ref().is_some_and(|turn| turn.continues_conversation()),
             turn,
             context_length,
             max_tokens: sampling.max_tokens.unwrap_or(usize::MAX).min(context_length - prompt_tokens),
@@ -332,6 +334,10 @@ impl ReplyHandler for ReplyDecoder {
         self.guide.forced_tokens(&self.token_parser.parser, &self.vocabulary)
     }
 
+    fn will_be_continued(&self) -> bool {
+        self.continues_conversation || !self.sent.message.tool_calls.is_empty()
+    }
+
     fn finish(mut self: Box<Self>, outcome: Result<ReplyStats>) -> Option<PrewarmRenderer> {
         let cost = match outcome {
             Ok(cost) => cost,
@@ -354,11 +360,13 @@ impl ReplyHandler for ReplyDecoder {
         }
         let thinking = self.thinking(&finish);
         let has_begun = usage.completion_tokens > 0;
-        let turn = self.turn.take().filter(|_| has_begun);
+        let turn = self.turn.take().filter(|_| has_begun && !cost.is_forgotten);
         // The reply is recorded before the client hears of its end, as the client may send it straight back.
         if let Some(turn) = &turn {
             self.record(turn, &finish);
         }
+        // A reply that was cut short may be asked for again, and one with calls is yet to get their results.
+        let replaces_reply = finish != Finish::Length && self.sent.message.tool_calls.is_empty();
         let reply = Reply {
             message: self.sent.message.clone(),
             finish,
@@ -373,7 +381,13 @@ impl ReplyHandler for ReplyDecoder {
         if has_begun {
             log(broken_calls, &self.guide.passed_over());
         }
-        turn.filter(|_| is_heard)?.prewarm(self.sent.message, self.context_length)
+        let turn = turn.filter(|turn| is_heard && turn.needs_prewarm(&self.sent.message))?;
+        let message = self.sent.message;
+        let context_length = self.context_length;
+        Some(Box::new(move || {
+            let (tokens, lineage) = turn.render_prewarm(message)?;
+            (tokens.len() < context_length).then_some(Prewarm { tokens, lineage, replaces_reply })
+        }))
     }
 }
 

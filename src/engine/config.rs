@@ -1,5 +1,7 @@
 //! The engine's sizes and limits.
 
+use crate::cache::SaveBudget;
+
 /// The fewest state slots that will do: a reply and a pre-warm each read one slot and write another.
 pub const SLOTS_TO_RUN: usize = 4;
 /// A reply runs on two slots, and has one for its snapshots.
@@ -11,6 +13,7 @@ pub struct EngineConfig {
     pub pages: usize,
     /// The slots for recurrent state: none if the model has no such state, and else [`SLOTS_TO_RUN`] at least.
     pub state_slots: usize,
+    pub save_budget: SaveBudget,
     /// Prompt tokens in one step.
     pub prefill_chunk: usize,
     /// Replies that are written at once.

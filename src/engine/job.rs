@@ -8,8 +8,18 @@ use ruminate_kernels::ops::Logits;
 use crate::cache::Hash;
 use crate::{Error, Result};
 
-/// Gives the tokens to have ready for the next request. A renderer runs on a thread of its own, and may be slow.
-pub type PrewarmRenderer = Box<dyn FnOnce() -> Option<Vec<u32>> + Send>;
+/// The tokens to have ready for a later request of a reply's conversation.
+#[derive(Clone, Default)]
+pub struct Prewarm {
+    pub tokens: Vec<u32>,
+    /// The points in the conversation's history. A request that [follows](Job::follows) one ends the pre-warm.
+    pub lineage: Vec<Hash>,
+    /// Whether the conversation is done with the reply's own tokens, from where they depart from these.
+    pub replaces_reply: bool,
+}
+
+/// A renderer runs on a thread of its own, and may be slow.
+pub type PrewarmRenderer = Box<dyn FnOnce() -> Option<Prewarm> + Send>;
 
 /// Samples one reply's tokens, and knows what they mean.
 ///
@@ -41,6 +51,11 @@ pub trait ReplyHandler: Send {
         Vec::new()
     }
 
+    /// Whether a later request is sure enough to go on from this reply.
+    fn will_be_continued(&self) -> bool {
+        false
+    }
+
     /// Runs on another thread, so it may log and read files.
     fn finish(self: Box<Self>, result: Result<ReplyStats>) -> Option<PrewarmRenderer>;
 }
@@ -68,9 +83,29 @@ pub struct Job {
     pub prompt: Vec<u32>,
     /// The lengths at which a later prompt is likely to depart from this one.
     pub resume_points: Vec<usize>,
+    /// The points in earlier histories that the prompt goes on from.
+    pub follows: Vec<Hash>,
     pub scores_prompt: bool,
+    /// Whether only the prompt's KV is wanted, and in the background.
+    pub is_prewarm: bool,
     pub handler: Box<dyn ReplyHandler>,
     pub drafters: Vec<Box<dyn Drafter>>,
+}
+
+impl Job {
+    /// A job with nothing but its reply.
+    pub fn new(root: Hash, prompt: Vec<u32>, handler: Box<dyn ReplyHandler>) -> Self {
+        Self {
+            root,
+            prompt,
+            resume_points: Vec::new(),
+            follows: Vec::new(),
+            scores_prompt: false,
+            is_prewarm: false,
+            handler,
+            drafters: Vec::new(),
+        }
+    }
 }
 
 /// The tokens and the time that one reply took.
@@ -90,6 +125,8 @@ pub struct ReplyStats {
     /// Drafted tokens that a step checked, and those of them that the handler chose too.
     pub draft_tokens: usize,
     pub accepted_draft_tokens: usize,
+    /// Whether the reply's root was forgotten while it ran. Nothing of it may then be kept.
+    pub is_forgotten: bool,
 }
 
 /// Turns a panic into the failure of one request.

@@ -13,10 +13,11 @@ mod memory;
 mod metrics;
 mod schedule;
 mod sequence;
+mod snapshot_plan;
 #[cfg(test)]
 pub mod tests;
 mod threads;
 
 pub use config::{EngineConfig, SLOTS_TO_RUN};
-pub use job::{Drafter, Job, PrewarmRenderer, ReplyHandler, ReplyStats};
+pub use job::{Drafter, Job, Prewarm, PrewarmRenderer, ReplyHandler, ReplyStats};
 pub use threads::Engine;

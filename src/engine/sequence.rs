@@ -4,8 +4,9 @@ use std::time::Instant;
 
 use ruminate_kernels::ops::Logits;
 
-use super::job::{Drafter, Job, ReplyHandler, ReplyStats, catch_panic};
-use crate::cache::{StateHandle, TreePath};
+use super::job::{Drafter, Job, Prewarm, ReplyHandler, ReplyStats, catch_panic};
+use super::snapshot_plan::SnapshotPlan;
+use crate::cache::{Hash, Reuse, StateHandle, TreePath, common_prefix};
 use crate::{Error, Result};
 
 /// The rank of a pre-warm, behind every reply.
@@ -21,15 +22,11 @@ pub struct Sequence {
     pub path: TreePath,
     /// The recurrent state, if the model has any and the path is not empty.
     pub state: Option<StateHandle>,
-    /// The lengths at which a snapshot of that state is kept.
-    resume_points: Vec<usize>,
-    /// One more such length: where the sequence resumed, or where its prompt left all cached ones if that is a page
-    /// or more further on.
-    pub fork_point: usize,
+    pub snapshot_plan: SnapshotPlan,
     pub prompt_len: usize,
     /// The first position whose logits are still wanted. The cache may supply all before it.
     pub wanted_from: usize,
-    /// `None` for a pre-warm.
+    /// `None` for a pre-warm that no client has asked for.
     pub handler: Option<Box<dyn ReplyHandler>>,
     pub drafters: Vec<Box<dyn Drafter>>,
     /// A guess at what follows the tokens, for the next step to check.
@@ -40,8 +37,20 @@ pub struct Sequence {
     /// A sequence that has one leaves the queue within the step.
     pub end_reason: Option<EndReason>,
     pub stats: ReplyStats,
+    /// What is known of reuse, apart from what the handler knows.
+    reuse: Reuse,
+    /// A pre-warm's [lineage](Prewarm::lineage).
+    lineage: Vec<Hash>,
+    /// The branch that a pre-warm makes needless.
+    pub replaces: Option<Branch>,
     arrived: Instant,
     admitted: Option<Instant>,
+}
+
+/// The part of a sequence past its first `from` tokens.
+pub struct Branch {
+    pub tokens: Vec<u32>,
+    pub from: usize,
 }
 
 pub enum EndReason {
@@ -72,30 +81,43 @@ pub struct SampledTokens {
 }
 
 impl Sequence {
-    pub fn reply(request: u64, rank: usize, job: Job, arrived: Instant) -> Self {
-        Self {
-            rank,
-            // The same prompt again must compute its last token, for the logits.
-            resume_points: [&job.resume_points[..], &[job.prompt.len() - 1]].concat(),
-            wanted_from: if job.scores_prompt { 0 } else { job.prompt.len() - 1 },
+    pub fn requested(rank: usize, job: Job, arrived: Instant) -> Self {
+        let prompt_len = job.prompt.len();
+        let plan = SnapshotPlan::for_request(job.resume_points, prompt_len);
+        let prewarm = Self {
             handler: Some(job.handler),
-            drafters: job.drafters,
             arrived,
-            ..Self::prewarm(request, job.prompt, TreePath::new(job.root))
+            ..Self::new(job.prompt, TreePath::new(job.root), plan)
+        };
+        if job.is_prewarm {
+            return prewarm;
+        }
+        let wanted_from = if job.scores_prompt { 0 } else { prompt_len - 1 };
+        Self { rank, wanted_from, drafters: job.drafters, reuse: Reuse::Unproven, ..prewarm }
+    }
+
+    /// The pre-warm that follows a reply with these tokens, and is as likely to be reused.
+    pub fn prewarm(prewarm: Prewarm, root: Hash, reply: Vec<u32>, reuse: Reuse) -> Self {
+        let shared = common_prefix(&prewarm.tokens, &reply);
+        let plan = SnapshotPlan::for_prewarm(prewarm.tokens.len(), shared);
+        Self {
+            reuse,
+            lineage: prewarm.lineage,
+            replaces: prewarm.replaces_reply.then_some(Branch { tokens: reply, from: shared }),
+            ..Self::new(prewarm.tokens, TreePath::speculative(root, reuse), plan)
         }
     }
 
-    pub fn prewarm(request: u64, tokens: Vec<u32>, path: TreePath) -> Self {
+    fn new(tokens: Vec<u32>, path: TreePath, snapshot_plan: SnapshotPlan) -> Self {
         Self {
-            request,
+            request: 0,
             rank: LAST_RANK,
             prompt_len: tokens.len(),
             wanted_from: tokens.len(),
             tokens,
             path,
             state: None,
-            resume_points: Vec::new(),
-            fork_point: 0,
+            snapshot_plan,
             handler: None,
             drafters: Vec::new(),
             draft: Vec::new(),
@@ -103,13 +125,32 @@ impl Sequence {
             is_restoring: false,
             end_reason: None,
             stats: ReplyStats::default(),
+            reuse: Reuse::Proven,
+            lineage: Vec::new(),
+            replaces: None,
             arrived: Instant::now(),
             admitted: None,
         }
     }
 
     pub fn is_prewarm(&self) -> bool {
-        self.handler.is_none()
+        self.rank == LAST_RANK
+    }
+
+    /// Whether a client waits for the sequence.
+    pub fn is_requested(&self) -> bool {
+        self.handler.is_some()
+    }
+
+    /// Whether a request that follows on from these points takes the place of this pre-warm.
+    pub fn is_overtaken_by(&self, follows: &[Hash]) -> bool {
+        follows.iter().any(|point| self.lineage.contains(point))
+    }
+
+    /// How likely the tokens are to be asked for again.
+    pub fn reuse(&self) -> Reuse {
+        let will_be_continued = self.handler.as_ref().is_some_and(|handler| handler.will_be_continued());
+        if will_be_continued { Reuse::Proven } else { self.reuse }
     }
 
     /// Tokens whose KV is still to be computed.
@@ -126,6 +167,10 @@ impl Sequence {
         self.is_running && !self.is_decoding() && self.pending() > 0
     }
 
+    pub fn can_prefill(&self) -> bool {
+        self.is_prefilling() && !self.is_restoring
+    }
+
     /// Whether logits are still wanted for the prompt's tokens.
     pub fn is_scoring(&self) -> bool {
         self.wanted_from + 1 < self.tokens.len()
@@ -136,10 +181,6 @@ impl Sequence {
         self.path.len() < self.wanted_from
     }
 
-    pub fn wants_snapshot(&self, len: usize) -> bool {
-        len == self.fork_point || self.resume_points.contains(&len)
-    }
-
     pub fn has_generated(&self) -> bool {
         self.tokens.len() > self.prompt_len
     }
@@ -148,6 +189,12 @@ impl Sequence {
         self.is_running = true;
         let admitted = *self.admitted.get_or_insert_with(Instant::now);
         self.stats.queue_time = admitted - self.arrived;
+    }
+
+    /// Ends a pre-warm that has all its KV.
+    pub fn finish_prewarm(&mut self) {
+        self.stats.prefill_time = self.arrived.elapsed() - self.stats.queue_time;
+        self.end_reason = Some(EndReason::Finished);
     }
 
     pub fn report_progress(&mut self) {

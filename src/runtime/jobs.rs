@@ -30,9 +30,13 @@ impl Runtime {
         let resume_points = if self.info.cache_snapshots > 0 { turn.resume_points() } else { Vec::new() };
         let job = |choice| {
             let source = ReplySource::Chat(turn.clone(), Box::new(guide.clone()));
-            let (job, stream) =
+            let (mut job, stream) =
                 self.job(source, &turn.prompt.tokens, &turn.request().sampling, root, choice)?;
-            Ok((Job { resume_points: resume_points.clone(), drafters: drafters(), ..job }, stream))
+            job.resume_points = resume_points.clone();
+            job.follows = turn.follows();
+            job.is_prewarm = turn.request().prewarm;
+            job.drafters = drafters();
+            Ok((job, stream))
         };
         let (jobs, streams) = (0..count).map(job).collect::<Result<_>>()?;
         Ok((turn, jobs, streams))
@@ -72,16 +76,7 @@ impl Runtime {
         let sampler = Sampler::new(sampling, &self.generation, prompt, self.vocabulary.size(), choice)?;
         let (decoder, stream) =
             ReplyDecoder::new(source, sampling, sampler, self.vocabulary.clone(), self.info.context_length);
-        let handler = Box::new(decoder);
-        let job = Job {
-            root,
-            prompt: prompt.to_vec(),
-            resume_points: Vec::new(),
-            scores_prompt: false,
-            handler,
-            drafters: Vec::new(),
-        };
-        Ok((job, stream))
+        Ok((Job::new(root, prompt.to_vec(), Box::new(decoder)), stream))
     }
 
     pub(super) fn check_tokens(&self, tokens: &[u32]) -> Result<()> {

@@ -9,7 +9,7 @@ use ruminate_models::{Checkpoint, Model};
 use super::Runtime;
 use super::drafts::{self, DrafterFactory};
 use super::sizing;
-use crate::cache::{DiskCache, derive};
+use crate::cache::{DiskCache, SaveBudget, derive};
 use crate::chat::{ChatPipeline, Encoder, Ledger, MissTracker, Renderer, Template};
 use crate::decode::{Vocabulary, sampling_defaults};
 use crate::engine::{Engine, EngineConfig};
@@ -84,6 +84,7 @@ impl OpenModel {
         let config = EngineConfig {
             pages: cache_pages,
             state_slots,
+            save_budget: SaveBudget { snapshot_bytes: info.snapshot_bytes, token_bytes: info.token_bytes },
             prefill_chunk: options.prefill_chunk.unwrap_or(default_chunk).max(1),
             max_running: options.max_running.max(1),
             max_queue: options.max_queue,

@@ -20,6 +20,8 @@ pub use self::record::RecordHeader;
 pub use self::store::RecordStore;
 use self::store::{ReadError, Record};
 use self::writer::{DiskCommand, DiskWriter};
+use super::priority::{Priority, Reuse};
+use super::roots::Roots;
 use crate::{Error, Result};
 
 /// A ledger entry is thousands of times smaller than its pages, so with this share it outlives them.
@@ -34,8 +36,8 @@ pub struct DiskCache {
     pub ledger: Arc<RecordStore>,
     commands: flume::Sender<DiskCommand>,
     backlog: Arc<AtomicUsize>,
-    /// The writer has a clone while it has a snapshot, as one snapshot would fill the backlog.
-    snapshot_ticket: Arc<()>,
+    /// Snapshots are counted apart, as one could fill the backlog.
+    snapshot_backlog: Arc<AtomicUsize>,
     writer: Option<JoinHandle<()>>,
 }
 
@@ -53,16 +55,18 @@ impl DiskCache {
         let pages = Arc::new(RecordStore::open(home.join("pages"), budget - ledger_budget)?);
         let ledger = Arc::new(RecordStore::open(home.join("ledger"), ledger_budget)?);
         let backlog = Arc::<AtomicUsize>::default();
+        let snapshot_backlog = Arc::<AtomicUsize>::default();
         let writer = DiskWriter {
             pages: pages.clone(),
             ledger: ledger.clone(),
             backlog: backlog.clone(),
+            snapshot_backlog: snapshot_backlog.clone(),
             lock,
             is_failing: false,
         };
         let (commands, inbox) = flume::unbounded();
         let writer = std::thread::Builder::new().name("disk".into()).spawn(move || writer.run(inbox))?;
-        Ok(Self { pages, ledger, commands, backlog, snapshot_ticket: Arc::default(), writer: Some(writer) })
+        Ok(Self { pages, ledger, commands, backlog, snapshot_backlog, writer: Some(writer) })
     }
 
     /// Brings the folder within its budget.
@@ -95,19 +99,32 @@ impl DiskCache {
     }
 
     /// `is_first` says that the page starts a sequence, and so has no parent on disk.
-    pub fn save_page(&self, header: RecordHeader, payload: Vec<u8>, is_first: bool) {
+    pub fn save_page(&self, header: RecordHeader, payload: Vec<u8>, priority: Priority, is_first: bool) {
         self.backlog.fetch_add(payload.len(), Relaxed);
-        self.send(DiskCommand::SavePage { page: Record { header, payload }, is_first });
+        self.send(DiskCommand::SavePage { page: Record { header, payload, priority }, is_first });
     }
 
-    /// Whether the writer is done with the last snapshot.
     pub fn is_ready_for_snapshot(&self) -> bool {
-        Arc::strong_count(&self.snapshot_ticket) == 1
+        self.snapshot_backlog.load(Relaxed) < MAX_BACKLOG_BYTES && self.commands.len() < MAX_COMMANDS
     }
 
-    pub fn save_snapshot(&self, header: RecordHeader, payload: Vec<u8>) {
-        let ticket = self.snapshot_ticket.clone();
-        self.send(DiskCommand::SaveSnapshot { snapshot: Record { header, payload }, ticket });
+    /// `page` is the whole page before the snapshot, if there is any. Without it the snapshot is of no use.
+    pub fn save_snapshot(
+        &self,
+        header: RecordHeader,
+        payload: Vec<u8>,
+        priority: Priority,
+        page: Option<Hash>,
+    ) {
+        self.snapshot_backlog.fetch_add(payload.len(), Relaxed);
+        self.send(DiskCommand::SaveSnapshot { snapshot: Record { header, payload, priority }, page });
+    }
+
+    /// Moves pages and snapshots in the order of eviction.
+    pub fn set_priorities(&self, priorities: Vec<(Hash, Priority)>) {
+        if !priorities.is_empty() && self.commands.len() < MAX_COMMANDS {
+            self.send(DiskCommand::SetPriorities(priorities));
+        }
     }
 
     /// A writer that is far behind does not get the entry; the ledger offers it again when it is next used.
@@ -117,11 +134,16 @@ impl DiskCache {
         }
         self.backlog.fetch_add(payload.len(), Relaxed);
         let header = RecordHeader { id, parent: root, tokens: Vec::new() };
-        self.send(DiskCommand::SaveEntry(Record { header, payload }));
+        self.send(DiskCommand::SaveEntry(Record { header, payload, priority: Priority::now(Reuse::Proven) }));
     }
 
     pub fn forget_pages(&self, ids: Vec<Hash>) {
         self.send(DiskCommand::ForgetPages(ids));
+    }
+
+    /// Removes the pages and snapshots of these roots, after all earlier commands.
+    pub fn forget_roots(&self, roots: Roots) {
+        self.send(DiskCommand::ForgetRoots(roots));
     }
 
     /// Asks which of these pages are not in the folder once all earlier commands are carried out.

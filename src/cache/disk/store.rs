@@ -1,12 +1,14 @@
 //! A folder of records that stays within a size.
 //!
 //! Invariant: only leaves are evicted, so what remains of a conversation is always a usable prefix.
+//! A page takes over the priority of what is evicted after it, so a request need only touch its last page.
 //! The folder is the truth and the index a guess: an entry whose file has gone is dropped when that is noticed.
-//! A file is deleted only to make room, or once its bytes have been read and found wrong.
+//! A file is deleted only to make room, to forget it, or once its bytes have been read and found wrong.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use blake3::Hash;
 use parking_lot::Mutex;
@@ -14,6 +16,8 @@ use parking_lot::Mutex;
 use super::index::{RecordIndex, footprint};
 use super::record::{self, RecordHeader};
 use crate::cache::hash::common_prefix;
+use crate::cache::priority::Priority;
+use crate::cache::roots::Roots;
 
 /// This limit bounds the index's memory when pages are tiny.
 const MAX_FILES: usize = 200_000;
@@ -27,6 +31,7 @@ pub struct RecordStore {
 pub struct Record {
     pub header: RecordHeader,
     pub payload: Vec<u8>,
+    pub priority: Priority,
 }
 
 #[derive(Debug)]
@@ -41,14 +46,13 @@ pub enum ReadError {
 impl RecordStore {
     pub fn open(folder: PathBuf, budget: u64) -> io::Result<Self> {
         create_private_folder(&folder)?;
-        let store = Self { folder, budget, index: Mutex::new(RecordIndex::new()) };
+        let store = Self { folder, budget, index: Mutex::default() };
         store.scan()?;
         Ok(store)
     }
 
     /// Enters the folder's records in the index.
     pub fn scan(&self) -> io::Result<()> {
-        let mut found = Vec::new();
         for entry in fs::read_dir(&self.folder)? {
             let path = entry?.path();
             // Files that we did not name are not ours to touch.
@@ -57,15 +61,11 @@ impl RecordStore {
             let is_finished = path.extension().is_none();
             match RecordHeader::parse(&mut &start[..]) {
                 Some(header) if header.id == id && is_finished => {
-                    found.push((metadata.modified()?, header, metadata.len()));
+                    let priority = Priority(metadata.modified()?.min(SystemTime::now()));
+                    self.index.lock().insert(header, metadata.len(), priority);
                 }
                 _ => _ = fs::remove_file(&path),
             }
-        }
-        found.sort_by_key(|(modified, ..)| *modified);
-        let mut index = self.index.lock();
-        for (_, header, len) in found {
-            index.insert(header, len);
         }
         Ok(())
     }
@@ -83,14 +83,21 @@ impl RecordStore {
         self.folder.join(id.to_hex().as_str())
     }
 
-    /// Whether the index has the record, and its last read did not fail. Marks it as just used.
+    /// Whether the index has the record, and its last read did not fail.
     pub fn is_indexed(&self, id: &Hash) -> bool {
         self.index.lock().get(id).is_some_and(|entry| !entry.is_suspect)
     }
 
-    /// Marks the record as just used.
-    pub fn touch(&self, id: &Hash) {
-        self.index.lock().get(id);
+    /// Gives the record this priority, also for later runs.
+    pub fn set_priority(&self, id: &Hash, priority: Priority) {
+        let mut index = self.index.lock();
+        let Some(entry) = index.get(id) else { return };
+        if priority.is_abandoned() && entry.priority.is_abandoned() {
+            return;
+        }
+        index.set_priority(id, priority);
+        drop(index);
+        _ = File::options().write(true).open(self.path(id)).and_then(|file| file.set_modified(priority.0));
     }
 
     /// As [`Self::is_indexed`], but also looks at the folder, and drops the entry if the file has gone.
@@ -119,18 +126,13 @@ impl RecordStore {
         starts.map(|record| record.tokens.len()).collect()
     }
 
-    /// Makes the record the next to be evicted.
-    pub fn demote(&self, id: &Hash) {
-        self.index.lock().demote(id);
-    }
-
     pub fn read(&self, id: &Hash) -> Result<Record, ReadError> {
         let entry = self.index.lock().get(id).ok_or(ReadError::Absent)?.clone();
         let mut bytes = Vec::new();
         let read = File::open(self.path(id)).and_then(|file| file.take(entry.len).read_to_end(&mut bytes));
         let cause = match read.map(|_| record::decode(&bytes)) {
             Ok(Some((header, payload))) if header == entry.header => {
-                return Ok(Record { header, payload: payload.to_vec() });
+                return Ok(Record { header, payload: payload.to_vec(), priority: entry.priority });
             }
             Ok(_) => ReadError::Damaged,
             Err(error) if error.kind() == ErrorKind::NotFound => ReadError::Absent,
@@ -153,14 +155,14 @@ impl RecordStore {
             return Ok(());
         }
         let path = self.path(&header.id);
-        match write_whole(&path, &bytes) {
+        match write_whole(&path, &bytes, record.priority) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 create_private_folder(&self.folder)?;
-                write_whole(&path, &bytes)?;
+                write_whole(&path, &bytes, record.priority)?;
             }
             result => result?,
         }
-        self.index.lock().insert(header.clone(), len);
+        self.index.lock().insert(header.clone(), len, record.priority);
         Ok(())
     }
 
@@ -183,9 +185,21 @@ impl RecordStore {
         _ = fs::remove_file(self.path(id));
     }
 
-    /// Removes the least recently used leaf, `spared` aside. Returns the space that it took.
+    /// Removes the pages and snapshots of these roots.
+    pub fn remove_descendants(&self, roots: &Roots) {
+        let ids = self.index.lock().descendants(roots);
+        for id in &ids {
+            self.remove(id);
+        }
+    }
+
+    /// Removes the leaf of the lowest priority, sparing the page that is this parent. Returns the space that it took.
     pub fn evict(&self, spared: Option<&Hash>) -> Option<u64> {
-        let leaf = self.index.lock().oldest_leaf(spared)?.clone();
+        let leaf = self.index.lock().lowest_leaf(spared)?.clone();
+        let heir = self.index.lock().lower_parent(&leaf);
+        if let Some(heir) = heir {
+            self.set_priority(&heir, leaf.priority);
+        }
         self.remove(&leaf.header.id);
         Some(footprint(leaf.len))
     }
@@ -222,9 +236,13 @@ fn read_start(path: &Path) -> io::Result<(Vec<u8>, fs::Metadata)> {
 }
 
 /// There is no sync: a file that a power cut leaves torn fails its checksum.
-fn write_whole(path: &Path, bytes: &[u8]) -> io::Result<()> {
+fn write_whole(path: &Path, bytes: &[u8], priority: Priority) -> io::Result<()> {
     let unfinished = path.with_extension("part");
-    let written = create_private_file(&unfinished)?.write_all(bytes);
+    let mut file = create_private_file(&unfinished)?;
+    let written = file.write_all(bytes);
+    // A file system that cannot set the time loses only the order of eviction.
+    _ = file.set_modified(priority.0);
+    drop(file);
     let result = written.and_then(|()| fs::rename(&unfinished, path));
     if result.is_err() {
         _ = fs::remove_file(&unfinished);

@@ -11,6 +11,8 @@ use blake3::Hash;
 use super::index::footprint;
 use super::lock::FolderLock;
 use super::store::{ReadError, Record, RecordStore};
+use crate::cache::priority::Priority;
+use crate::cache::roots::Roots;
 
 /// Commands are carried out in the order of their sending.
 pub enum DiskCommand {
@@ -19,13 +21,16 @@ pub enum DiskCommand {
         page: Record,
         is_first: bool,
     },
-    /// The ticket is dropped once the snapshot is written.
+    /// `page` is the whole page before the snapshot, if there is any.
     SaveSnapshot {
         snapshot: Record,
-        ticket: Arc<()>,
+        page: Option<Hash>,
     },
+    SetPriorities(Vec<(Hash, Priority)>),
     SaveEntry(Record),
     ForgetPages(Vec<Hash>),
+    /// Removes the pages and snapshots of these roots.
+    ForgetRoots(Roots),
     /// Answers with the indices of the pages that are not in the folder.
     FindMissing(Vec<Hash>, flume::Sender<Vec<usize>>),
     Report {
@@ -41,8 +46,9 @@ pub enum DiskCommand {
 pub struct DiskWriter {
     pub pages: Arc<RecordStore>,
     pub ledger: Arc<RecordStore>,
-    /// Bytes that are waiting to be written.
+    /// The bytes of pages and ledger entries that are waiting to be written.
     pub backlog: Arc<AtomicUsize>,
+    pub snapshot_backlog: Arc<AtomicUsize>,
     pub lock: FolderLock,
     /// Whether the last write failed, so that a run of failures gives one warning.
     pub is_failing: bool,
@@ -59,11 +65,24 @@ impl DiskWriter {
                     }
                     self.backlog.fetch_sub(page.payload.len(), Relaxed);
                 }
-                DiskCommand::SaveSnapshot { snapshot, ticket } => {
-                    if self.owns_folder() {
+                DiskCommand::SaveSnapshot { snapshot, page } => {
+                    let has_page = page.is_none_or(|page| self.pages.is_indexed(&page));
+                    if self.owns_folder() && has_page && !self.pages.file_exists(&snapshot.header.id) {
                         self.save(&self.pages.clone(), &snapshot);
                     }
-                    drop(ticket);
+                    self.snapshot_backlog.fetch_sub(snapshot.payload.len(), Relaxed);
+                }
+                DiskCommand::SetPriorities(priorities) => {
+                    if self.owns_folder() {
+                        for (id, priority) in priorities {
+                            self.pages.set_priority(&id, priority);
+                        }
+                    }
+                }
+                DiskCommand::ForgetRoots(roots) => {
+                    if self.owns_folder() {
+                        self.pages.remove_descendants(&roots);
+                    }
                 }
                 DiskCommand::SaveEntry(entry) => {
                     if self.owns_folder() {
@@ -180,7 +199,7 @@ mod tests {
     use tempfile::TempDir;
 
     use super::*;
-    use crate::cache::{RecordHeader, page_hash};
+    use crate::cache::{RecordHeader, Reuse, page_hash};
 
     const PAGE_BYTES: u64 = 8192;
 
@@ -190,6 +209,7 @@ mod tests {
             pages: store("pages"),
             ledger: store("ledger"),
             backlog: Arc::default(),
+            snapshot_backlog: Arc::default(),
             lock: FolderLock::take(folder.path()).unwrap(),
             is_failing: false,
         }
@@ -202,7 +222,7 @@ mod tests {
             let tokens = vec![token; 64];
             let header = RecordHeader { id: page_hash(&parent, &tokens), parent, tokens };
             parent = header.id;
-            Record { header, payload: vec![0; 6000] }
+            Record { header, payload: vec![0; 6000], priority: Priority::now(Reuse::Proven) }
         };
         (0..pages).map(next).collect()
     }
@@ -244,7 +264,8 @@ mod tests {
         }
         let header =
             RecordHeader { id: blake3::hash(b"entry"), parent: blake3::hash(b"root"), tokens: Vec::new() };
-        save_on_small_device(&writer, &writer.ledger, &Record { header, payload: vec![0; 10] }).unwrap();
+        let entry = Record { header, payload: vec![0; 10], priority: Priority::now(Reuse::Proven) };
+        save_on_small_device(&writer, &writer.ledger, &entry).unwrap();
         assert_eq!(stored(&writer, &long), [true, true, true, true, false, false]);
     }
 

@@ -2,7 +2,11 @@
 //! request can resume only where a snapshot was kept.
 
 mod point;
+mod save_budget;
 mod slots;
+#[cfg(test)]
+mod tests;
 
 pub use point::{Prefix, SnapshotPoint};
+pub use save_budget::{SaveBudget, SaveMoment};
 pub use slots::{SlotId, Snapshots, StateHandle};

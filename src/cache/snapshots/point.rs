@@ -4,13 +4,15 @@ use blake3::Hash;
 use ruminate_kernels::PAGE_TOKENS;
 
 use crate::cache::disk::{RecordHeader, RecordStore};
-use crate::cache::hash::{derive, page_hash};
+use crate::cache::hash::{page_hash, snapshot_parent};
 
 /// The place after a sequence's first `len` tokens. It is named as a page that ended there would be.
 #[derive(Clone, PartialEq)]
 pub struct SnapshotPoint {
     pub len: usize,
-    parent: Hash,
+    pub root: Hash,
+    /// The last whole page before the point's last token, or the root.
+    pub parent: Hash,
     tokens: Vec<u32>,
 }
 
@@ -19,21 +21,26 @@ fn depth(len: usize) -> usize {
     (len - 1) / PAGE_TOKENS
 }
 
-/// Snapshots share the pages' store. They get a parent of their own, so that none is taken for a page.
-fn parent_on_disk(parent: &Hash) -> Hash {
-    derive(parent, b"state")
-}
-
 impl SnapshotPoint {
     /// The point after `tokens`, of which there is one at least. `hash_at` gives the identity of so many pages.
-    pub fn after(tokens: &[u32], hash_at: impl FnOnce(usize) -> Hash) -> Self {
+    pub fn after(tokens: &[u32], hash_at: impl Fn(usize) -> Hash) -> Self {
         let depth = depth(tokens.len());
-        Self { len: tokens.len(), parent: hash_at(depth), tokens: tokens[depth * PAGE_TOKENS..].to_vec() }
+        Self {
+            len: tokens.len(),
+            root: hash_at(0),
+            parent: hash_at(depth),
+            tokens: tokens[depth * PAGE_TOKENS..].to_vec(),
+        }
+    }
+
+    /// The tokens that follow the parent.
+    pub fn last_tokens(&self) -> &[u32] {
+        &self.tokens
     }
 
     /// The header of the file that holds this point's snapshot.
     pub fn header(&self) -> RecordHeader {
-        let parent = parent_on_disk(&self.parent);
+        let parent = snapshot_parent(&self.parent);
         RecordHeader { id: page_hash(&parent, &self.tokens), parent, tokens: self.tokens.clone() }
     }
 }
@@ -57,10 +64,10 @@ impl Prefix<'_> {
         let mut points = Vec::new();
         for (depth, page) in self.tokens.chunks(PAGE_TOKENS).enumerate().skip(after / PAGE_TOKENS) {
             let parent = self.hashes[depth];
-            for matched in store.prefix_lengths(&parent_on_disk(&parent), page) {
+            for matched in store.prefix_lengths(&snapshot_parent(&parent), page) {
                 let len = depth * PAGE_TOKENS + matched;
                 if len > after {
-                    points.push(SnapshotPoint::after(&self.tokens[..len], |_| parent));
+                    points.push(SnapshotPoint::after(&self.tokens[..len], |depth| self.hashes[depth]));
                 }
             }
         }

@@ -3,11 +3,17 @@
 //! Invariant: a slot is written only between `allocate` and `name`, while it has one holder and cannot be found.
 //! So a named slot is a snapshot with no copy made, and any number of sequences can go on from it.
 //!
+//! A snapshot saves only the tokens since the one before it. So when it is evicted, those after it gain in worth, and
+//! the one before it takes over its chance of reuse. A conversation's last snapshot is thus worth its whole history.
+//!
 //! The engine's randomised tests check this with a model that compares each state with its pages.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::point::{Prefix, SnapshotPoint};
+use super::save_budget::{SaveBudget, SaveMoment};
+use crate::cache::priority::{Priority, Reuse};
 
 pub type SlotId = u32;
 
@@ -24,24 +30,27 @@ impl StateHandle {
     }
 }
 
-/// Snapshots are evicted in this order, and within a priority the least recently used first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Priority {
-    /// A step happened to end here. Sequences with the same prompt follow each other by these.
-    Transient,
-    /// The snapshot's conversation has gone on past it.
-    Superseded,
-    /// A conversation is likely to resume here.
-    ResumePoint,
-}
-
 struct StateSlot {
     id: Arc<SlotId>,
     point: Option<SnapshotPoint>,
-    priority: Priority,
+    /// `None` if a step only happened to end here. Sequences with the same prompt follow each other by such slots.
+    retention: Option<Retention>,
     used: u64,
+}
+
+/// What is known of a snapshot that is kept for later requests.
+#[derive(Clone, Copy)]
+struct Retention {
+    priority: Priority,
+    /// The slot of the nearest kept snapshot before this one.
+    previous: Option<SlotId>,
+    /// Since when a sequence has ended here, if none has gone on from it.
+    tip_since: Option<Instant>,
+    is_on_disk: bool,
     /// Whether the snapshot has yet to be offered to the disk cache.
     is_unsaved: bool,
+    /// The length of the last snapshot before this one that has left memory for the disk.
+    spilled_len: usize,
 }
 
 impl StateSlot {
@@ -49,11 +58,8 @@ impl StateSlot {
         Arc::strong_count(&self.id) > 1
     }
 
-    fn clear(&mut self) {
-        self.point = None;
-        self.priority = Priority::Transient;
-        self.used = 0;
-        self.is_unsaved = false;
+    fn len(&self) -> usize {
+        self.point.as_ref().map_or(0, |point| point.len)
     }
 }
 
@@ -76,7 +82,7 @@ impl Snapshots {
 
     /// How many snapshots are kept for later requests.
     pub fn retained_count(&self) -> usize {
-        self.slots.iter().filter(|slot| slot.priority > Priority::Transient).count()
+        self.slots.iter().filter(|slot| slot.retention.is_some()).count()
     }
 
     /// How many handles to slots exist.
@@ -85,23 +91,54 @@ impl Snapshots {
         self.slots.iter().map(|slot| Arc::strong_count(&slot.id) - 1).sum()
     }
 
+    /// Whether the next slot can be had only by evicting a kept snapshot.
+    pub fn is_full(&self) -> bool {
+        self.slots.len() == self.capacity && self.spare_slot().is_none()
+    }
+
     /// A slot for the state after `len` tokens, unless all are held.
     pub fn allocate(&mut self, len: usize) -> Option<StateHandle> {
-        let has_spare = self.slots.iter().any(|slot| slot.priority == Priority::Transient && !slot.is_held());
-        if !has_spare && self.slots.len() < self.capacity {
+        if self.spare_slot().is_none() && self.slots.len() < self.capacity {
             let id = Arc::new(self.slots.len() as SlotId);
-            self.slots.push(StateSlot {
-                id,
-                point: None,
-                priority: Priority::Transient,
-                used: 0,
-                is_unsaved: false,
-            });
+            self.slots.push(StateSlot { id, point: None, retention: None, used: 0 });
         }
-        let unheld = self.slots.iter_mut().filter(|slot| !slot.is_held());
-        let slot = unheld.min_by_key(|slot| (slot.priority, slot.used))?;
-        slot.clear();
-        Some(StateHandle { len, slot: slot.id.clone() })
+        let slot = self.spare_slot().or_else(|| self.victim())?;
+        self.clear(slot);
+        Some(StateHandle { len, slot: self.slots[slot as usize].id.clone() })
+    }
+
+    fn spare_slot(&self) -> Option<SlotId> {
+        let spare = self.slots.iter().filter(|slot| slot.retention.is_none() && !slot.is_held());
+        spare.min_by_key(|slot| slot.used).map(|slot| *slot.id)
+    }
+
+    /// The kept snapshot that is likely to save the least work.
+    fn victim(&self) -> Option<SlotId> {
+        let worth = |slot: &StateSlot| {
+            let retention = slot.retention?;
+            let fallback = retention.previous.map_or(0, |previous| self.slots[previous as usize].len());
+            Some((retention.priority.saving(slot.len() - fallback), *slot.id))
+        };
+        let unheld = self.slots.iter().filter(|slot| !slot.is_held());
+        unheld.filter_map(worth).min().map(|(_, slot)| slot)
+    }
+
+    fn clear(&mut self, id: SlotId) {
+        let slot = &mut self.slots[id as usize];
+        let len = slot.len();
+        slot.point = None;
+        slot.used = 0;
+        let Some(cleared) = slot.retention.take() else { return };
+        let spilled_len = if cleared.is_on_disk { len } else { cleared.spilled_len };
+        for (other, slot) in (0..).zip(&mut self.slots) {
+            let Some(retention) = &mut slot.retention else { continue };
+            if retention.previous == Some(id) {
+                retention.previous = cleared.previous;
+                retention.spilled_len = retention.spilled_len.max(spilled_len);
+            } else if cleared.previous == Some(other) {
+                retention.priority = retention.priority.max(cleared.priority);
+            }
+        }
     }
 
     /// Declares that the slot now has the state at this point. An older snapshot of the point keeps the name.
@@ -122,37 +159,108 @@ impl Snapshots {
         Some(StateHandle { len: point.len, slot: self.touch(point)?.id.clone() })
     }
 
-    /// Keeps the point's snapshot as a resume point, and queues it for the disk cache.
-    pub fn mark_resume_point(&mut self, point: &SnapshotPoint) {
-        if let Some(slot) = self.touch(point) {
-            slot.priority = Priority::ResumePoint;
-            slot.is_unsaved = true;
+    /// Keeps the snapshot at which a sequence ended, where its conversation would go on. Returns its priority.
+    pub fn keep_tip(&mut self, point: &SnapshotPoint, reuse: Reuse) -> Priority {
+        let priority = Priority::now(reuse);
+        let Some(retention) = self.retain(point) else { return priority };
+        retention.priority = retention.priority.max(priority);
+        retention.tip_since.get_or_insert_with(Instant::now);
+        retention.priority
+    }
+
+    /// Keeps a snapshot that a sequence has gone on from, for an edit, a retry or a fork. Returns its priority.
+    pub fn keep_branch_point(&mut self, point: &SnapshotPoint, reuse: Reuse) -> Priority {
+        let priority = Priority::now(reuse).unlikely();
+        let Some(retention) = self.retain(point) else { return priority };
+        retention.priority = retention.priority.min(Priority::now(Reuse::Proven).unlikely()).max(priority);
+        retention.tip_since = None;
+        retention.priority
+    }
+
+    fn retain(&mut self, point: &SnapshotPoint) -> Option<&mut Retention> {
+        let retention = self.touch(point)?.retention.get_or_insert(Retention {
+            priority: Priority::LOWEST,
+            previous: None,
+            tip_since: None,
+            is_on_disk: false,
+            is_unsaved: true,
+            spilled_len: 0,
+        });
+        // The file may have gone since.
+        retention.is_unsaved = true;
+        Some(retention)
+    }
+
+    /// Tells each kept snapshot in the prefix which one comes before it.
+    pub fn link(&mut self, prefix: &Prefix) {
+        let is_in_prefix =
+            |slot: &&mut StateSlot| slot.point.as_ref().is_some_and(|point| prefix.contains(point));
+        let mut slots: Vec<_> = self.slots.iter_mut().filter(is_in_prefix).collect();
+        slots.sort_by_key(|slot| slot.len());
+        let mut previous = None;
+        for slot in slots {
+            if let Some(retention) = &mut slot.retention {
+                retention.previous = previous.replace(*slot.id);
+            }
         }
     }
 
-    /// Lowers the priority of a snapshot that its conversation has gone on past.
-    pub fn mark_superseded(&mut self, point: &SnapshotPoint) {
-        if let Some(slot) = self.find(point) {
-            slot.priority = slot.priority.min(Priority::Superseded);
-            slot.is_unsaved = false;
+    /// Makes a snapshot one of the first to be evicted, and no longer worth saving.
+    pub fn abandon(&mut self, point: &SnapshotPoint) {
+        if let Some(retention) = self.find(point).and_then(|slot| slot.retention.as_mut()) {
+            retention.priority = retention.priority.min(Priority::now(Reuse::Abandoned));
+            retention.is_unsaved = false;
         }
     }
 
-    pub fn forget(&mut self, point: &SnapshotPoint) {
-        if let Some(slot) = self.find(point) {
-            slot.clear();
+    pub fn forget_if(&mut self, is_unwanted: impl Fn(&SnapshotPoint) -> bool) {
+        for slot in 0..self.slots.len() {
+            if self.slots[slot].point.as_ref().is_some_and(&is_unwanted) {
+                self.clear(slot as SlotId);
+            }
         }
     }
 
-    pub fn has_unsaved(&self) -> bool {
-        self.slots.iter().any(|slot| slot.is_unsaved)
+    /// Whether any snapshot may yet come to be saved by waiting.
+    pub fn has_unsaved_tips(&self, budget: SaveBudget) -> bool {
+        let mut tips =
+            self.slots.iter().filter(|slot| slot.retention.is_some_and(|kept| kept.tip_since.is_some()));
+        tips.any(|slot| self.is_due(slot, budget, SaveMoment::LastChance))
     }
 
-    /// The next snapshot to save. The newest goes first, as that is where its conversation goes on.
-    pub fn next_unsaved(&mut self) -> Option<(SnapshotPoint, SlotId)> {
-        let slot = self.slots.iter_mut().filter(|slot| slot.is_unsaved).max_by_key(|slot| slot.used)?;
-        slot.is_unsaved = false;
-        Some((slot.point.clone()?, *slot.id))
+    /// The next snapshot to save. The oldest goes first, as it may make those after it needless.
+    pub fn next_to_save(&self, budget: SaveBudget, moment: SaveMoment) -> Option<SlotId> {
+        let due = self.slots.iter().filter(|slot| self.is_due(slot, budget, moment));
+        due.min_by_key(|slot| slot.used).map(|slot| *slot.id)
+    }
+
+    /// The snapshot that would be evicted next, if it should be saved first.
+    pub fn victim_to_save(&self, budget: SaveBudget) -> Option<SlotId> {
+        self.victim().filter(|&slot| self.is_due(&self.slots[slot as usize], budget, SaveMoment::LastChance))
+    }
+
+    fn is_due(&self, slot: &StateSlot, budget: SaveBudget, moment: SaveMoment) -> bool {
+        let Some(retention) = slot.retention.filter(|retention| retention.is_unsaved) else { return false };
+        budget.allows(slot.len() - self.saved_before(retention), retention.tip_since, moment)
+    }
+
+    /// The length of the last snapshot on disk that comes before this one.
+    fn saved_before(&self, mut retention: Retention) -> usize {
+        let mut len = retention.spilled_len;
+        while let Some(slot) = retention.previous.map(|previous| &self.slots[previous as usize]) {
+            retention = slot.retention.expect("only kept snapshots are linked");
+            len = len.max(if retention.is_on_disk { slot.len() } else { retention.spilled_len });
+        }
+        len
+    }
+
+    /// Declares that a kept snapshot is on the disk, or on its way there. Returns its point and its priority.
+    pub fn mark_saved(&mut self, slot: SlotId) -> Option<(SnapshotPoint, Priority)> {
+        let slot = &mut self.slots[slot as usize];
+        let retention = slot.retention.as_mut()?;
+        retention.is_unsaved = false;
+        retention.is_on_disk = true;
+        Some((slot.point.clone()?, retention.priority))
     }
 
     fn find(&mut self, point: &SnapshotPoint) -> Option<&mut StateSlot> {

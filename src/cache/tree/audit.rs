@@ -1,10 +1,8 @@
 //! Checks the tree's invariants.
 
-use std::collections::HashMap;
-
 use ruminate_kernels::PAGE_TOKENS;
 
-use super::{PageId, Tree, TreePath};
+use super::{Tree, TreePath};
 
 impl Tree {
     /// Panics unless the tree is sound, and is held by these paths alone, each for the start of its tokens.
@@ -24,23 +22,23 @@ impl Tree {
         }
         for (page, node) in (0..).zip(&self.nodes) {
             assert_eq!(node.holders, holders[page as usize], "page {page} counts its holders");
-            let is_idle = self.idle.contains(&page);
+            let is_idle = node.holders == 0 && !node.tokens.is_empty();
             let states = free[page as usize] + u32::from(is_idle) + node.holders.min(1);
             assert_eq!(states, 1, "page {page} is free, idle or held");
             assert!(node.holders <= 1 || node.tokens.len() == PAGE_TOKENS, "only full pages are shared");
             let is_linked = self.children.get(&node.parent).is_some_and(|siblings| siblings.contains(&page));
             assert_eq!(is_linked, !node.tokens.is_empty(), "page {page} can be found if it has tokens");
+            let is_listed = self.idle_leaves.contains(&(node.priority, page));
+            assert_eq!(
+                is_listed,
+                self.is_idle_leaf(page),
+                "page {page} may be evicted if it is an idle leaf"
+            );
+            let parent = node.parent_page.map_or(node.root, |parent| self.node(parent).hash);
+            assert!(!is_linked || parent == node.parent, "page {page} has its parent");
         }
-        self.audit_eviction_order();
-    }
-
-    fn audit_eviction_order(&self) {
-        let newest_first = self.idle.iter().map(|(&page, ())| page);
-        let ages: HashMap<PageId, usize> = newest_first.zip(0..).collect();
-        for (page, age) in &ages {
-            for child in self.children_of(&self.node(*page).hash) {
-                assert!(ages.get(child) > Some(age), "page {page} outlives its child {child}");
-            }
-        }
+        let leaves = (0..).zip(&self.nodes).filter(|&(page, _)| self.is_idle_leaf(page));
+        assert_eq!(leaves.count(), self.idle_leaves.len(), "no leaf is listed twice");
+        assert_eq!(self.held_pages, holders.iter().filter(|&&holders| holders > 0).count());
     }
 }

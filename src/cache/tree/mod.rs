@@ -2,77 +2,38 @@
 //!
 //! Invariants: a page is free, held by paths, or idle. It is in the tree from its first token on, and
 //! only grows. A full page is shared; a partial one has one holder at most, and others copy from it.
-//! A path lets go of its pages deepest first, so the least recently used idle page is always a leaf.
+//! Only idle leaves are evicted, so every page can be reached from its root.
 //!
 //! `Tree::audit` checks these after every operation in the randomised tests, and in an idle debug build.
 
 #[cfg(any(test, debug_assertions))]
 mod audit;
+mod path;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
-use std::time::{Duration, Instant};
+use std::collections::{BTreeSet, HashMap};
+use std::num::NonZeroUsize;
 
 use blake3::Hash;
 use lru::LruCache;
 use ruminate_kernels::PAGE_TOKENS;
 
+pub use self::path::TreePath;
 use super::hash::{common_prefix, page_hash};
+use super::priority::{Priority, Reuse};
+use super::roots::Roots;
 
 pub type PageId = u32;
 
-/// A conversation that has been silent for this long no longer counts as live.
-const STALE_AFTER: Duration = Duration::from_secs(30 * 60);
-
 pub struct Node {
+    pub root: Hash,
     pub parent: Hash,
     pub hash: Hash,
     pub tokens: Vec<u32>,
+    pub priority: Priority,
+    parent_page: Option<PageId>,
     holders: u32,
-    released: Instant,
-    /// How often the page has become idle.
-    releases: u64,
-}
-
-/// A weak reference to an idle page, valid for as long as nobody uses the page again.
-#[derive(Clone, Copy)]
-pub struct ReleasedPage {
-    page: PageId,
-    releases: u64,
-}
-
-/// One sequence's hold on the tree: its pages, from the root down.
-pub struct TreePath {
-    root: Hash,
-    pages: Vec<PageId>,
-    len: usize,
-    /// If set, the only live pages that this path may evict, deepest first.
-    may_evict: Option<Vec<ReleasedPage>>,
-}
-
-impl TreePath {
-    pub fn new(root: Hash) -> Self {
-        Self { root, pages: Vec::new(), len: 0, may_evict: None }
-    }
-
-    /// A path that takes only free pages, stale ones, and last of all these.
-    pub fn sparing_others(root: Hash, own: Vec<ReleasedPage>) -> Self {
-        Self { may_evict: Some(own), ..Self::new(root) }
-    }
-
-    pub fn root(&self) -> Hash {
-        self.root
-    }
-
-    pub fn pages(&self) -> &[PageId] {
-        &self.pages
-    }
-
-    /// How many tokens have their KV in the pages.
-    pub fn len(&self) -> usize {
-        self.len
-    }
 }
 
 pub struct Tree {
@@ -81,7 +42,12 @@ pub struct Tree {
     nodes: Vec<Node>,
     free: Vec<PageId>,
     children: HashMap<Hash, Vec<PageId>>,
-    idle: LruCache<PageId, ()>,
+    held_pages: usize,
+    /// The idle pages that no page follows, in the order of their eviction.
+    idle_leaves: BTreeSet<(Priority, PageId)>,
+    /// The identities of the pages that were evicted last. Without them, two new conversations in a full cache could
+    /// evict each other for as long as neither had been reused.
+    evicted: LruCache<Hash, ()>,
 }
 
 impl Tree {
@@ -91,7 +57,9 @@ impl Tree {
             nodes: Vec::new(),
             free: Vec::new(),
             children: HashMap::new(),
-            idle: LruCache::unbounded(),
+            held_pages: 0,
+            idle_leaves: BTreeSet::new(),
+            evicted: LruCache::new(NonZeroUsize::MIN.saturating_add(2 * capacity)),
         }
     }
 
@@ -100,11 +68,11 @@ impl Tree {
     }
 
     pub fn idle_pages(&self) -> usize {
-        self.idle.len()
+        self.nodes.len() - self.free.len() - self.held_pages
     }
 
     pub fn held_pages(&self) -> usize {
-        self.nodes.len() - self.free.len() - self.idle.len()
+        self.held_pages
     }
 
     pub fn capacity(&self) -> usize {
@@ -121,6 +89,10 @@ impl Tree {
 
     fn children_of(&self, parent: &Hash) -> &[PageId] {
         self.children.get(parent).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn has_pages_after(&self, parent: &Hash) -> bool {
+        self.children.contains_key(parent)
     }
 
     /// The page after `parent` that has this identity.
@@ -152,9 +124,10 @@ impl Tree {
         let depth = path.len / PAGE_TOKENS;
         self.hold(page);
         for own in path.pages.split_off(depth).into_iter().rev() {
-            self.drop_hold(own);
+            self.drop_hold(own, Priority::now(Reuse::Unproven));
         }
         path.pages.push(page);
+        path.prove_reuse(depth + 1);
         path.len = (depth + 1) * PAGE_TOKENS;
     }
 
@@ -171,7 +144,7 @@ impl Tree {
     /// Frees the path's pages that are reserved, and hold no token.
     pub fn trim(&mut self, path: &mut TreePath) {
         for page in path.pages.split_off(path.len.div_ceil(PAGE_TOKENS)) {
-            self.drop_hold(page);
+            self.free(page);
         }
     }
 
@@ -185,8 +158,13 @@ impl Tree {
                 self.children.entry(parent).or_default().push(page);
             }
             node.tokens.extend(&chunk[node.tokens.len()..]);
+            node.root = path.root;
             node.parent = parent;
+            node.parent_page = path.pages[..depth].last().copied();
             node.hash = page_hash(&parent, chunk);
+            if self.evicted.pop(&node.hash).is_some() {
+                path.prove_reuse(depth + 1);
+            }
             if chunk.len() == PAGE_TOKENS {
                 let kept = self.deduplicate(page);
                 if kept != page {
@@ -198,30 +176,53 @@ impl Tree {
         path.len = tokens.len();
     }
 
-    /// Ends the path's hold. Its tokens stay to be found.
-    pub fn release(&mut self, path: &mut TreePath) -> Vec<ReleasedPage> {
+    /// Ends the path's hold. Its tokens stay to be found. `reuse` is that of the pages which it was the first to want.
+    pub fn release(&mut self, path: &mut TreePath, reuse: Reuse) {
+        let proven = Priority::now(Reuse::Proven);
+        let own = Priority::now(reuse);
+        for (depth, page) in path.pages.drain(..).enumerate().rev() {
+            self.drop_hold(page, if depth < path.reused_pages { proven } else { own });
+        }
         path.len = 0;
-        let kept: Vec<_> = path.pages.drain(..).rev().filter_map(|page| self.drop_hold(page)).collect();
-        kept.into_iter().map(|page| ReleasedPage { page, releases: self.node(page).releases }).collect()
+        path.reused_pages = 0;
     }
 
-    /// Ends the path's hold, and forgets the pages that nothing else needs. Returns their identities.
+    /// Ends the path's hold, and frees the pages that nothing else needs. Returns their identities.
     pub fn discard(&mut self, path: &mut TreePath) -> Vec<Hash> {
-        let mut forgotten = Vec::new();
-        for page_ref in self.release(path) {
-            if self.is_idle_leaf(page_ref) {
-                forgotten.push(self.node(page_ref.page).hash);
-                self.forget(page_ref.page);
+        let pages = path.pages.clone();
+        self.release(path, Reuse::Abandoned);
+        let mut freed = Vec::new();
+        for page in pages.into_iter().rev() {
+            if self.is_idle_leaf(page) {
+                freed.push(self.node(page).hash);
+                self.free(page);
             }
         }
-        forgotten
+        freed
     }
 
-    fn is_idle_leaf(&self, page_ref: ReleasedPage) -> bool {
-        let node = self.node(page_ref.page);
-        self.idle.contains(&page_ref.page)
-            && node.releases == page_ref.releases
-            && !self.children.contains_key(&node.hash)
+    /// Makes a page one of the first to be evicted, until it is used again.
+    pub fn abandon(&mut self, page: PageId) {
+        self.set_priority(page, Priority::now(Reuse::Abandoned));
+    }
+
+    /// Frees every idle page of these roots.
+    pub fn forget(&mut self, roots: &Roots) {
+        let leaves = self.idle_leaves.iter().map(|&(_, page)| page);
+        let leaves: Vec<PageId> = leaves.filter(|&page| roots.contains(&self.node(page).root)).collect();
+        for leaf in leaves {
+            let mut next = Some(leaf);
+            while let Some(page) = next.filter(|&page| self.is_idle_leaf(page)) {
+                next = self.node(page).parent_page;
+                self.free(page);
+            }
+        }
+        self.evicted.clear();
+    }
+
+    fn is_idle_leaf(&self, page: PageId) -> bool {
+        let node = self.node(page);
+        node.holders == 0 && !node.tokens.is_empty() && !self.children.contains_key(&node.hash)
     }
 
     /// A free page. To get one it evicts one page at most, which is then the page returned.
@@ -229,65 +230,53 @@ impl Tree {
         if self.free.is_empty() && self.nodes.len() < self.capacity {
             self.free.push(self.nodes.len() as PageId);
             self.nodes.push(Node {
+                root: path.root,
                 parent: path.root,
                 hash: path.root,
                 tokens: Vec::new(),
+                priority: Priority::LOWEST,
+                parent_page: None,
                 holders: 0,
-                released: Instant::now(),
-                releases: 0,
             });
         } else if self.free.is_empty() {
-            let victim = self.victim_for(path)?;
-            self.forget(victim);
+            let &(priority, victim) = self.idle_leaves.first()?;
+            if path.evicts_below.is_some_and(|limit| priority >= limit) {
+                return None;
+            }
+            self.evicted.put(self.node(victim).hash, ());
+            self.free(victim);
         }
         self.free.pop()
     }
 
-    fn victim_for(&self, path: &TreePath) -> Option<PageId> {
-        let (&oldest, ()) = self.idle.peek_lru()?;
-        let is_live = self.node(oldest).released.elapsed() < STALE_AFTER;
-        match &path.may_evict {
-            Some(own) if is_live => {
-                own.iter().find(|&&page_ref| self.is_idle_leaf(page_ref)).map(|page_ref| page_ref.page)
-            }
-            _ => Some(oldest),
-        }
-    }
-
     fn hold(&mut self, page: PageId) {
-        self.idle.pop(&page);
-        self.nodes[page as usize].holders += 1;
+        let node = &mut self.nodes[page as usize];
+        self.idle_leaves.remove(&(node.priority, page));
+        self.held_pages += usize::from(node.holders == 0);
+        node.holders += 1;
     }
 
-    /// Drops one hold on a page. Returns the page if it stays in the tree.
-    fn drop_hold(&mut self, page: PageId) -> Option<PageId> {
-        let len = self.node(page).tokens.len();
-        if len == 0 {
-            self.forget(page);
-            return None;
+    /// Drops one hold on a page, whose tokens then have this priority at least.
+    fn drop_hold(&mut self, page: PageId, priority: Priority) {
+        let kept = match self.node(page).tokens.len() {
+            0 => return self.free(page),
+            PAGE_TOKENS => page,
+            _ => self.deduplicate(page),
+        };
+        if kept == page {
+            let node = &mut self.nodes[page as usize];
+            node.holders -= 1;
+            self.held_pages -= usize::from(node.holders == 0);
         }
-        if len < PAGE_TOKENS {
-            let kept = self.deduplicate(page);
-            if kept != page {
-                if self.idle.contains(&kept) {
-                    self.mark_idle(kept);
-                }
-                return None;
-            }
-        }
-        let node = &mut self.nodes[page as usize];
-        node.holders -= 1;
-        if node.holders == 0 {
-            self.mark_idle(page);
-        }
-        Some(page)
+        self.set_priority(kept, priority.max(self.node(kept).priority));
     }
 
-    fn mark_idle(&mut self, page: PageId) {
-        let node = &mut self.nodes[page as usize];
-        node.released = Instant::now();
-        node.releases += 1;
-        self.idle.put(page, ());
+    fn set_priority(&mut self, page: PageId, priority: Priority) {
+        let before = std::mem::replace(&mut self.nodes[page as usize].priority, priority);
+        if self.is_idle_leaf(page) {
+            self.idle_leaves.remove(&(before, page));
+            self.idle_leaves.insert((priority, page));
+        }
     }
 
     /// Merges a page that has stopped growing with siblings that repeat it. Returns the page that has its tokens.
@@ -295,18 +284,18 @@ impl Tree {
         let covers = |a: PageId, b: PageId| a != b && self.node(a).tokens.starts_with(&self.node(b).tokens);
         let siblings = self.children[&self.node(page).parent].iter().copied();
         if let Some(cover) = siblings.clone().find(|&sibling| covers(sibling, page)) {
-            self.forget(page);
+            self.free(page);
             return cover;
         }
         let covered: Vec<_> =
             siblings.filter(|&sibling| covers(page, sibling) && self.node(sibling).holders == 0).collect();
         for sibling in covered {
-            self.forget(sibling);
+            self.free(sibling);
         }
         page
     }
 
-    fn forget(&mut self, page: PageId) {
+    fn free(&mut self, page: PageId) {
         let node = &mut self.nodes[page as usize];
         if let Some(siblings) = self.children.get_mut(&node.parent) {
             siblings.retain(|&sibling| sibling != page);
@@ -314,9 +303,16 @@ impl Tree {
                 self.children.remove(&node.parent);
             }
         }
+        self.idle_leaves.remove(&(node.priority, page));
+        self.held_pages -= usize::from(node.holders > 0);
+        self.free.push(page);
         node.tokens.clear();
         node.holders = 0;
-        self.idle.pop(&page);
-        self.free.push(page);
+        node.priority = Priority::LOWEST;
+        if let Some(parent) = node.parent_page.take()
+            && self.is_idle_leaf(parent)
+        {
+            self.idle_leaves.insert((self.node(parent).priority, parent));
+        }
     }
 }

@@ -164,6 +164,9 @@ pub struct ChatRequest {
     pub sampling: Sampling,
     /// Ends the prompt with the last message. What the model then writes is not remembered as a reply.
     pub omit_generation_prompt: bool,
+    /// Only computes the prompt, in the background, for a later request. The reply is empty.
+    /// If the last message is the assistant's answer, that request is taken to add a user message.
+    pub prewarm: bool,
     /// Set it from another thread to give up a request that still waits for its grammar to be compiled.
     /// A reply that has started is cancelled by dropping its stream.
     pub cancelled: Arc<AtomicBool>,

@@ -1,16 +1,18 @@
 //! Keeps the model's KV pages and state slots, the indexes that name them and the disk cache in step.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use ruminate_kernels::PAGE_TOKENS;
 
 use super::offload::Offloader;
 use crate::cache::{
-    DiskCache, Hash, PageId, Prefix, ReleasedPage, SnapshotPoint, Snapshots, StateHandle, Tree, TreePath,
-    page_hash,
+    DiskCache, Hash, PageId, Prefix, Priority, Reuse, Roots, SaveBudget, SaveMoment, SnapshotPoint,
+    Snapshots, StateHandle, Tree, TreePath, page_hash,
 };
 use crate::engine::config::EngineConfig;
 use crate::engine::forward::Forward;
+use crate::engine::sequence::Branch;
 
 /// The bytes that are copied out for the disk in one step, so that saving a long history stalls no reply.
 const SAVE_BYTES: usize = 64 << 20;
@@ -20,6 +22,7 @@ pub struct CacheManager {
     pub snapshots: Snapshots,
     pub model: Box<dyn Forward>,
     offloader: Option<Offloader>,
+    save_budget: SaveBudget,
 }
 
 /// What a path took from the disk.
@@ -52,6 +55,7 @@ impl CacheManager {
             snapshots: Snapshots::new(config.state_slots),
             model,
             offloader: disk.map(|disk| Offloader::new(disk, SAVE_BYTES)),
+            save_budget: config.save_budget,
         }
     }
 
@@ -87,6 +91,7 @@ impl CacheManager {
                     let bytes = self.restore_page(path, prefix, &disk, &id);
                     restored.bytes += bytes.unwrap_or(0);
                     restored.tokens += path.len() - start;
+                    path.prove_reuse(path.len() / PAGE_TOKENS);
                     // After a miss, memory may still have a shorter match.
                     may_read = bytes.is_some();
                     true
@@ -157,37 +162,79 @@ impl CacheManager {
         restored: &mut RestoreProgress,
     ) -> Option<StateHandle> {
         let record = self.offloader.as_ref()?.disk.read_record(&point.header().id)?;
-        let mut state = self.snapshots.allocate(point.len)?;
+        let mut state = self.allocate_state(point.len)?;
         self.model.import_state(state.slot(), &record.payload).ok()?;
         self.snapshots.publish(&mut state, point);
-        self.snapshots.mark_resume_point(point);
+        self.snapshots.keep_branch_point(point, Reuse::Proven);
+        self.snapshots.mark_saved(state.slot());
         restored.bytes += record.payload.len();
         Some(state)
     }
 
-    /// A conversation is likely to resume at this point, so its snapshot is among the last to be evicted.
-    pub fn promote_snapshot(&mut self, point: &SnapshotPoint) {
-        self.snapshots.mark_resume_point(point);
+    /// A slot for the state after `len` tokens, unless all are held. What is evicted for it goes to the disk first.
+    pub fn allocate_state(&mut self, len: usize) -> Option<StateHandle> {
+        if self.snapshots.is_full() {
+            let is_on_disk = |point: &SnapshotPoint| {
+                let pages = self.offloader.as_ref().map(|offloader| &offloader.disk.pages);
+                pages.is_some_and(|pages| pages.best_child(&point.parent, point.last_tokens()).is_some())
+            };
+            // A snapshot is of no use once its last page has gone.
+            self.snapshots.forget_if(|point| !self.tree.has_pages_after(&point.parent) && !is_on_disk(point));
+        }
+        if let Some(offloader) = &mut self.offloader
+            && self.snapshots.is_full()
+            && offloader.disk.is_ready_for_snapshot()
+            && let Some(slot) = self.snapshots.victim_to_save(self.save_budget)
+        {
+            offloader.save_some(&self.tree, &*self.model);
+            offloader.save_snapshot(&mut self.snapshots, slot, &*self.model);
+        }
+        self.snapshots.allocate(len)
+    }
+
+    /// Moves the files of these pages or snapshots in the order of eviction.
+    pub fn set_file_priorities(&self, priorities: Vec<(Hash, Priority)>) {
         if let Some(offloader) = &self.offloader {
-            // The look-up marks the snapshot's file as just used.
-            offloader.disk.pages.touch(&point.header().id);
+            offloader.disk.set_priorities(priorities);
         }
     }
 
-    /// A conversation has gone on past this point, so its snapshot is among the first to be evicted.
-    pub fn demote_snapshot(&mut self, point: &SnapshotPoint) {
-        self.snapshots.mark_superseded(point);
-        if let Some(offloader) = &self.offloader {
-            offloader.disk.pages.demote(&point.header().id);
+    /// Makes the pages and snapshots that lie wholly in the branch the first to be evicted.
+    pub fn abandon(&mut self, root: Hash, branch: &Branch) {
+        let abandoned = Priority::now(Reuse::Abandoned);
+        let mut files = Vec::new();
+        let mut prefix = Prefix { tokens: &branch.tokens, hashes: vec![root] };
+        for (depth, tokens) in branch.tokens.chunks(PAGE_TOKENS).enumerate() {
+            let parent = prefix.hashes[depth];
+            let id = page_hash(&parent, tokens);
+            prefix.hashes.push(id);
+            if depth * PAGE_TOKENS >= branch.from {
+                files.push((id, abandoned));
+                if let Some(page) = self.tree.find(&parent, &id) {
+                    self.tree.abandon(page);
+                }
+            }
         }
+        for point in self.snapshot_points(&prefix, branch.from) {
+            self.snapshots.abandon(&point);
+            files.push((point.header().id, abandoned));
+        }
+        self.set_file_priorities(files);
     }
 
     pub fn forget_snapshots(&mut self, points: &[SnapshotPoint]) {
-        for point in points {
-            self.snapshots.forget(point);
-        }
+        self.snapshots.forget_if(|point| points.contains(point));
         if let Some(offloader) = &self.offloader {
             offloader.disk.forget_pages(points.iter().map(|point| point.header().id).collect());
+        }
+    }
+
+    /// Drops all of these roots, but for the pages that sequences hold.
+    pub fn forget(&mut self, roots: Roots) {
+        self.tree.forget(&roots);
+        self.snapshots.forget_if(|point| roots.contains(&point.root));
+        if let Some(offloader) = &mut self.offloader {
+            offloader.forget(roots);
         }
     }
 
@@ -233,17 +280,18 @@ impl CacheManager {
     }
 
     /// Gives up the path's pages, and sees to it that they all reach the disk.
-    pub fn release(&mut self, path: &mut TreePath) -> Vec<ReleasedPage> {
+    pub fn release(&mut self, path: &mut TreePath, reuse: Reuse) {
         let pages = path.len().div_ceil(PAGE_TOKENS);
         if let Some(offloader) = &mut self.offloader {
             offloader.offer(&self.tree, path, 0..pages);
             offloader.save_some(&self.tree, &*self.model);
             offloader.check_files(&self.tree, path, 0..pages);
+            offloader.set_priorities(&self.tree, path, reuse);
         }
-        self.tree.release(path)
+        self.tree.release(path, reuse);
     }
 
-    /// Drops a path whose KV is suspect, so that it reaches no other sequence.
+    /// Drops a path whose KV is suspect or is to be forgotten, so that it reaches no other sequence.
     pub fn discard(&mut self, path: &mut TreePath) {
         let forgotten = self.tree.discard(path);
         if let Some(offloader) = &self.offloader {
@@ -252,24 +300,42 @@ impl CacheManager {
     }
 
     pub fn has_unsaved(&self) -> bool {
-        self.offloader.as_ref().is_some_and(|offloader| !offloader.is_done() || self.snapshots.has_unsaved())
+        self.has_unsaved_at(SaveMoment::Early(Instant::now()))
+    }
+
+    fn has_unsaved_at(&self, moment: SaveMoment) -> bool {
+        let Some(offloader) = &self.offloader else { return false };
+        !offloader.is_done() || self.snapshots.next_to_save(self.save_budget, moment).is_some()
+    }
+
+    /// Whether time alone may make a snapshot due to be saved.
+    pub fn may_save_later(&self) -> bool {
+        self.offloader.is_some() && self.snapshots.has_unsaved_tips(self.save_budget)
     }
 
     /// Spends the rest of a step's budget for saving. Call it once after each step.
     pub fn save_some(&mut self) {
-        if let Some(offloader) = &mut self.offloader {
-            offloader.end_step(&self.tree, &*self.model);
-            offloader.save_snapshot(&mut self.snapshots, &*self.model);
-        }
+        self.save_some_at(SaveMoment::Early(Instant::now()));
     }
 
-    /// Returns when the disk cache is up to date.
+    fn save_some_at(&mut self, moment: SaveMoment) {
+        let Some(offloader) = &mut self.offloader else { return };
+        offloader.save_some(&self.tree, &*self.model);
+        while offloader.is_ready_for_snapshot()
+            && let Some(slot) = self.snapshots.next_to_save(self.save_budget, moment)
+        {
+            offloader.save_snapshot(&mut self.snapshots, slot, &*self.model);
+        }
+        offloader.renew_budget();
+    }
+
+    /// Returns when the disk cache has all that is worth saving.
     pub fn save_all(&mut self) {
         let Some(disk) = self.offloader.as_ref().map(|offloader| offloader.disk.clone()) else { return };
         loop {
-            self.save_some();
+            self.save_some_at(SaveMoment::LastChance);
             disk.flush();
-            if !self.has_unsaved() {
+            if !self.has_unsaved_at(SaveMoment::LastChance) {
                 return;
             }
         }

@@ -5,9 +5,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use flume::TryRecvError;
+use ruminate_kernels::PAGE_TOKENS;
 
-use crate::cache::RecordHeader;
-use crate::cache::{DiskCache, Hash, Snapshots, Tree, TreePath};
+use crate::cache::{
+    DiskCache, Hash, Priority, RecordHeader, Reuse, Roots, SlotId, Snapshots, Tree, TreePath,
+};
 use crate::engine::forward::Forward;
 
 /// The most file checks that may be open, which bounds the memory that a stalled disk can cost.
@@ -16,9 +18,9 @@ const MAX_CHECKS: usize = 1024;
 /// Names a page by its contents. By its turn to be saved, the page may have moved, grown or been evicted.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct PageKey {
+    root: Hash,
     parent: Hash,
     id: Hash,
-    is_first: bool,
 }
 
 /// A question to the disk's thread: which of these pages does the folder lack?
@@ -42,7 +44,7 @@ pub struct Offloader {
 
 fn page_key(tree: &Tree, path: &TreePath, depth: usize) -> PageKey {
     let node = tree.node(path.pages()[depth]);
-    PageKey { parent: node.parent, id: node.hash, is_first: depth == 0 }
+    PageKey { root: node.root, parent: node.parent, id: node.hash }
 }
 
 impl Offloader {
@@ -85,9 +87,7 @@ impl Offloader {
         }
     }
 
-    /// Spends what is left of this step's budget, and renews it.
-    pub fn end_step(&mut self, tree: &Tree, model: &dyn Forward) {
-        self.save_some(tree, model);
+    pub fn renew_budget(&mut self) {
         self.copied = 0;
     }
 
@@ -104,24 +104,50 @@ impl Offloader {
             if let Ok(bytes) = model.export_page(page, node.tokens.len()) {
                 let header = RecordHeader { id: node.hash, parent: node.parent, tokens: node.tokens.clone() };
                 self.copied += bytes.len();
-                self.disk.save_page(header, bytes, key.is_first);
+                // A page that is still held has no priority of its own yet.
+                let priority = node.priority.max(Priority::now(Reuse::Unproven));
+                self.disk.save_page(header, bytes, priority, key.parent == key.root);
             }
         }
     }
 
-    /// Hands the writer one snapshot, once the pages that it needs are on their way.
-    pub fn save_snapshot(&self, snapshots: &mut Snapshots, model: &dyn Forward) {
-        while self.unsaved.is_empty()
-            && self.disk.is_ready_for_snapshot()
-            && let Some((point, slot)) = snapshots.next_unsaved()
+    /// Whether the writer can take a snapshot in this step, and the pages that it needs are on their way.
+    pub fn is_ready_for_snapshot(&self) -> bool {
+        self.unsaved.is_empty() && self.copied < self.step_budget && self.disk.is_ready_for_snapshot()
+    }
+
+    pub fn save_snapshot(&mut self, snapshots: &mut Snapshots, slot: SlotId, model: &dyn Forward) {
+        let Some((point, priority)) = snapshots.mark_saved(slot) else { return };
+        let header = point.header();
+        if !self.disk.pages.file_exists(&header.id)
+            && let Ok(bytes) = model.export_state(slot)
         {
-            let header = point.header();
-            if !self.disk.pages.file_exists(&header.id)
-                && let Ok(bytes) = model.export_state(slot)
-            {
-                return self.disk.save_snapshot(header, bytes);
-            }
+            self.copied += bytes.len();
+            let page = Some(point.parent).filter(|&parent| parent != point.root);
+            self.disk.save_snapshot(header, bytes, priority, page);
         }
+    }
+
+    /// Gives the files of a path that is about to be released the priorities of its pages.
+    ///
+    /// A file counts as high as any after it, so the last of each priority is enough.
+    pub fn set_priorities(&self, tree: &Tree, path: &TreePath, reuse: Reuse) {
+        // A partial page may be on disk only as the start of another, so the last whole one is set too.
+        let ends = [path.len() / PAGE_TOKENS, path.len().div_ceil(PAGE_TOKENS), path.reused_pages()];
+        let priority = |pages: usize| {
+            let node = tree.node(*path.pages().get(pages.checked_sub(1)?)?);
+            let reuse = if pages <= path.reused_pages() { Reuse::Proven } else { reuse };
+            Some((node.hash, node.priority.max(Priority::now(reuse))))
+        };
+        self.disk.set_priorities(ends.into_iter().filter_map(priority).collect());
+    }
+
+    /// Removes these roots' files, and saves none of their pages that wait for it.
+    pub fn forget(&mut self, roots: Roots) {
+        self.unsaved.retain(|key| !roots.contains(&key.root));
+        self.queued.retain(|key| !roots.contains(&key.root));
+        self.checks.retain(|check| !check.pages.iter().any(|key| roots.contains(&key.root)));
+        self.disk.forget_roots(roots);
     }
 
     fn collect_file_checks(&mut self) {

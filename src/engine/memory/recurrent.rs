@@ -7,10 +7,10 @@
 //! other slots, and `commit` takes the one at the last accepted token. So a failed step or a rejected draft leaves
 //! nothing to undo.
 
-use ruminate_kernels::{PAGE_TOKENS, StateSave, StateSlots};
+use ruminate_kernels::{StateSave, StateSlots};
 
 use super::manager::{CacheManager, RestoreProgress};
-use crate::cache::{Prefix, ReleasedPage, SnapshotPoint, StateHandle, TreePath};
+use crate::cache::{Prefix, Priority, Reuse, SnapshotPoint, StateHandle, TreePath};
 use crate::engine::batch::BatchEntry;
 use crate::engine::sequence::Sequence;
 
@@ -100,7 +100,7 @@ fn restore_pages(
     restored: &mut RestoreProgress,
 ) -> Attempt {
     if path.len() > tokens.len() {
-        cache.tree.release(path);
+        cache.tree.release(path, Reuse::Unproven);
     }
     restored.add(cache.reuse_pages(path, tokens, budget.saturating_sub(restored.bytes)));
     if restored.has_more {
@@ -133,14 +133,12 @@ fn restore_state(
     Attempt::Done
 }
 
-/// Notes how much of a reply's prompt had its KV, and where the reply is to leave a snapshot for others like it.
+/// Notes how much of the prompt had its KV, and where the sequence starts to compute.
 fn record_match(sequence: &mut Sequence, matched: usize) {
-    if sequence.stats.prefilled > 0 || sequence.is_prewarm() {
-        return;
+    if sequence.stats.prefilled == 0 {
+        sequence.stats.matched = matched;
+        sequence.snapshot_plan.start_at(sequence.path.len(), matched);
     }
-    let resumed = sequence.path.len();
-    sequence.stats.matched = matched;
-    sequence.fork_point = if matched >= resumed + PAGE_TOKENS { matched } else { resumed };
 }
 
 fn deepest_point(cache: &CacheManager, cached: &Prefix, after: usize) -> Option<SnapshotPoint> {
@@ -152,24 +150,23 @@ pub fn reserve(batch: &mut [BatchEntry], sequences: &[Sequence], cache: &mut Cac
     if !cache.has_recurrent_state() {
         return;
     }
-    let snapshots = &mut cache.snapshots;
     for entry in batch.iter_mut() {
-        let end = snapshots.allocate(entry.tokens.end).expect("there are two slots for each that may run");
+        let end = cache.allocate_state(entry.tokens.end).expect("there are two slots for each that may run");
         entry.saves.push(end);
     }
-    let mut draft_slots = snapshots.capacity() / DRAFT_SHARE;
+    let mut draft_slots = cache.snapshots.capacity() / DRAFT_SHARE;
     let drafting = batch.iter().filter(|entry| !entry.draft.is_empty()).count();
     let most_each = draft_slots.div_ceil(drafting.max(1));
     for entry in batch {
         let end = entry.tokens.end;
         let drafted = (end + 1..=end + entry.draft.len()).take(most_each.min(draft_slots));
-        entry.saves.extend(drafted.map_while(|len| snapshots.allocate(len)));
+        entry.saves.extend(drafted.map_while(|len| cache.allocate_state(len)));
         entry.draft.truncate(entry.saves.len() - 1);
         draft_slots -= entry.draft.len();
 
         let sequence = &sequences[entry.sequence];
-        let resume_points = (entry.tokens.start + 1..end).filter(|&len| sequence.wants_snapshot(len));
-        entry.saves.extend(resume_points.map_while(|len| snapshots.allocate(len)));
+        let resume_points = (entry.tokens.start + 1..end).filter(|&len| sequence.snapshot_plan.wants(len));
+        entry.saves.extend(resume_points.map_while(|len| cache.allocate_state(len)));
         entry.saves.sort_by_key(|state| state.len);
     }
 }
@@ -185,9 +182,14 @@ pub fn slots(entry: &BatchEntry, sequence: &Sequence) -> StateSlots {
 
 /// Declares the sequence's first `len` tokens computed by this entry.
 pub fn commit(entry: &BatchEntry, sequence: &mut Sequence, len: usize, cache: &mut CacheManager) {
-    cache.commit(&mut sequence.path, &sequence.tokens[..len]);
+    let is_kept = !sequence.stats.is_forgotten;
+    if is_kept {
+        cache.commit(&mut sequence.path, &sequence.tokens[..len]);
+    } else {
+        cache.tree.commit(&mut sequence.path, &sequence.tokens[..len]);
+    }
     for saved in entry.saves.iter().filter(|saved| saved.len <= len) {
-        let is_wanted = sequence.wants_snapshot(saved.len);
+        let is_wanted = is_kept && sequence.snapshot_plan.wants(saved.len);
         if !is_wanted && saved.len < len {
             continue;
         }
@@ -196,37 +198,51 @@ pub fn commit(entry: &BatchEntry, sequence: &mut Sequence, len: usize, cache: &m
         });
         cache.snapshots.publish(sequence.state.insert(saved.clone()), &point);
         if is_wanted {
-            cache.snapshots.mark_resume_point(&point);
+            cache.snapshots.keep_branch_point(&point, sequence.reuse());
+            cache.snapshots.link(&cache.cached_prefix(&sequence.path, &sequence.tokens[..saved.len]));
         }
     }
 }
 
-/// Gives up the sequence's pages. Its state stays as a snapshot, and outranks those that its conversation has passed.
-pub fn release(sequence: &mut Sequence, cache: &mut CacheManager) -> Vec<ReleasedPage> {
+/// Gives up the sequence's pages. Its state stays as a snapshot.
+pub fn release(sequence: &mut Sequence, reuse: Reuse, cache: &mut CacheManager) {
+    if sequence.stats.is_forgotten {
+        return discard(sequence, cache);
+    }
     if let Some(state) = sequence.state.take() {
-        for point in points_passed(sequence, state.len, cache) {
-            if point.len == state.len || sequence.wants_snapshot(point.len) {
-                cache.promote_snapshot(&point);
-            } else if !sequence.is_prewarm() {
-                cache.demote_snapshot(&point);
-            }
-        }
+        rank_snapshots(sequence, state.len, reuse, cache);
     }
-    cache.release(&mut sequence.path)
+    cache.release(&mut sequence.path, reuse);
 }
 
-/// Drops a sequence's suspect KV, and each snapshot along it.
+/// Gives each snapshot along a sequence that ends at `len` its place in the order of eviction.
+fn rank_snapshots(sequence: &Sequence, len: usize, reuse: Reuse, cache: &mut CacheManager) {
+    let plan = &sequence.snapshot_plan;
+    let passed = cache.cached_prefix(&sequence.path, &sequence.tokens[..len]);
+    let mut files = Vec::new();
+    for point in cache.snapshot_points(&passed, 0) {
+        let priority = if point.len == len {
+            cache.snapshots.keep_tip(&point, reuse)
+        } else if plan.wants(point.len) {
+            let reuse = if plan.is_reused(point.len) { Reuse::Proven } else { reuse };
+            cache.snapshots.keep_branch_point(&point, reuse)
+        } else if plan.outgrows(point.len) {
+            cache.snapshots.abandon(&point);
+            Priority::now(Reuse::Abandoned)
+        } else {
+            continue;
+        };
+        files.push((point.header().id, priority));
+    }
+    cache.snapshots.link(&passed);
+    cache.set_file_priorities(files);
+}
+
+/// Drops a sequence's KV, and each snapshot along it.
 pub fn discard(sequence: &mut Sequence, cache: &mut CacheManager) {
     if let Some(state) = sequence.state.take() {
-        cache.forget_snapshots(&points_passed(sequence, state.len, cache));
+        let passed = cache.cached_prefix(&sequence.path, &sequence.tokens[..state.len]);
+        cache.forget_snapshots(&cache.snapshot_points(&passed, 0));
     }
     cache.discard(&mut sequence.path);
-}
-
-/// The points in the sequence's first `len` tokens that have a snapshot, the shallowest first.
-fn points_passed(sequence: &Sequence, len: usize, cache: &CacheManager) -> Vec<SnapshotPoint> {
-    let cached = cache.cached_prefix(&sequence.path, &sequence.tokens[..len]);
-    let mut points = cache.snapshot_points(&cached, 0);
-    points.sort_by_key(|point| point.len);
-    points
 }

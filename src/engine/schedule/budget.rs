@@ -10,25 +10,29 @@ use crate::engine::sequence::Sequence;
 
 /// While any reply is decoding, a step's prefill is this many times smaller. That bounds the reply's gaps.
 const DECODE_SHRINK: usize = 4;
-/// A pre-warm's tokens in one step. A new request waits for no more than these.
-const PREWARM_CHUNK: usize = 64;
 /// Rows of logits that one sequence gets in a step, when it scores its prompt.
 const SCORING_CHUNK: usize = 64;
 
-/// Every decode runs. Requests share the prefill budget, and a pre-warm gets it when none has a use for it.
-pub fn build_batch(sequences: &[Sequence], tree: &Tree, prefill_chunk: usize) -> Vec<BatchEntry> {
+/// Every decode runs, and the replies with a prompt share the prefill budget.
+pub fn reply_batch(sequences: &[Sequence], tree: &Tree, prefill_chunk: usize) -> Vec<BatchEntry> {
     let mut sizes: Vec<usize> = sequences.iter().map(|sequence| sequence.is_decoding().into()).collect();
     let is_any_decoding = sizes.contains(&1);
     let budget = if is_any_decoding { prefill_chunk.div_ceil(DECODE_SHRINK) } else { prefill_chunk };
-    let can_prefill = |&index: &usize| sequences[index].is_prefilling() && !sequences[index].is_restoring;
-    let (prewarms, requests): (Vec<usize>, Vec<usize>) =
-        (0..sequences.len()).filter(can_prefill).partition(|&index| sequences[index].is_prewarm());
-    if requests.is_empty() {
-        share_prefill(sequences, tree, prewarms, budget.min(PREWARM_CHUNK), &mut sizes);
-    } else {
-        share_prefill(sequences, tree, requests, budget, &mut sizes);
-    }
+    let can_prefill = |sequence: &Sequence| sequence.can_prefill() && !sequence.is_prewarm();
+    let prefilling = (0..sequences.len()).filter(|&index| can_prefill(&sequences[index])).collect();
+    share_prefill(sequences, tree, prefilling, budget, &mut sizes);
+    entries(sequences, sizes)
+}
 
+/// The running pre-warm computes up to `chunk` tokens, alone.
+pub fn prewarm_batch(sequences: &[Sequence], chunk: usize) -> Vec<BatchEntry> {
+    let size = |sequence: &Sequence| {
+        if sequence.is_prewarm() && sequence.can_prefill() { sequence.pending().min(chunk) } else { 0 }
+    };
+    entries(sequences, sequences.iter().map(size).collect())
+}
+
+fn entries(sequences: &[Sequence], sizes: Vec<usize>) -> Vec<BatchEntry> {
     let mut batch = Vec::new();
     for (index, size) in sizes.into_iter().enumerate().filter(|&(_, size)| size > 0) {
         let start = sequences[index].path.len();

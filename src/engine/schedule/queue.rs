@@ -12,13 +12,13 @@ use std::time::Instant;
 
 use ruminate_kernels::PAGE_TOKENS;
 
-use crate::cache::{PageId, TreePath};
+use crate::cache::{PageId, Reuse};
 use crate::engine::config::EngineConfig;
 use crate::engine::job::Job;
 use crate::engine::memory::{CacheManager, recurrent};
 use crate::engine::sequence::{EndReason, Sequence};
 
-/// Past this many pre-warms, the oldest is dropped.
+/// Past this many pre-warms that no client has asked for, the oldest is dropped.
 pub const MAX_PREWARMS: usize = 64;
 
 pub struct Queue {
@@ -55,20 +55,33 @@ impl Queue {
     pub fn push_request(&mut self, jobs: Vec<Job>, arrived: Instant) {
         self.arrivals += 1;
         for (rank, job) in jobs.into_iter().enumerate() {
-            self.push(Sequence::reply(self.arrivals, rank, job, arrived));
+            self.end_overtaken_prewarms(&job);
+            self.push(Sequence::requested(rank, job, arrived));
         }
     }
 
-    pub fn push_prewarm(&mut self, tokens: Vec<u32>, path: TreePath) {
+    /// A conversation's next request computes what it needs of its pre-warm, and must not be slowed by the rest.
+    fn end_overtaken_prewarms(&mut self, job: &Job) {
+        for prewarm in self.sequences.iter_mut().filter(|sequence| sequence.is_overtaken_by(&job.follows)) {
+            prewarm.end_reason = Some(EndReason::Cancelled);
+            // After a retry or a change of mode, the reply's own tokens are still needed.
+            prewarm
+                .replaces
+                .take_if(|branch| job.prompt.get(..=branch.from) != prewarm.tokens.get(..=branch.from));
+        }
+    }
+
+    pub fn push_prewarm(&mut self, prewarm: Sequence) {
         self.arrivals += 1;
-        self.push(Sequence::prewarm(self.arrivals, tokens, path));
-        let prewarms = self.sequences.iter_mut().rev().take_while(|sequence| sequence.is_prewarm());
-        for surplus in prewarms.skip(MAX_PREWARMS) {
+        self.push(prewarm);
+        let unrequested = self.sequences.iter_mut().rev().filter(|sequence| !sequence.is_requested());
+        for surplus in unrequested.skip(MAX_PREWARMS) {
             surplus.end_reason = Some(EndReason::Cancelled);
         }
     }
 
-    fn push(&mut self, sequence: Sequence) {
+    fn push(&mut self, mut sequence: Sequence) {
+        sequence.request = self.arrivals;
         let index = self.sequences.partition_point(|other| other.rank <= sequence.rank);
         self.sequences.insert(index, sequence);
         self.is_admission_done = false;
@@ -115,7 +128,7 @@ impl Queue {
             prewarm.start();
         }
         // A prefill makes room as it goes, for those that share its pages and those that wait for its place.
-        self.is_admission_done = !self.sequences.iter().any(Sequence::is_prefilling);
+        self.is_admission_done = !self.sequences[..replies].iter().any(Sequence::is_prefilling);
     }
 
     fn try_start(
@@ -169,8 +182,13 @@ impl Queue {
     /// Gives a sequence pages for `len` tokens, pre-empting from the back of the order, and last of all itself.
     pub fn reserve(&mut self, index: usize, len: usize, cache: &mut CacheManager) -> bool {
         while self.sequences[index].is_running {
-            if cache.tree.reserve(&mut self.sequences[index].path, len) {
+            let sequence = &mut self.sequences[index];
+            if cache.tree.reserve(&mut sequence.path, len) {
                 return true;
+            }
+            if let Some(branch) = sequence.replaces.take() {
+                cache.abandon(sequence.path.root(), &branch);
+                continue;
             }
             let last = self.sequences.iter().rposition(|sequence| sequence.is_running).unwrap_or(index);
             self.preempt(last, cache);
@@ -178,16 +196,18 @@ impl Queue {
         false
     }
 
-    /// The sequence's pages stay in the tree, so it resumes from whatever is left of them. A pre-warm is given up.
+    /// The sequence's pages stay in the tree, so it resumes from whatever is left of them. A pre-warm that no client
+    /// waits for is given up.
     fn preempt(&mut self, index: usize, cache: &mut CacheManager) {
         let sequence = &mut self.sequences[index];
-        recurrent::release(sequence, cache);
         sequence.is_running = false;
-        if sequence.is_prewarm() {
-            sequence.end_reason = Some(EndReason::Cancelled);
+        if sequence.is_requested() {
+            recurrent::release(sequence, Reuse::Proven, cache);
         } else {
-            self.preemptions += 1;
+            recurrent::release(sequence, sequence.reuse(), cache);
+            sequence.end_reason = Some(EndReason::Cancelled);
         }
+        self.preemptions += u64::from(!sequence.is_prewarm());
         self.is_admission_done = false;
     }
 }

@@ -13,17 +13,19 @@ use std::time::{Duration, Instant};
 
 use ruminate_kernels::ops::Logits;
 
-use super::budget::{build_batch, fair_shares};
+use super::background::{BackgroundShare, Demand, Lane};
+use super::budget::{fair_shares, prewarm_batch, reply_batch};
 use super::queue::Queue;
-use crate::cache::TreePath;
+use super::unrendered::{ReplyId, Unrendered};
+use crate::cache::Roots;
 use crate::engine::batch::BatchEntry;
 use crate::engine::config::EngineConfig;
 use crate::engine::draft::{self, AcceptedRange, DecodeLoad, DraftPolicy};
 use crate::engine::forward::Chunk;
-use crate::engine::job::{ReplyHandler, ReplyStats, catch_panic};
+use crate::engine::job::{Job, Prewarm, ReplyHandler, ReplyStats, catch_panic};
 use crate::engine::memory::{CacheManager, recurrent};
 use crate::engine::metrics::{EngineMetrics, count};
-use crate::engine::sequence::{EndReason, SampleResult, SampledTokens};
+use crate::engine::sequence::{EndReason, SampleResult, SampledTokens, Sequence};
 use crate::{Error, Result};
 
 /// The bytes that all sequences together read from disk in one step, so that restores stall a reply no longer than a
@@ -34,6 +36,8 @@ pub struct Scheduler {
     pub queue: Queue,
     pub cache: CacheManager,
     pub restore_bytes: usize,
+    pub background: BackgroundShare,
+    pub unrendered: Unrendered,
     prefill_chunk: usize,
     policy: DraftPolicy,
     metrics: Arc<EngineMetrics>,
@@ -44,8 +48,7 @@ pub struct Scheduler {
 pub struct EndedReply {
     pub handler: Box<dyn ReplyHandler>,
     pub result: Result<ReplyStats>,
-    /// The path for the reply's pre-warm, which may evict the reply's own pages and no other conversation's.
-    pub prewarm_path: TreePath,
+    pub id: ReplyId,
 }
 
 /// What the model gave for a batch.
@@ -69,6 +72,8 @@ impl Scheduler {
             queue: Queue::new(config),
             cache,
             restore_bytes: RESTORE_BYTES,
+            background: BackgroundShare::new(config.prefill_chunk),
+            unrendered: Unrendered::default(),
             prefill_chunk: config.prefill_chunk,
             policy: DraftPolicy::new(config.draft_tokens),
             metrics,
@@ -76,23 +81,73 @@ impl Scheduler {
         }
     }
 
+    /// Queues the replies of one request.
+    pub fn submit(&mut self, jobs: Vec<Job>, arrived: Instant) {
+        self.background.charge_wait(arrived);
+        if let Some(job) = jobs.first() {
+            self.unrendered.note_request(&job.follows);
+        }
+        self.queue.push_request(jobs, arrived);
+    }
+
+    /// Takes the finisher's last word on a reply.
+    pub fn submit_prewarm(&mut self, reply: ReplyId, prewarm: Option<Prewarm>) {
+        if let Some(sequence) = self.unrendered.resolve(reply, prewarm) {
+            self.queue.push_prewarm(sequence);
+        }
+    }
+
+    /// Drops all that is cached under these roots. Their open replies go on, and leave nothing when they end.
+    ///
+    /// A clone of `waiter` is kept for each reply that has ended, until its handler is done.
+    pub fn forget(&mut self, roots: Roots, waiter: &flume::Sender<()>) {
+        for sequence in &mut self.queue.sequences {
+            if roots.contains(&sequence.path.root()) {
+                sequence.stats.is_forgotten = true;
+                if !sequence.is_requested() {
+                    sequence.end_reason = Some(EndReason::Cancelled);
+                }
+            }
+        }
+        self.retire();
+        self.unrendered.forget(&roots, waiter);
+        self.cache.forget(roots);
+    }
+
     /// Returns the replies that ended in this step.
     pub fn step(&mut self) -> Vec<EndedReply> {
-        let batch = self.schedule();
+        self.drop_cancelled();
+        self.queue.admit(&mut self.cache);
+        let demand = Demand::of(&self.queue.sequences);
+        let lane = self.background.choose(demand);
+        let chosen = Instant::now();
+
+        let batch = self.schedule(demand, lane);
         let started = Instant::now();
         let mut output = self.run(&batch);
         let samples = self.sample(&batch, &mut output);
         self.draft(&batch, &samples, &output);
         self.commit(&batch, samples, started);
+
+        self.background.record(demand, lane, output.tokens, chosen.elapsed());
+        self.take_ended()
+    }
+
+    pub fn take_ended(&mut self) -> Vec<EndedReply> {
         std::mem::take(&mut self.ended)
     }
 
     /// Decides what to compute, and reserves the pages for it.
-    fn schedule(&mut self) -> Vec<BatchEntry> {
-        self.drop_cancelled();
-        self.queue.admit(&mut self.cache);
-        self.reuse_prefixes();
-        let mut batch = build_batch(&self.queue.sequences, &self.cache.tree, self.prefill_chunk);
+    fn schedule(&mut self, demand: Demand, lane: Lane) -> Vec<BatchEntry> {
+        self.reuse_prefixes(lane);
+        let sequences = &self.queue.sequences;
+        // A pre-warm that a client waits for has an idle engine as any request would.
+        let is_own_engine = !demand.is_decoding && sequences.first().is_some_and(Sequence::is_requested);
+        let mut batch = match lane {
+            Lane::Replies => reply_batch(sequences, &self.cache.tree, self.prefill_chunk),
+            Lane::Prewarm if is_own_engine => prewarm_batch(sequences, self.prefill_chunk),
+            Lane::Prewarm => prewarm_batch(sequences, self.background.chunk),
+        };
         batch.retain(|entry| self.queue.reserve(entry.sequence, entry.tokens.end, &mut self.cache));
         // Drafts come last, and get only the pages that are left, as a draft must pre-empt nobody.
         for entry in &mut batch {
@@ -195,23 +250,26 @@ impl Scheduler {
     }
 
     /// Extends each running sequence over all that memory has, and over its share of what the disk has.
-    fn reuse_prefixes(&mut self) {
+    fn reuse_prefixes(&mut self, lane: Lane) {
         let sequences = &mut self.queue.sequences;
-        let candidates = (0..sequences.len()).filter(|&index| sequences[index].is_prefilling()).collect();
+        let is_served = |sequence: &Sequence| {
+            sequence.is_prefilling() && sequence.is_prewarm() == (lane == Lane::Prewarm)
+        };
+        let candidates = (0..sequences.len()).filter(|&index| is_served(&sequences[index])).collect();
         let mut budget = self.restore_bytes;
         for (index, most) in fair_shares(sequences, candidates, budget) {
             let sequence = &mut sequences[index];
             let restored = recurrent::reuse_prefix(sequence, &mut self.cache, most.min(budget));
             sequence.report_progress();
             budget = budget.saturating_sub(restored.bytes);
-            if !sequence.is_prewarm() {
+            if sequence.is_requested() {
                 count(&self.metrics.disk_tokens, restored.tokens);
             }
         }
         // A restore gets its next page as a prefill would, so that those behind it cannot hold it up.
         for index in 0..self.queue.sequences.len() {
             let sequence = &self.queue.sequences[index];
-            if sequence.is_restoring && sequence.pending() > 0 {
+            if sequence.is_restoring && is_served(sequence) {
                 self.queue.reserve(index, sequence.path.len() + 1, &mut self.cache);
             }
         }
@@ -249,6 +307,8 @@ impl Scheduler {
         let sequence = &mut self.queue.sequences[entry.sequence];
         recurrent::commit(entry, sequence, entry.tokens.end + sampled.kept_drafts, &mut self.cache);
         let prefilled = sequence.prompt_len.min(entry.tokens.end).saturating_sub(entry.tokens.start);
+        sequence.stats.prefilled += prefilled;
+        sequence.report_progress();
         if sequence.is_prewarm() {
             count(&self.metrics.prewarm_tokens, prefilled);
             return;
@@ -257,10 +317,8 @@ impl Scheduler {
         count(&self.metrics.generated_tokens, sampled.generated);
         count(&self.metrics.draft_tokens, entry.draft.len());
         count(&self.metrics.accepted_draft_tokens, sampled.matched_drafts);
-        sequence.stats.prefilled += prefilled;
         sequence.stats.draft_tokens += entry.draft.len();
         sequence.stats.accepted_draft_tokens += sampled.matched_drafts;
-        sequence.report_progress();
         if prefilled == 0 && entry.tokens.len() == 1 {
             sequence.stats.decoded_tokens += 1 + sampled.kept_drafts;
             sequence.stats.decode_time += started.elapsed();
@@ -281,12 +339,18 @@ impl Scheduler {
     fn retire(&mut self) {
         for sequence in &mut self.queue.sequences {
             if sequence.is_prewarm() && sequence.pending() == 0 {
-                sequence.end_reason = Some(EndReason::Finished);
+                sequence.finish_prewarm();
             }
         }
         for mut sequence in self.queue.take_ended() {
-            let reached = sequence.path.len().min(sequence.prompt_len);
-            let leases = recurrent::release(&mut sequence, &mut self.cache);
+            let computed = sequence.path.len();
+            let reached = computed.min(sequence.prompt_len);
+            let root = sequence.path.root();
+            let reuse = sequence.reuse();
+            recurrent::release(&mut sequence, reuse, &mut self.cache);
+            if let Some(branch) = &sequence.replaces {
+                self.cache.abandon(root, branch);
+            }
             let Some(handler) = sequence.handler else { continue };
             let mut stats = sequence.stats;
             // After a pre-emption, part of the prompt may have been computed twice.
@@ -298,8 +362,9 @@ impl Scheduler {
                 _ => (&self.metrics.finished, Ok(stats)),
             };
             count(counter, 1);
-            let prewarm_path = TreePath::sparing_others(sequence.path.root(), leases);
-            self.ended.push(EndedReply { handler, result, prewarm_path });
+            sequence.tokens.truncate(computed);
+            let id = self.unrendered.add(root, sequence.tokens, reuse);
+            self.ended.push(EndedReply { handler, result, id });
         }
     }
 
@@ -309,18 +374,17 @@ impl Scheduler {
             sequence.end_reason = Some(EndReason::Failed(Error::Stopped));
         }
         self.retire();
-        std::mem::take(&mut self.ended)
+        self.take_ended()
     }
 
-    /// Updates the gauges. `finishing` replies have ended, and may yet ask for a pre-warm.
-    pub fn publish_gauges(&self, finishing: usize) {
+    pub fn publish_gauges(&self) {
         let metrics = &self.metrics;
         metrics.preemptions.store(self.queue.preemptions, Relaxed);
         metrics.held_pages.store(self.cache.tree.held_pages() as u64, Relaxed);
         metrics.idle_pages.store(self.cache.tree.idle_pages() as u64, Relaxed);
         metrics.snapshots.store(self.cache.snapshots.retained_count() as u64, Relaxed);
         // These two come last, so that a reader who finds the engine idle has its final counts.
-        metrics.pending_prewarms.store((self.queue.prewarms() + finishing) as u64, Release);
+        metrics.pending_prewarms.store((self.queue.prewarms() + self.unrendered.len()) as u64, Release);
         metrics.running.store(self.queue.running_replies() as u64, Release);
     }
 

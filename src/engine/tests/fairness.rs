@@ -136,7 +136,6 @@ fn a_short_request_is_served_at_once_beside_all_of_these_together() {
 #[test]
 fn a_stream_has_a_token_every_step_and_a_step_has_a_quarter_chunk_of_prefill() {
     let mut harness = Harness::new(CONFIG);
-    harness.serve(FakeRequest { prewarm: Some(text(9, 3000)), ..FakeRequest::new(text(9, 5), 1) });
     let stream = harness.submit(FakeRequest::new(text(1, 10), ENDLESS));
     harness.steps_to_first_token(&stream);
     harness.probe.passes.lock().clear();

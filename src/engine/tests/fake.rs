@@ -13,11 +13,11 @@ use ruminate_kernels::PAGE_TOKENS;
 use ruminate_kernels::ops::Logits;
 
 use super::oracle::OracleDrafter;
-use crate::cache::{PageId, SlotId};
+use crate::cache::{Hash, PageId, SlotId};
 use crate::engine::config::EngineConfig;
 use crate::engine::draft::MtpDrafter;
 use crate::engine::forward::{Chunk, DraftChunk, Forward};
-use crate::engine::job::{Drafter, Job, PrewarmRenderer, ReplyHandler, ReplyStats};
+use crate::engine::job::{Drafter, Job, Prewarm, PrewarmRenderer, ReplyHandler, ReplyStats};
 use crate::{Error, Result};
 
 /// A token whose KV is NaN, so to speak.
@@ -26,6 +26,10 @@ pub const NAN_TOKEN: u32 = 666;
 pub const PANIC_TOKEN: u32 = 667;
 pub const PAGE_BYTES: usize = PAGE_TOKENS * size_of::<u64>();
 const NAN_SLOT: u64 = u64::MAX;
+
+pub fn root(salt: u8) -> Hash {
+    blake3::hash(&[salt])
+}
 
 fn mix(state: u64, value: u64) -> u64 {
     (state ^ value).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)
@@ -187,6 +191,13 @@ pub struct FakeRequest {
     /// The handler fails in place of its last token.
     pub handler_fails: bool,
     pub prewarm: Option<Vec<u32>>,
+    pub prewarm_replaces_reply: bool,
+    /// Requests with the same number overtake each other's pre-warms.
+    pub conversation: Option<u8>,
+    pub will_be_continued: bool,
+    /// Whether the request is itself a pre-warm.
+    pub is_prewarm: bool,
+    pub salt: u8,
     pub drafts: Option<FakeDrafts>,
 }
 
@@ -220,7 +231,8 @@ impl FakeRequest {
         let mut tokens = self.prompt.clone();
         let mut rows = Vec::new();
         let mut state = 0;
-        for position in 0..self.prompt.len() + self.max_tokens - 1 {
+        let computed = if self.is_prewarm { 0 } else { self.prompt.len() + self.max_tokens - 1 };
+        for position in 0..computed {
             state = mix(state, mix(state, tokens[position].into()));
             let is_last = position + 1 == tokens.len();
             if is_last || self.scores_prompt {
@@ -242,10 +254,16 @@ impl FakeRequest {
         }
     }
 
+    fn lineage(&self) -> Vec<Hash> {
+        self.conversation.iter().map(|&number| blake3::hash(&[number, self.salt])).collect()
+    }
+
     pub fn job(self) -> (Job, Arc<ReplyLog>) {
         let log = Arc::new(ReplyLog { request: self.clone(), ..ReplyLog::default() });
         let job = Job {
-            root: blake3::hash(b"root"),
+            root: root(self.salt),
+            follows: self.lineage(),
+            is_prewarm: self.is_prewarm,
             drafters: self.drafts.iter().map(|&drafts| self.drafter(drafts)).collect(),
             prompt: self.prompt,
             resume_points: self.resume_points,
@@ -324,9 +342,19 @@ impl ReplyHandler for LoggingHandler {
         self.0.request.max_tokens + scored - self.0.rows_seen()
     }
 
+    fn will_be_continued(&self) -> bool {
+        self.0.request.will_be_continued
+    }
+
     fn finish(self: Box<Self>, result: Result<ReplyStats>) -> Option<PrewarmRenderer> {
+        let is_forgotten = result.as_ref().is_ok_and(|stats| stats.is_forgotten);
         *self.0.result.lock() = Some(result);
-        let tokens = self.0.request.prewarm.clone()?;
-        Some(Box::new(|| Some(tokens)))
+        let request = &self.0.request;
+        let prewarm = Prewarm {
+            tokens: request.prewarm.clone().filter(|_| !is_forgotten)?,
+            lineage: request.lineage(),
+            replaces_reply: request.prewarm_replaces_reply,
+        };
+        Some(Box::new(|| Some(prewarm)))
     }
 }

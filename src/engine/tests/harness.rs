@@ -7,7 +7,7 @@ use std::time::Instant;
 use fastrand::Rng;
 
 use super::fake::{FakeModel, FakeRequest, Probe, ReplyLog};
-use crate::cache::DiskCache;
+use crate::cache::{DiskCache, Roots, SaveBudget};
 use crate::engine::config::EngineConfig;
 use crate::engine::memory::CacheManager;
 use crate::engine::metrics::EngineMetrics;
@@ -16,6 +16,7 @@ use crate::engine::schedule::{EndedReply, Scheduler};
 pub const CONFIG: EngineConfig = EngineConfig {
     pages: 512,
     state_slots: 0,
+    save_budget: SaveBudget { snapshot_bytes: 8, token_bytes: 8 },
     prefill_chunk: 128,
     max_running: 8,
     max_queue: 512,
@@ -44,7 +45,11 @@ impl Harness {
         let probe = Arc::<Probe>::default();
         let metrics = Arc::<EngineMetrics>::default();
         let cache = CacheManager::new(Box::new(FakeModel::new(config, probe.clone())), config, disk.clone());
-        Self { scheduler: Scheduler::new(cache, config, metrics.clone()), probe, metrics, disk }
+        let mut scheduler = Scheduler::new(cache, config, metrics.clone());
+        // A pre-warm then has every other step beside a reply, so that the clock adds nothing to chance.
+        scheduler.background.share = f64::INFINITY;
+        scheduler.background.chunk = config.prefill_chunk.min(64);
+        Self { scheduler, probe, metrics, disk }
     }
 
     pub fn submit(&mut self, request: FakeRequest) -> Arc<ReplyLog> {
@@ -53,7 +58,7 @@ impl Harness {
 
     pub fn submit_all(&mut self, requests: Vec<FakeRequest>) -> Vec<Arc<ReplyLog>> {
         let (jobs, logs) = requests.into_iter().map(FakeRequest::job).unzip();
-        self.scheduler.queue.push_request(jobs, Instant::now());
+        self.scheduler.submit(jobs, Instant::now());
         logs
     }
 
@@ -118,11 +123,15 @@ impl Harness {
         *self = Self::with_disk(config, self.disk.clone());
     }
 
+    pub fn forget(&mut self, roots: Roots) {
+        self.scheduler.forget(roots, &flume::bounded(1).0);
+        self.scheduler.cache.save_all();
+    }
+
     fn finish(&mut self, ended: Vec<EndedReply>) {
         for reply in ended {
-            if let Some(tokens) = reply.handler.finish(reply.result).and_then(|render| render()) {
-                self.scheduler.queue.push_prewarm(tokens, reply.prewarm_path);
-            }
+            let prewarm = reply.handler.finish(reply.result).and_then(|render| render());
+            self.scheduler.submit_prewarm(reply.id, prewarm);
         }
     }
 }

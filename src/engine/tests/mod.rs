@@ -2,11 +2,13 @@
 
 mod draft_policy;
 mod drafts;
+mod eviction;
 mod fairness;
 mod fake;
 mod faults;
 mod harness;
 pub mod oracle;
+mod prewarms;
 mod restores;
 mod simulation;
 mod snapshots;

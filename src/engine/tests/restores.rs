@@ -55,7 +55,8 @@ fn a_long_history_is_saved_a_budget_at_a_time() {
     offloader.offer(&tree, &path, 0..10);
     for expected in [4, 8, 10] {
         offloader.save_some(&tree, &model);
-        offloader.end_step(&tree, &model);
+        offloader.save_some(&tree, &model);
+        offloader.renew_budget();
         disk.flush();
         assert_eq!(page_files(&folder).len(), expected);
     }

@@ -7,10 +7,10 @@ use fastrand::Rng;
 use ruminate_kernels::PAGE_TOKENS;
 use tempfile::TempDir;
 
-use super::fake::{FakeDrafts, FakeRequest, PAGE_BYTES, ReplyLog};
-use super::harness::Harness;
+use super::fake::{FakeDrafts, FakeRequest, PAGE_BYTES, ReplyLog, root};
+use super::harness::{CONFIG, Harness};
 use crate::Error;
-use crate::cache::DiskCache;
+use crate::cache::{DiskCache, Roots};
 use crate::engine::config::{EngineConfig, SLOTS_TO_RUN};
 
 const DRAFTS: [FakeDrafts; 4] =
@@ -58,6 +58,9 @@ fn random_request(rng: &mut Rng, known: &mut Vec<Vec<u32>>, capacity: usize) -> 
     let prompt = fork(rng, known, capacity - 1);
     let choices = if rng.u8(..4) == 0 { rng.usize(2..8) } else { 1 };
     let resume_points: Vec<usize> = (0..rng.usize(..4)).map(|_| rng.usize(..=prompt.len())).collect();
+    let conversation = rng.bool().then(|| rng.u8(..3));
+    let is_prewarm = rng.u8(..10) == 0;
+    let salt = u8::from(rng.u8(..8) == 0);
     let mut requests = Vec::new();
     for _ in 0..choices {
         let request = FakeRequest {
@@ -66,8 +69,13 @@ fn random_request(rng: &mut Rng, known: &mut Vec<Vec<u32>>, capacity: usize) -> 
             max_tokens: rng.usize(1..100).min(capacity - prompt.len()),
             scores_prompt: rng.u8(..10) == 0,
             seed: rng.u64(..3),
-            handler_fails: rng.u8(..20) == 0,
+            handler_fails: !is_prewarm && rng.u8(..20) == 0,
             prewarm: (rng.u8(..3) == 0).then(|| fork(rng, known, capacity - 1)),
+            prewarm_replaces_reply: rng.bool(),
+            conversation,
+            will_be_continued: rng.bool(),
+            is_prewarm,
+            salt,
             drafts: DRAFTS.get(rng.usize(..=DRAFTS.len())).copied(),
         };
         known.push(request.reference().tokens);
@@ -100,6 +108,7 @@ fn simulate(seed: u64, state_slots: usize, seen: &mut Coverage) {
         max_running: rng.usize(1..9),
         max_queue: usize::MAX,
         draft_tokens: Some([0, 1, 3, 20][rng.usize(..4)]),
+        ..CONFIG
     };
     let folder = TempDir::new().unwrap();
     // The smaller disk holds a dozen pages, so it evicts too.
@@ -122,12 +131,17 @@ fn simulate(seed: u64, state_slots: usize, seen: &mut Coverage) {
                 seen.add(&harness);
                 harness.restart(config);
             }
+            61 => harness.forget(Roots::These([root(rng.u8(..2))].into())),
             _ => {}
         }
         harness.step();
     }
     harness.drain();
     assert_eq!(harness.scheduler.cache.tree.held_pages(), 0, "seed {seed} leaked a page");
+    harness.forget(Roots::These([root(0), root(1)].into()));
+    assert_eq!(harness.scheduler.cache.tree.idle_pages(), 0, "seed {seed} did not forget a page");
+    let files = folder.path().join("v1/pages").read_dir().map_or(0, Iterator::count);
+    assert_eq!(files, 0, "seed {seed} did not forget a file");
     for reply in &replies {
         check(reply, seed);
     }

@@ -8,8 +8,9 @@ use ruminate_kernels::ops::Logits;
 
 use super::fake::{FakeModel, FakeRequest};
 use super::harness::{CONFIG, text};
+use crate::cache::Roots;
 use crate::engine::config::EngineConfig;
-use crate::engine::job::{Job, PrewarmRenderer, ReplyHandler, ReplyStats};
+use crate::engine::job::{Job, Prewarm, PrewarmRenderer, ReplyHandler, ReplyStats};
 use crate::engine::threads::Engine;
 use crate::{Error, Result};
 
@@ -50,14 +51,7 @@ impl BlockingHandler {
     fn submit(engine: &Engine, stage: BlockAt) -> flume::Receiver<()> {
         let (test, blocked) = flume::bounded(0);
         let handler = Box::new(Self { stage, test });
-        let job = Job {
-            root: blake3::hash(b""),
-            prompt: vec![1],
-            resume_points: Vec::new(),
-            scores_prompt: false,
-            handler,
-            drafters: Vec::new(),
-        };
+        let job = Job::new(blake3::hash(b""), vec![1], handler);
         engine.submit_all(vec![job]).unwrap();
         blocked.recv().unwrap();
         blocked
@@ -89,7 +83,7 @@ impl ReplyHandler for BlockingHandler {
         self.reach(BlockAt::Finish);
         Some(Box::new(move || {
             self.reach(BlockAt::Render);
-            Some(text(7, 100))
+            Some(Prewarm { tokens: text(7, 100), ..Prewarm::default() })
         }))
     }
 }
@@ -126,6 +120,21 @@ fn a_blocked_end_of_a_reply_stops_no_step_but_shows_in_health() {
     drop(blocked);
     engine.await_idle();
     reply.exact_stats();
+}
+
+#[test]
+fn forgetting_waits_for_a_reply_that_is_being_recorded_and_drops_its_prewarm() {
+    let engine = start(CONFIG);
+    let blocked = BlockingHandler::submit(&engine, BlockAt::Finish);
+    std::thread::scope(|scope| {
+        let forgetting = scope.spawn(|| engine.forget(Roots::All));
+        wait_until(|| engine.metrics.idle_pages.load(Relaxed) == 0);
+        assert!(!forgetting.is_finished());
+        drop(blocked);
+        forgetting.join().unwrap().unwrap();
+    });
+    engine.await_idle();
+    assert_eq!(engine.metrics.prewarm_tokens.load(Relaxed), 0);
 }
 
 #[test]

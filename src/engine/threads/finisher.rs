@@ -9,19 +9,12 @@ use std::thread::JoinHandle;
 
 use super::limit::ReplyLimit;
 use super::watchdog::Watchdog;
-use crate::cache::TreePath;
-use crate::engine::job::{PrewarmRenderer, catch_panic};
-use crate::engine::schedule::{EndedReply, MAX_PREWARMS};
+use crate::engine::job::{Prewarm, PrewarmRenderer, catch_panic};
+use crate::engine::schedule::{EndedReply, MAX_PREWARMS, ReplyId};
 use crate::{Error, Result};
 
 /// Templates recurse, and the engine's handlers may too.
 const STACK_BYTES: usize = 16 << 20;
-
-/// The tokens to pre-warm after a reply, and the path for them.
-pub struct PrewarmJob {
-    pub tokens: Vec<u32>,
-    pub path: TreePath,
-}
 
 /// Dropping a finisher waits until every handler has been told, and skips the pre-warms that are left.
 pub struct Finisher {
@@ -39,10 +32,10 @@ impl Finisher {
     pub fn start(
         limit: Arc<ReplyLimit>,
         watchdog: Arc<Watchdog>,
-        report: impl Fn(Option<PrewarmJob>) + Clone + Send + 'static,
+        report: impl Fn(ReplyId, Option<Prewarm>) + Clone + Send + 'static,
     ) -> Result<Self> {
-        let (replies, ended) = flume::unbounded();
-        let (prewarms, unrendered) = flume::bounded::<(PrewarmRenderer, TreePath)>(MAX_PREWARMS);
+        let (replies, ended) = flume::unbounded::<EndedReply>();
+        let (prewarms, unrendered) = flume::bounded::<(ReplyId, PrewarmRenderer)>(MAX_PREWARMS);
         let is_stopping = Arc::<AtomicBool>::default();
 
         let finisher = spawn("finisher", {
@@ -51,10 +44,11 @@ impl Finisher {
                 for reply in ended {
                     // The place is freed first, as the caller may send its next request the moment that it hears.
                     limit.release();
-                    let prewarm = watchdog.watch(|| finish(reply));
-                    let is_queued = prewarm.is_some_and(|prewarm| prewarms.try_send(prewarm).is_ok());
+                    let id = reply.id;
+                    let renderer = watchdog.watch(|| finish(reply));
+                    let is_queued = renderer.is_some_and(|render| prewarms.try_send((id, render)).is_ok());
                     if !is_queued {
-                        report(None);
+                        report(id, None);
                     }
                 }
             }
@@ -62,9 +56,8 @@ impl Finisher {
         let renderer = spawn("prewarm", {
             let is_stopping = is_stopping.clone();
             move || {
-                for (render, path) in unrendered.iter().take_while(|_| !is_stopping.load(Relaxed)) {
-                    let tokens = catch_panic(|| Ok(render())).unwrap_or(None);
-                    report(tokens.map(|tokens| PrewarmJob { tokens, path }));
+                for (id, render) in unrendered.iter().take_while(|_| !is_stopping.load(Relaxed)) {
+                    report(id, catch_panic(|| Ok(render())).unwrap_or(None));
                 }
             }
         })?;
@@ -78,12 +71,11 @@ impl Finisher {
     }
 }
 
-fn finish(reply: EndedReply) -> Option<(PrewarmRenderer, TreePath)> {
+fn finish(reply: EndedReply) -> Option<PrewarmRenderer> {
     if let Err(error @ Error::Compute(_)) = &reply.result {
         tracing::error!("a request failed: {error}");
     }
-    let prewarm = catch_panic(|| Ok(reply.handler.finish(reply.result))).ok()??;
-    Some((prewarm, reply.prewarm_path))
+    catch_panic(|| Ok(reply.handler.finish(reply.result))).ok()?
 }
 
 impl Drop for Finisher {

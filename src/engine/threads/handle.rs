@@ -12,7 +12,7 @@ use super::finisher::{Finisher, spawn};
 use super::limit::ReplyLimit;
 use super::watchdog::Watchdog;
 use super::worker::{EngineCommand, Worker};
-use crate::cache::DiskCache;
+use crate::cache::{DiskCache, Roots};
 use crate::engine::config::EngineConfig;
 use crate::engine::forward::{Forward, LoadedModel};
 use crate::engine::job::Job;
@@ -32,6 +32,7 @@ pub struct Engine {
     watchdogs: [Arc<Watchdog>; 2],
     /// The model's files, if it has any.
     files: Option<Arc<FileWatcher>>,
+    disk: Option<Arc<DiskCache>>,
     pub metrics: Arc<EngineMetrics>,
 }
 
@@ -75,10 +76,11 @@ impl Engine {
             limit: Arc::new(ReplyLimit::new(config.max_running.saturating_add(config.max_queue))),
             watchdogs: Default::default(),
             files: None,
+            disk: disk.clone(),
             metrics: Arc::default(),
         };
         let [step_watchdog, finisher_watchdog] = engine.watchdogs.clone();
-        let report = move |prewarm| _ = sender.send(EngineCommand::Finished(prewarm));
+        let report = move |reply, prewarm| _ = sender.send(EngineCommand::Finished(reply, prewarm));
         let finisher = Finisher::start(engine.limit.clone(), finisher_watchdog, report)?;
         let mailbox = Mailbox { commands: engine.commands.clone(), inbox };
         let metrics = engine.metrics.clone();
@@ -138,6 +140,20 @@ impl Engine {
         let (idle, wait) = flume::bounded(1);
         _ = self.send(EngineCommand::AwaitIdle(idle));
         _ = wait.recv();
+    }
+
+    /// Returns when these roots' pages and snapshots are gone from memory and disk, and each of their replies that has
+    /// ended has been recorded. Those that are open go on, and leave nothing.
+    pub fn forget(&self, roots: Roots) -> Result<()> {
+        let (done, wait) = flume::bounded(1);
+        self.send(EngineCommand::Forget(roots, done))?;
+        wait.recv().map_err(|_| Error::Stopped)?;
+        // The channel closes once the last of those replies lets go of it.
+        _ = wait.recv();
+        if let Some(disk) = &self.disk {
+            disk.flush();
+        }
+        Ok(())
     }
 
     /// Ends every open request with an error, and returns when the disk cache is up to date.

@@ -56,6 +56,7 @@ impl ParsedRequest {
         request.sampling = sampling::read(body, &app.settings)?;
         request.template_variables = variables.value.as_object().cloned().unwrap_or_default();
         request.continue_final_message = body.get("continue_final_message").is_set()?;
+        request.prewarm = body.get("prompt_cache_options").object()?.get("prewarm").is_set()?;
         request.cache_salt = body.salt()?;
 
         let delivery = call_delivery(body)?;

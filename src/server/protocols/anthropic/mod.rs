@@ -13,7 +13,8 @@ use crate::server::request::field::JsonField;
 use output::MessagesProtocol;
 
 pub fn create(app: &App, body: &JsonField) -> Result<RouteAction> {
-    let parsed = input::read(app, body)?;
+    let mut parsed = input::read(app, body)?;
+    parsed.request.prewarm |= parsed.request.sampling.max_tokens == Some(0);
     let protocol = MessagesProtocol::new(app.model_name()?, &parsed);
     RouteAction::generate(app, body, GenerationRequest::Chat(Box::new(parsed.request), 1), protocol)
 }

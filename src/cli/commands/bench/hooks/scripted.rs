@@ -82,6 +82,10 @@ impl ReplyHandler for ScriptedHandler {
         self.decoder.tokens_left()
     }
 
+    fn will_be_continued(&self) -> bool {
+        self.decoder.will_be_continued()
+    }
+
     fn finish(self: Box<Self>, outcome: Result<ReplyStats>) -> Option<PrewarmRenderer> {
         self.decoder.finish(outcome).filter(|_| self.prewarms)
     }

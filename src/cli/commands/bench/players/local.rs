@@ -51,7 +51,7 @@ impl Player for LocalPlayer {
         request.cache_salt =
             Some(if policy == BenchPolicy::NoCache { random_id() } else { self.salt.clone() });
         let reply = &session.messages[index];
-        let prewarms = policy == BenchPolicy::Interleaved && reply.tool_calls.is_empty();
+        let prewarms = policy == BenchPolicy::Interleaved;
         let prewarmed_before = self.prewarmed_tokens();
         let (stream, rendering) =
             match scripted::submit(&self.runtime, request, reply, self.decode_tokens, prewarms) {

@@ -1,0 +1,51 @@
+//! One sequence's hold on the tree: its pages, from the root down.
+
+use blake3::Hash;
+
+use super::PageId;
+use crate::cache::priority::{Priority, Reuse};
+
+pub struct TreePath {
+    pub(super) root: Hash,
+    pub(super) pages: Vec<PageId>,
+    pub(super) len: usize,
+    /// How many of the first pages had been computed before this path wanted them.
+    pub(super) reused_pages: usize,
+    /// If set, the path is a guess at a later request. It proves no reuse, and evicts only below this priority.
+    pub(super) evicts_below: Option<Priority>,
+}
+
+impl TreePath {
+    pub fn new(root: Hash) -> Self {
+        Self { root, pages: Vec::new(), len: 0, reused_pages: 0, evicts_below: None }
+    }
+
+    /// A pre-warm's path, which spares what is active and as likely to be reused as itself.
+    pub fn speculative(root: Hash, reuse: Reuse) -> Self {
+        Self { evicts_below: Some(Priority::now(reuse).when_idle()), ..Self::new(root) }
+    }
+
+    pub fn root(&self) -> Hash {
+        self.root
+    }
+
+    pub fn pages(&self) -> &[PageId] {
+        &self.pages
+    }
+
+    /// How many tokens have their KV in the pages.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn reused_pages(&self) -> usize {
+        self.reused_pages
+    }
+
+    /// Declares that the path's first `pages` pages have been wanted before.
+    pub fn prove_reuse(&mut self, pages: usize) {
+        if self.evicts_below.is_none() {
+            self.reused_pages = self.reused_pages.max(pages);
+        }
+    }
+}

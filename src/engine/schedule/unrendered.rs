@@ -1,0 +1,70 @@
+//! The replies that have ended, and whose pre-warms are still being rendered on another thread.
+
+use std::collections::HashMap;
+
+use crate::cache::{Hash, Reuse, Roots};
+use crate::engine::job::Prewarm;
+use crate::engine::sequence::Sequence;
+
+/// Names a reply from its end until its pre-warm is reported.
+pub type ReplyId = u64;
+
+struct EndedSequence {
+    root: Hash,
+    /// The reply's prompt, and those of its tokens that have KV.
+    tokens: Vec<u32>,
+    reuse: Reuse,
+    /// What the requests that have arrived since follow on from.
+    followed: Vec<Hash>,
+    is_forgotten: bool,
+    /// Those who wait until the reply has left all that it will.
+    waiters: Vec<flume::Sender<()>>,
+}
+
+#[derive(Default)]
+pub struct Unrendered {
+    replies: HashMap<ReplyId, EndedSequence>,
+    last_id: ReplyId,
+}
+
+impl Unrendered {
+    pub fn len(&self) -> usize {
+        self.replies.len()
+    }
+
+    pub fn add(&mut self, root: Hash, tokens: Vec<u32>, reuse: Reuse) -> ReplyId {
+        let reply = EndedSequence {
+            root,
+            tokens,
+            reuse,
+            followed: Vec::new(),
+            is_forgotten: false,
+            waiters: Vec::new(),
+        };
+        self.last_id += 1;
+        self.replies.insert(self.last_id, reply);
+        self.last_id
+    }
+
+    /// Notes that a request has arrived which follows on from these points of a history.
+    pub fn note_request(&mut self, follows: &[Hash]) {
+        for reply in self.replies.values_mut() {
+            reply.followed.extend(follows);
+        }
+    }
+
+    /// Drops these roots' pre-warms. A clone of `waiter` is kept until each of their replies is reported.
+    pub fn forget(&mut self, roots: &Roots, waiter: &flume::Sender<()>) {
+        for reply in self.replies.values_mut().filter(|reply| roots.contains(&reply.root)) {
+            reply.is_forgotten = true;
+            reply.waiters.push(waiter.clone());
+        }
+    }
+
+    /// The sequence for a reply's pre-warm, if it has one that is still of use.
+    pub fn resolve(&mut self, id: ReplyId, prewarm: Option<Prewarm>) -> Option<Sequence> {
+        let reply = self.replies.remove(&id)?;
+        let sequence = Sequence::prewarm(prewarm?, reply.root, reply.tokens, reply.reuse);
+        (!reply.is_forgotten && !sequence.is_overtaken_by(&reply.followed)).then_some(sequence)
+    }
+}
