@@ -12,8 +12,6 @@ const HALF_LIFE: Duration = Duration::from_secs(20 * 60);
 const UNLIKELY: Duration = HALF_LIFE.saturating_mul(3);
 /// No amount of work makes up for this.
 const ABANDONED: Duration = Duration::from_secs(365 * 24 * 60 * 60);
-/// A conversation that has been silent for this long no longer counts as active.
-const IDLE: Duration = Duration::from_secs(30 * 60);
 
 /// What is known of whether computed tokens will be asked for again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -45,11 +43,6 @@ impl Priority {
     /// The priority of what only an edit or a retry would need.
     pub fn unlikely(self) -> Self {
         Self(self.0 - UNLIKELY)
-    }
-
-    /// The priority of the same, once it no longer counts as active.
-    pub fn when_idle(self) -> Self {
-        Self(self.0 - IDLE)
     }
 
     /// The priority weighted by the tokens that reuse would save.

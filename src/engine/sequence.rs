@@ -97,14 +97,14 @@ impl Sequence {
     }
 
     /// The pre-warm that follows a reply with these tokens, and is as likely to be reused.
-    pub fn prewarm(prewarm: Prewarm, root: Hash, reply: Vec<u32>, reuse: Reuse) -> Self {
+    pub fn prewarm(prewarm: Prewarm, path: TreePath, reply: Vec<u32>, reuse: Reuse) -> Self {
         let shared = common_prefix(&prewarm.tokens, &reply);
         let plan = SnapshotPlan::for_prewarm(prewarm.tokens.len(), shared);
         Self {
             reuse,
             lineage: prewarm.lineage,
             replaces: prewarm.replaces_reply.then_some(Branch { tokens: reply, from: shared }),
-            ..Self::new(prewarm.tokens, TreePath::speculative(root, reuse), plan)
+            ..Self::new(prewarm.tokens, path, plan)
         }
     }
 

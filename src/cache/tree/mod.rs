@@ -14,6 +14,7 @@ mod tests;
 
 use std::collections::{BTreeSet, HashMap};
 use std::num::NonZeroUsize;
+use std::time::SystemTime;
 
 use blake3::Hash;
 use lru::LruCache;
@@ -32,6 +33,7 @@ pub struct Node {
     pub hash: Hash,
     pub tokens: Vec<u32>,
     pub priority: Priority,
+    used: SystemTime,
     parent_page: Option<PageId>,
     holders: u32,
 }
@@ -235,14 +237,15 @@ impl Tree {
                 hash: path.root,
                 tokens: Vec::new(),
                 priority: Priority::LOWEST,
+                used: SystemTime::UNIX_EPOCH,
                 parent_page: None,
                 holders: 0,
             });
         } else if self.free.is_empty() {
-            let &(priority, victim) = self.idle_leaves.first()?;
-            if path.evicts_below.is_some_and(|limit| priority >= limit) {
-                return None;
-            }
+            let may_evict = |&&(priority, page): &&(Priority, PageId)| {
+                path.spares_since.is_none_or(|since| self.node(page).used < since || priority.is_abandoned())
+            };
+            let &(_, victim) = self.idle_leaves.iter().find(may_evict)?;
             self.evicted.put(self.node(victim).hash, ());
             self.free(victim);
         }
@@ -268,6 +271,7 @@ impl Tree {
             node.holders -= 1;
             self.held_pages -= usize::from(node.holders == 0);
         }
+        self.nodes[kept as usize].used = SystemTime::now();
         self.set_priority(kept, priority.max(self.node(kept).priority));
     }
 

@@ -1,9 +1,10 @@
 //! One sequence's hold on the tree: its pages, from the root down.
 
+use std::time::SystemTime;
+
 use blake3::Hash;
 
 use super::PageId;
-use crate::cache::priority::{Priority, Reuse};
 
 pub struct TreePath {
     pub(super) root: Hash,
@@ -11,18 +12,19 @@ pub struct TreePath {
     pub(super) len: usize,
     /// How many of the first pages had been computed before this path wanted them.
     pub(super) reused_pages: usize,
-    /// If set, the path is a guess at a later request. It proves no reuse, and evicts only below this priority.
-    pub(super) evicts_below: Option<Priority>,
+    /// If set, the path is a guess at a later request. It proves no reuse, and of the pages that have been used since
+    /// this time it evicts only abandoned ones.
+    pub(super) spares_since: Option<SystemTime>,
 }
 
 impl TreePath {
     pub fn new(root: Hash) -> Self {
-        Self { root, pages: Vec::new(), len: 0, reused_pages: 0, evicts_below: None }
+        Self { root, pages: Vec::new(), len: 0, reused_pages: 0, spares_since: None }
     }
 
-    /// A pre-warm's path, which spares what is active and as likely to be reused as itself.
-    pub fn speculative(root: Hash, reuse: Reuse) -> Self {
-        Self { evicts_below: Some(Priority::now(reuse).when_idle()), ..Self::new(root) }
+    /// A pre-warm's path, which spares the pages that have been used since this time.
+    pub fn speculative(root: Hash, spares_since: SystemTime) -> Self {
+        Self { spares_since: Some(spares_since), ..Self::new(root) }
     }
 
     pub fn root(&self) -> Hash {
@@ -44,7 +46,7 @@ impl TreePath {
 
     /// Declares that the path's first `pages` pages have been wanted before.
     pub fn prove_reuse(&mut self, pages: usize) {
-        if self.evicts_below.is_none() {
+        if self.spares_since.is_none() {
             self.reused_pages = self.reused_pages.max(pages);
         }
     }

@@ -1,3 +1,5 @@
+use std::time::SystemTime;
+
 use blake3::Hash;
 use fastrand::Rng;
 use ruminate_kernels::PAGE_TOKENS;
@@ -50,8 +52,11 @@ fn random_forks_releases_and_evictions_keep_the_invariants() {
                 tokens.extend((0..rng.usize(1..100)).map(|_| rng.u32(..2)));
                 seen.push(tokens.clone());
                 let root = roots[rng.usize(..2)];
-                let path =
-                    if rng.bool() { TreePath::new(root) } else { TreePath::speculative(root, Reuse::Proven) };
+                let path = if rng.bool() {
+                    TreePath::new(root)
+                } else {
+                    TreePath::speculative(root, SystemTime::now())
+                };
                 paths.push((path, tokens));
             }
             let index = rng.usize(..paths.len());
@@ -109,18 +114,20 @@ fn two_new_conversations_in_a_full_cache_stop_evicting_each_other() {
 }
 
 #[test]
-fn a_speculative_path_takes_abandoned_pages_and_spares_its_equals() {
-    let mut tree = Tree::new(4);
-    serve(&mut tree, 1, Reuse::Unproven);
-    serve(&mut tree, 2, Reuse::Proven);
+fn a_speculative_path_takes_old_and_abandoned_pages_and_no_others() {
+    let mut tree = Tree::new(6);
+    serve(&mut tree, 1, Reuse::Proven);
+    std::thread::sleep(std::time::Duration::from_millis(1));
+    let since = SystemTime::now();
+    serve(&mut tree, 2, Reuse::Unproven);
+    serve(&mut tree, 3, Reuse::Proven);
     let prewarm =
-        |tree: &mut Tree, token, reuse| fill(tree, TreePath::speculative(ROOT, reuse), &[token; 128], reuse);
-    assert!(!prewarm(&mut tree, 3, Reuse::Unproven));
-    for page in tree.prefix_pages(&ROOT, &[2; 128]) {
+        |tree: &mut Tree, token| fill(tree, TreePath::speculative(ROOT, since), &[token; 128], Reuse::Proven);
+    assert!(prewarm(&mut tree, 4));
+    assert!(!prewarm(&mut tree, 5));
+    for page in tree.prefix_pages(&ROOT, &[3; 128]) {
         tree.abandon(page);
     }
-    assert!(prewarm(&mut tree, 3, Reuse::Proven));
-    assert_eq!(cached_pages(&tree, 1), 2);
-    assert!(prewarm(&mut tree, 4, Reuse::Proven));
-    assert!(!prewarm(&mut tree, 5, Reuse::Proven));
+    assert!(prewarm(&mut tree, 5));
+    assert_eq!([1, 2, 3].map(|token| cached_pages(&tree, token)), [0, 2, 0]);
 }

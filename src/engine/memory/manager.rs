@@ -1,7 +1,7 @@
 //! Keeps the model's KV pages and state slots, the indexes that name them and the disk cache in step.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant, SystemTime};
 
 use ruminate_kernels::PAGE_TOKENS;
 
@@ -16,6 +16,8 @@ use crate::engine::sequence::Branch;
 
 /// The bytes that are copied out for the disk in one step, so that saving a long history stalls no reply.
 const SAVE_BYTES: usize = 64 << 20;
+/// A conversation that has been silent for this long no longer counts as active.
+const IDLE_AFTER: Duration = Duration::from_secs(30 * 60);
 
 pub struct CacheManager {
     pub tree: Tree,
@@ -61,6 +63,15 @@ impl CacheManager {
 
     pub fn has_recurrent_state(&self) -> bool {
         self.snapshots.capacity() > 0
+    }
+
+    /// The path for the pre-warm of a reply that is about to be released.
+    ///
+    /// It spares the active conversations. With a disk cache, they lose little by an eviction, so it spares only the
+    /// reply and what is used after it.
+    pub fn prewarm_path(&self, root: Hash) -> TreePath {
+        let idle_after = if self.offloader.is_some() { Duration::ZERO } else { IDLE_AFTER };
+        TreePath::speculative(root, SystemTime::now() - idle_after)
     }
 
     /// Extends the path over as much of `tokens` as has been computed before.

@@ -347,6 +347,7 @@ impl Scheduler {
             let reached = computed.min(sequence.prompt_len);
             let root = sequence.path.root();
             let reuse = sequence.reuse();
+            let prewarm_path = self.cache.prewarm_path(root);
             recurrent::release(&mut sequence, reuse, &mut self.cache);
             if let Some(branch) = &sequence.replaces {
                 self.cache.abandon(root, branch);
@@ -363,7 +364,7 @@ impl Scheduler {
             };
             count(counter, 1);
             sequence.tokens.truncate(computed);
-            let id = self.unrendered.add(root, sequence.tokens, reuse);
+            let id = self.unrendered.add(prewarm_path, sequence.tokens, reuse);
             self.ended.push(EndedReply { handler, result, id });
         }
     }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::cache::{Hash, Reuse, Roots};
+use crate::cache::{Hash, Reuse, Roots, TreePath};
 use crate::engine::job::Prewarm;
 use crate::engine::sequence::Sequence;
 
@@ -10,7 +10,7 @@ use crate::engine::sequence::Sequence;
 pub type ReplyId = u64;
 
 struct EndedSequence {
-    root: Hash,
+    prewarm_path: TreePath,
     /// The reply's prompt, and those of its tokens that have KV.
     tokens: Vec<u32>,
     reuse: Reuse,
@@ -32,9 +32,9 @@ impl Unrendered {
         self.replies.len()
     }
 
-    pub fn add(&mut self, root: Hash, tokens: Vec<u32>, reuse: Reuse) -> ReplyId {
+    pub fn add(&mut self, prewarm_path: TreePath, tokens: Vec<u32>, reuse: Reuse) -> ReplyId {
         let reply = EndedSequence {
-            root,
+            prewarm_path,
             tokens,
             reuse,
             followed: Vec::new(),
@@ -55,7 +55,7 @@ impl Unrendered {
 
     /// Drops these roots' pre-warms. A clone of `waiter` is kept until each of their replies is reported.
     pub fn forget(&mut self, roots: &Roots, waiter: &flume::Sender<()>) {
-        for reply in self.replies.values_mut().filter(|reply| roots.contains(&reply.root)) {
+        for reply in self.replies.values_mut().filter(|reply| roots.contains(&reply.prewarm_path.root())) {
             reply.is_forgotten = true;
             reply.waiters.push(waiter.clone());
         }
@@ -64,7 +64,7 @@ impl Unrendered {
     /// The sequence for a reply's pre-warm, if it has one that is still of use.
     pub fn resolve(&mut self, id: ReplyId, prewarm: Option<Prewarm>) -> Option<Sequence> {
         let reply = self.replies.remove(&id)?;
-        let sequence = Sequence::prewarm(prewarm?, reply.root, reply.tokens, reply.reuse);
+        let sequence = Sequence::prewarm(prewarm?, reply.prewarm_path, reply.tokens, reply.reuse);
         (!reply.is_forgotten && !sequence.is_overtaken_by(&reply.followed)).then_some(sequence)
     }
 }

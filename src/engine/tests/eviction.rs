@@ -83,7 +83,7 @@ fn a_long_prefill_leaves_snapshots_for_a_crash_and_for_another_question() {
     drop(harness);
     let mut harness = open(&folder, HYBRID, 1000);
     assert_eq!(harness.prefill(&text(0, 9000)), 9000 - 4096);
-    assert_eq!(harness.prefill(&[text(0, 8980), text(1, 20)].concat()), 256);
+    assert_eq!(harness.prefill(&[text(0, 8800), text(1, 200)].concat()), 256);
 }
 
 #[test]

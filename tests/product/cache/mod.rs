@@ -3,4 +3,5 @@
 mod disk;
 mod misses;
 mod prefix_reuse;
+mod prewarms;
 mod recurrent_state;

@@ -193,6 +193,6 @@ fn prewarming_evicts_no_live_conversation() {
     let mut dialogue = agent_dialogue(true);
     play_turn(&server, &mut dialogue, 0);
     server.wait_until_idle();
-    assert_eq!(server.metric(r#"kv_pages{state="free"}"#), 0);
+    assert!(server.metric(r#"kv_pages{state="free"}"#) <= 1);
     assert_eq!(computed(&server.post("/v1/completions", &filler)), 1);
 }

@@ -166,7 +166,7 @@ fn a_miss_says_when_a_snapshot_was_lacking() {
     let mut first = dialogue(false);
     first.say(&server, "Add 2 and 3.");
     for token in 0..4 {
-        server.post("/v1/completions", json!({"prompt": [token, 7, 7], "max_tokens": 2}));
+        server.post("/v1/completions", json!({"prompt": vec![token; 2000], "max_tokens": 2}));
     }
     let reply = first.say(&server, "Say tiger.");
     assert_eq!(reply["cache_miss"]["cause"], "no_snapshot");

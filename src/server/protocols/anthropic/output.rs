@@ -62,7 +62,7 @@ impl MessagesProtocol {
         });
         Self {
             message,
-            max_tokens: parsed.request.sampling.max_tokens,
+            max_tokens: parsed.request.sampling.max_tokens.filter(|_| !parsed.request.prewarm),
             blocks: BlockBuilder::new(parsed),
             content: Vec::new(),
             stop: Value::Null,

@@ -34,6 +34,8 @@ pub struct ResponsesProtocol {
     output: Vec<RawJson>,
     copies: ReasoningCopies,
     blocks: BlockBuilder,
+    /// Whether no output was asked for, so that none is missing.
+    is_prewarm: bool,
     sequence_number: usize,
     /// The id of the open item.
     item_id: String,
@@ -85,6 +87,7 @@ impl ResponsesProtocol {
             output: Vec::new(),
             copies,
             blocks: BlockBuilder::new(&input.parsed),
+            is_prewarm: request.prewarm,
             sequence_number: 0,
             item_id: String::new(),
             item_logprobs: Vec::new(),
@@ -222,7 +225,7 @@ impl ResponsesProtocol {
 
     fn end(&mut self, reply: Reply) {
         let usage = &reply.usage;
-        let is_truncated = reply.finish == Finish::Length;
+        let is_truncated = reply.finish == Finish::Length && !self.is_prewarm;
         let is_preserved = reply.thinking.mode == ThinkingMode::Preserved;
         let ending = json!({
             "status": if is_truncated { "incomplete" } else { "completed" },
@@ -237,7 +240,7 @@ impl ResponsesProtocol {
             },
         });
         self.head = merged(self.head.take(), ending);
-        if let Some(pending) = &mut self.pending {
+        if let Some(pending) = self.pending.as_mut().filter(|_| !self.is_prewarm) {
             pending.stored_history.messages.push(stored_form(&reply.message));
         }
     }

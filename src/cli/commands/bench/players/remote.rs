@@ -156,12 +156,13 @@ impl Player for RemotePlayer {
         let Some(cost) = self.send(session, &session.messages[..index], policy, self.decode_tokens)? else {
             return Ok(None);
         };
-        // A hybrid model can resume only where a prompt has ended. Not every server takes this request.
-        _ = self.send(session, &session.messages[..=index], policy, 1);
         // A tool result follows, as a user message would clear the reasoning.
         let call_id = session.messages[index].tool_calls.first().map_or("none", |call| &call.id);
         let with_reply = [&session.messages[..=index], &[Message::tool_result(call_id, "")]].concat();
         let shown = self.send(session, &with_reply, policy, 1)?;
+        // A hybrid model can resume only where a prompt has ended. Not every server takes this request.
+        // It comes last, as any other would end the pre-warm that it starts.
+        _ = self.send(session, &session.messages[..=index], policy, 1);
         Ok(shown.map(|shown| RequestCost {
             generated_tokens: shown.prompt_tokens.saturating_sub(cost.prompt_tokens),
             ..cost
