@@ -68,7 +68,7 @@ pub struct Stats {
     pub running: u64,
     /// Replies in the queue.
     pub waiting: u64,
-    /// Finished turns still to be pre-warmed.
+    /// Pre-warms that have not finished.
     pub pending_prewarms: u64,
     /// KV pages that replies are using.
     pub held_pages: u64,

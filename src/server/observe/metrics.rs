@@ -109,7 +109,7 @@ fn register_gauges(registry: &mut Registry, stats: &Stats, page_tokens: usize) {
     for (name, help, value) in [
         ("requests_running", "Replies being written", stats.running),
         ("requests_waiting", "Replies in the queue", stats.waiting),
-        ("prewarms_pending", "Finished turns still to be pre-warmed", stats.pending_prewarms),
+        ("prewarms_pending", "Pre-warms that have not finished", stats.pending_prewarms),
         ("snapshots", "Snapshots of recurrent state that are kept in memory", stats.snapshots),
         ("ledger_bytes", "Memory taken by remembered replies", stats.ledger_bytes),
         (
