@@ -68,7 +68,7 @@ pub struct Options {
     pub mode: Option<ThinkingMode>,
     /// Renders a returned reply as the tokens that were sampled.
     pub replay: bool,
-    /// In interleaved mode, prefills a finished turn's cleared form in the background, between replies or beside them.
+    /// In interleaved mode, prefills each turn's cleared form in the background, as its tools run and when it ends.
     pub prewarm: bool,
     /// Puts back reasoning that a client dropped, where exactly one reply fits.
     pub restore_reasoning: bool,

@@ -13,7 +13,7 @@ use crate::engine::schedule::{EndedReply, ReplyId, Scheduler};
 /// How often an engine with nothing else to do sees whether the disk can take more pages.
 const DISK_POLL: Duration = Duration::from_millis(5);
 /// How often it sees whether a conversation has paused for long enough to have its snapshot saved.
-const PAUSE_POLL: Duration = Duration::from_secs(1);
+const PAUSE_POLL: Duration = Duration::from_millis(100);
 
 pub enum EngineCommand {
     /// The replies of one request, and when it arrived.
