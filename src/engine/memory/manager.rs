@@ -1,30 +1,27 @@
 //! Keeps the model's KV pages and state slots, the indexes that name them and the disk cache in step.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::Instant;
 
 use ruminate_kernels::PAGE_TOKENS;
 
 use super::offload::Offloader;
 use crate::cache::{
-    DiskCache, Hash, PageId, Prefix, Priority, Reuse, Roots, SaveBudget, SaveMoment, SnapshotPoint,
-    Snapshots, StateHandle, Tree, TreePath, page_hash,
+    DiskCache, Hash, PageId, Prefix, Reuse, SaveBudget, SaveMoment, SnapshotPoint, Snapshots, StateHandle,
+    Tree, TreePath, page_hash,
 };
 use crate::engine::config::EngineConfig;
 use crate::engine::forward::Forward;
-use crate::engine::sequence::Branch;
 
 /// The bytes that are copied out for the disk in one step, so that saving a long history stalls no reply.
 const SAVE_BYTES: usize = 64 << 20;
-/// A conversation that has been silent for this long no longer counts as active.
-const IDLE_AFTER: Duration = Duration::from_secs(30 * 60);
 
 pub struct CacheManager {
     pub tree: Tree,
     pub snapshots: Snapshots,
     pub model: Box<dyn Forward>,
-    offloader: Option<Offloader>,
-    save_budget: SaveBudget,
+    pub(super) offloader: Option<Offloader>,
+    pub(super) save_budget: SaveBudget,
 }
 
 /// What a path took from the disk.
@@ -63,15 +60,6 @@ impl CacheManager {
 
     pub fn has_recurrent_state(&self) -> bool {
         self.snapshots.capacity() > 0
-    }
-
-    /// The path for the pre-warm of a reply that is about to be released.
-    ///
-    /// It spares the active conversations. With a disk cache, they lose little by an eviction, so it spares only the
-    /// reply and what is used after it.
-    pub fn prewarm_path(&self, root: Hash) -> TreePath {
-        let idle_after = if self.offloader.is_some() { Duration::ZERO } else { IDLE_AFTER };
-        TreePath::speculative(root, SystemTime::now() - idle_after)
     }
 
     /// Extends the path over as much of `tokens` as has been computed before.
@@ -180,73 +168,6 @@ impl CacheManager {
         self.snapshots.mark_saved(state.slot());
         restored.bytes += record.payload.len();
         Some(state)
-    }
-
-    /// A slot for the state after `len` tokens, unless all are held. What is evicted for it goes to the disk first.
-    pub fn allocate_state(&mut self, len: usize) -> Option<StateHandle> {
-        if self.snapshots.is_full() {
-            let is_on_disk = |point: &SnapshotPoint| {
-                let pages = self.offloader.as_ref().map(|offloader| &offloader.disk.pages);
-                pages.is_some_and(|pages| pages.best_child(&point.parent, point.last_tokens()).is_some())
-            };
-            // A snapshot is of no use once its last page has gone.
-            self.snapshots.forget_if(|point| !self.tree.has_pages_after(&point.parent) && !is_on_disk(point));
-        }
-        if let Some(offloader) = &mut self.offloader
-            && self.snapshots.is_full()
-            && offloader.disk.is_ready_for_snapshot()
-            && let Some(slot) = self.snapshots.victim_to_save(self.save_budget)
-        {
-            offloader.save_some(&self.tree, &*self.model);
-            offloader.save_snapshot(&mut self.snapshots, slot, &*self.model);
-        }
-        self.snapshots.allocate(len)
-    }
-
-    /// Moves the files of these pages or snapshots in the order of eviction.
-    pub fn set_file_priorities(&self, priorities: Vec<(Hash, Priority)>) {
-        if let Some(offloader) = &self.offloader {
-            offloader.disk.set_priorities(priorities);
-        }
-    }
-
-    /// Makes the pages and snapshots that lie wholly in the branch the first to be evicted.
-    pub fn abandon(&mut self, root: Hash, branch: &Branch) {
-        let abandoned = Priority::now(Reuse::Abandoned);
-        let mut files = Vec::new();
-        let mut prefix = Prefix { tokens: &branch.tokens, hashes: vec![root] };
-        for (depth, tokens) in branch.tokens.chunks(PAGE_TOKENS).enumerate() {
-            let parent = prefix.hashes[depth];
-            let id = page_hash(&parent, tokens);
-            prefix.hashes.push(id);
-            if depth * PAGE_TOKENS >= branch.from {
-                files.push((id, abandoned));
-                if let Some(page) = self.tree.find(&parent, &id) {
-                    self.tree.abandon(page);
-                }
-            }
-        }
-        for point in self.snapshot_points(&prefix, branch.from) {
-            self.snapshots.abandon(&point);
-            files.push((point.header().id, abandoned));
-        }
-        self.set_file_priorities(files);
-    }
-
-    pub fn forget_snapshots(&mut self, points: &[SnapshotPoint]) {
-        self.snapshots.forget_if(|point| points.contains(point));
-        if let Some(offloader) = &self.offloader {
-            offloader.disk.forget_pages(points.iter().map(|point| point.header().id).collect());
-        }
-    }
-
-    /// Drops all of these roots, but for the pages that sequences hold.
-    pub fn forget(&mut self, roots: Roots) {
-        self.tree.forget(&roots);
-        self.snapshots.forget_if(|point| roots.contains(&point.root));
-        if let Some(offloader) = &mut self.offloader {
-            offloader.forget(roots);
-        }
     }
 
     /// Extends the path to `tokens` from one file. Returns the bytes that it took.

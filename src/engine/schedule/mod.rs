@@ -1,12 +1,15 @@
 //! Continuous batching: `scheduler.rs` makes a step, `queue.rs` decides which sequences run, `background.rs` whether a
 //! step is a pre-warm's, and `budget.rs` how many tokens each sequence computes.
+//! `lifecycle.rs` takes sequences in and out.
 
 mod background;
 mod budget;
+mod lifecycle;
 mod queue;
 mod scheduler;
 mod unrendered;
 
+pub use lifecycle::EndedReply;
 pub use queue::MAX_PREWARMS;
-pub use scheduler::{EndedReply, Scheduler};
+pub use scheduler::Scheduler;
 pub use unrendered::ReplyId;

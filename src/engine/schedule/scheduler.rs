@@ -15,14 +15,14 @@ use ruminate_kernels::ops::Logits;
 
 use super::background::{BackgroundShare, Demand, Lane};
 use super::budget::{fair_shares, prewarm_batch, reply_batch};
+use super::lifecycle::EndedReply;
 use super::queue::Queue;
-use super::unrendered::{ReplyId, Unrendered};
-use crate::cache::Roots;
+use super::unrendered::Unrendered;
 use crate::engine::batch::BatchEntry;
 use crate::engine::config::EngineConfig;
 use crate::engine::draft::{self, AcceptedRange, DecodeLoad, DraftPolicy};
 use crate::engine::forward::Chunk;
-use crate::engine::job::{Job, Prewarm, ReplyHandler, ReplyStats, catch_panic};
+use crate::engine::job::catch_panic;
 use crate::engine::memory::{CacheManager, recurrent};
 use crate::engine::metrics::{EngineMetrics, count};
 use crate::engine::sequence::{EndReason, SampleResult, SampledTokens, Sequence};
@@ -40,15 +40,8 @@ pub struct Scheduler {
     pub unrendered: Unrendered,
     prefill_chunk: usize,
     policy: DraftPolicy,
-    metrics: Arc<EngineMetrics>,
-    ended: Vec<EndedReply>,
-}
-
-/// A reply that has left the engine. Its handler has yet to be told.
-pub struct EndedReply {
-    pub handler: Box<dyn ReplyHandler>,
-    pub result: Result<ReplyStats>,
-    pub id: ReplyId,
+    pub(super) metrics: Arc<EngineMetrics>,
+    pub(super) ended: Vec<EndedReply>,
 }
 
 /// What the model gave for a batch.
@@ -81,39 +74,6 @@ impl Scheduler {
         }
     }
 
-    /// Queues the replies of one request.
-    pub fn submit(&mut self, jobs: Vec<Job>, arrived: Instant) {
-        self.background.charge_wait(arrived);
-        if let Some(job) = jobs.first() {
-            self.unrendered.note_request(&job.follows);
-        }
-        self.queue.push_request(jobs, arrived);
-    }
-
-    /// Takes the finisher's last word on a reply.
-    pub fn submit_prewarm(&mut self, reply: ReplyId, prewarm: Option<Prewarm>) {
-        if let Some(sequence) = self.unrendered.resolve(reply, prewarm) {
-            self.queue.push_prewarm(sequence);
-        }
-    }
-
-    /// Drops all that is cached under these roots. Their open replies go on, and leave nothing when they end.
-    ///
-    /// A clone of `waiter` is kept for each reply that has ended, until its handler is done.
-    pub fn forget(&mut self, roots: Roots, waiter: &flume::Sender<()>) {
-        for sequence in &mut self.queue.sequences {
-            if roots.contains(&sequence.path.root()) {
-                sequence.stats.is_forgotten = true;
-                if !sequence.is_requested() {
-                    sequence.end_reason = Some(EndReason::Cancelled);
-                }
-            }
-        }
-        self.retire();
-        self.unrendered.forget(&roots, waiter);
-        self.cache.forget(roots);
-    }
-
     /// Returns the replies that ended in this step.
     pub fn step(&mut self) -> Vec<EndedReply> {
         self.drop_cancelled();
@@ -131,10 +91,6 @@ impl Scheduler {
 
         self.background.record(demand, lane, output.tokens, chosen.elapsed());
         self.take_ended()
-    }
-
-    pub fn take_ended(&mut self) -> Vec<EndedReply> {
-        std::mem::take(&mut self.ended)
     }
 
     /// Decides what to compute, and reserves the pages for it.
@@ -240,15 +196,6 @@ impl Scheduler {
         self.policy.cost_model.record_step(DecodeLoad { replies: batch.len(), context }, &drafts, time);
     }
 
-    fn drop_cancelled(&mut self) {
-        for sequence in &mut self.queue.sequences {
-            if sequence.handler.as_ref().is_some_and(|handler| handler.has_hung_up()) {
-                sequence.end_reason = Some(EndReason::Cancelled);
-            }
-        }
-        self.retire();
-    }
-
     /// Extends each running sequence over all that memory has, and over its share of what the disk has.
     fn reuse_prefixes(&mut self, lane: Lane) {
         let sequences = &mut self.queue.sequences;
@@ -334,48 +281,6 @@ impl Scheduler {
         }
         let hint = "the weights may be damaged; `ruminate doctor` checks the device";
         EndReason::Failed(Error::compute(format_args!("the model gave NaN or infinite logits; {hint}")))
-    }
-
-    fn retire(&mut self) {
-        for sequence in &mut self.queue.sequences {
-            if sequence.is_prewarm() && sequence.pending() == 0 {
-                sequence.finish_prewarm();
-            }
-        }
-        for mut sequence in self.queue.take_ended() {
-            let computed = sequence.path.len();
-            let reached = computed.min(sequence.prompt_len);
-            let root = sequence.path.root();
-            let reuse = sequence.reuse();
-            let prewarm_path = self.cache.prewarm_path(root);
-            recurrent::release(&mut sequence, reuse, &mut self.cache);
-            if let Some(branch) = &sequence.replaces {
-                self.cache.abandon(root, branch);
-            }
-            let Some(handler) = sequence.handler else { continue };
-            let mut stats = sequence.stats;
-            // After a pre-emption, part of the prompt may have been computed twice.
-            stats.prefilled = stats.prefilled.min(sequence.prompt_len);
-            count(&self.metrics.cached_tokens, reached.saturating_sub(stats.prefilled));
-            let (counter, result) = match sequence.end_reason {
-                Some(EndReason::Failed(error)) => (&self.metrics.failed, Err(error)),
-                Some(EndReason::Cancelled) => (&self.metrics.cancelled, Ok(stats)),
-                _ => (&self.metrics.finished, Ok(stats)),
-            };
-            count(counter, 1);
-            sequence.tokens.truncate(computed);
-            let id = self.unrendered.add(prewarm_path, sequence.tokens, reuse);
-            self.ended.push(EndedReply { handler, result, id });
-        }
-    }
-
-    /// Ends every sequence with [`Error::Stopped`].
-    pub fn stop(&mut self) -> Vec<EndedReply> {
-        for sequence in &mut self.queue.sequences {
-            sequence.end_reason = Some(EndReason::Failed(Error::Stopped));
-        }
-        self.retire();
-        self.take_ended()
     }
 
     pub fn publish_gauges(&self) {
