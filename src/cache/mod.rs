@@ -7,7 +7,9 @@ mod byte_lru;
 mod disk;
 mod hash;
 mod priority;
+mod registry;
 mod roots;
+mod salts;
 mod snapshots;
 mod tree;
 
@@ -16,6 +18,8 @@ pub use byte_lru::ByteLru;
 pub use disk::{DiskCache, RecordHeader};
 pub use hash::{common_prefix, derive, page_hash};
 pub use priority::{Priority, Reuse};
+pub use registry::{RootRegistry, RootUse};
 pub use roots::Roots;
+pub use salts::{SaltId, Salts, first_salt_of};
 pub use snapshots::{Prefix, SaveBudget, SaveMoment, SlotId, SnapshotPoint, Snapshots, StateHandle};
 pub use tree::{PageId, Tree, TreePath};

@@ -9,7 +9,7 @@ use ruminate_models::{Checkpoint, Model};
 use super::Runtime;
 use super::drafts::{self, DrafterFactory};
 use super::sizing;
-use crate::cache::{DiskCache, SaveBudget, derive};
+use crate::cache::{DiskCache, RootRegistry, SaveBudget, derive};
 use crate::chat::{ChatPipeline, Encoder, Ledger, MissTracker, Renderer, Template};
 use crate::decode::{Vocabulary, sampling_defaults};
 use crate::engine::{Engine, EngineConfig};
@@ -151,6 +151,7 @@ impl OpenModel {
                 misses: MissTracker::default(),
                 prewarm: options.prewarm,
             }),
+            roots: RootRegistry::new(disk.clone()),
             disk,
             info,
             vocabulary,

@@ -1,7 +1,9 @@
 //! Joins chat, decoding and the engine into one flow. `load.rs` builds a [`Runtime`], with the cache that `sizing.rs`
 //! chooses. `jobs.rs` turns its requests into the engine's jobs, and `drafts.rs` gives those their drafters.
+//! `forget.rs` empties its stores.
 
 pub mod drafts;
+mod forget;
 mod jobs;
 mod load;
 pub mod sizing;
@@ -14,7 +16,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Acquire};
 use ruminate_models::GenerationConfig;
 
 use self::drafts::DrafterFactory;
-use crate::cache::{DiskCache, Hash, derive};
+use crate::cache::{DiskCache, Hash, RootRegistry, derive};
 use crate::chat::ChatPipeline;
 use crate::decode::Vocabulary;
 use crate::engine::Engine;
@@ -34,6 +36,7 @@ pub struct Runtime {
     pub(crate) drafts: DrafterFactory,
     /// Names the weights, and all settings that decide a page's bytes.
     identity: Hash,
+    roots: RootRegistry,
 }
 
 impl Runtime {
@@ -99,6 +102,7 @@ impl Runtime {
 
     /// Starts `count` replies that share the prompt's pages, and together take one request's share of the engine.
     pub fn chat_choices(&self, request: ChatRequest, count: usize) -> Result<Choices> {
+        let _in_use = self.use_root(request.cache_salt.as_deref());
         let (turn, jobs, streams) = self.chat_jobs(request, count)?;
         self.engine.submit_all(jobs)?;
         Ok(Choices { prompt_tokens: turn.prompt.tokens.len(), streams })
@@ -106,8 +110,8 @@ impl Runtime {
 
     /// What the model would be given for this request.
     pub fn render(&self, request: ChatRequest) -> Result<Prompt> {
-        let root = self.root(request.cache_salt.as_deref());
-        Ok(self.chat.render(request, root)?.1)
+        let in_use = self.use_root(request.cache_salt.as_deref());
+        Ok(self.chat.render(request, in_use.root)?.1)
     }
 
     /// Continues these tokens, with no template and no parsing: all text comes as content.
@@ -118,6 +122,7 @@ impl Runtime {
 
     /// As [`Self::complete`], for several prompts and choices, or to score a prompt.
     pub fn complete_choices(&self, request: &CompletionRequest) -> Result<Choices> {
+        let _in_use = self.use_root(request.cache_salt.as_deref());
         let (jobs, streams) = self.completion_jobs(request)?;
         self.engine.submit_all(jobs)?;
         Ok(Choices { prompt_tokens: request.prompts.iter().map(Vec::len).sum(), streams })
@@ -130,7 +135,8 @@ impl Runtime {
 
     /// As [`Self::tokenize`], but not even the time taken tells whether a text has been sent under another salt.
     pub fn tokenize_salted(&self, text: &str, cache_salt: Option<&str>) -> Result<Vec<u32>> {
-        self.chat.renderer.encoder.encode_raw(text, &self.root(cache_salt))
+        let in_use = self.use_root(cache_salt);
+        self.chat.renderer.encoder.encode_raw(text, &in_use.root)
     }
 
     /// The text of these tokens, control tokens included. Part of a character becomes U+FFFD.
@@ -150,7 +156,7 @@ impl Runtime {
         self.engine.stop();
     }
 
-    /// The hash that every page hash of a salt is chained from.
+    /// The hash that every page hash of a salt is chained from. Whoever stores under it holds [`Self::use_root`].
     fn root(&self, salt: Option<&str>) -> Hash {
         derive(&self.identity, format!("salt:{}", salt.unwrap_or_default()).as_bytes())
     }

@@ -132,4 +132,8 @@ impl RecordIndex {
         found.reverse();
         found
     }
+
+    pub fn entries(&self) -> impl Iterator<Item = &IndexEntry> {
+        self.entries.values()
+    }
 }

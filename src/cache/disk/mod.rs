@@ -1,9 +1,10 @@
-//! The disk cache: KV pages, snapshots and ledger entries. Callers read for themselves, and leave all else to
-//! the writer's thread.
+//! The disk cache: KV pages, snapshots, ledger entries, and whose each root is. Callers read for themselves, and
+//! leave all else to the writer's thread.
 
 mod index;
 mod lock;
 mod record;
+mod root_records;
 mod store;
 mod writer;
 
@@ -34,6 +35,7 @@ pub struct DiskCache {
     /// The pages, and the snapshots of recurrent state.
     pub pages: Arc<RecordStore>,
     pub ledger: Arc<RecordStore>,
+    roots: Arc<RecordStore>,
     commands: flume::Sender<DiskCommand>,
     backlog: Arc<AtomicUsize>,
     /// Snapshots are counted apart, as one could fill the backlog.
@@ -54,11 +56,14 @@ impl DiskCache {
         let ledger_budget = budget / LEDGER_SHARE;
         let pages = Arc::new(RecordStore::open(home.join("pages"), budget - ledger_budget)?);
         let ledger = Arc::new(RecordStore::open(home.join("ledger"), ledger_budget)?);
+        // The registry bounds these records, as one may go only after all that it names.
+        let roots = Arc::new(RecordStore::open(home.join("roots"), u64::MAX)?);
         let backlog = Arc::<AtomicUsize>::default();
         let snapshot_backlog = Arc::<AtomicUsize>::default();
         let writer = DiskWriter {
             pages: pages.clone(),
             ledger: ledger.clone(),
+            roots: roots.clone(),
             backlog: backlog.clone(),
             snapshot_backlog: snapshot_backlog.clone(),
             lock,
@@ -66,7 +71,7 @@ impl DiskCache {
         };
         let (commands, inbox) = flume::unbounded();
         let writer = std::thread::Builder::new().name("disk".into()).spawn(move || writer.run(inbox))?;
-        Ok(Self { pages, ledger, commands, backlog, snapshot_backlog, writer: Some(writer) })
+        Ok(Self { pages, ledger, roots, commands, backlog, snapshot_backlog, writer: Some(writer) })
     }
 
     /// Brings the folder within its budget.

@@ -28,6 +28,8 @@ pub enum DiskCommand {
     },
     SetPriorities(Vec<(Hash, Priority)>),
     SaveEntry(Record),
+    SaveRoot(Record),
+    FinishForgetting(Roots, flume::Sender<io::Result<()>>),
     ForgetPages(Vec<Hash>),
     /// Removes the pages and snapshots of these roots.
     ForgetRoots(Roots),
@@ -46,6 +48,7 @@ pub enum DiskCommand {
 pub struct DiskWriter {
     pub pages: Arc<RecordStore>,
     pub ledger: Arc<RecordStore>,
+    pub roots: Arc<RecordStore>,
     /// The bytes of pages and ledger entries that are waiting to be written.
     pub backlog: Arc<AtomicUsize>,
     pub snapshot_backlog: Arc<AtomicUsize>,
@@ -90,6 +93,14 @@ impl DiskWriter {
                     }
                     self.backlog.fetch_sub(entry.payload.len(), Relaxed);
                 }
+                DiskCommand::SaveRoot(record) => {
+                    if self.owns_folder() {
+                        self.save(&self.roots.clone(), &record);
+                    }
+                }
+                DiskCommand::FinishForgetting(roots, answer) => {
+                    _ = answer.send(self.finish_forgetting(&roots))
+                }
                 DiskCommand::ForgetPages(ids) => {
                     if self.owns_folder() {
                         for id in &ids {
@@ -121,6 +132,7 @@ impl DiskWriter {
             Ok(true) => {
                 _ = self.pages.scan();
                 _ = self.ledger.scan();
+                _ = self.roots.scan();
             }
             Err(error) => {
                 self.fail(&error);
@@ -128,6 +140,17 @@ impl DiskWriter {
             }
         }
         true
+    }
+
+    fn finish_forgetting(&mut self, roots: &Roots) -> io::Result<()> {
+        if !self.owns_folder() {
+            return Err(io::Error::other("the folder cannot be locked"));
+        }
+        let entries = self.ledger.purge(|entry| roots.contains(&entry.parent));
+        // The engine has deleted the pages, but does not learn whether their files went.
+        self.pages.purge(|_| false).and(entries)?;
+        // The roots' own records go last, so that after a failure or a crash the rest can still be found.
+        self.roots.purge(|record| roots.contains(&record.id))
     }
 
     /// A page is of use if it can be reached from its sequence's start, and no other page has its tokens.
@@ -208,6 +231,7 @@ mod tests {
         DiskWriter {
             pages: store("pages"),
             ledger: store("ledger"),
+            roots: store("roots"),
             backlog: Arc::default(),
             snapshot_backlog: Arc::default(),
             lock: FolderLock::take(folder.path()).unwrap(),

@@ -12,7 +12,7 @@ use ruminate_models::Tokenizer;
 use serde_json::Value;
 
 use super::token_ring::TokenRing;
-use crate::cache::{Hash, derive};
+use crate::cache::{Hash, Roots, derive};
 use crate::chat::parser::{THINK_CLOSE, THINK_OPEN};
 use crate::chat::template::escape::{BREAK, escape_literals, unescape};
 use crate::{Error, Result};
@@ -50,6 +50,10 @@ impl Encoder {
 
     pub fn cached_bytes(&self) -> usize {
         self.runs.lock().bytes()
+    }
+
+    pub fn forget(&self, roots: &Roots) {
+        self.runs.lock().forget(roots);
     }
 
     /// The caller's text, escaped so that no marker in it is matched.
@@ -119,7 +123,7 @@ impl Encoder {
     ) -> Result<Vec<u32>> {
         // Keyed by the root, so that not even timing tells one salt what another has sent.
         let key = derive(root, run.as_bytes());
-        if let Some(tokens) = self.runs.lock().get(&key) {
+        if let Some(tokens) = self.runs.lock().get(*root, &key) {
             return Ok(tokens);
         }
         let run = unescape(run);
@@ -136,7 +140,7 @@ impl Encoder {
             tokens.extend(self.tokenizer.encode_plain(piece).map_err(refuse)?);
             rest = after;
         }
-        self.runs.lock().put(key, &tokens);
+        self.runs.lock().put(*root, key, &tokens);
         Ok(tokens)
     }
 
