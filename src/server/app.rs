@@ -6,6 +6,7 @@ use axum::http::StatusCode;
 
 use super::blocking::BlockingPools;
 use super::error::{ApiError, Result};
+use super::observe::arrivals::Arrivals;
 use super::observe::metrics::ServerMetrics;
 use super::observe::request_log::OpenRequests;
 use super::settings::ServerSettings;
@@ -16,6 +17,7 @@ pub struct App {
     pub settings: ServerSettings,
     /// Empty while the model loads.
     runtime: OnceLock<Runtime>,
+    pub(super) arrivals: Arrivals,
     pub(super) open_requests: OpenRequests,
     pub(super) pools: BlockingPools,
     pub(super) metrics: ServerMetrics,
@@ -28,6 +30,7 @@ impl App {
         Self {
             settings,
             runtime: OnceLock::new(),
+            arrivals: Arrivals::default(),
             open_requests: OpenRequests::default(),
             pools: BlockingPools::default(),
             metrics: ServerMetrics::default(),

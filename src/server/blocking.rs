@@ -35,11 +35,18 @@ pub struct BlockingPools {
     large: BlockingPool,
     /// Grammar threads mostly wait for the library's compiler. There are many, so that a cached grammar gets past.
     grammar: BlockingPool,
+    /// Forgetting waits for work in the other pools, so it must take none of their threads.
+    pub forgetting: BlockingPool,
 }
 
 impl Default for BlockingPools {
     fn default() -> Self {
-        Self { plain: BlockingPool::new(4), large: BlockingPool::new(2), grammar: BlockingPool::new(16) }
+        Self {
+            plain: BlockingPool::new(4),
+            large: BlockingPool::new(2),
+            grammar: BlockingPool::new(16),
+            forgetting: BlockingPool::new(4),
+        }
     }
 }
 

@@ -7,10 +7,10 @@ use axum::extract::{Request, State};
 use axum::http::{StatusCode, Uri};
 use axum::middleware::{self, Next};
 use axum::response::Response;
-use axum::routing::{MethodRouter, get, post};
+use axum::routing::{MethodRouter, delete, get, post};
 use axum::{Extension, Router};
 
-use super::{status, upload};
+use super::{forget, status, upload};
 use crate::server::app::App;
 use crate::server::error::{ApiError, Result};
 use crate::server::observe::request_log::{self, RequestLog};
@@ -37,6 +37,7 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/health", get(status::health))
         .route("/metrics", get(status::metrics))
         .route("/status", get(status::live))
+        .route("/cache", delete(forget::forget))
         .route("/page/markdown", adapt(page::render))
         .route("/v1/models", get(status::models))
         .route("/v1/models/{*name}", get(status::model))
@@ -96,10 +97,11 @@ async fn handle(
     let body = upload::receive(body, &app.settings.limits).await?;
     let caller = Caller::new(tenant, &head.headers)?;
     let size = body.len();
+    let arrival = app.arrivals.add(tenant);
 
     let shared = app.clone();
-    let (action, warnings) =
-        app.pools.choose(size, false).run(move || read(&shared, adapter, &body, caller)).await??;
+    let reading = arrival.during(move || read(&shared, adapter, &body, caller));
+    let (action, warnings) = app.pools.choose(size, false).run(reading).await??;
     let (generation, delivery) = match action {
         RouteAction::Json(answer) => return Ok(json_response(answer)),
         RouteAction::Generate(generation, delivery) => (generation, delivery),
@@ -108,8 +110,9 @@ async fn handle(
 
     let _cancel = generation.cancel_flag().map(SetOnDrop);
     let shared = app.clone();
-    let choices =
-        app.pools.choose(size, generation.needs_grammar()).run(move || generation.start(&shared)).await??;
+    let pool = app.pools.choose(size, generation.needs_grammar());
+    let choices = pool.run(arrival.during(move || generation.start(&shared))).await??;
+    drop(arrival);
     app.open_requests.track(tenant, &log, &choices.streams, app.settings.keep_alive);
     writer::deliver(app, log, choices, delivery, warnings).await
 }

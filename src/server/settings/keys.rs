@@ -24,6 +24,16 @@ impl Tenant {
             None => asked.map(str::to_owned),
         }
     }
+
+    /// The tenant that [`Self::salt`] made this salt for.
+    pub fn of_salt(salt: &str) -> Self {
+        Self(salt.strip_prefix("key:").and_then(|rest| rest.split_once(':')?.0.parse().ok()))
+    }
+
+    /// The owner that the library finds in this tenant's salts. The tenant that is everyone has no name.
+    pub fn name(self) -> Option<String> {
+        self.0.map(|key| key.to_string())
+    }
 }
 
 /// The tenant whose key the request has.

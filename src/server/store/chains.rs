@@ -36,13 +36,15 @@ pub struct HashChains {
 }
 
 impl HashChains {
-    /// A link whose file is damaged is left out.
-    pub fn load(folder: &StoreFolder) -> Self {
+    /// A link whose file is damaged is deleted, as nothing tells whose it is.
+    pub fn load(folder: &mut StoreFolder) -> Self {
         let mut chains = Self::default();
         for (name, link) in folder.read_all::<Link>(LINKS) {
             if link.id().to_hex().as_str() == name {
                 chains.bytes += folder.charged_bytes(link.value.get().len());
                 chains.links.insert(link.id(), link);
+            } else {
+                folder.remove(LINKS, &name);
             }
         }
         for parent in chains.links.values().map(|link| link.parent).collect::<Vec<_>>() {
@@ -89,7 +91,7 @@ impl HashChains {
         }
     }
 
-    pub fn release(&mut self, mut tip: Hash, folder: &StoreFolder) {
+    pub fn release(&mut self, mut tip: Hash, folder: &mut StoreFolder) {
         while let Some(link) = self.links.get_mut(&tip) {
             link.references -= 1;
             if link.references > 0 {
@@ -104,7 +106,7 @@ impl HashChains {
     }
 
     /// Drops what a crash left between a response's links and the response.
-    pub fn drop_unused(&mut self, folder: &StoreFolder) {
+    pub fn drop_unused(&mut self, folder: &mut StoreFolder) {
         let unused = self.links.iter().filter(|(_, link)| link.references == 0);
         for tip in unused.map(|(&id, _)| id).collect::<Vec<_>>() {
             self.retain(&tip);

@@ -1,5 +1,6 @@
 //! The store's files under `--cache-dir`. An entry whose file cannot be written lasts until a restart.
 
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -21,11 +22,13 @@ pub struct StoreFolder {
     path: Option<PathBuf>,
     /// Whether the last write failed, so that a run of failures gives one warning.
     is_failing: bool,
+    /// The files whose removal failed.
+    undeleted: HashSet<PathBuf>,
 }
 
 impl StoreFolder {
     pub fn new(cache_dir: &Path) -> Self {
-        Self { path: Some(cache_dir.join("responses/v1")), is_failing: false }
+        Self { path: Some(cache_dir.join("responses/v1")), ..Self::default() }
     }
 
     /// The bytes that a text of this length takes from the store's budget.
@@ -53,6 +56,7 @@ impl StoreFolder {
     /// A file that a crash cuts short is not JSON, and so is deleted at the next start.
     pub fn write(&mut self, kind: &str, name: &str, json: &RawValue) {
         let Some(path) = &self.path else { return };
+        self.undeleted.remove(&path.join(kind).join(name));
         let written = create_private(&path.join(kind), name).and_then(|mut file| {
             file.write_all(json.get().as_bytes())?;
             // The file system's own clock is too coarse to keep the order.
@@ -77,11 +81,42 @@ impl StoreFolder {
         }
     }
 
-    pub fn remove(&self, kind: &str, name: &str) {
-        if let Some(path) = &self.path {
-            _ = fs::remove_file(path.join(kind).join(name));
+    pub fn remove(&mut self, kind: &str, name: &str) {
+        let Some(path) = self.path.as_ref().map(|path| path.join(kind).join(name)) else { return };
+        if remove_if_present(&path).is_err() {
+            self.undeleted.insert(path);
         }
     }
+
+    /// Removes the files that could not be read too.
+    pub fn remove_all(&mut self) -> io::Result<()> {
+        let Some(path) = self.path.clone() else { return Ok(()) };
+        for kind in [RESPONSES, LINKS] {
+            let files = match path.join(kind).read_dir() {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+                files => files?,
+            };
+            for file in files {
+                self.remove(kind, &file?.file_name().to_string_lossy());
+            }
+        }
+        Ok(())
+    }
+
+    /// Repeats the removals that failed, and fails if a file still stays.
+    pub fn finish_removals(&mut self) -> io::Result<()> {
+        for path in &self.undeleted {
+            remove_if_present(path)?;
+        }
+        self.undeleted.clear();
+        Ok(())
+    }
+}
+
+/// A read-only file system refuses to remove even a file that it does not have.
+fn remove_if_present(path: &Path) -> io::Result<()> {
+    fs::remove_file(path)
+        .or_else(|error| if matches!(fs::exists(path), Ok(false)) { Ok(()) } else { Err(error) })
 }
 
 fn create_private(folder: &Path, name: &str) -> io::Result<File> {

@@ -3,13 +3,16 @@
 //! Invariants:
 //! - An entry is given only to the owner that stored it.
 //! - A response has all of its history, or is gone. A message is stored once, however many histories have it.
+//! - A response that was being written while its owner was forgotten is not stored.
 
 mod chains;
 mod folder;
+mod owner;
 
 use std::collections::HashMap;
-use std::path::Path;
-use std::sync::Arc;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
 
 use blake3::Hash;
 use lru::LruCache;
@@ -20,16 +23,10 @@ use crate::Tool;
 use crate::server::json::{RawJson, raw, tree_bytes};
 use chains::HashChains;
 use folder::{OVERHEAD_BYTES, StoreFolder};
+pub use owner::{StoreOwner, StoreScope};
 
-/// The hash of a request's salt, which includes its tenant.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct StoreOwner(#[serde(with = "folder::hex")] Hash);
-
-impl StoreOwner {
-    pub fn new(salt: Option<&str>) -> Self {
-        Self(blake3::hash(salt.unwrap_or_default().as_bytes()))
-    }
-}
+/// The right to store a response once it is written, which forgetting its owner takes away.
+pub struct StoreTicket(Arc<StoreOwner>);
 
 /// All that a later request inherits from a response. Instructions and settings are not part of it.
 #[derive(Default)]
@@ -43,6 +40,7 @@ pub struct StoredHistory {
 /// A response's file holds this struct as JSON.
 #[derive(Serialize, Deserialize)]
 struct StoredResponse {
+    #[serde(flatten)]
     owner: StoreOwner,
     body: RawJson,
     /// The output items, by id.
@@ -57,7 +55,15 @@ struct StoredResponse {
 enum StoreEntry {
     Response(StoredResponse),
     /// The tools that a conversation had last. They stay in memory.
-    Tools(Vec<Tool>),
+    Tools(StoreOwner, Vec<Tool>),
+}
+
+impl StoreEntry {
+    fn owner(&self) -> &StoreOwner {
+        match self {
+            Self::Response(StoredResponse { owner, .. }) | Self::Tools(owner, _) => owner,
+        }
+    }
 }
 
 pub struct ResponseStore(Mutex<StoreContents>);
@@ -71,6 +77,10 @@ struct StoreContents {
     items: HashMap<String, String>,
     chains: HashChains,
     folder: StoreFolder,
+    /// The tickets that still hold.
+    tickets: Vec<Weak<StoreOwner>>,
+    /// The cache folder of a store that is off. An earlier run may have left responses there.
+    unread_dir: Option<PathBuf>,
 }
 
 impl ResponseStore {
@@ -82,6 +92,8 @@ impl ResponseStore {
             items: HashMap::new(),
             chains: HashChains::default(),
             folder: StoreFolder::default(),
+            tickets: Vec::new(),
+            unread_dir: None,
         }))
     }
 
@@ -91,40 +103,56 @@ impl ResponseStore {
 
     /// Reads the responses in this cache folder, and keeps later ones there too.
     pub fn persist_in(&self, cache_dir: &Path) {
-        if !self.is_enabled() {
+        let contents = &mut *self.0.lock();
+        if contents.budget == 0 {
+            contents.unread_dir = Some(cache_dir.to_owned());
             return;
         }
-        let contents = &mut *self.0.lock();
         contents.folder = StoreFolder::new(cache_dir);
-        contents.chains = HashChains::load(&contents.folder);
+        contents.chains = HashChains::load(&mut contents.folder);
         for (id, response) in contents.folder.read_all::<StoredResponse>(folder::RESPONSES) {
             let tips = [response.messages, response.found_tools];
-            if tips.iter().all(|tip| contents.chains.values(&response.owner.0, tip).is_some()) {
+            if tips.iter().all(|tip| contents.chains.values(&response.owner.salt, tip).is_some()) {
                 contents.insert_response(id, response);
+            } else {
+                contents.folder.remove(folder::RESPONSES, &id);
             }
         }
-        contents.chains.drop_unused(&contents.folder);
+        contents.chains.drop_unused(&mut contents.folder);
         contents.evict_to_budget();
     }
 
-    /// Evicts what was used least recently to make room. Returns false for a response larger than the whole store.
+    pub fn ticket(&self, owner: StoreOwner) -> StoreTicket {
+        let ticket = Arc::new(owner);
+        let tickets = &mut self.0.lock().tickets;
+        tickets.retain(|ticket| ticket.strong_count() > 0);
+        tickets.push(Arc::downgrade(&ticket));
+        StoreTicket(ticket)
+    }
+
+    /// Evicts what was used least recently to make room. Returns false for a response larger than the whole store,
+    /// and for one whose ticket no longer holds.
     pub fn put_response(
         &self,
-        owner: StoreOwner,
+        ticket: StoreTicket,
         id: &str,
         body: RawJson,
         items: HashMap<String, RawJson>,
         stored_history: StoredHistory,
     ) -> bool {
         let contents = &mut *self.0.lock();
+        if !contents.tickets.iter().any(|held| held.as_ptr() == Arc::as_ptr(&ticket.0)) {
+            return false;
+        }
+        let owner = *ticket.0;
         let history = stored_history.messages.iter().chain(&stored_history.found_tools);
         let history_bytes: usize =
             history.map(|value| contents.folder.charged_bytes(value.get().len())).sum();
         if history_bytes + contents.folder.charged_bytes(text_bytes(&body, &items)) > contents.budget {
             return false;
         }
-        let messages = contents.chains.add(owner.0, stored_history.messages, &mut contents.folder);
-        let found_tools = contents.chains.add(owner.0, stored_history.found_tools, &mut contents.folder);
+        let messages = contents.chains.add(owner.salt, stored_history.messages, &mut contents.folder);
+        let found_tools = contents.chains.add(owner.salt, stored_history.found_tools, &mut contents.folder);
         let response = StoredResponse { owner, body, items, messages, found_tools };
         contents.folder.write(folder::RESPONSES, id, &raw(&response));
         contents.insert_response(id.to_owned(), response);
@@ -146,8 +174,8 @@ impl ResponseStore {
         let mut contents = self.0.lock();
         let &StoredResponse { messages, found_tools, .. } = contents.touch_response(owner, id)?;
         Some(StoredHistory {
-            messages: contents.chains.values(&owner.0, &messages)?,
-            found_tools: contents.chains.values(&owner.0, &found_tools)?,
+            messages: contents.chains.values(&owner.salt, &messages)?,
+            found_tools: contents.chains.values(&owner.salt, &found_tools)?,
         })
     }
 
@@ -161,18 +189,37 @@ impl ResponseStore {
         is_stored
     }
 
-    pub fn put_tools(&self, conversation: &Hash, tools: Vec<Tool>) {
+    /// Forgets these owners' responses and tools. Fails if a file cannot be deleted.
+    pub fn forget(&self, scope: StoreScope) -> io::Result<()> {
+        let contents = &mut *self.0.lock();
+        if let Some(cache_dir) = &contents.unread_dir {
+            let left = Self::new(usize::MAX);
+            left.persist_in(cache_dir);
+            left.forget(scope)?;
+        }
+        contents.tickets.retain(|ticket| ticket.upgrade().is_some_and(|owner| !scope.contains(&owner)));
+        let unwanted = contents.entries.iter().filter(|(_, (entry, _))| scope.contains(entry.owner()));
+        for id in unwanted.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
+            contents.remove(&id);
+        }
+        if matches!(scope, StoreScope::All) {
+            contents.folder.remove_all()?;
+        }
+        contents.folder.finish_removals()
+    }
+
+    pub fn put_tools(&self, owner: StoreOwner, conversation: &Hash, tools: Vec<Tool>) {
         let bytes = OVERHEAD_BYTES + tools.iter().map(|tool| tree_bytes(tool.definition())).sum::<usize>();
         let mut contents = self.0.lock();
         if bytes <= contents.budget {
-            contents.insert(conversation.to_string(), StoreEntry::Tools(tools), bytes);
+            contents.insert(conversation.to_string(), StoreEntry::Tools(owner, tools), bytes);
             contents.evict_to_budget();
         }
     }
 
     pub fn tools(&self, conversation: &Hash) -> Option<Vec<Tool>> {
         match self.0.lock().entries.get(&conversation.to_string())? {
-            (StoreEntry::Tools(tools), _) => Some(tools.clone()),
+            (StoreEntry::Tools(_, tools), _) => Some(tools.clone()),
             (StoreEntry::Response(_), _) => None,
         }
     }
@@ -184,15 +231,14 @@ fn text_bytes(body: &RawJson, items: &HashMap<String, RawJson>) -> usize {
 
 impl StoreContents {
     fn touch_response(&mut self, owner: StoreOwner, id: &str) -> Option<&StoredResponse> {
-        let is_own =
-            matches!(self.entries.peek(id)?, (StoreEntry::Response(response), _) if response.owner == owner);
+        let is_own = matches!(self.entries.peek(id)?, (StoreEntry::Response(response), _) if response.owner.salt == owner.salt);
         if !is_own {
             return None;
         }
         self.folder.touch(folder::RESPONSES, id);
         match self.entries.get(id)? {
             (StoreEntry::Response(response), _) => Some(response),
-            (StoreEntry::Tools(_), _) => None,
+            (StoreEntry::Tools(..), _) => None,
         }
     }
 
@@ -218,8 +264,8 @@ impl StoreContents {
         for item_id in response.items.keys() {
             self.items.remove(item_id);
         }
-        self.chains.release(response.messages, &self.folder);
-        self.chains.release(response.found_tools, &self.folder);
+        self.chains.release(response.messages, &mut self.folder);
+        self.chains.release(response.found_tools, &mut self.folder);
     }
 
     fn evict_to_budget(&mut self) {
@@ -266,7 +312,13 @@ mod tests {
             let messages: Vec<_> = (0..rng.usize(..6)).map(|_| Arc::new(raw(&rng.u8(..2)))).collect();
             stored.push((id.clone(), owner, texts(&messages)));
             let stored_history = StoredHistory { messages, found_tools: Vec::new() };
-            assert!(store.put_response(owners[owner], &id, raw(&json!({})), HashMap::new(), stored_history));
+            assert!(store.put_response(
+                store.ticket(owners[owner]),
+                &id,
+                raw(&json!({})),
+                HashMap::new(),
+                stored_history
+            ));
             if rng.u8(..10) == 0 {
                 store = open();
             }
