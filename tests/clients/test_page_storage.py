@@ -1,14 +1,11 @@
 """Nothing that the chat page has shown is lost until the user deletes it."""
 
 import json
-from pathlib import Path
 
 import pytest
-from browsing import PICK, RECALL, picture, say, steer
+from browsing import CHAT, PICK, RECALL, RELEASED, another_tab, begin, install, picture, press, say, steer, stored
 from playwright.sync_api import expect
 
-RELEASED = json.loads((Path(__file__).parents[1] / "released/924bc99/page-storage.json").read_text())
-CHAT = "**/chat/completions"
 FILL = """() => {
   for (let size = 1 << 22, count = 0; size >= 1; ) {
     try { localStorage.setItem(`filler${count++}`, "x".repeat(size)); } catch { size >>= 1; }
@@ -19,16 +16,6 @@ FILL = """() => {
 @pytest.fixture(autouse=True)
 def confirm(page):
     page.context.on("dialog", lambda dialog: dialog.accept())
-
-
-def another_tab(page, url=None):
-    other = page.context.new_page()
-    other.goto(url or page.url)
-    return other
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
 
 
 def edit_first(page, text):
@@ -42,12 +29,6 @@ def shows(page, *words):
     expect(page.locator(".answer")).to_have_text([f"You said {word}." for word in words])
 
 
-def begin(page, url, *words):
-    page.goto(url)
-    for word in words:
-        say(page, f"Say {word}.")
-
-
 def hold(page, text):
     """Sends a message, and returns its request, which waits until it is told to continue."""
     held = []
@@ -56,16 +37,6 @@ def hold(page, text):
     while not held:
         page.wait_for_timeout(10)
     return held[0]
-
-
-def stored(page):
-    return page.evaluate("JSON.stringify([{...localStorage}, {...sessionStorage}])")
-
-
-def install(page, url, storage):
-    page.goto(url)
-    page.evaluate("storage => Object.assign(localStorage, storage)", storage)
-    page.reload()
 
 
 def test_two_tabs_on_one_chat_keep_both_turns(page, url):

@@ -19,7 +19,7 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
 /// Each file's path, content type and text.
-const FILES: [(&str, &str, &str); 13] = [
+const FILES: [(&str, &str, &str); 14] = [
     ("/", "text/html; charset=utf-8", include_str!("assets/index.html")),
     ("/page/icon.svg", "image/svg+xml", include_str!("assets/icon.svg")),
     ("/page/style.css", "text/css; charset=utf-8", include_str!("assets/style.css")),
@@ -27,6 +27,7 @@ const FILES: [(&str, &str, &str); 13] = [
     ("/page/branches.js", SCRIPT, include_str!("assets/branches.js")),
     ("/page/chat.js", SCRIPT, include_str!("assets/chat.js")),
     ("/page/dom.js", SCRIPT, include_str!("assets/dom.js")),
+    ("/page/forgetting.js", SCRIPT, include_str!("assets/forgetting.js")),
     ("/page/main.js", SCRIPT, include_str!("assets/main.js")),
     ("/page/markdown.js", SCRIPT, include_str!("assets/markdown.js")),
     ("/page/monitor.js", SCRIPT, include_str!("assets/monitor.js")),

@@ -26,6 +26,7 @@ import { setting } from "./store.js";
 
 const UNREACHABLE = "The server cannot be reached. Is ruminate still running?";
 const STATUS_TIMEOUT_MS = 10_000;
+const FORGET_TIMEOUT_MS = 60_000;
 
 /** A failure whose message is meant for the user. */
 export class UserError extends Error {}
@@ -79,6 +80,26 @@ export async function chat(request, signal) {
   const body = JSON.stringify({ ...request, stream: true });
   const response = await call("v1/chat/completions", { method: "POST", body, signal });
   return { id: response.headers.get("x-request-id"), chunks: chunks(response) };
+}
+
+/**
+ * Has the server compute a history ahead of its next message, and write nothing.
+ * @param {object} request
+ * @param {AbortSignal} signal
+ */
+export async function prefill(request, signal) {
+  const body = JSON.stringify({ ...request, prompt_cache_options: { prewarm: true } });
+  await (await call("v1/chat/completions", { method: "POST", body, signal })).text();
+}
+
+/**
+ * Has the server forget all that it keeps under a salt. The request goes on if the tab is closed.
+ * @param {string} salt
+ */
+export async function forget(salt) {
+  const query = new URLSearchParams({ cache_salt: salt });
+  const signal = AbortSignal.timeout(FORGET_TIMEOUT_MS);
+  await (await call(`cache?${query}`, { method: "DELETE", keepalive: true, signal })).text();
 }
 
 /** @param {Response} response */

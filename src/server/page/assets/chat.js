@@ -32,6 +32,8 @@ export class Chat {
   #views = new Map();
   /** @type {Reply | undefined} */
   #reply;
+  /** @type {AbortController | undefined} */
+  #prefill;
 
   /**
    * @param {Conversation} conversation
@@ -83,6 +85,16 @@ export class Chat {
   stop() {
     this.saveReply();
     this.#reply?.abort.abort();
+    this.#prefill?.abort();
+  }
+
+  /** Has the server compute the branch that is shown, so that the next message waits only for itself. */
+  prefill() {
+    this.#prefill?.abort();
+    if (this.isBusy || this.isDeleted || this.#branch.length === 0) return;
+    this.#prefill = new AbortController();
+    // After a failure the next message only takes longer, and reports any error that is still there.
+    api.prefill(request(this.#branch, this.conversation), this.#prefill.signal).catch(() => {});
   }
 
   saveReply() {
@@ -101,6 +113,7 @@ export class Chat {
    */
   async ask(question, replaced) {
     if (this.isBusy) return;
+    this.#prefill?.abort();
     this.update();
     const oldEnd = this.#branch.at(-1);
     const hasFallback = replaced !== undefined && (!isBlank(replaced) || replaced.id !== oldEnd?.id);
@@ -184,14 +197,15 @@ export class Chat {
  * @param {Turn[]} turns
  * @param {Conversation} conversation
  */
-function request(turns, { mode, thinks }) {
+function request(turns, { id, mode, thinks }) {
   const messages = [];
   for (const { question, reasoning, answer } of turns) {
     messages.push({ role: "user", content: question });
     if (reasoning || answer) messages.push({ role: "assistant", content: answer, reasoning_content: reasoning });
   }
   // `enable_thinking` is left out while on, so that a model that never thinks has nothing to remark on.
-  return { messages, clear_thinking: mode === "interleaved", enable_thinking: thinks ? undefined : false };
+  const thinking = { clear_thinking: mode === "interleaved", enable_thinking: thinks ? undefined : false };
+  return { messages, ...thinking, cache_salt: store.salt(id) };
 }
 
 /**

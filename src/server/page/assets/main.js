@@ -4,6 +4,7 @@ import * as api from "./api.js";
 import { Branches } from "./branches.js";
 import { Chat } from "./chat.js";
 import { element, find, showNotice, smallButton, submitOnEnter } from "./dom.js";
+import * as forgetting from "./forgetting.js";
 import { clearStatus, showStatus } from "./monitor.js";
 import * as store from "./store.js";
 
@@ -12,6 +13,8 @@ const POLL_MS = 1000;
 const FOLLOW_PIXELS = 60;
 const UNSAVED =
   "A chat is not saved, and would go with this tab: the browser's storage is full or off. Delete older chats to save it.";
+const UNFORGOTTEN = "The server has not yet forgotten a deleted chat. This page will keep asking it to.";
+const UNSALTED = "It began under an earlier release, and what it sent then stays in the server's cache until that is evicted.";
 const MODE_HINTS = {
   interleaved: "Earlier reasoning is hidden from the model.",
   preserved: "The model sees all its earlier reasoning.",
@@ -42,6 +45,7 @@ function chatInAddress() {
 function openChat() {
   chat.stop();
   chat = chatInAddress();
+  chat.prefill();
   isFollowing = true;
   showControls();
 }
@@ -66,8 +70,8 @@ function chatChanged(changed) {
 function syncWithStorage() {
   store.retry();
   if (chat.isDeleted) {
-    // This tab may have saved a turn before it heard.
-    store.remove(chat.conversation.id);
+    // This tab may have saved a turn, or sent a request, before it heard.
+    forgetting.deleteChat(chat.conversation.id);
     history.replaceState(null, "", "#");
     openChat();
   } else {
@@ -104,8 +108,8 @@ function listItem({ id, turns, shown }) {
   const open = element("button", { className: "title", title, ariaCurrent: isOpen ? "true" : null }, title);
   open.onclick = () => (isOpen ? showDrawer(undefined) : goTo(id));
   const remove = smallButton("✕", () => {
-    if (!confirm(`Delete “${title}”?`)) return;
-    store.remove(id);
+    if (!confirm(`Delete “${title}”? ${store.isSalted(id) ? "The server forgets it too." : UNSALTED}`)) return;
+    forgetting.deleteChat(id);
     if (isOpen) goTo("");
     syncWithStorage();
   });
@@ -133,13 +137,17 @@ async function poll() {
       showControls();
     }
     defaultMode ??= status.mode;
-    // Answers that were shown as plain text can now be rendered.
-    if (!connection.hidden) chat.update();
+    if (!connection.hidden) {
+      // Answers that were shown as plain text can now be rendered, and the server may have lost its cache.
+      chat.update();
+      chat.prefill();
+    }
     showNotice(connection, "");
   } catch (error) {
     clearStatus();
     showNotice(connection, api.errorMessage(error));
   }
+  forgetting.askAgain().then(() => showNotice(find("unforgotten", HTMLElement), forgetting.isBehind() ? UNFORGOTTEN : ""));
 }
 
 function connectComposer() {
@@ -155,6 +163,7 @@ function connectComposer() {
   think.onchange = find("mode", HTMLElement).onchange = () => {
     defaultMode = /** @type {store.Mode} */ (modes.value);
     chat.set({ mode: defaultMode, thinks: think.checked });
+    chat.prefill();
     showControls();
   };
   for (const example of document.querySelectorAll("button.example")) {
@@ -215,6 +224,7 @@ connectComposer();
 connectSettings();
 connectWindow();
 showControls();
+chat.prefill();
 (async () => {
   for (;;) {
     if (!document.hidden) await poll();

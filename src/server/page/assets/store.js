@@ -36,6 +36,7 @@ import * as storage from "./storage.js";
 const VERSION = 2;
 const CHAT_PREFIX = "ruminate.chat.";
 const TURN_PREFIX = "ruminate.turn.";
+const DELETED_PREFIX = "ruminate.deleted.";
 
 /** @param {"key" | "theme"} name */
 export function setting(name) {
@@ -93,11 +94,27 @@ export function exists(id) {
 }
 
 /**
+ * The `cache_salt` of a chat's requests, which lets the server forget this chat alone.
+ * @param {string} id
+ */
+export function salt(id) {
+  return `page:${id}`;
+}
+
+/**
+ * Whether all of a chat's requests had its salt. Earlier releases sent none.
+ * @param {string} id
+ */
+export function isSalted(id) {
+  return chatRecord(id)?.salted === true;
+}
+
+/**
  * Saves a chat, but not its turns.
  * @param {Conversation} conversation
  */
 export function save({ id, updated, mode, thinks, shown }) {
-  const record = { ...chatRecord(id), version: VERSION, id, updated, mode, thinks, shown };
+  const record = { ...(chatRecord(id) ?? { salted: true }), version: VERSION, id, updated, mode, thinks, shown };
   storage.set(CHAT_PREFIX + id, JSON.stringify(record));
 }
 
@@ -114,6 +131,29 @@ export function saveTurn(id, turn) {
 /** @param {string} id */
 export function remove(id) {
   for (const key of [CHAT_PREFIX + id, ...turnKeys(id, storage.keys())]) storage.remove(key);
+}
+
+/**
+ * Notes that the server has yet to forget a chat.
+ * @param {string} id
+ */
+export function markDeleted(id) {
+  storage.set(DELETED_PREFIX + id, String(Date.now()));
+}
+
+/** The chats that the server has yet to forget, each with the time of its deletion. */
+export function deleted() {
+  const keys = storage.keys().filter((key) => key.startsWith(DELETED_PREFIX));
+  return keys.map((key) => ({ id: key.slice(DELETED_PREFIX.length), time: deletionTime(key) }));
+}
+
+/**
+ * The note stays if it is newer than `time`, as another tab has then used the chat since.
+ * @param {string} id
+ * @param {number} time
+ */
+export function markForgotten(id, time) {
+  if (deletionTime(DELETED_PREFIX + id) === time) storage.remove(DELETED_PREFIX + id);
 }
 
 /** Saves what had found no room, unless its chat has been deleted since. */
@@ -135,6 +175,11 @@ export function unsaved() {
  */
 export function chatOf(key) {
   return key.startsWith(CHAT_PREFIX) || key.startsWith(TURN_PREFIX) ? key.split(".")[2] : undefined;
+}
+
+/** @param {string} key */
+function deletionTime(key) {
+  return Number(storage.get(key)) || 0;
 }
 
 /** @param {string} id */
