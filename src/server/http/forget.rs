@@ -12,11 +12,11 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::upload;
-use crate::Runtime;
 use crate::server::app::App;
 use crate::server::error::{ApiError, Result};
 use crate::server::settings::keys::Tenant;
 use crate::server::store::{StoreOwner, StoreScope};
+use crate::{Error, Runtime};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -64,6 +64,10 @@ fn forget_everywhere(app: &App, runtime: &Runtime, tenant: Tenant, salt: Option<
 }
 
 fn not_deleted(cause: io::Error) -> ApiError {
+    let cause = match cause.downcast::<Error>() {
+        Ok(stopped) => return stopped.into(),
+        Err(cause) => cause,
+    };
     let message = format!(
         "files in the cache folder could not be deleted ({cause}); check its permissions, and send the request again"
     );
