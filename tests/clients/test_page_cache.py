@@ -158,3 +158,13 @@ def test_a_prefill_ends_when_its_chat_is_left_never_runs_beside_its_reply_and_fa
     expect(page.locator(".turn").last).to_have_attribute("data-state", "done")
     assert [is_prefill(route.request) for route in held] == [True, True, False]
     expect(page.locator(".notice:visible")).to_have_count(0)
+
+
+def test_a_page_of_another_origin_cannot_make_the_server_forget(page, start, tmp_path):
+    url = start("--cache-dir", tmp_path).url
+    begin(page, url, "tiger")
+    page.goto(f"{start().url}/health")
+    attempt = "([url, mode]) => fetch(url, {method: 'DELETE', mode}).then(() => 'sent', () => 'refused')"
+    for mode in ["cors", "no-cors"]:
+        assert page.evaluate(attempt, [f"{url}/cache", mode]) == "refused"
+    assert files(tmp_path)

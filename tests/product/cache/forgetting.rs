@@ -194,6 +194,20 @@ fn a_reply_that_was_running_ends_whole_and_brings_nothing_back() {
 }
 
 #[test]
+fn a_prefill_that_was_running_is_answered_and_brings_nothing_back() {
+    let folder = TempDir::new().unwrap();
+    let server = serve(&folder, &[]);
+    let body = ask(&PICK.repeat(600), json!({"prompt_cache_options": {"prewarm": true}, "cache_salt": "s"}));
+    std::thread::scope(|scope| {
+        scope.spawn(|| server.post(CHAT, body));
+        wait_for("a page on disk", || server.metric("disk_bytes") > 0);
+        forget(&server, ANYONE, "?cache_salt=s");
+    });
+    shut_down(server);
+    assert_empty(&folder);
+}
+
+#[test]
 fn whatever_requests_overlap_with_forgetting_the_next_one_finds_it_all() {
     let folder = TempDir::new().unwrap();
     let server = serve(&folder, &KEYS);

@@ -36,7 +36,7 @@ function requests({ requests, pending_prewarms }) {
   const listed = requests.slice(0, LISTED_REQUESTS);
   const items = listed.map((request) => element("li", { className: "quiet" }, request.route, progressBar(request)));
   if (requests.length > listed.length) items.push(note(`And ${requests.length - listed.length} more.`));
-  if (pending_prewarms > 0) items.push(note("Preparing a finished turn for its next message."));
+  if (pending_prewarms > 0) items.push(note("Preparing a conversation for its next message."));
   return items.length > 0 ? items : [note("None.")];
 }
 
