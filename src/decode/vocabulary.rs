@@ -6,6 +6,7 @@ use std::sync::Arc;
 use ruminate_models::Tokenizer;
 
 use super::grammar::GrammarCompiler;
+use crate::cache::Salts;
 use crate::chat::Template;
 use crate::chat::parser::{THINK_CLOSE, THINK_TAGS, Tag};
 use crate::{CallSyntax, Error, Result};
@@ -54,6 +55,10 @@ impl Vocabulary {
             syntax,
             before_closing_tag: template.format.before_closing_tag,
         }
+    }
+
+    pub fn forget_grammars(&self, salts: Salts) {
+        self.grammars.forget(salts);
     }
 
     pub fn size(&self) -> usize {

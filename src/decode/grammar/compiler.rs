@@ -15,7 +15,7 @@ use ruminate_models::Tokenizer;
 
 use super::lark;
 use super::spec::{AnswerForm, GrammarSpec};
-use crate::cache::{ByteLru, Hash};
+use crate::cache::{ByteLru, Hash, SaltId, Salts};
 use crate::chat::ChatFormat;
 use crate::chat::parser::GrammarScope;
 use crate::chat::schema::{Validator, Validators};
@@ -49,6 +49,15 @@ pub struct CompiledGrammar {
 
 type CompileResult = Result<Mutex<CompiledGrammar>>;
 
+/// Where a compilation's result goes.
+#[derive(Clone, Copy)]
+struct CachePlace {
+    key: Hash,
+    salt: SaltId,
+    /// How often the compiler had forgotten when the request came.
+    epoch: u64,
+}
+
 pub struct GrammarCompiler {
     tokenizer: Arc<Tokenizer>,
     stop_tokens: Vec<u32>,
@@ -57,7 +66,9 @@ pub struct GrammarCompiler {
     /// The factory is built on first use: most servers never see a grammar.
     factory: OnceLock<Result<ParserFactory>>,
     /// Refusals are cached too, as they can take as long.
-    cache: ByteLru<CompileResult>,
+    cache: ByteLru<(SaltId, Arc<CompileResult>)>,
+    /// Counts the calls of `forget`. A compilation may outlast its request, and is not cached if it spans one.
+    epoch: Mutex<u64>,
     /// A semaphore: the channel holds one item for each running thread.
     acquire: flume::Sender<()>,
     release: flume::Receiver<()>,
@@ -84,6 +95,7 @@ impl GrammarCompiler {
             python_words: format.dialect.python_words,
             factory: OnceLock::new(),
             cache,
+            epoch: Mutex::new(0),
             acquire,
             release,
             deadline: DEADLINE,
@@ -94,19 +106,30 @@ impl GrammarCompiler {
     pub fn grammar_for(self: &Arc<Self>, request: &ChatRequest) -> Result<Option<CompiledGrammar>> {
         let Some(spec) = GrammarSpec::of(request)? else { return Ok(None) };
         let key = spec.key(request.cache_salt.as_deref());
-        let compiled = match self.cache.get(&key) {
+        let salt = SaltId::new(request.cache_salt.as_deref().unwrap_or_default());
+        let place = CachePlace { key, salt, epoch: *self.epoch.lock() };
+        let compiled = match self.cached(&key) {
             Some(compiled) => compiled,
-            None => self.compile_on_thread(spec, key, &request.cancelled)?,
+            None => self.compile_on_thread(spec, place, &request.cancelled)?,
         };
         let cached = compiled.as_ref().as_ref().map_err(Error::clone)?.lock();
         // The clone is deep, so that the states that a reply adds to the lexer go when it ends.
         Ok(Some(CompiledGrammar { matcher: cached.matcher.deep_clone(), ..cached.clone() }))
     }
 
+    pub fn forget(&self, salts: Salts) {
+        *self.epoch.lock() += 1;
+        self.cache.remove_if(|(salt, _)| salts.contains(salt));
+    }
+
+    fn cached(&self, key: &Hash) -> Option<Arc<CompileResult>> {
+        self.cache.get(key).map(|entry| entry.1.clone())
+    }
+
     fn compile_on_thread(
         self: &Arc<Self>,
         spec: GrammarSpec,
-        key: Hash,
+        place: CachePlace,
         cancelled: &AtomicBool,
     ) -> Result<Arc<CompileResult>> {
         self.wait(cancelled, || self.acquire.send_timeout((), POLL).ok())?.ok_or(Error::Busy)?;
@@ -116,7 +139,7 @@ impl GrammarCompiler {
         let (done, outcome) = flume::bounded(1);
         let work = move || {
             let compiled =
-                compiler.cache.get(&key).unwrap_or_else(|| compiler.compile_into_cache(&spec, key));
+                compiler.cached(&place.key).unwrap_or_else(|| compiler.compile_into_cache(&spec, place));
             drop(permit);
             drop(done.send(compiled));
         };
@@ -146,13 +169,16 @@ impl GrammarCompiler {
         }
     }
 
-    fn compile_into_cache(&self, spec: &GrammarSpec, key: Hash) -> Arc<CompileResult> {
+    fn compile_into_cache(&self, spec: &GrammarSpec, place: CachePlace) -> Arc<CompileResult> {
         let compiled = self.compile(spec);
         let source_bytes = compiled.as_ref().map_or(0, |&(_, bytes)| bytes);
         let compiled = Arc::new(compiled.map(|(grammar, _)| Mutex::new(grammar)));
         // A grammar that counted for more than the cache would only empty it.
         let bytes = (BYTES_PER_GRAMMAR + source_bytes * BYTES_PER_SOURCE_BYTE).min(CACHE_BYTES / 2);
-        self.cache.put(key, compiled.clone(), bytes);
+        let epoch = self.epoch.lock();
+        if *epoch == place.epoch {
+            self.cache.put(place.key, Arc::new((place.salt, compiled.clone())), bytes);
+        }
         compiled
     }
 
@@ -294,6 +320,18 @@ mod tests {
         assert!(matches!(compiler.grammar_for(&request("integer")), Err(Error::Busy)));
         let salted = ChatRequest { cache_salt: Some("other".into()), ..request("string") };
         assert!(matches!(compiler.grammar_for(&salted), Err(Error::Busy)));
+    }
+
+    #[test]
+    fn forgetting_a_salt_drops_its_grammars_alone() {
+        let compiler = compiler(DEADLINE);
+        let cached = ["a", "b"].map(|salt| {
+            let request = ChatRequest { cache_salt: Some(salt.into()), ..request("string") };
+            compiler.grammar_for(&request).unwrap();
+            GrammarSpec::of(&request).unwrap().unwrap().key(Some(salt))
+        });
+        compiler.forget(Salts::One(SaltId::new("a").salt));
+        assert_eq!(cached.map(|key| compiler.cached(&key).is_some()), [false, true]);
     }
 
     #[test]

@@ -6,6 +6,7 @@
 use crate::server::app::App;
 use crate::server::error::Result;
 use crate::server::request::field::JsonField;
+use crate::server::store::StoreOwner;
 use crate::{ChatRequest, Message, Role, ToolChoice};
 
 /// The tools stay out if the summary would be left less than the context divided by this.
@@ -16,7 +17,7 @@ pub fn keep_tools(app: &App, body: &JsonField, request: &mut ChatRequest) -> Res
     let is_reply = |message: &Message| message.role == Role::Assistant;
     let id = conversation_id(key, request);
     if !request.tools.is_empty() {
-        app.store.put_tools(&id, request.tools.clone());
+        app.store.put_tools(StoreOwner::new(request.cache_salt.as_deref()), &id, request.tools.clone());
         return Ok(());
     }
     if !request.messages.iter().any(is_reply)

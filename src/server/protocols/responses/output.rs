@@ -16,13 +16,13 @@ use crate::server::reply::blocks::{BlockBuilder, BlockEvent, BlockKind, ContentB
 use crate::server::reply::protocol::{Frames, Protocol, new_id, now};
 use crate::server::request::field::JsonField;
 use crate::server::request::tools::{ToolForm, custom_input};
-use crate::server::store::{ResponseStore, StoreOwner, StoredHistory};
+use crate::server::store::{ResponseStore, StoreTicket, StoredHistory};
 use crate::{Event, Finish, Reply, ThinkingMode, TokenLogprob};
 
 /// What goes into the store once the reply has ended.
 struct PendingResponse {
     store: Arc<ResponseStore>,
-    owner: StoreOwner,
+    ticket: StoreTicket,
     stored_history: StoredHistory,
     items: HashMap<String, RawJson>,
 }
@@ -77,7 +77,7 @@ impl ResponsesProtocol {
         };
         let pending = |stored_history| PendingResponse {
             store: app.store.clone(),
-            owner: input.owner,
+            ticket: app.store.ticket(input.owner),
             stored_history,
             items: HashMap::new(),
         };
@@ -292,9 +292,9 @@ impl Protocol for ResponsesProtocol {
     fn whole(&mut self, report: Value) -> RawJson {
         self.head = merged(self.head.take(), report);
         let body = self.response();
-        if let Some(PendingResponse { store, owner, stored_history, items }) = self.pending.take() {
+        if let Some(PendingResponse { store, ticket, stored_history, items }) = self.pending.take() {
             let id = self.head["id"].as_str().unwrap_or_default();
-            if !store.put_response(owner, id, body.clone(), items, stored_history) {
+            if !store.put_response(ticket, id, body.clone(), items, stored_history) {
                 self.head["store"] = false.into();
                 return self.response();
             }
