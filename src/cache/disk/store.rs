@@ -193,6 +193,34 @@ impl RecordStore {
         }
     }
 
+    /// The lowest priorities come first.
+    pub fn ids_where(&self, is_wanted: impl Fn(&RecordHeader) -> bool) -> Vec<Hash> {
+        let index = self.index.lock();
+        let mut wanted: Vec<_> = index.entries().filter(|entry| is_wanted(&entry.header)).collect();
+        wanted.sort_by_key(|entry| entry.priority);
+        wanted.iter().map(|entry| entry.header.id).collect()
+    }
+
+    /// Removes these records, and every record that the index lacks, as after a removal that failed. Fails if a
+    /// file stays.
+    pub fn purge(&self, is_unwanted: impl Fn(&RecordHeader) -> bool) -> io::Result<()> {
+        for id in self.ids_where(is_unwanted) {
+            self.remove(&id);
+        }
+        let unless_gone =
+            |error: io::Error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) };
+        let sweep = |files: fs::ReadDir| {
+            for file in files {
+                let path = file?.path();
+                if id_in_name(&path).is_some_and(|id| self.index.lock().get(&id).is_none()) {
+                    fs::remove_file(&path).or_else(unless_gone)?;
+                }
+            }
+            Ok(())
+        };
+        fs::read_dir(&self.folder).and_then(sweep).or_else(unless_gone)
+    }
+
     /// Removes the leaf of the lowest priority, sparing the page that is this parent. Returns the space that it took.
     pub fn evict(&self, spared: Option<&Hash>) -> Option<u64> {
         let leaf = self.index.lock().lowest_leaf(spared)?.clone();
@@ -262,35 +290,4 @@ pub fn create_private_file(path: &Path) -> io::Result<File> {
     #[cfg(unix)]
     std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
     options.write(true).create(true).truncate(true).open(path)
-}
-
-/// What forgetting needs.
-impl RecordStore {
-    /// The lowest priorities come first.
-    pub fn ids_where(&self, is_wanted: impl Fn(&RecordHeader) -> bool) -> Vec<Hash> {
-        let index = self.index.lock();
-        let mut wanted: Vec<_> = index.entries().filter(|entry| is_wanted(&entry.header)).collect();
-        wanted.sort_by_key(|entry| entry.priority);
-        wanted.iter().map(|entry| entry.header.id).collect()
-    }
-
-    /// Removes these records, and every record that the index lacks, as after a removal that failed. Fails if a
-    /// file stays.
-    pub fn purge(&self, is_unwanted: impl Fn(&RecordHeader) -> bool) -> io::Result<()> {
-        for id in self.ids_where(is_unwanted) {
-            self.remove(&id);
-        }
-        let unless_gone =
-            |error: io::Error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) };
-        let sweep = |files: fs::ReadDir| {
-            for file in files {
-                let path = file?.path();
-                if id_in_name(&path).is_some_and(|id| self.index.lock().get(&id).is_none()) {
-                    fs::remove_file(&path).or_else(unless_gone)?;
-                }
-            }
-            Ok(())
-        };
-        fs::read_dir(&self.folder).and_then(sweep).or_else(unless_gone)
-    }
 }
