@@ -9,7 +9,8 @@ use super::acceptance::AcceptanceRate;
 use crate::engine::job::{Drafter, ReplyHandler};
 
 /// The lengths of the n-grams that are indexed. The long ones tell apart the places that share a short one.
-const NGRAM_SIZES: [usize; 3] = [2, 4, 8];
+const NGRAM_SIZES: [usize; 3] = [2, 4, LONGEST_NGRAM];
+const LONGEST_NGRAM: usize = 8;
 /// A match is measured no further back than this.
 const LONGEST_MATCH: usize = 32;
 /// For each class of match: its least length, and the prior chance that it goes on for one more token.
@@ -27,12 +28,12 @@ pub struct NgramIndex {
 
 impl NgramIndex {
     pub fn new(tokens: Vec<u32>) -> Self {
-        let buckets = (BUCKETS_PER_TOKEN * tokens.len()).max(1024).next_power_of_two();
-        let mut index = Self { tokens, ends: vec![0; buckets] };
-        for end in 0..index.tokens.len() {
-            index.insert(end);
+        let bucket_count = (BUCKETS_PER_TOKEN * tokens.len()).max(1024).next_power_of_two();
+        let mut ends = vec![0; bucket_count];
+        for end in 0..tokens.len() {
+            insert(&mut ends, &tokens[..end]);
         }
-        index
+        Self { tokens, ends }
     }
 
     fn push(&mut self, token: u32) {
@@ -40,35 +41,49 @@ impl NgramIndex {
         if BUCKETS_PER_TOKEN * self.tokens.len() > self.ends.len() {
             *self = Self::new(std::mem::take(&mut self.tokens));
         } else {
-            self.insert(self.tokens.len() - 1);
+            insert(&mut self.ends, &self.tokens[..self.tokens.len() - 1]);
         }
-    }
-
-    /// Only n-grams that a token follows are indexed, so the last one never finds itself.
-    fn insert(&mut self, end: usize) {
-        for size in NGRAM_SIZES.into_iter().filter(|&size| size <= end) {
-            let bucket = self.bucket(&self.tokens[end - size..end]);
-            self.ends[bucket] = end as u32;
-        }
-    }
-
-    fn bucket(&self, gram: &[u32]) -> usize {
-        let mix = |hash: u64, &token: &u32| (hash ^ u64::from(token)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        (gram.iter().fold(1, mix) >> (u64::BITS - self.ends.len().ilog2())) as usize
     }
 
     /// Where the longest known match with the end of `recent` ends, and its length.
     fn find(&self, recent: &[u32]) -> Option<(usize, usize)> {
-        let candidate = |size: usize| {
-            let gram = &recent[recent.len().checked_sub(size)?..];
-            let end = self.ends[self.bucket(gram)] as usize;
+        let candidate = |bucket: usize| {
+            let end = self.ends[bucket] as usize;
             let pairs = self.tokens[..end].iter().rev().zip(recent.iter().rev());
             let matched = pairs.take(LONGEST_MATCH).take_while(|(a, b)| a == b).count();
             (matched >= NGRAM_SIZES[0]).then_some((end, matched))
         };
         // Of equal matches, the shortest n-gram's is the latest.
-        NGRAM_SIZES.into_iter().rev().filter_map(candidate).max_by_key(|&(_, matched)| matched)
+        let longest_first = buckets(recent, self.ends.len()).into_iter().rev();
+        longest_first.filter_map(candidate).max_by_key(|&(_, matched)| matched)
     }
+}
+
+/// Indexes the n-grams that end `before`. A token follows them, so the last n-gram of a text never finds itself.
+#[inline(always)]
+fn insert(ends: &mut [u32], before: &[u32]) {
+    for bucket in buckets(before, ends.len()) {
+        ends[bucket] = before.len() as u32;
+    }
+}
+
+/// The buckets of the n-grams that end `tokens`, one for each size. Zeros stand for what precedes the first token.
+///
+/// Every request does this for each token of its prompt. So the lengths are fixed, and each hash extends the last.
+#[inline(always)]
+fn buckets(tokens: &[u32], bucket_count: usize) -> [usize; NGRAM_SIZES.len()] {
+    let window: [u32; LONGEST_NGRAM] = tokens.last_chunk().copied().unwrap_or_else(|| {
+        let mut padded = [0; LONGEST_NGRAM];
+        padded[LONGEST_NGRAM - tokens.len()..].copy_from_slice(tokens);
+        padded
+    });
+    let mut hashes = [0; LONGEST_NGRAM];
+    let mut hash = 1;
+    for (slot, &token) in hashes.iter_mut().zip(window.iter().rev()) {
+        hash = (hash ^ u64::from(token)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        *slot = hash;
+    }
+    NGRAM_SIZES.map(|size| (hashes[size - 1] >> (u64::BITS - bucket_count.ilog2())) as usize)
 }
 
 /// The place that is being copied.
