@@ -1,7 +1,6 @@
-//! What long input costs outside the model: a cached history, the disk cache, and inputs ten times as large.
+//! What long input costs outside the model: the disk cache, and inputs ten times as large.
 //!
-//! `cargo bench --bench history -- scaling|cached|disk MODEL`. `cached` prefills 100,000 tokens first, so give
-//! it a thin model.
+//! `cargo bench --bench history -- scaling|disk MODEL`.
 
 #[allow(dead_code, reason = "the tests use more of it")]
 #[path = "../tests/product/support/server.rs"]
@@ -11,8 +10,6 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 use server::Server;
-
-const CHAT: &str = "/v1/chat/completions";
 
 fn timed(server: &Server, path: &str, body: &Value) -> (Duration, Value) {
     let body = body.to_string();
@@ -66,18 +63,6 @@ fn scaling(server: &Server) {
     }
 }
 
-fn cached_history(server: &Server) {
-    let body = history((0..1000).map(|_| exchange(words(5), words(60))));
-    server.post(CHAT, &body);
-    let mut runs: Vec<(Duration, Value)> = (0..9).map(|_| timed(server, CHAT, &body)).collect();
-    runs.sort_by_key(|(time, _)| *time);
-    let (time, reply) = &runs[4];
-    println!(
-        "a history of {} tokens, {} cached: {time:.1?} for the whole request",
-        reply["usage"]["prompt_tokens"], reply["timings"]["cache_n"]
-    );
-}
-
 fn disk(model: &str) {
     let folder = tempfile::tempdir().unwrap();
     let prompt: Vec<u32> = (0..8193).map(|_| fastrand::u32(..600)).collect();
@@ -101,8 +86,7 @@ fn main() {
     let args: Vec<String> = std::env::args().skip(1).filter(|arg| arg != "--bench").collect();
     match &args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["scaling", model] => scaling(&Server::start(&["--model", model])),
-        ["cached", model] => cached_history(&Server::start(&["--model", model, "--no-prewarm"])),
         ["disk", model] => disk(model),
-        _ => eprintln!("usage: cargo bench --bench history -- scaling|cached|disk MODEL"),
+        _ => eprintln!("usage: cargo bench --bench history -- scaling|disk MODEL"),
     }
 }

@@ -133,8 +133,8 @@ def main() -> None:
     parser.add_argument(
         "models", nargs="*", default=list(RANDOM_MODELS), help="paths, or `plain` and `hybrid` for random weights"
     )
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--turn-tokens", type=int, default=1500, help="the length of the turn that is pre-warmed")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--turn-tokens", type=int, default=600, help="the length of the turn that is pre-warmed")
     args = parser.parse_args()
     results = [measure(args, model) for model in args.models]
     sys.exit(not all(results))

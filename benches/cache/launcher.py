@@ -65,7 +65,7 @@ class Ruminate(Server):
         return {name: float(value) for name, value in re.findall(r"^ruminate_(\S+) (\S+)$", page, re.MULTILINE)}
 
     def pause(self, seconds: float = math.inf) -> bool:
-        """Waits that long, or until the server is idle, as more time would change nothing. Returns whether it is."""
+        """Waits that long at most, until the server is idle. Returns whether it is."""
         deadline = time.perf_counter() + seconds
         while True:
             metrics = self.metrics()
