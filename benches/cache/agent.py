@@ -42,6 +42,9 @@ class Exchange:
     def waited_tokens(self) -> int:
         return self.prompt_tokens() - self.reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
+    def token_ms(self) -> float:
+        return self.reply["timings"]["predicted_ms"] / self.reply["timings"]["predicted_n"]
+
     def engine_ms(self) -> float:
         return self.queue_ms + self.reply["timings"]["prompt_ms"] + self.reply["timings"]["predicted_ms"]
 

@@ -106,7 +106,9 @@ def report_time(agent: Agent) -> bool:
     for _ in range(REPEATS):
         agent.server.pause()
         repeats.append(agent.send(agent.main, last[-1].body | {"max_tokens": 1}))
-    walk_ms = median(repeat.engine_ms() for repeat in repeats)
+    # A repeat's one step is the model's work. The fastest figure for a step leaves the most to count.
+    step_ms = min(exchange.token_ms() for exchange in last)
+    walk_ms = max(0, median(repeat.engine_ms() for repeat in repeats) - step_ms)
     outside_ms = [exchange.wall_ms - exchange.engine_ms() + walk_ms for exchange in last]
     is_met = max(outside_ms) < OUTSIDE_MS_TARGET
     print(
@@ -114,8 +116,8 @@ def report_time(agent: Agent) -> bool:
         f" worst {max(outside_ms):.1f} ms. The target of {OUTSIDE_MS_TARGET} ms is {verdict(is_met)}."
     )
     print(
-        f"    That includes {walk_ms:.1f} ms in the engine, from repeats of the last request with one token,"
-        f" which took {median(repeat.wall_ms for repeat in repeats):.1f} ms in all."
+        f"    That includes {walk_ms:.1f} ms in the engine. A repeat of the last request with one token took"
+        f" {median(repeat.wall_ms for repeat in repeats):.1f} ms, of which the model's step was {step_ms:.1f}."
     )
     print(f"    It leaves out waits for a pre-warm's step, of {max(each.queue_ms for each in last):.1f} ms at most.")
     return is_met
