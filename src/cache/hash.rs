@@ -17,5 +17,10 @@ pub fn derive(parent: &Hash, bytes: &[u8]) -> Hash {
 }
 
 pub fn common_prefix<T: PartialEq>(a: &[T], b: &[T]) -> usize {
+    // Most pages of a prompt match whole, and slices are compared many tokens at a time.
+    let shorter = a.len().min(b.len());
+    if a[..shorter] == b[..shorter] {
+        return shorter;
+    }
     a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }

@@ -108,10 +108,7 @@ impl DiskWriter {
                         }
                     }
                 }
-                DiskCommand::FindMissing(ids, answer) => {
-                    let missing = (0..ids.len()).filter(|&index| !self.pages.file_exists(&ids[index]));
-                    _ = answer.send(missing.collect());
-                }
+                DiskCommand::FindMissing(ids, answer) => _ = answer.send(self.find_missing(&ids)),
                 DiskCommand::Report { store, id, cause } => self.report(&store, &id, cause),
                 DiskCommand::Trim => {
                     if self.owns_folder() {
@@ -197,6 +194,18 @@ impl DiskWriter {
             }
             freed += self.pages.evict(parent).or_else(|| store.evict(parent)).ok_or(error)?;
         }
+    }
+
+    /// Every request asks this of all its pages, so a long list is checked whole only if a sample of it has a gap.
+    fn find_missing(&self, ids: &[Hash]) -> Vec<usize> {
+        const SAMPLED_FILES: usize = 128;
+        let is_missing = |&index: &usize| !self.pages.file_exists(&ids[index]);
+        let stride = ids.len().div_ceil(SAMPLED_FILES).max(1);
+        let mut sample = (fastrand::usize(..stride)..ids.len()).step_by(stride);
+        if !sample.any(|index| is_missing(&index)) {
+            return Vec::new();
+        }
+        (0..ids.len()).filter(is_missing).collect()
     }
 
     fn report(&mut self, store: &RecordStore, id: &Hash, cause: ReadError) {

@@ -20,7 +20,10 @@ impl Jinja {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_unknown_method_callback(call_method);
-        environment.set_formatter(|output, _, value| Ok(output.write_str(&python::str(value)?)?));
+        environment.set_formatter(|output, _, value| match value.as_str() {
+            Some(text) if value.kind() == ValueKind::String => Ok(output.write_str(text)?),
+            _ => Ok(output.write_str(&python::str(value)?)?),
+        });
         environment.add_filter("string", python::str);
         environment.add_filter("join", join);
         environment.add_filter("tojson", tojson);

@@ -136,11 +136,14 @@ impl CacheManager {
         loop {
             let depth = hashes.len() - 1;
             let rest = &tokens[depth * PAGE_TOKENS..];
-            let matched = self.best_source(&hashes[depth], rest, true).map_or(0, |(_, matched)| matched);
-            if matched < PAGE_TOKENS {
-                return Prefix { tokens: &tokens[..depth * PAGE_TOKENS + matched], hashes };
+            match self.best_source(&hashes[depth], rest, true) {
+                Some((PageSource::Memory(page), PAGE_TOKENS)) => hashes.push(self.tree.node(page).hash),
+                Some((PageSource::DiskCache(_, id), PAGE_TOKENS)) => hashes.push(id),
+                partial => {
+                    let matched = partial.map_or(0, |(_, matched)| matched);
+                    return Prefix { tokens: &tokens[..depth * PAGE_TOKENS + matched], hashes };
+                }
             }
-            hashes.push(page_hash(&hashes[depth], &rest[..PAGE_TOKENS]));
         }
     }
 

@@ -119,7 +119,7 @@ impl<'a> JsonField<'a> {
     }
 
     pub fn get(&self, key: &str) -> Self {
-        let path = if self.path.is_empty() { key.to_owned() } else { format!("{}.{key}", self.path) };
+        let path = if self.path.is_empty() { key.to_owned() } else { [&self.path, ".", key].concat() };
         let is_in_list = path.contains('[');
         if let Some(context) = self.context.filter(|_| !is_in_list) {
             context.read.borrow_mut().insert(path.clone());
