@@ -69,8 +69,8 @@ pub use api::{
 };
 pub use chat::parser::{CallSyntax, Parser, Phase};
 pub use chat::{
-    CacheMiss, ChatRequest, Effort, Event, Finish, Grammar, Message, MissCause, Prompt, Reply, Role,
-    Sampling, Thinking, ThinkingMode, TokenLogprob, Tool, ToolCall, ToolChoice, Usage,
+    AppendedChange, CacheMiss, Change, ChatRequest, Effort, Event, Finish, Grammar, Message, MissCause,
+    Prompt, Reply, Role, Sampling, Thinking, ThinkingMode, TokenLogprob, Tool, ToolCall, ToolChoice, Usage,
 };
 pub use error::{Error, Result};
 pub use ruminate_kernels::{DeviceChoice, KvDtype};

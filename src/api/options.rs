@@ -72,6 +72,9 @@ pub struct Options {
     pub prewarm: bool,
     /// Puts back reasoning that a client dropped, where exactly one reply fits.
     pub restore_reasoning: bool,
+    /// For requests that do not say: [appends changes](crate::ChatRequest::append_changes) to the tools and the system
+    /// prompt.
+    pub append_changes: bool,
     /// A built-in format's name, or a Jinja file. By default it is detected.
     pub chat_template: Option<String>,
     /// Prompt tokens in one step; a quarter of that while other replies are being written.
@@ -106,6 +109,7 @@ impl Default for Options {
             replay: true,
             prewarm: true,
             restore_reasoning: false,
+            append_changes: false,
             chat_template: None,
             prefill_chunk: None,
             max_running: 32,

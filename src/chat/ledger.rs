@@ -6,11 +6,15 @@
 use std::sync::Arc;
 
 use jiff::civil::DateTime;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::revision::{Ending, RecordId, RevisionRecord};
 use crate::cache::{ByteLru, DiskCache, Hash, Priority, Reuse, Roots, derive};
 
 const MEMORY_BYTES: usize = 64 << 20;
+/// The most conversations with one dialogue that are told apart.
+const MAX_ENDINGS: usize = 16;
 
 /// A reply as the model saw it. The texts are escaped, as a template's output is.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -33,6 +37,7 @@ enum LedgerEntry {
     SeveralReasonings,
     /// The local date and time that a reply's prompt showed, in ISO 8601.
     Date(String),
+    RevisionV1(Arc<RevisionRecord>),
 }
 
 impl LedgerEntry {
@@ -41,6 +46,7 @@ impl LedgerEntry {
             Self::Reply(reply) => reply.opening.len() + size_of_val(&reply.tokens[..]) + reply.closing.len(),
             Self::OnlyReasoning(text) | Self::Date(text) => text.len(),
             Self::SeveralReasonings => 0,
+            Self::RevisionV1(record) => record.bytes(),
         }
     }
 }
@@ -63,6 +69,8 @@ pub enum KnownReasoning {
 pub struct Ledger {
     memory: ByteLru<CachedEntry>,
     disk: Option<Arc<DiskCache>>,
+    /// Held while a list of endings grows. If one were lost, its conversation would be taken for another.
+    endings_lock: Mutex<()>,
 }
 
 fn reply_key(history: &Hash, reasoning: &str) -> Hash {
@@ -73,9 +81,13 @@ fn date_key(history: &Hash) -> Hash {
     derive(history, b"date")
 }
 
+fn endings_key(dialogue: &Hash) -> RecordId {
+    RecordId(derive(dialogue, b"endings"))
+}
+
 impl Ledger {
     pub fn new(disk: Option<Arc<DiskCache>>) -> Self {
-        Self { memory: ByteLru::new(MEMORY_BYTES), disk }
+        Self { memory: ByteLru::new(MEMORY_BYTES), disk, endings_lock: Mutex::default() }
     }
 
     pub fn bytes(&self) -> usize {
@@ -129,6 +141,38 @@ impl Ledger {
         }
     }
 
+    pub fn revision(&self, id: RecordId) -> Option<Arc<RevisionRecord>> {
+        match &self.get(&id.0)?.entry {
+            LedgerEntry::RevisionV1(record) => Some(record.clone()),
+            _ => None,
+        }
+    }
+
+    /// Stores a head or a revision, or marks it as just used.
+    pub fn keep_revision(&self, root: &Hash, id: RecordId, record: &Arc<RevisionRecord>) {
+        if self.revision(id).is_none() {
+            self.put(root, id.0, LedgerEntry::RevisionV1(record.clone()));
+        }
+    }
+
+    /// The conversations in which we gave the reply that ends this dialogue.
+    pub fn endings(&self, dialogue: &Hash) -> Option<Arc<RevisionRecord>> {
+        self.revision(endings_key(dialogue))
+    }
+
+    pub fn record_ending(&self, root: &Hash, dialogue: &Hash, ending: Ending) {
+        let _held = self.endings_lock.lock();
+        let record = match self.endings(dialogue).as_deref() {
+            None => RevisionRecord::Endings(vec![ending]),
+            Some(RevisionRecord::Endings(known)) if known.contains(&ending) => return,
+            Some(RevisionRecord::Endings(known)) if known.len() < MAX_ENDINGS => {
+                RevisionRecord::Endings([known, &[ending][..]].concat())
+            }
+            Some(_) => RevisionRecord::ManyEndings,
+        };
+        self.put(root, endings_key(dialogue).0, LedgerEntry::RevisionV1(record.into()));
+    }
+
     fn get(&self, key: &Hash) -> Option<Arc<CachedEntry>> {
         if let Some(disk) = &self.disk {
             disk.ledger.set_priority(key, Priority::now(Reuse::Proven));
@@ -168,6 +212,7 @@ impl Ledger {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::chat::revision::Head;
 
     fn sampled(tokens: Vec<u32>) -> SampledReply {
         SampledReply { opening: "<a>".into(), tokens, closing: String::new() }
@@ -175,7 +220,7 @@ mod tests {
 
     #[test]
     fn memory_is_bounded_and_the_replies_in_use_stay() {
-        let ledger = Ledger { memory: ByteLru::new(20_000), disk: None };
+        let ledger = Ledger { memory: ByteLru::new(20_000), ..Ledger::new(None) };
         let history = |n: u32| blake3::hash(&n.to_le_bytes());
         for n in 0..500 {
             ledger.record(&history(0), &history(n), "r", sampled(vec![n; 100]));
@@ -192,6 +237,9 @@ mod tests {
             LedgerEntry::Reply(sampled(vec![1, 2]).into())
         );
         assert_eq!(open(r#"{"only_reasoning": "r"}"#), LedgerEntry::OnlyReasoning("r".into()));
+        let head = open(r#"{"revision_v1": {"head": {"system_messages": ["s"], "tools": []}}}"#);
+        let expected = Head { system_messages: vec!["s".into()], tools: Vec::new() };
+        assert_eq!(head, LedgerEntry::RevisionV1(RevisionRecord::Head(expected).into()));
         assert_eq!(open(r#""several_reasonings""#), LedgerEntry::SeveralReasonings);
         assert_eq!(
             open(r#"{"date": "2026-01-02T03:04:05"}"#),

@@ -3,6 +3,7 @@
 //! `turn` takes a request through `history`, and then through `prompt` with the model's `template`. The reply
 //! goes through `parser`, and its tokens into the replay `ledger`. `prewarm` renders the start of the next
 //! turn, and `misses` says why the cache fell short.
+//! `revision` is what the ledger keeps of a conversation whose changes are appended.
 
 mod api;
 mod history;
@@ -11,6 +12,7 @@ mod misses;
 pub mod parser;
 mod prewarm;
 mod prompt;
+mod revision;
 pub mod schema;
 #[cfg(feature = "cli")]
 mod scripted;
@@ -18,8 +20,8 @@ mod template;
 mod turn;
 
 pub use api::{
-    CacheMiss, ChatRequest, Effort, Event, Finish, Grammar, Message, MissCause, Prompt, Reply, Role,
-    Sampling, Thinking, ThinkingMode, TokenLogprob, Tool, ToolCall, ToolChoice, Usage,
+    AppendedChange, CacheMiss, Change, ChatRequest, Effort, Event, Finish, Grammar, Message, MissCause,
+    Prompt, Reply, Role, Sampling, Thinking, ThinkingMode, TokenLogprob, Tool, ToolCall, ToolChoice, Usage,
 };
 #[cfg(feature = "cli")]
 pub use history::lift_inline_reasoning;

@@ -9,7 +9,7 @@ use super::prompt::{
     PromptEnd, Renderer, masked_reasoning, reasoning_opening, resume_points, thinking_at_start,
 };
 use crate::cache::Hash;
-use crate::{CacheMiss, ChatRequest, Message, Parser, Phase, Prompt, Result, Role, Thinking};
+use crate::{AppendedChange, CacheMiss, ChatRequest, Message, Parser, Phase, Prompt, Result, Role, Thinking};
 
 /// A runtime's chat side: its renderer, and what it remembers of earlier conversations.
 pub struct ChatPipeline {
@@ -21,8 +21,11 @@ pub struct ChatPipeline {
 impl ChatPipeline {
     pub fn render(&self, request: ChatRequest, root: Hash) -> Result<(Conversation, Prompt)> {
         let renderer = &self.renderer;
-        let defaults =
-            ConversationDefaults { mode: renderer.mode, restore_reasoning: renderer.restore_reasoning };
+        let defaults = ConversationDefaults {
+            mode: renderer.mode,
+            restore_reasoning: renderer.restore_reasoning,
+            append_changes: renderer.append_changes,
+        };
         let mut conversation =
             Conversation::new(request, root, &renderer.template, &renderer.ledger, defaults)?;
         let is_answer = |last: &Message| last.role == Role::Assistant && last.tool_calls.is_empty();
@@ -54,7 +57,7 @@ impl Turn {
     pub fn new(chat: Arc<ChatPipeline>, request: ChatRequest, root: Hash) -> Result<Self> {
         let (conversation, prompt) = chat.render(request, root)?;
         let (phase, thinking) = thinking_at_start(&chat.renderer.template, &conversation, &prompt);
-        let trace = RequestTrace::new(&conversation, &prompt);
+        let trace = RequestTrace::new(&chat.renderer.template, &conversation, &prompt);
         Ok(Self { diff: chat.misses.compare(&trace), chat, conversation, prompt, thinking, phase, trace })
     }
 
@@ -68,13 +71,15 @@ impl Turn {
         let has_begun = self.conversation.continues.is_some_and(|phase| {
             phase == Phase::Reasoning || last.is_some_and(|last| !last.content.is_empty())
         });
-        let may_call = !request.tools.is_empty() && !request.tool_choice.forbids_calls();
+        let tools = request.callable_tools();
+        let may_call = !tools.is_empty() && !request.tool_choice.forbids_calls();
         let format = &self.chat.renderer.template.format;
         let parser = Parser::new(self.phase).continuing(has_begun).showing_think_tags(!format.thinks);
         match format.syntax.filter(|_| may_call) {
-            Some(syntax) => {
-                parser.with_calls(syntax, &request.tools).with_python_words(format.dialect.python_words)
-            }
+            Some(syntax) => parser
+                .with_calls(syntax, &tools)
+                .refusing(self.conversation.removed_tools.clone())
+                .with_python_words(format.dialect.python_words),
             None => parser,
         }
     }
@@ -90,6 +95,10 @@ impl Turn {
 
     pub fn resume_points(&self) -> Vec<usize> {
         resume_points(&self.chat.renderer, &self.conversation, &self.prompt)
+    }
+
+    pub fn appended_changes(&self) -> Option<Vec<AppendedChange>> {
+        self.conversation.appended.as_ref().map(|appended| appended.report.clone())
     }
 
     /// Explains and logs a miss. `cached` prompt tokens were not computed, and `matched` had KV, if that is more.
@@ -112,6 +121,9 @@ impl Turn {
         let renderer = &self.chat.renderer;
         let hashes = conversation.hashes_with(reply);
         self.chat.misses.remember(self.trace.with_reply(reply, &hashes.visible, computed));
+        if let Some(appended) = &conversation.appended {
+            appended.lineage.record(&conversation.root, &hashes, &renderer.ledger);
+        }
         if renderer.template.is_dated {
             renderer.ledger.record_date(&conversation.root, &hashes.history, conversation.date);
         }

@@ -359,6 +359,7 @@ impl ReplyHandler for ReplyDecoder {
             drop(self.events.send(Ok(event)));
         }
         let thinking = self.thinking(&finish);
+        let appended_changes = self.turn.as_ref().and_then(|turn| turn.appended_changes());
         let has_begun = usage.completion_tokens > 0;
         let turn = self.turn.take().filter(|_| has_begun && !cost.is_forgotten);
         // The reply is recorded before the client hears of its end, as the client may send it straight back.
@@ -373,6 +374,7 @@ impl ReplyHandler for ReplyDecoder {
             usage,
             thinking,
             cache_miss: turn.as_ref().and_then(|turn| turn.explain_miss(usage.cached_tokens, cost.matched)),
+            appended_changes,
             broken_calls,
             violations: self.token_parser.parser.violations().to_vec(),
             passed_over: self.guide.passed_over(),

@@ -15,7 +15,7 @@ impl Runtime {
         request: ChatRequest,
         count: usize,
     ) -> Result<(Arc<Turn>, Vec<Job>, Vec<ReplyStream>)> {
-        let may_call = !request.tools.is_empty() && request.tool_choice != ToolChoice::None;
+        let may_call = !request.callable_tools().is_empty() && request.tool_choice != ToolChoice::None;
         if may_call && self.vocabulary.syntax.is_none() {
             let problem = "cannot be used: this model's chat format has no call syntax that ruminate reads; \
                            leave them out, or set `--chat-template`";

@@ -135,6 +135,7 @@ impl OpenModel {
             mode: info.mode,
             replay: options.replay,
             restore_reasoning: options.restore_reasoning,
+            append_changes: options.append_changes,
         };
         // Reading the files for their fingerprint is worth it only if pages outlive the process.
         let fingerprint = if disk.is_some() { checkpoint.fingerprint() } else { Default::default() };

@@ -25,6 +25,8 @@ pub enum MissCause {
     MessageChanged,
     /// The tool definitions differ.
     ToolsChanged,
+    /// The effort or the thinking switch differs, in a chat format that states it first.
+    EffortChanged,
     /// The cache no longer held the conversation.
     Evicted,
     /// The cache held the KV, but no snapshot of the model's recurrent state to resume from.

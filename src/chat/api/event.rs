@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{CacheMiss, Message, ThinkingMode};
+use crate::{AppendedChange, CacheMiss, Message, ThinkingMode};
 
 /// A piece of a reply.
 #[derive(Clone, Debug, PartialEq)]
@@ -61,9 +61,11 @@ pub struct Reply {
     pub thinking: Thinking,
     /// Why a known conversation had to be prefilled again, if it had.
     pub cache_miss: Option<CacheMiss>,
+    /// Where the prompt differs from the request, if [changes are appended](crate::ChatRequest::append_changes).
+    pub appended_changes: Option<Vec<AppendedChange>>,
     /// How many calls were cut off or broken beyond repair. Their text is in the message's content.
     pub broken_calls: usize,
-    /// For each call that was complete but broke its tool's schema: the keyword, and where.
+    /// Why calls were refused: their tool was removed, or they broke a keyword of its schema.
     pub violations: Vec<String>,
     /// The keywords of the request's schemas that cannot be checked, each with its place.
     pub passed_over: Vec<String>,

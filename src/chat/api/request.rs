@@ -1,11 +1,15 @@
 //! What a caller asks for.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use serde_json::{Map, Value};
 
-use super::message::{Message, Tool};
+use super::change::Change;
+use super::effort::Effort;
+use super::message::Message;
+use super::tool::Tool;
 
 /// What the model sees again of its earlier reasoning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
@@ -23,20 +27,6 @@ impl ThinkingMode {
     pub fn from_clear_thinking(clear: bool) -> Self {
         if clear { Self::Interleaved } else { Self::Preserved }
     }
-}
-
-/// How hard to think. A chat format takes the nearest level that it has, and most have none.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum Effort {
-    /// The least.
-    Low,
-    /// Qwen3.8's middle level.
-    Medium,
-    /// GLM-5.2's lower level.
-    High,
-    /// The most, and GLM's default.
-    Max,
 }
 
 /// Whether the model must call a tool.
@@ -133,7 +123,7 @@ pub struct Sampling {
 pub struct ChatRequest {
     /// The conversation so far.
     pub messages: Vec<Message>,
-    /// What the model may call.
+    /// What the model may call, until a message [changes](Change) that.
     pub tools: Vec<Tool>,
     /// Whether the model must call a tool.
     pub tool_choice: ToolChoice,
@@ -158,6 +148,9 @@ pub struct ChatRequest {
     pub continue_final_message: bool,
     /// Requests with different salts share nothing that is cached.
     pub cache_salt: Option<String>,
+    /// Keeps a known conversation's first tools and system prompt, and appends each change to them where it first
+    /// appeared. The default is the runtime's.
+    pub append_changes: Option<bool>,
     /// More variables for the chat template.
     pub template_variables: Map<String, Value>,
     /// How tokens are chosen.
@@ -195,6 +188,44 @@ impl ChatRequest {
         self.response_schema.is_some()
             || self.grammar.is_some()
             || !matches!(self.tool_choice, ToolChoice::Auto | ToolChoice::None)
-            || self.tools.iter().any(is_strict)
+            || self.callable_tools().iter().any(is_strict)
     }
+
+    /// The tools that the reply may call: `tools`, after the changes in the messages.
+    pub fn callable_tools(&self) -> Vec<Tool> {
+        tools_after(&self.tools, self.changes())
+    }
+
+    pub(crate) fn changes(&self) -> impl Iterator<Item = &Change> {
+        self.messages.iter().filter_map(|message| message.change.as_deref())
+    }
+
+    /// Takes these changes into the request's own settings.
+    pub(crate) fn absorb(&mut self, changes: &[Change]) {
+        self.tools = tools_after(&self.tools, changes.iter());
+        for change in changes {
+            self.effort = change.effort.or(self.effort);
+            self.enable_thinking = change.enable_thinking.or(self.enable_thinking);
+        }
+    }
+}
+
+fn tools_after<'a>(first: &'a [Tool], changes: impl Iterator<Item = &'a Change>) -> Vec<Tool> {
+    let mut changes = changes.peekable();
+    if changes.peek().is_none() {
+        return first.to_vec();
+    }
+    // Each tool has the rank at which it was added, so that the order is the same in every request.
+    let mut ranks = 0..;
+    let mut ranked = |tool: &'a Tool| (tool.name(), (ranks.next(), tool));
+    let mut tools: HashMap<&str, _> = first.iter().map(&mut ranked).collect();
+    for change in changes {
+        for name in &change.removed_tools {
+            tools.remove(name.as_str());
+        }
+        tools.extend(change.added_tools.iter().map(&mut ranked));
+    }
+    let mut tools: Vec<_> = tools.into_values().collect();
+    tools.sort_unstable_by_key(|&(rank, _)| rank);
+    tools.into_iter().map(|(_, tool)| tool.clone()).collect()
 }

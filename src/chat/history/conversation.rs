@@ -1,35 +1,59 @@
 //! A request made ready to render: its history normalised, hashed and dated, with dropped reasoning noted.
 
+use std::collections::HashSet;
+use std::sync::Arc;
+
 use jiff::civil::DateTime;
 
-use super::hash::{chain, visible_hash};
-use super::normalize::{lift_inline_reasoning, lift_unopened_reasoning, sort_results, turn_start};
+use super::append::{Appended, append_changes};
+use super::hash::MessageHashes;
+use super::normalize::{
+    absorb_leading_changes, lift_inline_reasoning, lift_unopened_reasoning, sort_results, turn_start,
+};
 use crate::cache::{Hash, derive};
 use crate::chat::ledger::{KnownReasoning, Ledger};
 use crate::chat::parser::THINK_CLOSE;
 use crate::chat::template::Template;
-use crate::{ChatRequest, Error, Message, Phase, Result, Role, ThinkingMode};
+use crate::{ChatRequest, Effort, Error, Message, Phase, Result, Role, ThinkingMode, ToolChoice};
 
 /// The settings for a request that names none.
 #[derive(Clone, Copy)]
 pub struct ConversationDefaults {
     pub mode: ThinkingMode,
     pub restore_reasoning: bool,
+    pub append_changes: bool,
 }
 
-/// The hashes that identify a message.
+/// Whether and how hard to think.
 #[derive(Clone, Copy)]
-pub struct MessageHashes {
-    /// The hash of what the message says, without its reasoning.
-    pub visible: Hash,
-    /// The hash of the history that ends with the message.
-    pub history: Hash,
+pub struct ThinkingSettings {
+    pub enable_thinking: Option<bool>,
+    pub effort: Option<Effort>,
+}
+
+impl ThinkingSettings {
+    pub fn of(request: &ChatRequest) -> Self {
+        Self { enable_thinking: request.enable_thinking, effort: request.effort }
+    }
+
+    /// The template's `enable_thinking`. An effort turns thinking on, as OpenAI's clients have no other switch.
+    pub fn switch(self, template: &Template) -> Option<bool> {
+        let is_implied = template.format.dialect.thinks_on_request && self.effort.is_some();
+        self.enable_thinking.or(is_implied.then_some(true))
+    }
 }
 
 /// A request in the normal form that is rendered.
 #[derive(Clone)]
 pub struct Conversation {
+    /// Its tools are those of the head. Its thinking settings are those of the reply, after all changes.
     pub request: ChatRequest,
+    /// The thinking settings before any change, which the head states.
+    pub first_thinking: ThinkingSettings,
+    /// The names of the tools that changes have removed, and not added again.
+    pub removed_tools: Arc<HashSet<String>>,
+    /// Present if changes to the head are appended.
+    pub appended: Option<Appended>,
     pub root: Hash,
     /// The hash of the empty history, in this chat format.
     start: Hash,
@@ -52,16 +76,21 @@ impl Conversation {
         ledger: &Ledger,
         defaults: ConversationDefaults,
     ) -> Result<Self> {
-        let mut messages = std::mem::take(&mut request.messages);
-        let Some(last) = messages.last() else {
-            return Err(Error::invalid("messages", "is empty; send at least one message"));
-        };
-        let has_closing_tag = last.content.contains(THINK_CLOSE);
+        check_messages(&request.messages)?;
+        let has_closing_tag = request.messages.last().is_some_and(|last| last.content.contains(THINK_CLOSE));
+        for (index, message) in request.messages.iter_mut().enumerate() {
+            message.origin.get_or_insert(index);
+        }
+        let removed_by_client = names_removed_in(&request);
+        absorb_leading_changes(&mut request);
         if template.format.dialect.sorts_results {
-            sort_results(&mut messages);
+            sort_results(&mut request.messages);
         }
         let mut conversation = Self {
             mode: request.mode.unwrap_or(defaults.mode),
+            first_thinking: ThinkingSettings::of(&request),
+            removed_tools: Arc::default(),
+            appended: None,
             request,
             root,
             start: derive(&root, template.identity.as_bytes()),
@@ -70,24 +99,39 @@ impl Conversation {
             continues: None,
             date: jiff::ZonedDateTime::now().datetime(),
         };
-        for mut message in messages {
+        for mut message in std::mem::take(&mut conversation.request.messages) {
             lift_inline_reasoning(&mut message);
             // In an answer of ours, a lone closing tag is a quotation.
             if template.format.thinks
                 && message.content.contains(THINK_CLOSE)
-                && ledger.known_reasoning(&conversation.hashes_with(&message).history)
-                    == KnownReasoning::NotOurs
+                && !conversation.is_our_reply(&message, ledger)
             {
                 lift_unopened_reasoning(&mut message);
             }
             conversation.push(message);
         }
         conversation.continues = continued_part(&conversation.request, has_closing_tag)?;
+        if conversation.request.append_changes.unwrap_or(defaults.append_changes) {
+            conversation.append_changes(template, ledger);
+        }
+        conversation.apply_changes(removed_by_client);
         conversation.recover_reasoning(ledger, defaults.restore_reasoning);
         if template.is_dated {
             conversation.recover_date(ledger);
         }
         Ok(conversation)
+    }
+
+    /// Temporary messages before this index are hidden.
+    pub fn temporary_from(&self) -> usize {
+        let is_input = |message: &Message| matches!(message.role, Role::User | Role::Tool);
+        self.request.messages.iter().rposition(is_input).unwrap_or(0)
+    }
+
+    /// Whether the next user message or tool result will hide a temporary message, and so change the prompt.
+    pub fn next_message_hides_text(&self) -> bool {
+        let shown = &self.request.messages[self.temporary_from()..];
+        shown.iter().any(|message| message.is_temporary && !message.content.is_empty())
     }
 
     /// The index of the first message whose reasoning the mode keeps.
@@ -96,14 +140,46 @@ impl Conversation {
     }
 
     pub fn hashes_with(&self, next: &Message) -> MessageHashes {
-        let before = self.hashes.last().map_or(&self.start, |hashes| &hashes.history);
-        let visible = visible_hash(next);
-        MessageHashes { visible, history: chain(before, &visible) }
+        self.hashes.last().unwrap_or(&MessageHashes::start(self.start)).then(next)
     }
 
     pub fn push(&mut self, message: Message) {
         self.hashes.push(self.hashes_with(&message));
         self.request.messages.push(message);
+    }
+
+    fn is_our_reply(&self, next: &Message, ledger: &Ledger) -> bool {
+        let hashes = self.hashes_with(next);
+        ledger.known_reasoning(&hashes.history) != KnownReasoning::NotOurs
+            || ledger.endings(&hashes.dialogue).is_some()
+    }
+
+    /// The history is hashed again as the model sees it, so its replies are replayed whatever head the client sent.
+    fn append_changes(&mut self, template: &Template, ledger: &Ledger) {
+        self.appended = Some(append_changes(&mut self.request, &self.hashes, &self.start, template, ledger));
+        self.hashes.clear();
+        for message in std::mem::take(&mut self.request.messages) {
+            self.push(message);
+        }
+    }
+
+    /// Makes the history's changes hold for the reply.
+    fn apply_changes(&mut self, mut removed: HashSet<String>) {
+        let request = &mut self.request;
+        request.effort = request.changes().filter_map(|change| change.effort).last().or(request.effort);
+        let switch = request.changes().filter_map(|change| change.enable_thinking).last();
+        request.enable_thinking = switch.or(request.enable_thinking);
+
+        removed.extend(names_removed_in(request));
+        let callable = request.callable_tools();
+        for tool in &callable {
+            removed.remove(tool.name());
+        }
+        // The model still sees the definitions, and nothing would read its calls.
+        if callable.is_empty() && !removed.is_empty() && request.tool_choice == ToolChoice::Auto {
+            request.tool_choice = ToolChoice::None;
+        }
+        self.removed_tools = removed.into();
     }
 
     fn recover_reasoning(&mut self, ledger: &Ledger, restores: bool) {
@@ -130,6 +206,23 @@ impl Conversation {
             self.date = date;
         }
     }
+}
+
+fn check_messages(messages: &[Message]) -> Result<()> {
+    let problem = if messages.is_empty() {
+        "is empty; send at least one message"
+    } else if messages.iter().any(|message| message.change.is_some() && message.role == Role::Assistant) {
+        "has a change in an assistant message; put it in a system message"
+    } else if messages.iter().any(|message| message.is_temporary && message.role != Role::System) {
+        "has a temporary message that is no system message; only those can be temporary"
+    } else {
+        return Ok(());
+    };
+    Err(Error::invalid("messages", problem))
+}
+
+fn names_removed_in(request: &ChatRequest) -> HashSet<String> {
+    request.changes().flat_map(|change| change.removed_tools.iter().cloned()).collect()
 }
 
 fn continued_part(request: &ChatRequest, has_closing_tag: bool) -> Result<Option<Phase>> {

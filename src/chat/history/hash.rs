@@ -2,13 +2,44 @@
 
 use serde_json::Value;
 
+use super::normalize::split_reminders;
 use crate::cache::{Hash, derive};
 use crate::{Message, Role};
 
+/// The hashes that identify a message.
+#[derive(Clone, Copy)]
+pub struct MessageHashes {
+    /// The hash of what the message says, without its reasoning.
+    pub visible: Hash,
+    /// The hash of the history that ends with the message.
+    pub history: Hash,
+    /// The hash of that history's dialogue, which has no system messages and no reminders.
+    pub dialogue: Hash,
+}
+
+impl MessageHashes {
+    /// The hashes before the first message.
+    pub fn start(start: Hash) -> Self {
+        Self { visible: start, history: start, dialogue: start }
+    }
+
+    /// The hashes of the message that follows.
+    pub fn then(&self, next: &Message) -> Self {
+        let content = if next.role == Role::Assistant { next.content.trim() } else { &next.content };
+        let visible = visible_hash(next, content);
+        let chain = |before: &Hash, message: Hash| derive(before, message.as_bytes());
+        let dialogue = match next.role {
+            Role::System => self.dialogue,
+            Role::User => chain(&self.dialogue, visible_hash(next, split_reminders(content).0)),
+            Role::Assistant | Role::Tool => chain(&self.dialogue, visible),
+        };
+        Self { visible, history: chain(&self.history, visible), dialogue }
+    }
+}
+
 /// Hashes what a message says, leaving out its reasoning and all that clients change without meaning to.
-pub fn visible_hash(message: &Message) -> Hash {
+fn visible_hash(message: &Message, content: &str) -> Hash {
     let mut hasher = blake3::Hasher::new();
-    let content = if message.role == Role::Assistant { message.content.trim() } else { &message.content };
     let role = match message.role {
         Role::System => "system",
         Role::User => "user",
@@ -21,12 +52,19 @@ pub fn visible_hash(message: &Message) -> Hash {
         hash_text(&mut hasher, b'c', &call.name);
         hash_json(&mut hasher, &call.argument_map().into());
     }
+    if let Some(change) = &message.change {
+        for name in &change.removed_tools {
+            hash_text(&mut hasher, b'-', name);
+        }
+        // A history may refer to one large definition many times, so only the name counts.
+        for tool in change.added_tools.iter().filter(|tool| tool.is_listed()) {
+            hash_text(&mut hasher, b'+', tool.name());
+        }
+        if let Some(effort) = change.effort {
+            hash_text(&mut hasher, b'e', &format!("{effort:?}"));
+        }
+    }
     hasher.finalize()
-}
-
-/// The hash of the history that continues `before` with the message whose hash is `visible`.
-pub fn chain(before: &Hash, visible: &Hash) -> Hash {
-    derive(before, visible.as_bytes())
 }
 
 fn hash_text(hasher: &mut blake3::Hasher, kind: u8, text: &str) {

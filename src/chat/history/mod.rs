@@ -1,9 +1,16 @@
 //! Puts a request's messages in one form, and identifies each point in their history by a chained hash.
+//!
+//! Where changes are appended, `lineage` finds the conversation that a request continues, and `append` rewrites the
+//! request as that conversation's first head and its changes.
 
+mod append;
 mod conversation;
 mod hash;
+mod lineage;
 mod normalize;
+mod text_edit;
 
-pub use conversation::{Conversation, ConversationDefaults};
+pub use conversation::{Conversation, ConversationDefaults, ThinkingSettings};
 #[cfg(feature = "cli")]
 pub use normalize::lift_inline_reasoning;
+pub use text_edit::describe_edit;

@@ -3,7 +3,43 @@
 use std::collections::{HashMap, HashSet};
 
 use crate::chat::parser::{THINK_CLOSE, THINK_OPEN};
-use crate::{Message, Role};
+use crate::{ChatRequest, Message, Role};
+
+/// Agents put their own instructions to the model between these tags, in the user's messages.
+const REMINDER_OPEN: &str = "<system-reminder>";
+const REMINDER_CLOSE: &str = "</system-reminder>";
+
+/// The user's own words, and the reminders and whitespace after them.
+pub fn split_reminders(content: &str) -> (&str, &str) {
+    let mut words = content.trim_end();
+    while let Some(inside) = words.strip_suffix(REMINDER_CLOSE)
+        && let Some((before, _)) = inside.rsplit_once(REMINDER_OPEN)
+        && !before.trim_end().is_empty()
+    {
+        words = before.trim_end();
+    }
+    content.split_at(words.len())
+}
+
+/// How many messages make up the system prompt.
+pub fn system_prompt_length(messages: &[Message]) -> usize {
+    messages.iter().take_while(|message| message.role == Role::System && !message.is_temporary).count()
+}
+
+/// Moves changes that precede the whole dialogue into the request's settings. They stand in the head anyway, and
+/// there the chat format has its own words for them.
+pub fn absorb_leading_changes(request: &mut ChatRequest) {
+    let mut changes = Vec::new();
+    let mut is_leading = true;
+    let count = request.messages.len();
+    request.messages.retain_mut(|message| {
+        is_leading &= message.role == Role::System;
+        let Some(change) = message.change.take_if(|_| is_leading) else { return true };
+        changes.push(*change);
+        !message.content.is_empty() || changes.len() == count
+    });
+    request.absorb(&changes);
+}
 
 /// Moves a leading `<think>…</think>` out of the content.
 pub fn lift_inline_reasoning(message: &mut Message) {

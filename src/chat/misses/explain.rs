@@ -1,6 +1,6 @@
 //! Names the cause of a cache miss, and what to do about it.
 
-use super::trace::{Change, TraceDiff};
+use super::trace::{Difference, TraceDiff};
 use crate::chat::history::Conversation;
 use crate::{CacheMiss, MissCause, Prompt};
 
@@ -9,7 +9,11 @@ const EVICTED: &str = "The cache no longer held this conversation from here on; 
 const NO_SNAPSHOT: &str = "The cache held this conversation, but no snapshot of the model's recurrent state \
     to resume from; raise `--cache-snapshots`, or add `--cache-dir`.";
 const TOOLS_CHANGED: &str = "The tool definitions differ from the last request's, and they start the prompt; \
-    send the same tools in the same order.";
+    send the same tools in the same order, or use `--append-changes`.";
+const EFFORT_CHANGED: &str = "The effort or the thinking switch differs from the last request's, and this chat format \
+    states it first; keep it the same, or change it by a `configuration_update` or a system message's `output_config`.";
+const HIDDEN: &str = "This message was to be cleared at the next user message, so all after it moved; leave out \
+    `clear_at` to keep it.";
 const TEXT_CHANGED: &str =
     "This message differs from the one sent before; append to a history rather than editing it.";
 const REASONING_CHANGED: &str =
@@ -56,30 +60,32 @@ pub fn explain(
     if matched < known {
         return miss(resumed_in, MissCause::Evicted, EVICTED);
     }
-    // Other tools are not the first difference if they render alike, or if the cache had them from another request.
+    // Another head is not the first difference if it renders alike, or if the cache had it from another request.
     let preamble = prompt.offsets.iter().copied().find(|&offset| offset > 0).unwrap_or(usize::MAX);
     let start_of = |(index, _)| prompt.offsets[..=index].iter().copied().max().unwrap_or(0);
-    let is_cached_past_tools =
+    let is_cached_past_head =
         matched > known && diff.change.is_some_and(|change| matched >= start_of(change));
-    let tools_differ = diff.has_other_tools && known < preamble && !is_cached_past_tools;
-    let change = if tools_differ { Some((0, Change::Tools)) } else { diff.change };
+    let head_change = diff.head_change.filter(|_| known < preamble && !is_cached_past_head);
+    let change = head_change.map(|change| (0, change)).or(diff.change);
     // No snapshot is to be expected inside a message that has changed.
     if cached < change.map_or(known, start_of).min(known) {
         return miss(resumed_in, MissCause::NoSnapshot, NO_SNAPSHOT);
     }
     // A change in the last message wastes nothing: that message is new.
     let first_new = diff.known_messages.min(messages.len() - 1);
-    let is_costly = |&(index, change): &(usize, Change)| match change {
-        Change::Tools => recomputed_before(first_new),
+    let is_costly = |&(index, change): &(usize, Difference)| match change {
+        Difference::Effort | Difference::Tools => recomputed_before(first_new),
         _ => index < first_new && recomputed_before(first_new),
     };
     let Some((index, change)) = change.filter(is_costly) else { return by_ledger() };
     match change {
-        Change::Tools => miss(index, MissCause::ToolsChanged, TOOLS_CHANGED),
-        Change::Text => miss(index, MissCause::MessageChanged, TEXT_CHANGED),
-        Change::Reasoning => miss(index, MissCause::MessageChanged, REASONING_CHANGED),
-        Change::ReasoningBack => miss(index, MissCause::MessageChanged, REASONING_BACK),
-        Change::ReasoningGone if index >= conversation.kept_from() => dropped(index),
-        Change::ReasoningGone => miss(index, MissCause::ReasoningCleared, REASONING_CLEARED),
+        Difference::Effort => miss(index, MissCause::EffortChanged, EFFORT_CHANGED),
+        Difference::Hidden => miss(index, MissCause::MessageChanged, HIDDEN),
+        Difference::Tools => miss(index, MissCause::ToolsChanged, TOOLS_CHANGED),
+        Difference::Text => miss(index, MissCause::MessageChanged, TEXT_CHANGED),
+        Difference::Reasoning => miss(index, MissCause::MessageChanged, REASONING_CHANGED),
+        Difference::ReasoningBack => miss(index, MissCause::MessageChanged, REASONING_BACK),
+        Difference::ReasoningGone if index >= conversation.kept_from() => dropped(index),
+        Difference::ReasoningGone => miss(index, MissCause::ReasoningCleared, REASONING_CLEARED),
     }
 }

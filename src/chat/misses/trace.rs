@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 
 use crate::cache::{Hash, Roots, common_prefix};
 use crate::chat::history::Conversation;
+use crate::chat::template::Template;
 use crate::{Message, Prompt, Role};
 
 const MAX_TRACES: usize = 1024;
@@ -18,12 +19,16 @@ struct MessageDigest {
     /// The hash of the reasoning that the model saw, or zero if it saw none.
     reasoning: u64,
     is_reply: bool,
+    /// Whether it is a temporary message that is no longer shown.
+    is_hidden: bool,
 }
 
 /// What is remembered of a request and, once it has one, of its reply.
 pub struct RequestTrace {
     root: Hash,
     tools: Hash,
+    /// The hash of what the head says about thinking.
+    effort: Hash,
     digests: Vec<MessageDigest>,
     tokens: Vec<u32>,
 }
@@ -37,23 +42,33 @@ impl MessageDigest {
         let text = message.trimmed_reasoning();
         let is_seen = keeps_reasoning && !text.is_empty();
         let reasoning = if is_seen { short_hash(&blake3::hash(text.as_bytes())) } else { 0 };
-        Self { visible: short_hash(visible), reasoning, is_reply: message.role == Role::Assistant }
+        Self {
+            visible: short_hash(visible),
+            reasoning,
+            is_reply: message.role == Role::Assistant,
+            is_hidden: false,
+        }
     }
 }
 
 impl RequestTrace {
-    pub fn new(conversation: &Conversation, prompt: &Prompt) -> Self {
+    pub fn new(template: &Template, conversation: &Conversation, prompt: &Prompt) -> Self {
         let request = &conversation.request;
         let kept_from = conversation.kept_from();
-        let digest = |(index, message): (usize, _)| {
-            MessageDigest::new(message, &conversation.hashes[index].visible, index >= kept_from)
+        let temporary_from = conversation.temporary_from();
+        let digest = |(index, message): (usize, &Message)| MessageDigest {
+            is_hidden: message.is_temporary && index < temporary_from,
+            ..MessageDigest::new(message, &conversation.hashes[index].visible, index >= kept_from)
         };
+        let thinking = conversation.first_thinking;
+        let effort = template.thinking_preamble(thinking.switch(template), thinking.effort);
         let listed = request.tools.iter().filter(|tool| tool.is_listed());
         let tools: String = listed.map(|tool| tool.definition().to_string()).collect();
         let digests = request.messages.iter().enumerate().map(digest).collect();
         Self {
             root: conversation.root,
             tools: blake3::hash(tools.as_bytes()),
+            effort: blake3::hash(effort.as_bytes()),
             digests,
             tokens: prompt.tokens.clone(),
         }
@@ -80,6 +95,7 @@ impl RequestTrace {
             same_messages: same().count(),
             same_with_reasoning: same().filter(|(old, new)| old == new).count(),
             same_tools: self.tools == new.tools,
+            same_effort: self.effort == new.effort,
         })
     }
 }
@@ -90,6 +106,7 @@ struct Similarity {
     same_messages: usize,
     same_with_reasoning: usize,
     same_tools: bool,
+    same_effort: bool,
 }
 
 /// The traces of the latest conversations, newest first.
@@ -100,7 +117,8 @@ impl MissTracker {
     pub fn remember(&self, trace: RequestTrace) {
         let mut traces = self.0.lock();
         traces.retain(|old| {
-            old.root != trace.root || old.tools != trace.tools || !trace.digests.starts_with(&old.digests)
+            let has_same_head = old.tools == trace.tools && old.effort == trace.effort;
+            old.root != trace.root || !has_same_head || !trace.digests.starts_with(&old.digests)
         });
         traces.push_front(trace);
         let mut bytes = 0;
@@ -125,24 +143,29 @@ impl MissTracker {
             .max_by_key(|&(similarity, _)| similarity)?;
         let difference = old.digests.iter().zip(&new.digests).position(|(old, new)| old != new);
         let change = difference.map(|index| match (old.digests[index], new.digests[index]) {
-            (old, new) if old.visible != new.visible => (index, Change::Text),
-            (_, new) if new.reasoning == 0 => (index, Change::ReasoningGone),
-            (old, _) if old.reasoning == 0 => (index, Change::ReasoningBack),
-            _ => (index, Change::Reasoning),
+            (old, new) if old.visible != new.visible => (index, Difference::Text),
+            (old, new) if old.is_hidden != new.is_hidden => (index, Difference::Hidden),
+            (_, new) if new.reasoning == 0 => (index, Difference::ReasoningGone),
+            (old, _) if old.reasoning == 0 => (index, Difference::ReasoningBack),
+            _ => (index, Difference::Reasoning),
         });
         Some(TraceDiff {
             known_tokens: common_prefix(&old.tokens, &new.tokens),
             known_messages: old.digests.len(),
             change,
-            has_other_tools: old.tools != new.tools,
+            head_change: (old.effort != new.effort)
+                .then_some(Difference::Effort)
+                .or((old.tools != new.tools).then_some(Difference::Tools)),
         })
     }
 }
 
 #[derive(Clone, Copy)]
-pub enum Change {
+pub enum Difference {
+    Effort,
     Tools,
     Text,
+    Hidden,
     Reasoning,
     ReasoningGone,
     ReasoningBack,
@@ -154,6 +177,7 @@ pub struct TraceDiff {
     pub known_tokens: usize,
     pub known_messages: usize,
     /// The first message that differs.
-    pub change: Option<(usize, Change)>,
-    pub has_other_tools: bool,
+    pub change: Option<(usize, Difference)>,
+    /// The first difference before all messages.
+    pub head_change: Option<Difference>,
 }

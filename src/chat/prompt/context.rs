@@ -5,43 +5,41 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::call_text;
+use super::layout::{PARAGRAPH, Placement, lay_out};
 use super::placeholders::{Placeholder, Placeholders};
 use super::renderer::{PromptEnd, Renderer};
-use crate::chat::history::Conversation;
+use crate::chat::history::{Conversation, ThinkingSettings};
 use crate::chat::ledger::SampledReply;
 use crate::chat::parser::{THINK_CLOSE, THINK_OPEN};
 use crate::chat::template::{ChatDialect, is_space};
 use crate::{CallSyntax, Message, Phase, Role, ThinkingMode};
 
 impl Renderer {
-    /// The role under which the template shows each message. One that it would drop is shown as the user's.
-    fn shown_roles(&self, messages: &[Message]) -> Vec<Role> {
-        let template = &self.template;
-        let leading = messages.iter().take_while(|message| message.role == Role::System).count();
-        let role = |(index, message): (usize, &Message)| match message.role {
-            Role::System if index < leading && template.shows_first_system => Role::System,
-            Role::System if !template.shows_later_system => Role::User,
-            Role::Tool if !template.shows_results => Role::User,
-            role => role,
-        };
-        messages.iter().enumerate().map(role).collect()
-    }
-
+    /// The template's messages, and for each the index that its sender knows it by.
     pub fn template_messages(
         &self,
         conversation: &Conversation,
         end: PromptEnd,
         placeholders: &mut Placeholders,
-    ) -> Vec<Value> {
+    ) -> (Vec<Value>, Vec<usize>) {
         let request = &conversation.request;
         let format = &self.template.format;
-        let thinks = request.enable_thinking != Some(false);
+        let thinks = self.head_thinking(conversation).enable_thinking != Some(false);
         let kept_from = conversation.kept_from();
         let shown = shown_reasoning(&request.messages, kept_from, &format.dialect, thinks);
-        let roles = self.shown_roles(&request.messages);
-        let turn_start = roles.iter().rposition(|&role| role == Role::User).map_or(0, |index| index + 1);
-        let mut messages = Vec::new();
-        for (index, (message, reasoning)) in request.messages.iter().zip(shown).enumerate() {
+        let layout = lay_out(&self.template, &self.encoder, conversation);
+        let last_question =
+            layout.iter().rposition(|&(placement, _)| placement == Placement::Own(Role::User));
+        let turn_start = last_question.map_or(0, |index| index + 1);
+        let mut messages: Vec<Value> = Vec::new();
+        let mut origins = Vec::new();
+        for (index, ((placement, mut content), reasoning)) in layout.into_iter().zip(shown).enumerate() {
+            let message = &request.messages[index];
+            match placement {
+                Placement::Hidden => continue,
+                Placement::Own(_) => origins.push(message.origin.unwrap_or(index)),
+                Placement::Joined => {}
+            }
             let is_last = index + 1 == request.messages.len();
             let continues = conversation.continues.filter(|_| is_last);
             let is_as_sampled = index >= kept_from || !format.thinks && message.reasoning.is_none();
@@ -53,7 +51,6 @@ impl Renderer {
                 messages.push(json!({"role": message.role, "content": content}));
                 continue;
             }
-            let mut content = self.encoder.escape_markers(&message.content);
             let mut reasoning = reasoning.map(|text| self.encoder.escape_markers(text));
             match continues {
                 Some(Phase::Reasoning) => {
@@ -63,6 +60,8 @@ impl Renderer {
                 None if is_last && end == PromptEnd::BeforeLastText => {
                     content = placeholders.add(Placeholder::End)
                 }
+                // Templates read switches in the leading system message, which starts the prompt anyway.
+                None if messages.is_empty() && message.role == Role::System => {}
                 None => mark_start(&mut content, message.role, index, placeholders),
             }
             if format.thinks
@@ -73,14 +72,28 @@ impl Renderer {
                 let close = placeholders.add(Placeholder::Paste(format!("{THINK_CLOSE}\n")));
                 content = [open, reasoning, close, content].concat();
             }
-            let mut json = self.message_json(message, content, reasoning);
-            json["role"] = json!(roles[index]);
-            messages.push(json);
+            if let Placement::Own(role) = placement {
+                let mut json = self.message_json(message, content, reasoning);
+                json["role"] = json!(role);
+                messages.push(json);
+            } else if let Some(Value::String(before)) = messages.last_mut().map(|last| &mut last["content"]) {
+                before.extend([PARAGRAPH, &content]);
+            }
         }
-        if !self.template.shows_later_system {
-            join_leading_system(&mut messages);
+        (messages, origins)
+    }
+
+    /// The thinking settings that the template is given. They stay the first ones wherever a later change can be
+    /// stated in its place.
+    pub fn head_thinking(&self, conversation: &Conversation) -> ThinkingSettings {
+        let first = conversation.first_thinking;
+        let last = ThinkingSettings::of(&conversation.request);
+        let template = &self.template;
+        let is_late = template.has_effort_levels && !template.states_effort_first;
+        ThinkingSettings {
+            enable_thinking: if template.assistant_tag.is_some() { first } else { last }.switch(template),
+            effort: if is_late { last.effort } else { first.effort },
         }
-        messages
     }
 
     fn shows_reasoning(&self, mode: ThinkingMode, is_past_turn: bool) -> bool {
@@ -144,10 +157,11 @@ impl Renderer {
         context["add_generation_prompt"] = add_generation_prompt.into();
         context["clear_thinking"] = (conversation.mode == ThinkingMode::Interleaved).into();
         context["preserve_thinking"] = (conversation.mode == ThinkingMode::Preserved).into();
-        if let Some(enabled) = self.template.thinking_switch(request) {
+        let thinking = self.head_thinking(conversation);
+        if let Some(enabled) = thinking.enable_thinking {
             context["enable_thinking"] = enabled.into();
         }
-        if let Some(effort) = request.effort {
+        if let Some(effort) = thinking.effort {
             context["reasoning_effort"] = self.template.effort_level(effort).into();
         }
         context
@@ -177,21 +191,9 @@ fn shown_reasoning<'a>(
 
 /// Marks where a caller's text starts, for miss reports.
 fn mark_start(content: &mut String, role: Role, index: usize, placeholders: &mut Placeholders) {
-    // Templates read switches in the leading system message, which starts the prompt anyway.
-    let is_leading_system = index == 0 && role == Role::System;
     // The placeholder follows leading whitespace, so that a template still trims that.
     let text = content.trim_start_matches(is_space);
-    if role != Role::Assistant && !is_leading_system && !text.is_empty() {
+    if role != Role::Assistant && !text.is_empty() {
         content.insert_str(content.len() - text.len(), &placeholders.add(Placeholder::Offset(index)));
-    }
-}
-
-fn join_leading_system(messages: &mut Vec<Value>) {
-    let count = messages.iter().take_while(|message| message["role"] == "system").count();
-    if count > 1 {
-        let texts: Vec<&str> =
-            messages[..count].iter().filter_map(|message| message["content"].as_str()).collect();
-        messages[0]["content"] = texts.join("\n\n").into();
-        messages.drain(1..count);
     }
 }

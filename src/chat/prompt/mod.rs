@@ -1,10 +1,13 @@
 //! Turns a conversation into tokens: `context` builds the template's variables, `renderer` runs the template
-//! and splices in replayed replies, and `encoder` tokenises the rest.
+//! and splices in replayed replies, and `encoder` tokenises the rest. `change_notes` words the changes in a
+//! history, and `layout` decides how each message reaches the template.
 
 mod call_text;
 mod canaries;
+mod change_notes;
 mod context;
 mod encoder;
+mod layout;
 mod placeholders;
 mod renderer;
 mod resume_points;

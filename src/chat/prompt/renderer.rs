@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::canaries::Canaries;
 use super::encoder::Encoder;
 use super::placeholders::{Placeholder, Placeholders};
-use crate::chat::history::Conversation;
+use crate::chat::history::{Conversation, ThinkingSettings};
 use crate::chat::ledger::Ledger;
 use crate::chat::template::Template;
 use crate::chat::template::escape::{split_placeholders, unescape};
@@ -27,6 +27,7 @@ pub struct Renderer {
     pub mode: ThinkingMode,
     pub replay: bool,
     pub restore_reasoning: bool,
+    pub append_changes: bool,
 }
 
 impl Renderer {
@@ -52,9 +53,23 @@ impl Renderer {
             }
             pending += after;
         }
+        if adds_generation_prompt(conversation, end) {
+            self.switch_opening(conversation, &mut pending);
+        }
         self.flush(&pending, &mut offsets, conversation, &mut prompt)?;
         prompt.opening = pending.split_off(self.last_tag(&pending).unwrap_or(0));
         Ok(prompt)
+    }
+
+    /// Rewrites the generation prompt if a change has switched thinking, as the template was not told of that.
+    fn switch_opening(&self, conversation: &Conversation, text: &mut String) {
+        let switch = ThinkingSettings::of(&conversation.request).switch(&self.template);
+        if switch != self.head_thinking(conversation).enable_thinking
+            && let Some(start) = self.last_tag(text)
+            && let Some(opening) = self.template.opening(switch)
+        {
+            text.replace_range(start.., &opening);
+        }
     }
 
     /// Where the last assistant tag starts.
@@ -88,11 +103,9 @@ impl Renderer {
 
     /// The template's output, and what its placeholders stand for.
     fn render_text(&self, conversation: &Conversation, end: PromptEnd) -> Result<(String, Placeholders)> {
-        let add_generation_prompt = end == PromptEnd::AsRequested
-            && conversation.continues.is_none()
-            && !conversation.request.omit_generation_prompt;
+        let add_generation_prompt = adds_generation_prompt(conversation, end);
         let mut placeholders = Placeholders::default();
-        let mut messages = self.template_messages(conversation, end, &mut placeholders);
+        let (mut messages, origins) = self.template_messages(conversation, end, &mut placeholders);
         if self.template.is_built_in {
             return Ok((self.run_template(conversation, messages, add_generation_prompt)?, placeholders));
         }
@@ -103,7 +116,7 @@ impl Renderer {
             message["content"] = content.into();
         }
         let plain = self.run_template(conversation, messages.clone(), add_generation_prompt)?;
-        self.check_all_is_shown(conversation, messages, add_generation_prompt)?;
+        self.check_all_is_shown(conversation, messages, &origins, add_generation_prompt)?;
         let marked = marked.ok().filter(|marked| placeholders.without_offsets(marked) == plain);
         Ok((marked.unwrap_or(plain), placeholders))
     }
@@ -112,15 +125,13 @@ impl Renderer {
         &self,
         conversation: &Conversation,
         mut messages: Vec<Value>,
+        origins: &[usize],
         add_generation_prompt: bool,
     ) -> Result<()> {
         let request = &conversation.request;
         let mut canaries = Canaries::new();
-        // Messages are paired from the end, as system messages at the start may have been joined.
-        for (message, (index, sent)) in
-            messages.iter_mut().rev().zip(request.messages.iter().enumerate().rev())
-        {
-            canaries.mark_message(message, sent.origin.unwrap_or(index), self.template.format.thinks);
+        for (message, &origin) in messages.iter_mut().zip(origins).rev() {
+            canaries.mark_message(message, origin, self.template.format.thinks);
         }
         let mut context = self.context(conversation, messages, add_generation_prompt);
         // A model that may call no tool loses nothing by not seeing the tools.
@@ -147,4 +158,10 @@ impl Renderer {
             Error::invalid("messages", format_args!("cannot be rendered by the chat template: {error}"))
         })
     }
+}
+
+fn adds_generation_prompt(conversation: &Conversation, end: PromptEnd) -> bool {
+    end == PromptEnd::AsRequested
+        && conversation.continues.is_none()
+        && !conversation.request.omit_generation_prompt
 }

@@ -11,10 +11,13 @@ use super::format::{ChatFormat, FORMATS};
 use super::jinja::Jinja;
 use super::probes;
 use crate::chat::parser::THINK_OPEN;
-use crate::{ChatRequest, Effort, Error, Phase, Result, ThinkingMode};
+use crate::{Effort, Error, Phase, Result, ThinkingMode};
 
 /// The names under which templates take their tools. SmolLM3's first one reads only the second.
 const TOOL_VARIABLES: [&str; 2] = ["tools", "xml_tools"];
+/// What SmolLM3's template reads in the system prompt. Anywhere else these are only text.
+const SYSTEM_SWITCHES: [&str; 3] = ["/no_think", "/think", "/system_override"];
+const EFFORT_LEVELS: [&str; 5] = ["low", "medium", "high", "xhigh", "max"];
 
 /// A chat format, ready to render.
 pub struct Template {
@@ -31,6 +34,11 @@ pub struct Template {
     /// The template's names for the levels of effort below the highest.
     lower_efforts: Vec<&'static str>,
     highest_effort: &'static str,
+    /// Whether the template states the effort before the first message.
+    pub states_effort_first: bool,
+    /// The template's own words for those levels of effort that it states.
+    effort_statements: Vec<(&'static str, String)>,
+    reads_system_switches: bool,
     /// The text that every assistant message starts with. Without one there is no replay.
     pub assistant_tag: Option<String>,
     /// Whether the template shows the reasoning of turns before the last user message.
@@ -39,6 +47,8 @@ pub struct Template {
     pub shows_running_reasoning: bool,
     pub shows_first_system: bool,
     pub shows_later_system: bool,
+    /// Whether a later system message stays where it stands. Some templates move it to the start.
+    pub keeps_system_in_place: bool,
     /// Whether the template shows each call of a reply, and the text beside them.
     pub shows_calls: bool,
     pub shows_results: bool,
@@ -123,11 +133,15 @@ impl Template {
             has_effort_levels: false,
             lower_efforts: Vec::new(),
             highest_effort: "max",
+            states_effort_first: false,
+            effort_statements: Vec::new(),
+            reads_system_switches: source.contains(SYSTEM_SWITCHES[0]),
             assistant_tag: None,
             shows_past_reasoning: false,
             shows_running_reasoning: false,
             shows_first_system: false,
             shows_later_system: false,
+            keeps_system_in_place: false,
             shows_calls: false,
             shows_results: false,
             tools_variable: TOOL_VARIABLES[0],
@@ -148,6 +162,9 @@ impl Template {
         self.shows_first_system = self.shows(probes::instructions(false), probes::RULES);
         let reminded = [probes::RULES, probes::REMINDER];
         self.shows_later_system = self.shows_all(probes::instructions(true), &reminded);
+        let follows_dialogue = |text: String| text.find(probes::REMINDER) > text.find(probes::QUESTION);
+        self.keeps_system_in_place =
+            self.shows_later_system && self.probe(probes::instructions(true)).is_ok_and(follows_dialogue);
         let (tool_loop, reply) = probes::calls_beside_text();
         self.shows_calls = self.shows_all(tool_loop.clone(), &reply);
         self.shows_results = if self.shows_calls {
@@ -172,8 +189,16 @@ impl Template {
 
     /// A template refuses a level that it lacks, as Qwen3.8's does, or takes it for its highest, as GLM's do.
     fn find_efforts(&mut self) {
-        let [low, medium, high, xhigh, max] =
-            ["low", "medium", "high", "xhigh", "max"].map(|level| self.probe(probes::effort(level)).ok());
+        let renderings = EFFORT_LEVELS.map(|level| self.probe(probes::effort(level)).ok());
+        let heads: Vec<&str> = renderings.iter().flatten().map(|text| before_question(text)).collect();
+        self.states_effort_first = heads.iter().any(|head| *head != heads[0]);
+        for (level, rendering) in EFFORT_LEVELS.into_iter().zip(&renderings) {
+            let lines = before_question(rendering.as_deref().unwrap_or_default()).split(['<', '>', '\n']);
+            let mut own_lines = lines.filter(|line| heads.iter().any(|head| !head.contains(line)));
+            let statement = own_lines.find(|line| line.to_lowercase().contains(level));
+            self.effort_statements.extend(statement.map(|line| (level, line.trim().to_owned())));
+        }
+        let [low, medium, high, xhigh, max] = renderings;
         self.has_effort_levels = low != high || high != max;
         let has_medium = medium.is_some() && medium != max;
         let lower = [("low", low.is_some()), ("medium", has_medium), ("high", high.is_some())];
@@ -238,10 +263,32 @@ impl Template {
         names.into_iter().find(is_enough).map_or(self.highest_effort, |(_, name)| name)
     }
 
-    /// The template's `enable_thinking`. An effort turns thinking on, as OpenAI's clients have no other switch.
-    pub fn thinking_switch(&self, request: &ChatRequest) -> Option<bool> {
-        let is_implied = self.format.dialect.thinks_on_request && request.effort.is_some();
-        request.enable_thinking.or(is_implied.then_some(true))
+    /// How the model is told of this effort, in the template's own words if it has any.
+    pub fn effort_statement(&self, effort: Effort) -> String {
+        let level = self.effort_level(effort);
+        let own = self.effort_statements.iter().find(|(stated, _)| *stated == level);
+        own.map_or_else(|| format!("Reasoning effort is set to {level}."), |(_, words)| words.clone())
+    }
+
+    /// What the template writes before a first question, with these thinking settings and nothing else.
+    pub fn thinking_preamble(&self, enable_thinking: Option<bool>, effort: Option<Effort>) -> String {
+        let mut probe = probes::question(enable_thinking);
+        if let Some(effort) = effort {
+            probe["reasoning_effort"] = self.effort_level(effort).into();
+        }
+        before_question(&self.probe(probe).unwrap_or_default()).to_owned()
+    }
+
+    /// The generation prompt from its assistant tag on.
+    pub fn opening(&self, enable_thinking: Option<bool>) -> Option<String> {
+        let mut prompt = self.probe(probes::question(enable_thinking)).ok()?;
+        Some(prompt.split_off(prompt.rfind(self.assistant_tag.as_ref()?)?))
+    }
+
+    /// Whether two system prompts agree in all that the template itself reads in them.
+    pub fn has_same_switches(&self, old: &str, new: &str) -> bool {
+        !self.reads_system_switches
+            || SYSTEM_SWITCHES.iter().all(|word| old.contains(word) == new.contains(word))
     }
 
     pub fn render(&self, mut context: Value, now: DateTime) -> Result<String, minijinja::Error> {
@@ -263,4 +310,8 @@ impl Template {
     fn shows_all(&self, context: Value, texts: &[&str]) -> bool {
         self.probe(context).is_ok_and(|rendered| texts.iter().all(|text| rendered.contains(text)))
     }
+}
+
+fn before_question(rendering: &str) -> &str {
+    rendering.split(probes::QUESTION).next().unwrap_or_default()
 }

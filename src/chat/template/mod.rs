@@ -10,4 +10,4 @@ mod python;
 
 pub use detect::Template;
 pub use format::{ChatDialect, ChatFormat};
-pub use python::is_space;
+pub use python::{is_space, spaced_json};

@@ -35,6 +35,18 @@ pub fn str(value: &Value) -> Result<String, Error> {
     Ok(text)
 }
 
+/// JSON as Python writes it by default, and as templates list their tools.
+pub fn spaced_json(value: &serde_json::Value) -> String {
+    let style = JsonStyle {
+        ensure_ascii: false,
+        indent: None,
+        item_separator: ", ".to_owned(),
+        key_separator: ": ".to_owned(),
+        sort_keys: false,
+    };
+    dumps(&Value::from(minijinja::value::Serde(value)), &style).unwrap_or_else(|_| value.to_string())
+}
+
 pub fn dumps(value: &Value, style: &JsonStyle) -> Result<String, Error> {
     let mut text = String::new();
     write_json(&mut text, value, style, 0)?;

@@ -77,6 +77,9 @@ pub struct ModelArgs {
     /// Put back reasoning that a client dropped, where exactly one reply fits
     #[arg(long, help_heading = "Cache")]
     restore_reasoning: bool,
+    /// Keep a known conversation's first tools and system prompt, and append changes to them, so that it stays cached
+    #[arg(long, help_heading = "Cache")]
+    append_changes: bool,
     /// Prompt tokens in one step; a quarter of that while other replies are being written
     /// [default: 512, or 2048 on a GPU]
     #[arg(long, value_name = "N", help_heading = "Device")]
@@ -101,6 +104,7 @@ impl ModelArgs {
             replay: !self.no_replay,
             prewarm: !self.no_prewarm,
             restore_reasoning: self.restore_reasoning,
+            append_changes: self.append_changes,
             chat_template: self.chat_template.clone(),
             prefill_chunk: self.prefill_chunk.map(NonZeroUsize::get),
             draft: self.draft,

@@ -44,12 +44,16 @@ impl GrammarSpec {
             tool: tool.clone(),
             is_strict: constrains_answer || request.strict_tools || tool.is_strict(),
         };
-        let tools: Vec<_> = request.tools.iter().filter(|tool| choice.allows(tool)).map(callable).collect();
+        let tools: Vec<_> =
+            request.callable_tools().iter().filter(|tool| choice.allows(tool)).map(callable).collect();
         let is_known = |name: &String| tools.iter().any(|callable| callable.tool.name() == name);
         let names_unknown =
             matches!(choice, ToolChoice::Allowed { names, .. } if !names.iter().all(is_known));
         if names_unknown || choice.requires_call() && tools.is_empty() {
-            return Err(Error::invalid("tool_choice", "asks for a tool that is not in `tools`"));
+            return Err(Error::invalid(
+                "tool_choice",
+                "asks for a tool that is not in `tools`, or was removed",
+            ));
         }
         if form.is_none() && tools.is_empty() {
             return Ok(None);

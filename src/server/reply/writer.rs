@@ -156,5 +156,8 @@ fn report(reply: &Reply) -> Value {
     if let Some(miss) = &reply.cache_miss {
         report["cache_miss"] = json!(miss);
     }
+    if let Some(changes) = &reply.appended_changes {
+        report["appended_changes"] = json!(changes);
+    }
     report
 }

@@ -15,6 +15,8 @@ enum ContentPart<'a> {
     Text(Cow<'a, str>),
     /// Thinking, which is read elsewhere.
     Reasoning,
+    /// A change of tools, which is read elsewhere if it stands in a message.
+    ToolChange,
     /// An image, audio or a file, with the part's `type`.
     Attachment(String),
 }
@@ -22,6 +24,9 @@ enum ContentPart<'a> {
 fn part<'a>(field: &JsonField<'a>) -> Result<ContentPart<'a>> {
     if let Some(text) = field.value.as_str() {
         return Ok(ContentPart::Text(text.into()));
+    }
+    if is_tool_change(field) {
+        return Ok(ContentPart::ToolChange);
     }
     let text = |key| Ok(ContentPart::Text(field.get(key).text_or_empty()?.into()));
     let Some(kind) = field.value["type"].as_str() else {
@@ -51,6 +56,10 @@ fn titled<'a>(block: &JsonField, heading_keys: &[&str], content: &JsonField) -> 
     Ok(ContentPart::Text(lines.join("\n").into()))
 }
 
+pub fn is_tool_change(part: &JsonField) -> bool {
+    part.value["type"] == "tool_addition" || part.value["type"] == "tool_removal"
+}
+
 fn is_image(kind: &str) -> bool {
     kind.contains("image") || kind.contains("screenshot")
 }
@@ -60,6 +69,10 @@ pub fn part_text<'a>(field: &JsonField<'a>) -> Result<Option<Cow<'a, str>>> {
     Ok(match part(field)? {
         ContentPart::Text(text) => Some(text),
         ContentPart::Reasoning => None,
+        ContentPart::ToolChange => {
+            field.warn("is left out: a change of tools belongs in a message with the role system");
+            None
+        }
         ContentPart::Attachment(kind) => {
             field.warn(format_args!("is left out: it is of type {kind:?}, and this model reads text only"));
             let what = if is_image(&kind) { "image" } else { &kind };
@@ -68,18 +81,18 @@ pub fn part_text<'a>(field: &JsonField<'a>) -> Result<Option<Cow<'a, str>>> {
     })
 }
 
-fn texts<'a>(content: &JsonField<'a>) -> Result<Vec<Cow<'a, str>>> {
-    content.one_or_more().iter().filter_map(|part| part_text(part).transpose()).collect()
+fn texts<'a>(parts: &[JsonField<'a>]) -> Result<Vec<Cow<'a, str>>> {
+    parts.iter().filter_map(|part| part_text(part).transpose()).collect()
 }
 
 /// The text of a string, or of a list of parts with `separator` between them.
 pub fn text(content: &JsonField, separator: &str) -> Result<String> {
-    Ok(texts(content)?.join(separator))
+    Ok(texts(&content.one_or_more())?.join(separator))
 }
 
 /// The text without the billing line, which would break the cached prefix, or `None` if there was nothing else.
-pub fn system_text(content: &JsonField, separator: &str) -> Result<Option<String>> {
-    let mut parts = texts(content)?;
+pub fn system_text(parts: &[JsonField], separator: &str) -> Result<Option<String>> {
+    let mut parts = texts(parts)?;
     let had_parts = !parts.is_empty();
     parts.retain_mut(|part| {
         if !part.contains(BILLING_LINE) {

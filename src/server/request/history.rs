@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::changes::{PendingChange, is_changing_message};
 use super::content;
 use super::field::JsonField;
 use crate::server::error::{ApiError, Result};
@@ -28,11 +29,37 @@ impl HistoryBuilder {
         self.messages.push(message);
     }
 
+    /// Appends a message with the role system, and gives its change if it has one.
+    pub fn push_system<'a>(
+        &mut self,
+        origin: usize,
+        field: &JsonField<'a>,
+        separator: &str,
+    ) -> Result<Option<PendingChange<'a>>> {
+        let content = field.get("content");
+        let mut parts = content.one_or_more();
+        parts.retain(|part| !content::is_tool_change(part));
+        let text = content::system_text(&parts, separator)?;
+        let is_temporary = is_temporary(field)?;
+        let is_changing = is_changing_message(field);
+        if text.is_some() || is_changing {
+            let mut message = Message::system(text.unwrap_or_default());
+            message.is_temporary = is_temporary;
+            self.push(origin, message, &content);
+        }
+        Ok(is_changing.then(|| self.change_in_last(field)))
+    }
+
+    /// Says that the last message gets the change in this field.
+    pub fn change_in_last<'a>(&self, field: &JsonField<'a>) -> PendingChange<'a> {
+        PendingChange { message: self.messages.len() - 1, field: field.clone() }
+    }
+
     /// Starts with the instructions that a protocol gives apart from its messages.
     pub fn with_instructions(instructions: &JsonField) -> Result<Self> {
         let mut history = Self::default();
-        if let Some(text) =
-            content::system_text(instructions, content::PARAGRAPH)?.filter(|text| !text.is_empty())
+        if let Some(text) = content::system_text(&instructions.one_or_more(), content::PARAGRAPH)?
+            .filter(|text| !text.is_empty())
         {
             history.push(0, Message::system(text), instructions);
         }
@@ -55,10 +82,21 @@ pub fn role(field: &JsonField) -> Result<Role> {
     }
 }
 
+/// Reads a message's `clear_at`.
+pub fn is_temporary(message: &JsonField) -> Result<bool> {
+    let clear_at = message.get("clear_at");
+    match clear_at.keyword()?.as_deref() {
+        None | Some("never") => Ok(false),
+        Some("next_user_message") if role(&message.get("role"))? == Role::System => Ok(true),
+        Some("next_user_message") => Err(clear_at.invalid("is only for a message with the role system")),
+        Some(_) => Err(clear_at.invalid("must be never or next_user_message")),
+    }
+}
+
 /// A message of text, or none if it was only a billing line.
 pub fn text_message(role: Role, content: &JsonField, separator: &str) -> Result<Option<Message>> {
     let text = match role {
-        Role::System => content::system_text(content, separator)?,
+        Role::System => content::system_text(&content.one_or_more(), separator)?,
         _ => Some(content::text(content, separator)?),
     };
     Ok(text.map(|text| Message::new(role, text)))

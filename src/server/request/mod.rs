@@ -3,6 +3,7 @@
 //! `field` reads a body's values, and `parsed` joins the other parts into one chat request.
 
 pub mod caller;
+pub mod changes;
 pub mod constraint;
 pub mod content;
 pub mod field;

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use super::changes::{self, PendingChange};
 use super::constraint::OutputConstraint;
 use super::field::JsonField;
 use super::history::HistoryBuilder;
 use super::limits::check_limit;
-use super::tools::{CallDelivery, ClientTools, ToolSet};
+use super::tools::{CallDelivery, ClientTools, ToolChanges, ToolSet};
 use super::{sampling, thinking};
 use crate::server::app::App;
 use crate::server::error::Result;
@@ -20,12 +21,13 @@ pub struct ParsedRequest {
 }
 
 impl ParsedRequest {
-    /// `found_tools` are the items of the history that hold `tools`.
+    /// `found_tools` are the history's items whose `tools` join the request's own.
     pub fn new(
         app: &App,
         body: &JsonField,
         history: HistoryBuilder,
         found_tools: &[JsonField],
+        changes: &[PendingChange],
     ) -> Result<Self> {
         let limits = &app.settings.limits;
         let mut request = ChatRequest::new(history.finish()?);
@@ -33,9 +35,13 @@ impl ParsedRequest {
 
         let tools = body.first_of(&["tools", "functions"]);
         let variables = body.get("chat_template_kwargs").object()?;
-        let constraint = OutputConstraint::find(body)?;
+        let mut constraint = OutputConstraint::find(body)?;
+        if let Some(update) = changes::last_format_update(changes) {
+            constraint = OutputConstraint::find(update)?;
+        }
         let mut copied = [&[tools.clone(), variables.clone()], found_tools].concat();
         copied.extend(constraint.as_ref().map(|constraint| constraint.field.clone()));
+        copied.extend(changes.iter().map(|change| change.field.clone()));
         limits.check_copied_json(&copied, &mut request.messages)?;
 
         let mut tool_set = ToolSet::new(limits.max_tools);
@@ -43,9 +49,14 @@ impl ParsedRequest {
         for item in found_tools {
             tool_set.add_found(item)?;
         }
+        request.tools = tool_set.tools.clone();
+        let mut tool_changes = ToolChanges::new(tool_set, limits.max_copied_values())?;
+        for PendingChange { message, field } in changes {
+            request.messages[*message].change = Some(changes::read(field, &mut tool_changes)?.into());
+        }
+        let tool_set = tool_changes.into_callable();
         let choice = body.first_of(&["tool_choice", "function_call"]);
         request.tool_choice = tool_set.choice(&choice)?;
-        request.tools = tool_set.tools;
         request.strict_tools = app.settings.strict_tools;
         request.single_tool_call = wants_one_call(body, &choice)? && request.tool_choice != ToolChoice::None;
 
@@ -57,6 +68,7 @@ impl ParsedRequest {
         request.template_variables = variables.value.as_object().cloned().unwrap_or_default();
         request.continue_final_message = body.get("continue_final_message").is_set()?;
         request.prewarm = body.get("prompt_cache_options").object()?.get("prewarm").is_set()?;
+        request.append_changes = body.get("append_changes").flag()?;
         request.cache_salt = body.salt()?;
 
         let delivery = call_delivery(body)?;

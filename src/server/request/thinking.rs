@@ -93,13 +93,19 @@ fn effort(body: &JsonField, variables: &JsonField, enable: &mut AgreedFlag) -> R
     ];
     spellings.extend(Some(body.get("think")).filter(|think| !think.value.is_boolean()));
     let Some(field) = first_present(&spellings) else { return Ok(None) };
+    let level = effort_level(field)?;
+    if level.is_none() {
+        // In Z.ai's API, `thinking.type: enabled` leaves it to the effort.
+        enable.0.take_if(|(_, path)| path == "thinking.type");
+        enable.set(false, field)?;
+    }
+    Ok(level.or(Some(Effort::Low)))
+}
+
+/// `None` is the effort `none`, which turns thinking off.
+pub fn effort_level(field: &JsonField) -> Result<Option<Effort>> {
     Ok(Some(match field.keyword()?.unwrap_or_default().as_str() {
-        "none" => {
-            // In Z.ai's API, `thinking.type: enabled` leaves it to the effort.
-            enable.0.take_if(|(_, path)| path == "thinking.type");
-            enable.set(false, field)?;
-            Effort::Low
-        }
+        "none" => return Ok(None),
         "minimal" | "low" => Effort::Low,
         "medium" => Effort::Medium,
         "high" => Effort::High,

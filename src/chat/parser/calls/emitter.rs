@@ -2,7 +2,7 @@
 //!
 //! Invariant: the arguments' last brace goes out with `CallEnd`, so a broken call never parses.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ops::Bound;
 use std::sync::Arc;
 
@@ -53,11 +53,13 @@ struct Argument {
 pub struct CallEmitter {
     pub events: Vec<Event>,
     pub tools: Arc<[Tool]>,
+    /// The names of tools that were removed. A call to one is refused.
+    pub removed_tools: Arc<HashSet<String>>,
     pub id_prefix: String,
     /// Whether `True`, `False` and `None` are read as such even where a string is allowed too.
     pub python_words: bool,
     pub validators: Arc<Validators>,
-    /// How each call that was refused broke its tool's schema.
+    /// The reasons for which calls were refused.
     pub violations: Vec<String>,
     pub started: usize,
     pub ended: usize,
@@ -78,6 +80,7 @@ impl CallEmitter {
         Self {
             events: Vec::new(),
             tools,
+            removed_tools: Arc::default(),
             id_prefix: String::new(),
             python_words: false,
             validators: Arc::default(),
@@ -112,10 +115,19 @@ impl CallEmitter {
         readings.next().filter(|_| readings.next().is_none())
     }
 
-    pub fn set_name(&mut self, name: &str) {
+    /// `None` if the tool was removed.
+    pub fn set_name(&mut self, name: &str) -> Option<()> {
+        if self.removed_tools.contains(name) {
+            let violation = format!("a call of `{name}` came after that tool was removed");
+            if !self.violations.contains(&violation) {
+                self.violations.push(violation);
+            }
+            return None;
+        }
         self.tool = self.tools.iter().position(|tool| tool.name() == name);
         self.keys = self.tool.map(|tool| ToolKeys::of(&self.tools[tool])).unwrap_or_default();
         self.unsent_name = Some(name.to_owned());
+        Some(())
     }
 
     /// Whether the tool declares this key, and the call has not given it yet.

@@ -96,8 +96,9 @@ impl JsonReader {
         let head = parse_object(&format!("{}{{}}}}", self.text)).unwrap_or_default();
         let is_arguments = head.keys().next_back().is_some_and(|key| ARGUMENT_KEYS.contains(&key.as_str()));
         self.state = JsonState::Whole;
-        if let Some(name) = name(&head, calls).filter(|_| is_arguments) {
-            calls.set_name(name);
+        if let Some(name) = name(&head, calls).filter(|_| is_arguments)
+            && calls.set_name(name).is_some()
+        {
             calls.start();
             self.state = JsonState::Arguments;
             self.text.clear();
@@ -136,7 +137,7 @@ impl JsonReader {
             Some(Value::String(encoded)) => parse_object(&repaired(encoded.trim())?)?,
             Some(other) => other.as_object()?.clone(),
         };
-        calls.set_name(name(&call, calls)?);
+        calls.set_name(name(&call, calls)?)?;
         if lacks_brace && !has_one_reading(&arguments, calls) {
             return None;
         }

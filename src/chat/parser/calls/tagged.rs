@@ -315,7 +315,7 @@ impl TaggedReader {
         let text = std::mem::take(&mut self.text);
         let name = if self.syntax.has_elements() { unquote(&text) } else { text.trim() };
         require(calls.is_name(name))?;
-        calls.set_name(name);
+        calls.set_name(name)?;
         self.state = TaggedState::BetweenValues;
         Some(())
     }

@@ -3,6 +3,7 @@
 mod finish;
 mod read;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::calls::{CallBlock, CallEmitter, TentativeCalls, UntaggedCalls};
@@ -140,6 +141,12 @@ impl Parser {
         self
     }
 
+    /// Gives calls to these tools back as text.
+    pub(crate) fn refusing(mut self, removed_tools: Arc<HashSet<String>>) -> Self {
+        self.calls.removed_tools = removed_tools;
+        self
+    }
+
     /// Keeps leading whitespace, for a reply whose start is in the prompt.
     pub(crate) fn continuing(mut self, has_begun: bool) -> Self {
         self.text.has_begun = has_begun;
@@ -175,7 +182,7 @@ impl Parser {
         self.broken_calls
     }
 
-    /// How each call that was refused broke its tool's schema.
+    /// The reasons for which calls were refused.
     pub(crate) fn violations(&self) -> &[String] {
         &self.calls.violations
     }

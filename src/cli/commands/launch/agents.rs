@@ -95,6 +95,8 @@ fn opencode(endpoint: &Endpoint) -> AgentConfig {
         "chunkTimeout": TIMEOUT_MS,
     });
     let limit = json!({"context": endpoint.context_tokens, "output": endpoint.reply_tokens()});
+    // opencode puts a model's options in each request. Plan and Build differ in a tool and a passing reminder.
+    let details = json!({"limit": limit, "options": {"append_changes": true}});
     let settings = json!({
         "model": full_name,
         "small_model": full_name,
@@ -104,7 +106,7 @@ fn opencode(endpoint: &Endpoint) -> AgentConfig {
         // Sharing uploads the conversation, and the user's settings may do it unasked.
         "share": "disabled",
         "provider": {
-            "ruminate": {"npm": "@ai-sdk/openai-compatible", "options": options, "models": {model: {"limit": limit}}},
+            "ruminate": {"npm": "@ai-sdk/openai-compatible", "options": options, "models": {model: details}},
         },
     });
     let mut config = AgentConfig::with_variables([

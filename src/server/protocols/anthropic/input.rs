@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use crate::server::app::App;
 use crate::server::error::Result;
+use crate::server::request::changes::{PendingChange, is_changing_message};
 use crate::server::request::content::{self, PARAGRAPH};
 use crate::server::request::field::JsonField;
 use crate::server::request::history::{self, HistoryBuilder};
@@ -14,28 +15,44 @@ use crate::{Message, Role};
 pub fn read(app: &App, body: &JsonField) -> Result<ParsedRequest> {
     let mut history = HistoryBuilder::with_instructions(&body.get("system"))?;
     let mut deferred = DeferredTools::new(&body.get("tools"))?;
+    let mut changes = Vec::new();
     for (index, field) in body.get("messages").items()?.iter().enumerate() {
+        let role = history::role(&field.get("role"))?;
+        if role == Role::System {
+            changes.extend(history.push_system(index, field, PARAGRAPH)?);
+            continue;
+        }
+        history::is_temporary(field)?;
         let content = field.get("content");
-        let more = match history::role(&field.get("role"))? {
-            Role::Assistant => vec![assistant(&content)?],
-            Role::System => Vec::from_iter(history::text_message(Role::System, &content, PARAGRAPH)?),
-            _ => user(&content, &mut deferred)?,
+        let mut blocks = content.one_or_more();
+        blocks.retain(|block| !content::is_tool_change(block));
+        let is_changing = is_changing_message(field);
+        let mut messages = match role {
+            _ if is_changing && blocks.is_empty() => Vec::new(),
+            Role::Assistant => vec![assistant(&blocks)?],
+            _ => user(&blocks, &mut deferred)?,
         };
-        for message in more {
+        // Nothing may come between a call and its result, so a change precedes a reply and follows all else.
+        if is_changing {
+            let place = if role == Role::Assistant { 0 } else { messages.len() };
+            messages.insert(place, Message::system(""));
+            changes.push(PendingChange { message: history.messages.len() + place, field: field.clone() });
+        }
+        for message in messages {
             history.push(index, message, &content);
         }
     }
     // In this protocol a final assistant message is always the start of the reply.
     let is_prefill = |last: &Message| last.role == Role::Assistant && last.tool_calls.is_empty();
     let continues = history.messages.last().is_some_and(is_prefill);
-    let mut parsed = ParsedRequest::new(app, body, history, &[])?;
+    let mut parsed = ParsedRequest::new(app, body, history, &[], &changes)?;
     parsed.request.continue_final_message |= continues;
     Ok(parsed)
 }
 
-fn assistant(content: &JsonField) -> Result<Message> {
+fn assistant(blocks: &[JsonField]) -> Result<Message> {
     let mut message = Message::assistant("");
-    for block in content.one_or_more() {
+    for block in blocks {
         match block.value["type"].as_str() {
             Some("thinking") => {
                 *message.reasoning.get_or_insert_default() += block.get("thinking").text_or_empty()?
@@ -44,21 +61,21 @@ fn assistant(content: &JsonField) -> Result<Message> {
                 let name = block.get("name").text_or_empty()?;
                 message.tool_calls.push(history::tool_call(&block.get("id"), name, &block.value["input"])?);
             }
-            _ => message.content.extend(content::part_text(&block)?),
+            _ => message.content.extend(content::part_text(block)?),
         }
     }
     Ok(message)
 }
 
 /// The tool results, and then what the user said, if anything.
-fn user(content: &JsonField, deferred: &mut DeferredTools) -> Result<Vec<Message>> {
+fn user(blocks: &[JsonField], deferred: &mut DeferredTools) -> Result<Vec<Message>> {
     let mut messages = Vec::new();
     let mut texts = Vec::new();
-    for block in content.one_or_more() {
+    for block in blocks {
         if block.value["type"] == "tool_result" {
-            messages.push(tool_result(&block, deferred)?);
+            messages.push(tool_result(block, deferred)?);
         } else {
-            texts.extend(content::part_text(&block)?);
+            texts.extend(content::part_text(block)?);
         }
     }
     if messages.is_empty() || !texts.is_empty() {

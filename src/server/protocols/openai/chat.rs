@@ -12,7 +12,7 @@ use crate::server::reply::action::{GenerationRequest, RouteAction};
 use crate::server::reply::blocks::{BlockBuilder, BlockEvent, BlockKind, CallHeader, ContentBlock};
 use crate::server::reply::protocol::{Frames, Protocol, finish_reason};
 use crate::server::request::field::JsonField;
-use crate::server::request::history::HistoryBuilder;
+use crate::server::request::history::{HistoryBuilder, role};
 use crate::server::request::parsed::ParsedRequest;
 use crate::server::request::sampling;
 use crate::server::request::tools::{ToolForm, custom_input};
@@ -20,12 +20,18 @@ use crate::{Event, Reply, Role};
 
 pub fn read(app: &App, body: &JsonField) -> Result<ParsedRequest> {
     let mut history = HistoryBuilder::default();
+    let mut changes = Vec::new();
     for (index, field) in body.get("messages").items()?.iter().enumerate() {
+        if role(&field.clone().object()?.get("role"))? == Role::System {
+            message::warn_of_name(field);
+            changes.extend(history.push_system(index, field, "")?);
+            continue;
+        }
         for message in message::message(field)? {
             history.push(index, message, &field.get("content"));
         }
     }
-    let mut parsed = ParsedRequest::new(app, body, history, &[])?;
+    let mut parsed = ParsedRequest::new(app, body, history, &[], &changes)?;
     parsed.request.omit_generation_prompt = body.get("add_generation_prompt").flag()? == Some(false);
     parsed.request.sampling.logprobs = sampling::logprobs(body, body.get("logprobs").is_set()?)?;
     Ok(parsed)

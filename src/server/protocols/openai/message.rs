@@ -56,16 +56,20 @@ pub fn message(field: &JsonField) -> Result<Vec<Message>> {
         return Ok(vec![tool_result(field, &content)?]);
     }
     let Some(mut message) = text_message(role, &content, "")? else { return Ok(Vec::new()) };
-    let name = field.get("name");
-    if name.is_present() {
-        name.warn("is left out: no chat format shows it; write it in the content");
-    }
+    warn_of_name(field);
     if role == Role::Assistant {
         message.reasoning = reasoning(field)?;
         let calls = field.first_of(&["tool_calls", "function_call"]).one_or_more();
         message.tool_calls = calls.iter().map(chat_call).collect::<Result<_>>()?;
     }
     Ok(vec![message])
+}
+
+pub fn warn_of_name(message: &JsonField) {
+    let name = message.get("name");
+    if name.is_present() {
+        name.warn("is left out: no chat format shows it; write it in the content");
+    }
 }
 
 /// Writes a message of any role.

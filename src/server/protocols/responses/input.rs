@@ -10,6 +10,7 @@ use crate::server::app::App;
 use crate::server::error::{ApiError, Result};
 use crate::server::json::{RawJson, raw};
 use crate::server::protocols::openai::message;
+use crate::server::request::changes::{PendingChange, is_changing_item};
 use crate::server::request::field::JsonField;
 use crate::server::request::history::HistoryBuilder;
 use crate::server::request::limits::check_limit;
@@ -35,21 +36,35 @@ pub fn read(app: &App, body: &JsonField) -> Result<ResponsesInput> {
     let instructions = history.messages.len();
     let previous_id = body.get("previous_response_id");
     let inherited = previous(app, owner, &previous_id)?;
+    // The items with changes, each with the index of its message and the field that brought it.
+    let mut changing_items = Vec::new();
     for stored in &inherited.messages {
-        history.messages.extend(message::message(&previous_id.replaced_by(&parse(stored)?))?);
+        let stored = parse(stored)?;
+        let field = previous_id.replaced_by(&stored);
+        if is_changing_item(&stored) {
+            history.messages.extend(items::message(&field)?);
+            changing_items.push((history.messages.len() - 1, previous_id.clone(), stored));
+        } else {
+            history.messages.extend(message::message(&field)?);
+        }
     }
     let mut found_tools = inherited.found_tools.iter().map(|item| parse(item)).collect::<Result<Vec<_>>>()?;
 
     let input = body.get("input");
     let mut resolver = ItemResolver { app, owner, bytes: 0 };
-    for (index, item) in input.one_or_more().iter().enumerate() {
-        let stored = resolver.resolve(item)?;
-        let item = item.replaced_by(stored.as_ref().unwrap_or(item.value));
-        if item.value["type"] == "tool_search_output" || item.value["type"] == "additional_tools" {
+    let mut is_leading = inherited.messages.is_empty();
+    for (index, sent) in input.one_or_more().iter().enumerate() {
+        let stored = resolver.resolve(sent)?;
+        let item = sent.replaced_by(stored.as_ref().unwrap_or(sent.value));
+        if is_leading && item.value["type"] == "additional_tools" {
             found_tools.push(item.value.clone());
+            continue;
         }
-        if let Some(message) = items::message(&item)? {
-            append(&mut history, index, message, &item);
+        let Some(message) = items::message(&item)? else { continue };
+        is_leading &= message.role == Role::System && !is_changing_item(item.value);
+        append(&mut history, index, message, &item);
+        if is_changing_item(item.value) {
+            changing_items.push((history.messages.len() - 1, sent.clone(), item.value.clone()));
         }
     }
     if history.messages.is_empty() {
@@ -57,15 +72,28 @@ pub fn read(app: &App, body: &JsonField) -> Result<ResponsesInput> {
     }
 
     let found: Vec<JsonField> = found_tools.iter().map(|item| input.replaced_by(item)).collect();
-    let mut parsed = ParsedRequest::new(app, body, history, &found)?;
+    let changes: Vec<PendingChange> = changing_items
+        .iter()
+        .map(|(message, place, item)| PendingChange { message: *message, field: place.replaced_by(item) })
+        .collect();
+    let mut parsed = ParsedRequest::new(app, body, history, &found, &changes)?;
     let wants_logprobs = includes(body, "message.output_text.logprobs")?;
     parsed.request.sampling.logprobs = sampling::logprobs(body, wants_logprobs)?;
     let stores = body.get("store").flag()? != Some(false) && app.store.is_enabled();
     let stored_history = stores.then(|| StoredHistory {
-        messages: parsed.request.messages[instructions..].iter().map(stored_form).collect(),
+        messages: stored_messages(&parsed.request.messages, &changes).split_off(instructions),
         found_tools: found_tools.iter().map(|item| raw(item).into()).collect(),
     });
     Ok(ResponsesInput { parsed, owner, stored_history })
+}
+
+/// A change is stored as its item, which the chat form has no words for. Only items have a `type`.
+fn stored_messages(messages: &[Message], changes: &[PendingChange]) -> Vec<Arc<RawJson>> {
+    let mut stored: Vec<_> = messages.iter().map(stored_form).collect();
+    for change in changes {
+        stored[change.message] = raw(change.field.value).into();
+    }
+    stored
 }
 
 pub fn stored_form(message: &Message) -> Arc<RawJson> {

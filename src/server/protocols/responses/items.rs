@@ -90,7 +90,7 @@ fn call_fields(call: &CallHeader, arguments: &str) -> Value {
     fields
 }
 
-/// Reads an input item. Returns `None` for one that holds nothing for the model.
+/// Reads an input item. Returns `None` for one that holds nothing for the model. Any change is read later.
 pub fn message(item: &JsonField) -> Result<Option<Message>> {
     if let Some(text) = item.value.as_str() {
         return Ok(Some(Message::user(text)));
@@ -122,7 +122,7 @@ pub fn message(item: &JsonField) -> Result<Option<Message>> {
             let output = if found.is_empty() { "No tool was found.".into() } else { found.join(PARAGRAPH) };
             Ok(Some(Message::tool_result(item.get("call_id").text_or_empty()?, output)))
         }
-        "additional_tools" => Ok(None),
+        "additional_tools" | "configuration_update" => Ok(Some(Message::system(""))),
         "compaction" => {
             Err(item.invalid("is a history that another service has encrypted; send it as messages"))
         }

@@ -13,7 +13,16 @@ use crate::server::request::field::JsonField;
 const MAX_NAME_BYTES: usize = 256;
 
 pub fn name<'a>(tool: &JsonField<'a>) -> Result<&'a str> {
-    let field = tool.get("name");
+    short_text(&tool.get("name"))
+}
+
+/// The namespace that a reference to a tool gives.
+pub fn namespace<'a>(reference: &JsonField<'a>) -> Result<Option<&'a str>> {
+    let field = reference.get("namespace");
+    field.is_present().then(|| short_text(&field)).transpose()
+}
+
+fn short_text<'a>(field: &JsonField<'a>) -> Result<&'a str> {
     match field.required_text()? {
         name if name.len() <= MAX_NAME_BYTES => Ok(name),
         _ => Err(field.invalid(format_args!("is longer than {MAX_NAME_BYTES} bytes; shorten it"))),
