@@ -11,8 +11,10 @@ from pathlib import Path
 
 import anthropic
 import openai
+import pydantic
 import pytest
 import zai
+from anthropic.types import beta
 
 WEATHER = {
     "name": "get_weather",
@@ -167,6 +169,57 @@ class TestDialogues:
         assert (oslo, lima, first != second) == ({"city": "Oslo"}, {"city": "Lima"}, True)
         answered = client.answer([(first, "snowy"), (second, "sunny")])
         assert (answered.text, answered.cached) == ("It is snowy in Oslo and sunny in Lima.", asked.total - 1)
+
+
+def typed(kind, value):
+    """The value, once it has met one of the SDK's types for a request."""
+    assert pydantic.TypeAdapter(kind).validate_python(value, extra="forbid")
+    return value
+
+
+def test_anthropics_changes_keep_the_cache(url):
+    client = Anthropic(url, streams=False, clear=True, tools=[WEATHER])
+    asked = client.say("What is the weather in Oslo?")
+    result = {"type": "tool_result", "tool_use_id": asked.calls[0][0], "content": "snowy"}
+    clock = {"type": "tool_definition", "definition": {"name": "get_time", "input_schema": {"type": "object"}}}
+    weather = {"type": "tool_reference", "name": "get_weather"}
+    blocks = [
+        typed(beta.BetaRequestToolAdditionBlockParam, {"type": "tool_addition", "tool": clock}),
+        typed(beta.BetaRequestToolRemovalBlockParam, {"type": "tool_removal", "tool": weather}),
+    ]
+    change = {"role": "system", "content": blocks, "clear_at": "next_user_message", "output_config": {"effort": "low"}}
+    reply = anthropic.Anthropic(base_url=url, api_key="none", _strict_response_validation=True).beta.messages.create(
+        model="demo",
+        messages=[*client.history, {"role": "user", "content": [result]}, typed(beta.BetaSystemMessageParam, change)],
+        tools=[{"name": "get_weather", "description": WEATHER["description"], "input_schema": WEATHER["parameters"]}],
+        tool_choice={"type": "tool", "name": "get_time"},
+        max_tokens=200,
+        extra_body={"thinking_budget": 8},
+    )
+    assert (reply.content[-1].name, reply.usage.cache_read_input_tokens) == ("get_time", asked.total - 1)
+    assert "warnings" not in reply.model_extra
+
+
+def test_openais_changes_keep_the_cache(url):
+    client = Responses(url, streams=False, clear=True, tools=[WEATHER])
+    asked = client.say("What is the weather in Oslo?")
+    clock = {"type": "function", "name": "get_time", "parameters": {"type": "object"}, "strict": False}
+    tools = {"remove": [{"type": "function", "name": "get_weather"}]}
+    items = [
+        {"type": "function_call_output", "call_id": asked.calls[0][0], "output": "snowy"},
+        {"type": "additional_tools", "role": "developer", "tools": [clock]},
+        {"type": "configuration_update", "tools": tools, "reasoning": {"effort": "none"}},
+    ]
+    client.history += [typed(openai.types.responses.ResponseInputItemParam, item) for item in items]
+    reply = openai.OpenAI(base_url=f"{url}/v1", api_key="none", _strict_response_validation=True).responses.create(
+        model="demo",
+        input=client.history,
+        tools=[{"type": "function", **WEATHER}],
+        tool_choice="required",
+        max_output_tokens=200,
+    )
+    assert (reply.output[0].name, reply.usage.input_tokens_details.cached_tokens) == ("get_time", asked.total - 1)
+    assert "warnings" not in reply.model_extra
 
 
 def test_errors_reach_the_clients_as_their_own_types(start):

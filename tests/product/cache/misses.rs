@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::dialogue::{Dialogue, PICK, RECALL, message, recalled, tool};
+use crate::support::dialogue::{Dialogue, PICK, RECALL, message, recalled, tool, user};
 use crate::support::server::{Server, wait_for};
 
 fn miss(reply: &Value) -> Option<(u64, &str)> {
@@ -40,6 +40,32 @@ fn each_cause_is_named_with_its_message() {
         server.wait_until_idle();
         assert_eq!(miss(&dialogue.say(&server, "Say apple.")), None, "a miss is reported once");
     }
+}
+
+#[test]
+fn another_effort_is_blamed_only_where_the_format_states_it_first() {
+    for (format, effort, expected) in [
+        ("glm-5.2", "high", Some((0, "effort_changed"))),
+        ("glm-5.2", "none", Some((0, "effort_changed"))),
+        ("glm-5.2", "xhigh", None),
+        ("glm-4.7", "high", None),
+    ] {
+        let server = Server::start(&["--chat-template", format]);
+        let mut dialogue = Dialogue::new(json!({"clear_thinking": false, "max_tokens": 20}));
+        dialogue.say(&server, "Say tiger.");
+        dialogue.0["reasoning_effort"] = effort.into();
+        assert_eq!(miss(&dialogue.say(&server, "Say lemon.")), expected, "{format}, {effort}");
+    }
+}
+
+#[test]
+fn a_temporary_message_that_goes_is_named() {
+    let server = Server::start(&["--no-prewarm"]);
+    let mut dialogue = Dialogue::new(json!({"clear_thinking": false, "max_tokens": 20}));
+    let once = json!({"role": "system", "content": "Once.", "clear_at": "next_user_message"});
+    dialogue.messages().extend([user("Say tiger."), once]);
+    dialogue.send(&server);
+    assert_eq!(miss(&dialogue.say(&server, "Say lemon.")), Some((1, "message_changed")));
 }
 
 /// An agent has its history summarised with other tools, and goes on with the first ones.

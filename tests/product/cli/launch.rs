@@ -86,6 +86,13 @@ fn opencode_may_use_no_other_provider() {
 }
 
 #[test]
+fn opencode_asks_for_appended_changes_and_keeps_its_permissions() {
+    let printed = stdout_of(&mut ruminate(&["launch", "opencode", "--print"]));
+    assert_contains(&printed, &[r#""options":{"append_changes":true}"#]);
+    assert!(!printed.contains("permission"));
+}
+
+#[test]
 fn opencode_can_paste_any_key_into_its_settings() {
     let home = home("opencode", r#"printf '"%s"' "$RUMINATE_API_KEY""#);
     let pasted = stdout_of(&mut within(&home, ruminate(&["launch", "opencode", "--api-key", r#"a"b\n"#])));

@@ -1,6 +1,7 @@
 //! From messages to a prompt.
 
 mod built_in;
+mod changes;
 mod custom;
 mod dropped_content;
 
