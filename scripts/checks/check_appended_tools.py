@@ -19,9 +19,9 @@ Json = dict[str, Any]
 
 PLACES = {
     "head": "in the list at the start of the prompt",
-    "last": "appended after the question",
-    "earlier": "appended one turn before the question",
-    "only": "appended after the question, where the conversation had no tools",
+    "before": "appended before the question",
+    "after": "appended after the question",
+    "only": "appended before the question, where the conversation had no tools",
 }
 PHRASINGS = ["{}.", "Please {}.", "Can you {}?", "I need you to {}, thanks."]
 SYSTEM = {"role": "system", "content": "You are a helpful assistant."}
@@ -63,10 +63,10 @@ def conversation(place: str, task: Task, text: str) -> Json:
     question = {"role": "user", "content": text}
     if place == "head":
         return {"tools": [*OTHER_TOOLS, wanted], "messages": [SYSTEM, GREETING, ANSWER, question]}
-    if place == "earlier":
-        return {"tools": OTHER_TOOLS, "messages": [SYSTEM, GREETING, addition, ANSWER, question]}
-    tools = OTHER_TOOLS if place == "last" else []
-    return {"tools": tools, "messages": [SYSTEM, GREETING, ANSWER, question, addition]}
+    if place == "after":
+        return {"tools": OTHER_TOOLS, "messages": [SYSTEM, GREETING, ANSWER, question, addition]}
+    tools = OTHER_TOOLS if place == "before" else []
+    return {"tools": tools, "messages": [SYSTEM, GREETING, ANSWER, addition, question]}
 
 
 def is_right(url: str, place: str, task: Task, value: str, phrasing: str) -> bool:

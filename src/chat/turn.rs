@@ -122,7 +122,7 @@ impl Turn {
         let hashes = conversation.hashes_with(reply);
         self.chat.misses.remember(self.trace.with_reply(reply, &hashes.visible, computed));
         if let Some(appended) = &conversation.appended {
-            appended.lineage.record(&conversation.root, &hashes, &renderer.ledger);
+            appended.chain.record(&conversation.root, &hashes, &renderer.ledger);
         }
         if renderer.template.is_dated {
             renderer.ledger.record_date(&conversation.root, &hashes.history, conversation.date);

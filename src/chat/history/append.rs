@@ -6,8 +6,8 @@
 use std::collections::{HashMap, HashSet};
 
 use super::hash::MessageHashes;
-use super::lineage::{Lineage, NamedRecord};
 use super::normalize::{split_reminders, system_prompt_length};
+use super::revision_chain::{NamedRecord, RevisionChain};
 use super::text_edit::describe_edit;
 use crate::cache::Hash;
 use crate::chat::ledger::Ledger;
@@ -20,7 +20,7 @@ const PARAGRAPH: &str = "\n\n";
 /// How a request was rewritten.
 #[derive(Clone)]
 pub struct Appended {
-    pub lineage: Lineage,
+    pub chain: RevisionChain,
     pub report: Vec<AppendedChange>,
 }
 
@@ -37,41 +37,50 @@ pub fn append_changes(
     let wanted_tools = request.callable_tools();
     let mut report = Vec::new();
     let mut system_note = String::new();
-    let mut lineage = Lineage::starting_with(sent.clone());
-    if let Some(known) = Lineage::find(&request.messages[..end_of(request)], hashes, &sent, ledger)
+    let mut chain = RevisionChain::starting_with(sent.clone());
+    if let Some(known) = RevisionChain::find(&request.messages[..end_of(request)], hashes, &sent, ledger)
         && let Some(old_prompt) = known.sent_head().map(|head| head.system_messages.join(PARAGRAPH))
         && template.has_same_switches(&old_prompt, &new_prompt)
         && let Some(past) = PastChanges::of(&known)
     {
         past.apply(request, &mut report);
         system_note = describe_system_prompt(&old_prompt, &new_prompt);
-        lineage = known;
+        chain = known;
     }
     let change = tool_change(&request.callable_tools(), &wanted_tools);
-    let end = end_of(request);
+    let place = place_of_note(&request.messages[..end_of(request)]);
     let revision = Revision {
-        parent: lineage.tip(),
-        position: dialogue(&request.messages[..end]).count(),
+        parent: chain.tip(),
+        position: dialogue(&request.messages[..place]).count(),
         system_note,
         removed_tools: change.removed_tools.clone(),
         added_tools: change.added_tools.iter().map(StoredTool::new).collect(),
-        reminders: new_reminders(&request.messages, &lineage),
+        reminders: new_reminders(&request.messages, &chain),
     };
     let note = note_message(&revision, change);
     if note.is_some() || !revision.reminders.is_empty() {
-        lineage.push(revision, start);
+        chain.push(revision, start);
     }
     if let Some(note) = note {
-        let note = reported(note, &request.messages[..end], &mut report);
-        request.messages.insert(end, note);
+        let note = reported(note, &request.messages[..place], &mut report);
+        request.messages.insert(place, note);
     }
-    lineage.sent = sent;
-    Appended { lineage, report }
+    chain.sent = sent;
+    report.sort_by_key(|change| change.message_index);
+    Appended { chain, report }
 }
 
 /// The index at which the reply stands.
 fn end_of(request: &ChatRequest) -> usize {
     request.messages.len() - usize::from(request.continue_final_message)
+}
+
+/// A note goes before the user's newest messages, or else last. Models attend less to one after the question.
+fn place_of_note(messages: &[Message]) -> usize {
+    let newest = messages.iter().enumerate().rev();
+    let unanswered = newest.take_while(|(_, message)| matches!(message.role, Role::User | Role::System));
+    let first_question = unanswered.filter(|(_, message)| message.role == Role::User).last();
+    first_question.map_or(messages.len(), |(index, _)| index)
 }
 
 fn dialogue(messages: &[Message]) -> impl Iterator<Item = &Message> {
@@ -111,13 +120,13 @@ fn tool_change(shown: &[Tool], wanted: &[Tool]) -> Change {
     Change { added_tools: wanted.iter().filter(is_new).cloned().collect(), ..Change::removing(removed) }
 }
 
-fn known_reminders(lineage: &Lineage) -> HashMap<usize, &str> {
-    let reminders = lineage.revisions().flat_map(|revision| &revision.reminders);
+fn known_reminders(chain: &RevisionChain) -> HashMap<usize, &str> {
+    let reminders = chain.revisions().flat_map(|revision| &revision.reminders);
     reminders.map(|(position, text)| (*position, text.as_str())).collect()
 }
 
-fn new_reminders(messages: &[Message], lineage: &Lineage) -> Vec<(usize, String)> {
-    let known = known_reminders(lineage);
+fn new_reminders(messages: &[Message], chain: &RevisionChain) -> Vec<(usize, String)> {
+    let known = known_reminders(chain);
     let questions = dialogue(messages).enumerate().filter(|(_, message)| message.role == Role::User);
     let ends = questions.map(|(position, message)| (position, split_reminders(&message.content).1));
     let new = ends.filter(|(position, end)| !end.trim().is_empty() && known.get(position) != Some(end));
@@ -144,7 +153,7 @@ fn reported(mut note: Message, before: &[Message], report: &mut Vec<AppendedChan
     note
 }
 
-/// A lineage, read back as the parts of a request.
+/// A chain, read back as the parts of a request.
 struct PastChanges<'a> {
     system_messages: &'a [String],
     tools: Vec<Tool>,
@@ -154,23 +163,18 @@ struct PastChanges<'a> {
 }
 
 impl<'a> PastChanges<'a> {
-    fn of(lineage: &'a Lineage) -> Option<Self> {
+    fn of(chain: &'a RevisionChain) -> Option<Self> {
         let restore =
             |tools: &[StoredTool]| tools.iter().map(StoredTool::restore).collect::<Option<Vec<_>>>();
-        let head = lineage.first_head()?;
+        let head = chain.first_head()?;
         let mut notes = Vec::new();
-        for revision in lineage.revisions() {
+        for revision in chain.revisions() {
             let added_tools = restore(&revision.added_tools)?;
             let change = Change { added_tools, ..Change::removing(&revision.removed_tools) };
             notes.extend(note_message(revision, change).map(|note| (revision.position, note)));
         }
         let tools = restore(&head.tools)?;
-        Some(Self {
-            system_messages: &head.system_messages,
-            tools,
-            notes,
-            reminders: known_reminders(lineage),
-        })
+        Some(Self { system_messages: &head.system_messages, tools, notes, reminders: known_reminders(chain) })
     }
 
     fn apply(self, request: &mut ChatRequest, report: &mut Vec<AppendedChange>) {

@@ -122,6 +122,11 @@ impl Conversation {
         Ok(conversation)
     }
 
+    /// Whether a change is likely enough to come before the user's next message.
+    pub fn expects_changes(&self) -> bool {
+        self.appended.is_some() || self.request.changes().next().is_some()
+    }
+
     /// Temporary messages before this index are hidden.
     pub fn temporary_from(&self) -> usize {
         let is_input = |message: &Message| matches!(message.role, Role::User | Role::Tool);

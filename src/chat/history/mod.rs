@@ -1,13 +1,13 @@
 //! Puts a request's messages in one form, and identifies each point in their history by a chained hash.
 //!
-//! Where changes are appended, `lineage` finds the conversation that a request continues, and `append` rewrites the
+//! Where changes are appended, `revision_chain` finds the conversation that a request continues, and `append` rewrites the
 //! request as that conversation's first head and its changes.
 
 mod append;
 mod conversation;
 mod hash;
-mod lineage;
 mod normalize;
+mod revision_chain;
 mod text_edit;
 
 pub use conversation::{Conversation, ConversationDefaults, ThinkingSettings};

@@ -48,7 +48,9 @@ pub fn explain(
     let recomputed_before = |index: usize| {
         let offset =
             prompt.offsets.get(index..).and_then(|offsets| offsets.iter().find(|&&offset| offset > 0));
-        cached < offset.copied().unwrap_or(if index < messages.len() { prompt.tokens.len() - 1 } else { 0 })
+        // The last token before an offset is the marker that opens that message, and so is part of it.
+        let start = offset.map(|offset| offset - 1);
+        cached < start.unwrap_or(if index < messages.len() { prompt.tokens.len() - 1 } else { 0 })
     };
     let dropped = |index| miss(index, MissCause::ReasoningDropped, REASONING_DROPPED);
     let by_ledger =

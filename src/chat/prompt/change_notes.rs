@@ -9,10 +9,15 @@ use serde_json::Value;
 use super::call_text;
 use super::encoder::Encoder;
 use crate::chat::history::{Conversation, describe_edit};
+use crate::chat::parser::Tag;
 use crate::chat::template::{Template, spaced_json};
 use crate::{CallSyntax, Change, Tool, ToolCall};
 
 const EXAMPLE_ARGUMENTS: &str = r#"{"argument_name": "value"}"#;
+/// The words that the models with this syntax were trained on. SmolLM3 follows no example in their place.
+const JSON_CALLS: &str = "For each function call, return a json object with function name and arguments within \
+    <tool_call></tool_call> XML tags:\n<tool_call>\n{\"name\": <function-name>, \"arguments\": <args-json-object>}\n\
+    </tool_call>";
 
 /// Writes the notes of one conversation, in order.
 pub struct NoteWriter<'a> {
@@ -31,7 +36,9 @@ impl<'a> NoteWriter<'a> {
     }
 
     /// The note as escaped text. It is empty if the model has nothing to learn.
-    pub fn write(&mut self, change: &'a Change) -> String {
+    ///
+    /// `precedes_reply` says that it stands between a question or a result and the reply to that.
+    pub fn write(&mut self, change: &'a Change, precedes_reply: bool) -> String {
         let mut paragraphs = Vec::new();
         if let Some(effort) = change.effort
             && self.template.states_effort_first
@@ -40,7 +47,7 @@ impl<'a> NoteWriter<'a> {
             paragraphs.push(self.template.effort_statement(effort));
         }
         paragraphs.extend(self.remove(change));
-        paragraphs.extend(self.add(&change.added_tools));
+        paragraphs.extend(self.add(&change.added_tools, precedes_reply));
         paragraphs.retain(|paragraph| !paragraph.is_empty());
         paragraphs.join("\n\n")
     }
@@ -53,7 +60,7 @@ impl<'a> NoteWriter<'a> {
         self.name_list("These functions are no longer available, and must not be called", &gone)
     }
 
-    fn add(&mut self, tools: &'a [Tool]) -> Vec<String> {
+    fn add(&mut self, tools: &'a [Tool], precedes_reply: bool) -> Vec<String> {
         let knows_syntax = !self.shown.is_empty();
         let mut paragraphs = Vec::new();
         let mut restored = Vec::new();
@@ -72,12 +79,24 @@ impl<'a> NoteWriter<'a> {
             }
         }
         paragraphs.extend(self.name_list("These functions are available again", &restored));
-        if !defined.is_empty() {
-            paragraphs.push(self.definitions(&defined));
-            paragraphs.extend(
-                self.template.format.syntax.filter(|_| !knows_syntax).map(|syntax| self.how_to_call(syntax)),
-            );
+        if defined.is_empty() {
+            return paragraphs;
         }
+        let mut text = self.definitions(&defined);
+        if let Some(syntax) = self.template.format.syntax {
+            if !knows_syntax {
+                text += &format!("\n\n{}", self.how_to_call(syntax));
+            }
+            // Without this, SmolLM3 only talks about a function that it learns of after the question.
+            if precedes_reply {
+                text += &format!(
+                    "\nThese functions work now. To use one for the user's request, reply with only a {} block and \
+                     no other text.",
+                    syntax.spelling(Tag::Open)
+                );
+            }
+        }
+        paragraphs.push(text);
         paragraphs
     }
 
@@ -101,6 +120,9 @@ impl<'a> NoteWriter<'a> {
     }
 
     fn how_to_call(&self, syntax: CallSyntax) -> String {
+        if syntax == CallSyntax::Json {
+            return JSON_CALLS.to_owned();
+        }
         let example = ToolCall::new("", "function_name", EXAMPLE_ARGUMENTS);
         format!(
             "Write each function call in this form:\n{}",

@@ -31,11 +31,15 @@ pub fn lay_out(
     let mut notes = NoteWriter::new(template, encoder, conversation);
     let mut placer = Placer { template, last_role: None, is_leading: true, has_lone_note: false };
     let mut layout = Vec::new();
+    let mut is_reply_due = false;
     for (index, message) in conversation.request.messages.iter().enumerate() {
+        if message.role != Role::System {
+            is_reply_due = message.role != Role::Assistant;
+        }
         let is_hidden = message.is_temporary && index < temporary_from;
         let mut text = if is_hidden { String::new() } else { encoder.escape_markers(&message.content) };
         if let Some(change) = &message.change {
-            let note = notes.write(change);
+            let note = notes.write(change, is_reply_due);
             let gap = if text.is_empty() || note.is_empty() { "" } else { PARAGRAPH };
             text.extend([gap, &note]);
         }

@@ -15,7 +15,7 @@ use crate::{Error, Prompt, Result, ThinkingMode};
 #[derive(Clone, Copy, PartialEq)]
 pub enum PromptEnd {
     AsRequested,
-    /// Just before the last message's text.
+    /// Just before the last message's text, or before its tag in a conversation that has changes.
     BeforeLastText,
 }
 
@@ -58,7 +58,23 @@ impl Renderer {
         }
         self.flush(&pending, &mut offsets, conversation, &mut prompt)?;
         prompt.opening = pending.split_off(self.last_tag(&pending).unwrap_or(0));
+        if end == PromptEnd::BeforeLastText && conversation.expects_changes() {
+            self.drop_user_tag(&mut prompt);
+        }
         Ok(prompt)
+    }
+
+    /// Ends a prompt where a note could come in place of the user's message. Recurrent state cannot be rewound to there.
+    fn drop_user_tag(&self, prompt: &mut Prompt) {
+        let mut bytes = 0;
+        let is_in_tag = |&&token: &&u32| {
+            let is_in_tag = bytes < self.template.user_tag_bytes;
+            bytes += self.encoder.tokenizer.token_bytes()[token as usize].len();
+            is_in_tag
+        };
+        let count = prompt.tokens.iter().rev().take_while(is_in_tag).count();
+        let tag = self.encoder.decode(&prompt.tokens.split_off(prompt.tokens.len() - count));
+        prompt.text.truncate(prompt.text.strip_suffix(&tag).unwrap_or(&prompt.text).len());
     }
 
     /// Rewrites the generation prompt if a change has switched thinking, as the template was not told of that.

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use super::format::{ChatFormat, FORMATS};
 use super::jinja::Jinja;
 use super::probes;
+use crate::cache::common_prefix;
 use crate::chat::parser::THINK_OPEN;
 use crate::{Effort, Error, Phase, Result, ThinkingMode};
 
@@ -49,6 +50,8 @@ pub struct Template {
     pub shows_later_system: bool,
     /// Whether a later system message stays where it stands. Some templates move it to the start.
     pub keeps_system_in_place: bool,
+    /// The bytes before a user's text in which a system message in its place would differ.
+    pub user_tag_bytes: usize,
     /// Whether the template shows each call of a reply, and the text beside them.
     pub shows_calls: bool,
     pub shows_results: bool,
@@ -142,6 +145,7 @@ impl Template {
             shows_first_system: false,
             shows_later_system: false,
             keeps_system_in_place: false,
+            user_tag_bytes: 0,
             shows_calls: false,
             shows_results: false,
             tools_variable: TOOL_VARIABLES[0],
@@ -150,6 +154,7 @@ impl Template {
         template.assistant_tag = template.find_assistant_tag()?;
         template.find_efforts();
         template.find_dropped_parts();
+        template.user_tag_bytes = template.find_user_tag_bytes().unwrap_or(0);
         template.before_opening_tag = template.find_gap_before_opening_tag();
         let preserved = probes::reasoning(Some(false));
         template.shows_past_reasoning = template.shows(preserved.clone(), probes::PAST_THOUGHT);
@@ -174,6 +179,16 @@ impl Template {
         };
         let lists_tools = |variable: &&str| self.shows(probes::tools_as(variable), probes::TOOL);
         self.tools_variable = TOOL_VARIABLES.into_iter().find(lists_tools).unwrap_or(TOOL_VARIABLES[0]);
+    }
+
+    fn find_user_tag_bytes(&self) -> Option<usize> {
+        let lead_in = |role| {
+            let rendering = self.probe(probes::reminder_as(role)).ok()?;
+            Some(rendering.split_once(probes::REMINDER)?.0.rsplit_once(probes::ANSWER)?.1.to_owned())
+        };
+        let user = lead_in("user")?;
+        let system = lead_in("system").filter(|_| self.keeps_system_in_place)?;
+        Some(user.len() - common_prefix(user.as_bytes(), system.as_bytes()))
     }
 
     fn find_gap_before_opening_tag(&self) -> Option<String> {

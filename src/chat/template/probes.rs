@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 /// Words that the probes' messages hold, to look for in a rendering.
 pub const QUESTION: &str = "First";
+pub const ANSWER: &str = "Answer";
 pub const PAST_THOUGHT: &str = "Earlier";
 pub const RUNNING_THOUGHT: &str = "Later";
 pub const ARGUMENT: &str = "times";
@@ -20,7 +21,7 @@ fn system() -> Value {
 pub fn dialogue() -> [Value; 3] {
     [
         json!({"role": "user", "content": QUESTION}),
-        json!({"role": "assistant", "content": "Answer"}),
+        json!({"role": "assistant", "content": ANSWER}),
         json!({"role": "user", "content": "Second"}),
     ]
 }
@@ -29,7 +30,7 @@ pub fn dialogue() -> [Value; 3] {
 pub fn reasoning(clear: Option<bool>) -> Value {
     let mut messages = dialogue().to_vec();
     messages[1]["reasoning_content"] = PAST_THOUGHT.into();
-    messages.push(json!({"role": "assistant", "content": "Answer", "reasoning_content": RUNNING_THOUGHT}));
+    messages.push(json!({"role": "assistant", "content": ANSWER, "reasoning_content": RUNNING_THOUGHT}));
     match clear {
         Some(clear) => json!({"messages": messages, "clear_thinking": clear, "preserve_thinking": !clear}),
         None => json!({"messages": messages}),
@@ -88,6 +89,12 @@ pub fn instructions(reminds: bool) -> Value {
     messages.extend(dialogue());
     messages.extend(reminds.then(|| json!({"role": "system", "content": REMINDER})));
     json!({"messages": messages, "add_generation_prompt": true})
+}
+
+/// A question and its answer, and then a reminder in this role.
+pub fn reminder_as(role: &str) -> Value {
+    let [question, answer, _] = dialogue();
+    json!({"messages": [question, answer, {"role": role, "content": REMINDER}]})
 }
 
 /// A reply with text and two calls, their results, and the words that show the reply whole.

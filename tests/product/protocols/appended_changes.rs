@@ -3,8 +3,9 @@
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::support::dialogue::{CHAT, Dialogue, PICK, RECALL, count, message, tool, user};
-use crate::support::files::path_str;
+use crate::support::agent_loop::tokens_in;
+use crate::support::dialogue::{CHAT, Dialogue, PICK, RECALL, cached, count, message, tool, user};
+use crate::support::files::{checkpoint, path_str};
 use crate::support::protocols::{MESSAGES, PROTOCOLS, merged, request};
 use crate::support::server::{Server, assert_contains, ruminate, shut_down, wait_for};
 
@@ -43,15 +44,15 @@ impl Session {
         let tools: Vec<Value> = tools.iter().map(|name| tool(name)).collect();
         let fields = json!({"tools": tools, "clear_thinking": self.clear, "max_tokens": 24});
         let reply = server.post(self.path, request(self.path, history.into(), fields));
-        let [cached, computed, written] =
+        let [found, computed, written] =
             ["cache_n", "prompt_n", "predicted_n"].map(|key| count(&reply["timings"][key]));
         assert!(
-            cached >= self.known_tokens && reply["cache_miss"].is_null(),
+            found >= self.known_tokens && reply["cache_miss"].is_null(),
             "{}: {reply}",
             self.known_tokens
         );
         // Interleaved mode takes the `<think>` off the end of the prompt.
-        self.known_tokens = cached + computed + if self.clear { 0 } else { written } - 1;
+        self.known_tokens = found + computed + if self.clear { 0 } else { written } - 1;
         match self.path {
             CHAT => self.history.push(message(&reply).clone()),
             MESSAGES => self.history.push(json!({"role": "assistant", "content": reply["content"]})),
@@ -80,7 +81,7 @@ fn changes_there_and_back_cost_only_new_tokens_on_every_protocol_in_both_modes()
             let report = session.ask(&server, "Plan.", &["get_time"]);
             assert_eq!(
                 report[0]["message_index"],
-                session.history.iter().rposition(|item| item["role"] == "user").unwrap() + 1
+                session.history.iter().rposition(|item| item["role"] == "user").unwrap()
             );
             assert_eq!(session.ask(&server, "Plan.", &["get_time"]), report);
             let back = json!({"added_tools": ["add"]});
@@ -91,6 +92,32 @@ fn changes_there_and_back_cost_only_new_tokens_on_every_protocol_in_both_modes()
             session.ask(&server, "Build.", &[]);
         }
     }
+}
+
+#[test]
+fn a_change_in_a_tool_loop_follows_the_results_and_clears_no_reasoning() {
+    let server = Server::start(&["--append-changes"]);
+    let mut dialogue =
+        Dialogue::new(json!({"tools": [tool("get_weather")], "clear_thinking": true, "max_tokens": 60}));
+    let asked = dialogue.say(&server, "What is the weather in Oslo?");
+    assert_eq!(dialogue.run_tools("snowy"), 1);
+    dialogue.0["tools"] = json!([tool("get_weather"), tool("add")]);
+    let answered = dialogue.send(&server);
+    assert_eq!(cached(&answered), count(&asked["usage"]["total_tokens"]) - 1);
+    assert_eq!(answered["appended_changes"], json!([{"message_index": 2, "added_tools": ["add"]}]));
+}
+
+#[test]
+fn a_hybrid_resumes_from_its_prewarm_although_a_change_comes_first() {
+    let model = checkpoint("Qwen3.5-35B-A3B");
+    let server =
+        Server::start(&["--append-changes", "--model", path_str(&model), "--chat-template", "glm-4.7"]);
+    let mut dialogue = Dialogue::new(json!({"clear_thinking": true, "thinking_budget": 2, "regex": "a{40}"}));
+    dialogue.say(&server, "Hi");
+    server.wait_until_idle();
+    dialogue.0["tools"] = json!([tool("add")]);
+    let cleared = format!("[gMASK]<sop><|user|>Hi<|assistant|></think>{}", "a".repeat(40));
+    assert_eq!(cached(&dialogue.say(&server, "More")), tokens_in(&server, &cleared));
 }
 
 #[test]
@@ -155,9 +182,9 @@ fn only_the_changed_part_of_a_long_system_prompt_is_appended() {
     dialogue.say(&server, "Say tiger.");
     let prompt = next_prompt(&server, &dialogue, &format!("Date: Tuesday\n{rules}"));
     assert_eq!(
-        prompt.split_once("<|user|>Next").unwrap().1,
-        "<|system|>This part of the system prompt no longer applies:\nDate: Monday\n\n\
-         This is now part of the system prompt:\nDate: Tuesday<|assistant|><think>"
+        prompt.rsplit_once("<|system|>").unwrap().1,
+        "This part of the system prompt no longer applies:\nDate: Monday\n\n\
+         This is now part of the system prompt:\nDate: Tuesday<|user|>Next<|assistant|><think>"
     );
 }
 

@@ -101,7 +101,7 @@ fn a_note_says_only_what_the_model_does_not_know() {
          <|system|>These functions are available again: add"
     );
     let clock = [("tool_addition", defined(tool("get_time")))];
-    assert!(!note(add, &clock).contains("<tool_call>"));
+    assert!(!note(add, &clock).contains("<arg_key>"));
     assert_contains(&note(json!([]), &clock), &["Current time", "<tool_call>function_name<arg_key>"]);
 
     let described = |last: &str| {

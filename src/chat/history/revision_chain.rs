@@ -16,20 +16,20 @@ pub type NamedRecord = (RecordId, Arc<RevisionRecord>);
 
 /// A conversation's records.
 #[derive(Clone)]
-pub struct Lineage {
+pub struct RevisionChain {
     /// The first head, and then each revision.
-    chain: Vec<NamedRecord>,
+    records: Vec<NamedRecord>,
     /// The head that the client sent last.
     pub sent: NamedRecord,
 }
 
-impl Lineage {
-    /// The lineage of a new conversation.
+impl RevisionChain {
+    /// The chain of a new conversation.
     pub fn starting_with(head: NamedRecord) -> Self {
-        Self { chain: vec![head.clone()], sent: head }
+        Self { records: vec![head.clone()], sent: head }
     }
 
-    /// The lineage as it stood at the latest reply that shows whose it is.
+    /// The chain as it stood at the latest reply that shows whose it is.
     pub fn find(
         messages: &[Message],
         hashes: &[MessageHashes],
@@ -67,17 +67,17 @@ impl Lineage {
 
     fn load(ending: &Ending, sent: &NamedRecord, ledger: &Ledger) -> Option<Self> {
         let read = |id| Some((id, ledger.revision(id)?));
-        let mut chain = vec![read(ending.tip)?];
-        while let RevisionRecord::Revision(revision) = &*chain.last()?.1 {
-            chain.push(read(revision.parent)?);
+        let mut records = vec![read(ending.tip)?];
+        while let RevisionRecord::Revision(revision) = &*records.last()?.1 {
+            records.push(read(revision.parent)?);
         }
-        chain.reverse();
+        records.reverse();
         let sent = if ending.sent_head == sent.0 { sent.clone() } else { read(ending.sent_head)? };
-        Some(Self { chain, sent })
+        Some(Self { records, sent })
     }
 
     pub fn first_head(&self) -> Option<&Head> {
-        as_head(&self.chain.first()?.1)
+        as_head(&self.records.first()?.1)
     }
 
     pub fn sent_head(&self) -> Option<&Head> {
@@ -85,24 +85,24 @@ impl Lineage {
     }
 
     pub fn revisions(&self) -> impl Iterator<Item = &Revision> {
-        self.chain.iter().filter_map(|(_, record)| match &**record {
+        self.records.iter().filter_map(|(_, record)| match &**record {
             RevisionRecord::Revision(revision) => Some(revision),
             _ => None,
         })
     }
 
     pub fn tip(&self) -> RecordId {
-        self.chain[self.chain.len() - 1].0
+        self.records[self.records.len() - 1].0
     }
 
     pub fn push(&mut self, revision: Revision, start: &Hash) {
         let record = RevisionRecord::Revision(revision);
-        self.chain.push((record.id(start), record.into()));
+        self.records.push((record.id(start), record.into()));
     }
 
     /// Notes that a reply has these hashes. Every record is kept anew, so a conversation in use loses none.
     pub fn record(&self, root: &Hash, reply: &MessageHashes, ledger: &Ledger) {
-        for (id, record) in self.chain.iter().chain([&self.sent]) {
+        for (id, record) in self.records.iter().chain([&self.sent]) {
             ledger.keep_revision(root, *id, record);
         }
         let ending = Ending { tip: self.tip(), sent_head: self.sent.0, history: RecordId(reply.history) };
