@@ -45,7 +45,7 @@ impl Change {
 #[derive(Clone, Debug, Default, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct AppendedChange {
-    /// The message that the change follows.
+    /// The message that the change stands before, or that keeps its reminder. The reply counts as the last one.
     pub message_index: usize,
     /// The tools that were added or defined anew.
     #[serde(skip_serializing_if = "Vec::is_empty")]

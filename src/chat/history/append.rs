@@ -62,8 +62,10 @@ pub fn append_changes(
         chain.push(revision, start);
     }
     if let Some(note) = note {
-        let note = reported(note, &request.messages[..place], &mut report);
-        request.messages.insert(place, note);
+        let messages = &mut request.messages;
+        let after_all = || Some(messages.last()?.origin? + 1);
+        let origin = messages.get(place).map_or_else(after_all, |next| next.origin);
+        messages.insert(place, reported(note, origin, &mut report));
     }
     chain.sent = sent;
     report.sort_by_key(|change| change.message_index);
@@ -139,9 +141,9 @@ fn note_message(revision: &Revision, change: Change) -> Option<Message> {
     (!is_empty).then(|| Message { content: revision.system_note.clone(), ..change.into() })
 }
 
-/// Enters a note in the report, as following these messages.
-fn reported(mut note: Message, before: &[Message], report: &mut Vec<AppendedChange>) -> Message {
-    note.origin = before.last().and_then(|message| message.origin);
+/// Enters a note in the report. `origin` is that of the message after it.
+fn reported(mut note: Message, origin: Option<usize>, report: &mut Vec<AppendedChange>) -> Message {
+    note.origin = origin;
     let change = note.change.as_deref().cloned().unwrap_or_default();
     report.push(AppendedChange {
         message_index: note.origin.unwrap_or(0),
@@ -191,7 +193,7 @@ impl<'a> PastChanges<'a> {
         for mut message in sent {
             if message.role != Role::System {
                 while let Some((_, note)) = notes.next_if(|(at, _)| *at == position) {
-                    messages.push(reported(note, messages, report));
+                    messages.push(reported(note, message.origin, report));
                 }
                 if let Some(reminder) = self.reminders.get(&position) {
                     keep_reminder(&mut message, reminder, report);

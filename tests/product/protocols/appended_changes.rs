@@ -81,7 +81,7 @@ fn changes_there_and_back_cost_only_new_tokens_on_every_protocol_in_both_modes()
             let report = session.ask(&server, "Plan.", &["get_time"]);
             assert_eq!(
                 report[0]["message_index"],
-                session.history.iter().rposition(|item| item["role"] == "user").unwrap()
+                session.history.iter().rposition(|item| item["role"] == "user").unwrap() + 1
             );
             assert_eq!(session.ask(&server, "Plan.", &["get_time"]), report);
             let back = json!({"added_tools": ["add"]});
@@ -104,7 +104,7 @@ fn a_change_in_a_tool_loop_follows_the_results_and_clears_no_reasoning() {
     dialogue.0["tools"] = json!([tool("get_weather"), tool("add")]);
     let answered = dialogue.send(&server);
     assert_eq!(cached(&answered), count(&asked["usage"]["total_tokens"]) - 1);
-    assert_eq!(answered["appended_changes"], json!([{"message_index": 2, "added_tools": ["add"]}]));
+    assert_eq!(answered["appended_changes"], json!([{"message_index": 3, "added_tools": ["add"]}]));
 }
 
 #[test]
