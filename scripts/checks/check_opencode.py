@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Switches real opencode between Plan and Build, and checks that the cache and Plan's restrictions both hold.
 
-    scripts/checks/check_opencode.py target/release/ruminate [--tokenizer tokenizer.json]
+    scripts/checks/check_opencode.py target/release/ruminate --tokenizer tokenizer.json
 
 opencode must be on the path. It runs through `ruminate launch`, in an empty home folder, and on loopback only.
 The model's weights are all zero, so a relay can choose its words by `logit_bias`. That leaves the prompts as they are.
@@ -163,7 +163,7 @@ def play(binary: str, relay: Relay, folder: Path, mode: str) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("binary", type=os.path.abspath)
-    parser.add_argument("--tokenizer", type=Path, default=DEMO_TOKENIZER, help="a byte-level BPE to count tokens with")
+    parser.add_argument("--tokenizer", type=Path, required=True, help="a real model's, to count tokens with")
     parser.add_argument("--thinking-mode", choices=["preserved", "interleaved"], default="preserved")
     parser.add_argument("--no-append", action="store_true", help="turn `append_changes` off, to compare")
     arguments = parser.parse_args()
