@@ -1,4 +1,4 @@
-//! What the next turn will start with in interleaved mode, so that it can be computed before it is asked for.
+//! What the next turn will start with, if it shows this one otherwise, so that it can be computed before it is asked for.
 
 use super::history::Conversation;
 use super::ledger::{KnownReasoning, Ledger};
@@ -10,8 +10,9 @@ use crate::{Message, Role, ThinkingMode};
 impl Turn {
     /// Whether the next user message will change how this turn, with this reply, is shown.
     pub fn needs_prewarm(&self, reply: &Message) -> bool {
-        let will_clear =
+        let clears_reasoning =
             self.conversation.mode == ThinkingMode::Interleaved && self.chat.renderer.template.format.thinks;
+        let will_clear = clears_reasoning || self.conversation.next_message_hides_text();
         let last =
             if self.request().omit_generation_prompt { self.request().messages.last() } else { Some(reply) };
         // A reply that never got past its reasoning is asked for again, and not continued.

@@ -4,6 +4,9 @@ use super::renderer::Renderer;
 use crate::chat::history::Conversation;
 use crate::{Prompt, Role, ThinkingMode};
 
+/// No format puts more tokens than these before a message's text.
+const TAG_TOKENS: usize = 16;
+
 /// The resume points, as counts of the prompt's tokens.
 pub fn resume_points(renderer: &Renderer, conversation: &Conversation, prompt: &Prompt) -> Vec<usize> {
     let messages = &conversation.request.messages;
@@ -19,7 +22,11 @@ pub fn resume_points(renderer: &Renderer, conversation: &Conversation, prompt: &
     let turn_start = last_question
         .filter(|&start| start > 0 && conversation.mode == ThinkingMode::Interleaved)
         .and_then(|start| Some(start + through_assistant_tag(renderer, &prompt.tokens[start..])?));
-    [preamble_end, last_question, turn_start].into_iter().flatten().collect()
+    // The next request resumes here, as it no longer shows this message or its tag.
+    let temporary =
+        (conversation.temporary_from()..messages.len()).find(|&index| messages[index].is_temporary);
+    let before_temporary = temporary.map(|index| text_start(index).saturating_sub(TAG_TOKENS));
+    [preamble_end, last_question, turn_start, before_temporary].into_iter().flatten().collect()
 }
 
 /// How many of the tokens come before the first reply in them.

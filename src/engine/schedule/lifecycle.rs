@@ -3,20 +3,13 @@
 use std::time::Instant;
 
 use super::scheduler::Scheduler;
-use super::unrendered::ReplyId;
+use super::unrendered::{EndedReply, ReplyId};
+use crate::Error;
 use crate::cache::Roots;
-use crate::engine::job::{Job, Prewarm, ReplyHandler, ReplyStats};
+use crate::engine::job::{Job, Prewarm};
 use crate::engine::memory::recurrent;
 use crate::engine::metrics::count;
 use crate::engine::sequence::EndReason;
-use crate::{Error, Result};
-
-/// A reply that has left the engine. Its handler has yet to be told.
-pub struct EndedReply {
-    pub handler: Box<dyn ReplyHandler>,
-    pub result: Result<ReplyStats>,
-    pub id: ReplyId,
-}
 
 impl Scheduler {
     /// Queues the replies of one request.

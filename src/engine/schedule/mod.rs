@@ -9,7 +9,6 @@ mod queue;
 mod scheduler;
 mod unrendered;
 
-pub use lifecycle::EndedReply;
 pub use queue::MAX_PREWARMS;
 pub use scheduler::Scheduler;
-pub use unrendered::ReplyId;
+pub use unrendered::{EndedReply, ReplyId};

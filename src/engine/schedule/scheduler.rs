@@ -15,9 +15,8 @@ use ruminate_kernels::ops::Logits;
 
 use super::background::{BackgroundShare, Demand, Lane};
 use super::budget::{fair_shares, prewarm_batch, reply_batch};
-use super::lifecycle::EndedReply;
 use super::queue::Queue;
-use super::unrendered::Unrendered;
+use super::unrendered::{EndedReply, Unrendered};
 use crate::engine::batch::BatchEntry;
 use crate::engine::config::EngineConfig;
 use crate::engine::draft::{self, AcceptedRange, DecodeLoad, DraftPolicy};

@@ -2,12 +2,20 @@
 
 use std::collections::HashMap;
 
+use crate::Result;
 use crate::cache::{Hash, Reuse, Roots, TreePath};
-use crate::engine::job::Prewarm;
+use crate::engine::job::{Prewarm, ReplyHandler, ReplyStats};
 use crate::engine::sequence::Sequence;
 
 /// Names a reply from its end until its pre-warm is reported.
 pub type ReplyId = u64;
+
+/// A reply that has left the engine. Its handler has yet to be told.
+pub struct EndedReply {
+    pub handler: Box<dyn ReplyHandler>,
+    pub result: Result<ReplyStats>,
+    pub id: ReplyId,
+}
 
 struct EndedSequence {
     prewarm_path: TreePath,

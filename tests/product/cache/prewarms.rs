@@ -112,3 +112,25 @@ fn a_stored_prewarm_adds_no_message_to_its_chain() {
         tokens(json!({"input": [user("Hi"), user(PICK)]}))
     );
 }
+
+#[test]
+fn a_reply_after_a_temporary_message_is_prewarmed_without_it_in_preserved_mode_too() {
+    for server in plain_and_hybrid() {
+        let mut dialogue =
+            Dialogue::new(json!({"clear_thinking": false, "max_tokens": 60, "thinking_budget": 40}));
+        let question = "Say tiger. ".repeat(40);
+        dialogue.messages().push(user(&question));
+        dialogue
+            .messages()
+            .push(json!({"role": "system", "content": "Be brief.", "clear_at": "next_user_message"}));
+        dialogue.send(&server);
+        server.wait_until_idle();
+        assert!(server.metric(PREWARMED) < tokens_in(&server, &question));
+        let reply = dialogue.say(&server, "Hi");
+        assert!(
+            computed(&reply) <= tokens_in(&server, "<|user|>Hi<|assistant|><think>"),
+            "{}",
+            reply["usage"]
+        );
+    }
+}
