@@ -1,13 +1,11 @@
 //! Turns the `--draft` options into a model with or without its draft layer, and into each reply's drafters.
 
-use std::sync::Arc;
-
 use ruminate_kernels::Backend;
 use ruminate_models::{Checkpoint, DraftLayerUse, LoadOptions, Model};
 
 use crate::chat::Turn;
 use crate::engine::Drafter;
-use crate::engine::draft::{GrammarDrafter, MAX_DRAFT, MtpDrafter, NgramDrafter, NgramIndex};
+use crate::engine::draft::{GrammarDrafter, MAX_DRAFT, MtpDrafter, NgramDrafter, PromptIndex};
 use crate::{Draft, Error, Options, Result};
 
 /// Refuses wrong options before any file is read.
@@ -65,7 +63,7 @@ impl DrafterFactory {
         }
     }
 
-    /// Indexes a prompt, on the caller's thread, and gives what makes the drafters of each of its replies.
+    /// Indexes a prompt, and gives what makes the drafters of each of its replies.
     pub fn for_prompt(
         self,
         prompt: &[u32],
@@ -73,7 +71,7 @@ impl DrafterFactory {
     ) -> impl Fn() -> Vec<Box<dyn Drafter>> + use<> {
         let index = self.from_request.then(|| {
             let masked = turn.map(Turn::masked_reasoning).unwrap_or_default();
-            Arc::new(NgramIndex::new([&masked, prompt].concat()))
+            PromptIndex::new([&masked, prompt].concat())
         });
         let prompt_len = prompt.len();
         move || {

@@ -1,8 +1,9 @@
 //! What a record store believes to be in its folder.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
 use blake3::Hash;
+use foldhash::HashMap;
 
 use super::record::RecordHeader;
 use crate::cache::hash::snapshot_parent;

@@ -59,18 +59,15 @@ impl Prefix<'_> {
             && self.tokens[..point.len].ends_with(&point.tokens)
     }
 
-    /// The prefix's points past the first `after` tokens that have a snapshot in the store.
-    pub fn points_on(&self, store: &RecordStore, after: usize) -> Vec<SnapshotPoint> {
-        let mut points = Vec::new();
-        for (depth, page) in self.tokens.chunks(PAGE_TOKENS).enumerate().skip(after / PAGE_TOKENS) {
-            let parent = self.hashes[depth];
-            for matched in store.prefix_lengths(&snapshot_parent(&parent), page) {
-                let len = depth * PAGE_TOKENS + matched;
-                if len > after {
-                    points.push(SnapshotPoint::after(&self.tokens[..len], |depth| self.hashes[depth]));
-                }
-            }
-        }
-        points
+    /// The prefix's points past the first `after` tokens that have a snapshot in the store, the deepest first.
+    pub fn points_on(&self, store: &RecordStore, after: usize) -> impl Iterator<Item = SnapshotPoint> {
+        let pages = self.tokens.chunks(PAGE_TOKENS).enumerate().skip(after / PAGE_TOKENS).rev();
+        let lengths = pages.flat_map(|(depth, page)| {
+            let mut matches = store.prefix_lengths(&snapshot_parent(&self.hashes[depth]), page);
+            matches.sort_unstable();
+            matches.into_iter().rev().map(move |matched| depth * PAGE_TOKENS + matched)
+        });
+        let point = |len| SnapshotPoint::after(&self.tokens[..len], |depth| self.hashes[depth]);
+        lengths.filter(move |&len| len > after).map(point)
     }
 }

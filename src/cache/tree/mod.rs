@@ -12,11 +12,12 @@ mod path;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
 use std::time::SystemTime;
 
 use blake3::Hash;
+use foldhash::HashMap;
 use lru::LruCache;
 use ruminate_kernels::PAGE_TOKENS;
 
@@ -58,7 +59,7 @@ impl Tree {
             capacity,
             nodes: Vec::new(),
             free: Vec::new(),
-            children: HashMap::new(),
+            children: HashMap::default(),
             held_pages: 0,
             idle_leaves: BTreeSet::new(),
             evicted: LruCache::new(NonZeroUsize::MIN.saturating_add(2 * capacity)),

@@ -18,6 +18,6 @@ mod propose;
 pub use cost_model::DecodeLoad;
 pub use grammar::GrammarDrafter;
 pub use mtp::MtpDrafter;
-pub use ngram::{NgramDrafter, NgramIndex};
+pub use ngram::{NgramDrafter, PromptIndex};
 pub use policy::{DraftPolicy, MAX_DRAFT};
 pub use propose::{AcceptedRange, propose};

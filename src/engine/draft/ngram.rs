@@ -3,7 +3,7 @@
 //! A token costs a few probes of a hash table, however long the context is. Every token is guessed, drafted or not,
 //! so the chances are known without risking a step on them.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use super::acceptance::AcceptanceRate;
 use crate::engine::job::{Drafter, ReplyHandler};
@@ -17,17 +17,41 @@ const LONGEST_MATCH: usize = 32;
 const CLASSES: [(usize, f32); 7] =
     [(0, 0.15), (3, 0.25), (4, 0.35), (6, 0.5), (9, 0.7), (16, 0.85), (LONGEST_MATCH, 0.95)];
 const BUCKETS_PER_TOKEN: usize = 4;
+/// A prompt of more tokens takes milliseconds to index.
+const LONG_PROMPT: usize = 16_384;
+
+/// A prompt's index, which its replies share.
+#[derive(Clone)]
+pub struct PromptIndex(Arc<LazyLock<NgramIndex, Box<dyn FnOnce() -> NgramIndex + Send>>>);
+
+impl PromptIndex {
+    /// A long prompt is indexed on a thread of its own, as nothing needs that before the prefill is over.
+    pub fn new(tokens: Vec<u32>) -> Self {
+        let is_long = tokens.len() > LONG_PROMPT;
+        let index = Self(Arc::new(LazyLock::new(Box::new(|| NgramIndex::new(tokens)))));
+        let shared = index.clone();
+        let build = move || _ = shared.get();
+        if !is_long || std::thread::Builder::new().name("ngrams".into()).spawn(build).is_err() {
+            index.get();
+        }
+        index
+    }
+
+    fn get(&self) -> &NgramIndex {
+        &self.0
+    }
+}
 
 /// Tokens, and where each n-gram of them last ended.
 #[derive(Default)]
-pub struct NgramIndex {
+struct NgramIndex {
     tokens: Vec<u32>,
     /// A hash table of positions, with zero for none. N-grams that collide overwrite each other, so each is a hint.
     ends: Vec<u32>,
 }
 
 impl NgramIndex {
-    pub fn new(tokens: Vec<u32>) -> Self {
+    fn new(tokens: Vec<u32>) -> Self {
         let bucket_count = (BUCKETS_PER_TOKEN * tokens.len()).max(1024).next_power_of_two();
         let mut ends = vec![0; bucket_count];
         for end in 0..tokens.len() {
@@ -97,7 +121,7 @@ struct CopyCursor {
 
 pub struct NgramDrafter {
     /// The request's own tokens, which all of its choices share.
-    prompt: Arc<NgramIndex>,
+    prompt: PromptIndex,
     reply: NgramIndex,
     cursor: Option<CopyCursor>,
     rates: [AcceptanceRate; CLASSES.len()],
@@ -110,7 +134,7 @@ fn class_of(matched: usize) -> usize {
 }
 
 impl NgramDrafter {
-    pub fn new(prompt: Arc<NgramIndex>, prompt_len: usize) -> Self {
+    pub fn new(prompt: PromptIndex, prompt_len: usize) -> Self {
         let rates = CLASSES.map(|(_, prior)| AcceptanceRate::new(prior));
         Self { prompt, reply: NgramIndex::default(), cursor: None, rates, known: prompt_len }
     }
@@ -119,7 +143,7 @@ impl NgramDrafter {
     fn ahead(&self) -> impl Iterator<Item = u32> {
         let (text, rounds) = match self.cursor {
             Some(cursor) if cursor.is_in_reply => (&self.reply.tokens[cursor.next..], LONGEST_MATCH),
-            Some(cursor) => (&self.prompt.tokens[cursor.next..], 1),
+            Some(cursor) => (&self.prompt.get().tokens[cursor.next..], 1),
             None => (&[][..], 0),
         };
         std::iter::repeat_n(text, rounds).flatten().copied()
@@ -142,7 +166,7 @@ impl NgramDrafter {
             index.find(tokens).map(|(next, matched)| CopyCursor { is_in_reply, next, matched })
         };
         // The last wins a tie.
-        let candidates = [search(&self.prompt, false), search(&self.reply, true), followed];
+        let candidates = [search(self.prompt.get(), false), search(&self.reply, true), followed];
         self.cursor = candidates.into_iter().flatten().max_by_key(|cursor| cursor.matched);
     }
 
@@ -172,7 +196,7 @@ mod tests {
     use super::*;
 
     fn draft_after(prompt: &[u32], reply: &[u32], count: usize) -> Vec<u32> {
-        let mut drafter = NgramDrafter::new(Arc::new(NgramIndex::new(prompt.to_vec())), prompt.len());
+        let mut drafter = NgramDrafter::new(PromptIndex::new(prompt.to_vec()), prompt.len());
         drafter.catch_up(&[prompt, reply].concat());
         drafter.draft(count, Vec::new())
     }

@@ -8,7 +8,7 @@ use ruminate_kernels::PAGE_TOKENS;
 use super::offload::Offloader;
 use crate::cache::{
     DiskCache, Hash, PageId, Prefix, Reuse, SaveBudget, SaveMoment, SnapshotPoint, Snapshots, StateHandle,
-    Tree, TreePath, page_hash,
+    Tree, TreePath,
 };
 use crate::engine::config::EngineConfig;
 use crate::engine::forward::Forward;
@@ -155,6 +155,15 @@ impl CacheManager {
             points.extend(prefix.points_on(&offloader.disk.pages, after));
         }
         points
+    }
+
+    /// The deepest of those points.
+    pub fn deepest_point(&self, prefix: &Prefix, after: usize) -> Option<SnapshotPoint> {
+        let in_memory = self.snapshots.points_in(prefix).filter(|point| point.len > after);
+        let in_memory = in_memory.max_by_key(|point| point.len);
+        let after = in_memory.map_or(after, |point| point.len);
+        let disk = self.offloader.as_ref().map(|offloader| &offloader.disk);
+        disk.and_then(|disk| prefix.points_on(&disk.pages, after).next()).or(in_memory.cloned())
     }
 
     /// Reads a snapshot from its file into a slot. Whatever goes wrong is a miss.

@@ -23,7 +23,7 @@ pub fn reusable_tokens(sequence: &Sequence, cache: &CacheManager) -> usize {
         return sequence.wanted_from;
     }
     let cached = cache.cached_prefix(&sequence.path, &sequence.tokens[..sequence.wanted_from]);
-    deepest_point(cache, &cached, 0).map_or(0, |point| point.len)
+    cache.deepest_point(&cached, 0).map_or(0, |point| point.len)
 }
 
 /// Extends the sequence over as much as has been computed before. `budget` is that of [`CacheManager::reuse_pages`].
@@ -86,7 +86,7 @@ fn find_snapshot(
 ) -> (Option<SnapshotPoint>, usize) {
     state.take_if(|state| state.len > prefix.tokens.len());
     let own = state.as_ref().map_or(0, |state| state.len);
-    let point = deepest_point(cache, prefix, own);
+    let point = cache.deepest_point(prefix, own);
     let len = point.as_ref().map_or(own, |point| point.len);
     (point, len)
 }
@@ -139,10 +139,6 @@ fn record_match(sequence: &mut Sequence, matched: usize) {
         sequence.stats.matched = matched;
         sequence.snapshot_plan.start_at(sequence.path.len(), matched);
     }
-}
-
-fn deepest_point(cache: &CacheManager, cached: &Prefix, after: usize) -> Option<SnapshotPoint> {
-    cache.snapshot_points(cached, after).into_iter().max_by_key(|point| point.len)
 }
 
 /// Gives each entry of a batch a slot for its end, and from those that are left, slots for snapshots and drafts.
