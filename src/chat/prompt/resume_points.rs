@@ -6,6 +6,9 @@ use crate::{Prompt, Role, ThinkingMode};
 
 /// No format puts more tokens than these before a message's text.
 const TAG_TOKENS: usize = 16;
+/// A long preamble is cut into this many parts at most, of this many tokens at least.
+const PREAMBLE_PARTS: usize = 5;
+const PART_TOKENS: usize = 1024;
 
 /// The resume points, as counts of the prompt's tokens.
 pub fn resume_points(renderer: &Renderer, conversation: &Conversation, prompt: &Prompt) -> Vec<usize> {
@@ -16,6 +19,10 @@ pub fn resume_points(renderer: &Renderer, conversation: &Conversation, prompt: &
     };
     // Another conversation with this system prompt and these tools resumes here.
     let preamble_end = messages.iter().position(|message| message.role == Role::User).map(text_start);
+    // A sub-agent with only some of them resumes at one of these.
+    let preamble = preamble_end.unwrap_or(0);
+    let part = preamble.div_ceil(PREAMBLE_PARTS).max(PART_TOKENS);
+    let within_preamble = (part..preamble).step_by(part);
     // An edit of the last question resumes here.
     let last_question = messages.iter().rposition(|message| message.role == Role::User).map(text_start);
     // The next turn resumes here, as it shows this one without its reasoning.
@@ -26,7 +33,11 @@ pub fn resume_points(renderer: &Renderer, conversation: &Conversation, prompt: &
     let temporary =
         (conversation.temporary_from()..messages.len()).find(|&index| messages[index].is_temporary);
     let before_temporary = temporary.map(|index| text_start(index).saturating_sub(TAG_TOKENS));
-    [preamble_end, last_question, turn_start, before_temporary].into_iter().flatten().collect()
+    [preamble_end, last_question, turn_start, before_temporary]
+        .into_iter()
+        .flatten()
+        .chain(within_preamble)
+        .collect()
 }
 
 /// How many of the tokens come before the first reply in them.

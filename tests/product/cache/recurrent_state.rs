@@ -115,6 +115,20 @@ fn a_repeat_an_edit_and_a_new_conversation_resume_where_they_depart() {
 }
 
 #[test]
+fn a_sub_agent_resumes_within_the_system_prompt_that_it_partly_shares() {
+    let server = serve("GLM-5.3-Flash", &[]);
+    let shared = "Answer in plain words. ".repeat(200);
+    let talk = |own: &str, turns| {
+        let mut dialogue = dialogue(true);
+        dialogue.messages()[0]["content"] = [&shared, &own.repeat(150)[..]].concat().into();
+        (0..turns).map(|_| dialogue.say(&server, "Say tiger.")).last().unwrap()
+    };
+    talk("You lead. ", 3);
+    assert!(tokens_in(&server, &shared) > 1024);
+    assert!(cached(&talk("You search. ", 1)) >= 1024);
+}
+
+#[test]
 fn a_conversation_goes_on_after_kill_9() {
     let folders = MODELS.map(|_| TempDir::new().unwrap());
     let start = |index: usize| serve(MODELS[index].0, &["--cache-dir", path_str(folders[index].path())]);
