@@ -133,6 +133,11 @@ impl Ledger {
         }
     }
 
+    /// Whether a reply of ours ends this history.
+    pub fn is_ours(&self, history: &Hash) -> bool {
+        self.known_reasoning(history) != KnownReasoning::NotOurs
+    }
+
     pub fn known_reasoning(&self, history: &Hash) -> KnownReasoning {
         match self.get(history).as_ref().map(|cached| &cached.entry) {
             Some(LedgerEntry::OnlyReasoning(reasoning)) => KnownReasoning::One(reasoning.clone()),

@@ -1,7 +1,7 @@
 //! What the next turn will start with, if it shows this one otherwise, so that it can be computed before it is asked for.
 
 use super::history::Conversation;
-use super::ledger::{KnownReasoning, Ledger};
+use super::ledger::Ledger;
 use super::prompt::PromptEnd;
 use super::turn::Turn;
 use crate::cache::Hash;
@@ -65,7 +65,5 @@ impl Turn {
 fn own_replies(conversation: &Conversation, ledger: &Ledger) -> impl Iterator<Item = Hash> {
     let messages = conversation.request.messages.iter().zip(&conversation.hashes).rev();
     let replies = messages.filter(|(message, _)| message.role == Role::Assistant);
-    replies
-        .map(|(_, hashes)| hashes.history)
-        .filter(|history| ledger.known_reasoning(history) != KnownReasoning::NotOurs)
+    replies.map(|(_, hashes)| hashes.history).filter(|history| ledger.is_ours(history))
 }

@@ -155,8 +155,7 @@ impl Conversation {
 
     fn is_our_reply(&self, next: &Message, ledger: &Ledger) -> bool {
         let hashes = self.hashes_with(next);
-        ledger.known_reasoning(&hashes.history) != KnownReasoning::NotOurs
-            || ledger.endings(&hashes.dialogue).is_some()
+        ledger.is_ours(&hashes.history) || ledger.endings(&hashes.dialogue).is_some()
     }
 
     /// The history is hashed again as the model sees it, so its replies are replayed whatever head the client sent.

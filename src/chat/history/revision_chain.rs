@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::hash::MessageHashes;
 use crate::cache::Hash;
-use crate::chat::ledger::{KnownReasoning, Ledger};
+use crate::chat::ledger::Ledger;
 use crate::chat::revision::{Ending, Head, RecordId, Revision, RevisionRecord};
 use crate::{Message, Role};
 
@@ -120,5 +120,5 @@ fn as_head(record: &RevisionRecord) -> Option<&Head> {
 /// Whether we also gave the reply to this very history, in a conversation whose changes were not appended.
 fn was_answered_as_sent(history: &Hash, endings: &[Ending], ledger: &Ledger) -> bool {
     let is_listed = endings.iter().any(|ending| ending.history.0 == *history);
-    !is_listed && ledger.known_reasoning(history) != KnownReasoning::NotOurs
+    !is_listed && ledger.is_ours(history)
 }

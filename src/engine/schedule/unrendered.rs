@@ -24,8 +24,7 @@ struct EndedSequence {
     reuse: Reuse,
     /// What the requests that have arrived since follow on from.
     followed: Vec<Hash>,
-    is_forgotten: bool,
-    /// Those who wait until the reply has left all that it will.
+    /// Those who have had the reply forgotten, and wait until it has left all that it will.
     waiters: Vec<flume::Sender<()>>,
 }
 
@@ -41,14 +40,7 @@ impl Unrendered {
     }
 
     pub fn add(&mut self, prewarm_path: TreePath, tokens: Vec<u32>, reuse: Reuse) -> ReplyId {
-        let reply = EndedSequence {
-            prewarm_path,
-            tokens,
-            reuse,
-            followed: Vec::new(),
-            is_forgotten: false,
-            waiters: Vec::new(),
-        };
+        let reply = EndedSequence { prewarm_path, tokens, reuse, followed: Vec::new(), waiters: Vec::new() };
         self.last_id += 1;
         self.replies.insert(self.last_id, reply);
         self.last_id
@@ -64,7 +56,6 @@ impl Unrendered {
     /// Drops these roots' pre-warms. A clone of `waiter` is kept until each of their replies is reported.
     pub fn forget(&mut self, roots: &Roots, waiter: &flume::Sender<()>) {
         for reply in self.replies.values_mut().filter(|reply| roots.contains(&reply.prewarm_path.root())) {
-            reply.is_forgotten = true;
             reply.waiters.push(waiter.clone());
         }
     }
@@ -73,6 +64,7 @@ impl Unrendered {
     pub fn resolve(&mut self, id: ReplyId, prewarm: Option<Prewarm>) -> Option<Sequence> {
         let reply = self.replies.remove(&id)?;
         let sequence = Sequence::prewarm(prewarm?, reply.prewarm_path, reply.tokens, reply.reuse);
-        (!reply.is_forgotten && !sequence.is_overtaken_by(&reply.followed)).then_some(sequence)
+        let is_forgotten = !reply.waiters.is_empty();
+        (!is_forgotten && !sequence.is_overtaken_by(&reply.followed)).then_some(sequence)
     }
 }
