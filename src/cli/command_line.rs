@@ -33,7 +33,7 @@ pub enum CommandLine {
     /// Run a coding agent on a local model
     #[command(after_help = launch::EXAMPLES)]
     Launch(Box<launch::Args>),
-    /// Measure what each thinking mode costs over an agent session
+    /// Compare the thinking modes on your task or an agent session, or test a server's cache
     #[command(after_help = bench::EXAMPLES)]
     Bench(Box<bench::Args>),
     /// Download a model from the Hugging Face hub

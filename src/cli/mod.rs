@@ -45,7 +45,7 @@ fn run() -> anyhow::Result<ExitCode> {
         }
         CommandLine::Bench(args) => {
             log::start(QUIET);
-            bench::run(*args)?;
+            return bench::run(*args);
         }
         CommandLine::Pull(args) => {
             log::start(QUIET);

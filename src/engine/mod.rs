@@ -7,7 +7,7 @@
 mod batch;
 mod config;
 pub mod draft;
-mod forward;
+pub mod forward;
 mod job;
 mod memory;
 mod metrics;

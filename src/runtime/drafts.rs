@@ -56,11 +56,8 @@ pub struct DrafterFactory {
 }
 
 impl DrafterFactory {
-    pub fn new(draft: Draft, model: &Model) -> Self {
-        Self {
-            from_request: matches!(draft, Draft::Auto | Draft::Ngram),
-            from_layer: model.has_draft_layer(),
-        }
+    pub fn new(draft: Draft, has_layer: bool) -> Self {
+        Self { from_request: matches!(draft, Draft::Auto | Draft::Ngram), from_layer: has_layer }
     }
 
     /// Indexes a prompt, and gives what makes the drafters of each of its replies.

@@ -18,32 +18,53 @@ use crate::{Error, Info, Options, Result};
 /// Changes when the same weights and settings would give other bytes in a page.
 const KV_LAYOUT_VERSION: u32 = 1;
 const CPU_PREFILL_CHUNK: usize = 512;
-const GPU_PREFILL_CHUNK: usize = 2048;
+pub const GPU_PREFILL_CHUNK: usize = 2048;
 
 impl Runtime {
     /// Loads `demo`, a checkpoint folder, a GGUF file, or `owner/repo[:QUANT]` from the Hugging Face hub.
     ///
     /// The call blocks, for a download too; in async code, make it on a blocking thread.
     pub fn load(model: &str, options: &Options) -> Result<Self> {
-        let opened = OpenModel::open(model, options)?;
-        let (info, config) = opened.size(model, options)?;
-        opened.log(&info, config);
-        opened.start(info, config, options)
+        let (files, weights) = ModelFiles::load(model, options)?;
+        let size = sizing::choose(options, files.checkpoint.max_positions(), &weights)?;
+        let (info, config) = files.describe(model, options, Footprint::of(&weights), size);
+        files.log(&info, config);
+        let drafts = DrafterFactory::new(options.draft, weights.has_draft_layer());
+        let watcher = FileWatcher::start(files.checkpoint.files()).map_err(Error::load)?;
+        let start_engine = |disk| Engine::start(weights, watcher, disk, config);
+        files.into_runtime(info, drafts, options, start_engine)
     }
 }
 
-/// A model whose weights are on their devices, and which has no KV cache yet.
-struct OpenModel {
-    backend: Backend,
-    disk: Option<Arc<DiskCache>>,
-    checkpoint: Checkpoint,
-    template: Template,
-    model: Model,
+/// All that a runtime is made from, apart from the weights.
+pub struct ModelFiles {
+    pub backend: Backend,
+    pub disk: Option<Arc<DiskCache>>,
+    pub checkpoint: Checkpoint,
+    pub template: Template,
 }
 
-impl OpenModel {
+/// Where a model runs, and what its cache takes there.
+pub struct Footprint {
+    pub device: String,
+    pub token_bytes: usize,
+    pub snapshot_bytes: usize,
+}
+
+impl Footprint {
+    pub fn of(model: &Model) -> Self {
+        let devices: Vec<_> = model.devices().iter().map(|device| device.backend.to_string()).collect();
+        Self {
+            device: devices.join(","),
+            token_bytes: model.page_bytes() / PAGE_TOKENS,
+            snapshot_bytes: model.state_bytes(),
+        }
+    }
+}
+
+impl ModelFiles {
     /// The weights are read last, so that wrong options are refused at once.
-    fn open(name: &str, options: &Options) -> Result<Self> {
+    pub fn load(name: &str, options: &Options) -> Result<(Self, Model)> {
         drafts::check(options)?;
         let backend = options.backend()?;
         let open_disk = |folder| DiskCache::open(folder, options.cache_disk_bytes).map(Arc::new);
@@ -55,27 +76,31 @@ impl OpenModel {
         drafts::find_layer(&mut checkpoint, options.draft)?;
         let backend = check::before_loading(backend, &load.formats(&checkpoint)).map_err(Error::load)?;
         let model = drafts::load_model(&mut checkpoint, &backend, load)?;
-        Ok(Self { backend, disk, checkpoint, template, model })
+        Ok((Self { backend, disk, checkpoint, template }, model))
     }
 
-    /// Chooses the context length and the cache's size, from the memory that the weights have left.
-    fn size(&self, name: &str, options: &Options) -> Result<(Info, EngineConfig)> {
-        let Self { checkpoint, model, .. } = self;
-        let CacheSize { context_length, cache_pages, state_slots } =
-            sizing::choose(options, checkpoint.max_positions(), model)?;
-        let devices: Vec<_> = model.devices().iter().map(|device| device.backend.to_string()).collect();
+    pub fn describe(
+        &self,
+        name: &str,
+        options: &Options,
+        footprint: Footprint,
+        size: CacheSize,
+    ) -> (Info, EngineConfig) {
+        let checkpoint = &self.checkpoint;
+        let CacheSize { context_length, cache_pages, state_slots } = size;
+        let Footprint { device, token_bytes, snapshot_bytes } = footprint;
         let info = Info {
             model: name.to_owned(),
-            device: devices.join(","),
+            device,
             context_length,
             mode: options.mode.unwrap_or(self.template.format.mode),
             cache_dir: options.cache_dir.clone(),
             cache_disk_bytes: self.disk.is_some().then_some(options.cache_disk_bytes),
             cache_pages,
             page_tokens: PAGE_TOKENS,
-            token_bytes: model.page_bytes() / PAGE_TOKENS,
+            token_bytes,
             cache_snapshots: state_slots,
-            snapshot_bytes: model.state_bytes(),
+            snapshot_bytes,
             bos_token: checkpoint.bos_token.clone(),
             eos_token: checkpoint.eos_token.clone().or_else(|| first_stop_text(checkpoint)),
             chat_template: checkpoint.chat_template.clone().filter(|_| options.chat_template.is_none()),
@@ -84,13 +109,13 @@ impl OpenModel {
         let config = EngineConfig {
             pages: cache_pages,
             state_slots,
-            save_budget: SaveBudget { snapshot_bytes: info.snapshot_bytes, token_bytes: info.token_bytes },
+            save_budget: SaveBudget { snapshot_bytes, token_bytes },
             prefill_chunk: options.prefill_chunk.unwrap_or(default_chunk).max(1),
             max_running: options.max_running.max(1),
             max_queue: options.max_queue,
             draft_tokens: options.draft_tokens,
         };
-        Ok((info, config))
+        (info, config)
     }
 
     fn log(&self, info: &Info, config: EngineConfig) {
@@ -100,11 +125,11 @@ impl OpenModel {
             self.checkpoint.model_type(),
             self.template.format.names[0]
         );
+        let cache_tokens = config.pages * PAGE_TOKENS;
         tracing::info!(
-            "context of {context_length} tokens; cache of {} tokens at {:.1} KB each, {:.1} GB when full",
-            config.pages * PAGE_TOKENS,
+            "context of {context_length} tokens; cache of {cache_tokens} tokens at {:.1} KB each, {:.1} GB when full",
             info.token_bytes as f64 / 1e3,
-            (config.pages * self.model.page_bytes()) as f64 / 1e9,
+            (cache_tokens * info.token_bytes) as f64 / 1e9,
         );
         if config.state_slots > 0 {
             tracing::info!(
@@ -116,10 +141,15 @@ impl OpenModel {
         }
     }
 
-    /// Sets up chat and decoding, and hands the model to the engine's thread.
-    fn start(self, info: Info, config: EngineConfig, options: &Options) -> Result<Runtime> {
-        let Self { backend, disk, checkpoint, template, model } = self;
-        let drafts = DrafterFactory::new(options.draft, &model);
+    /// Sets up chat and decoding, and then starts the engine.
+    pub fn into_runtime(
+        self,
+        info: Info,
+        drafts: DrafterFactory,
+        options: &Options,
+        start_engine: impl FnOnce(Option<Arc<DiskCache>>) -> Result<Engine>,
+    ) -> Result<Runtime> {
+        let Self { backend, disk, checkpoint, template } = self;
         let settings = format!("{KV_LAYOUT_VERSION} {}", options.for_loading().kv_identity(&backend));
         let vocabulary =
             Arc::new(Vocabulary::new(checkpoint.tokenizer.clone(), &checkpoint.stop_tokens, &template));
@@ -139,8 +169,7 @@ impl OpenModel {
         };
         // Reading the files for their fingerprint is worth it only if pages outlive the process.
         let fingerprint = if disk.is_some() { checkpoint.fingerprint() } else { Default::default() };
-        let files = FileWatcher::start(checkpoint.files()).map_err(Error::load)?;
-        let engine = Engine::start(model, files, disk.clone(), config)?;
+        let engine = start_engine(disk.clone())?;
         // The disk is trimmed last, so that a start that fails deletes nothing.
         if let Some(disk) = &disk {
             disk.trim();

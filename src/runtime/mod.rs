@@ -5,7 +5,7 @@
 pub mod drafts;
 mod forget;
 mod jobs;
-mod load;
+pub mod load;
 pub mod sizing;
 #[cfg(test)]
 mod tests;

@@ -3,12 +3,14 @@
 use std::sync::{Arc, OnceLock};
 
 use axum::http::StatusCode;
+use parking_lot::Mutex;
 
 use super::blocking::BlockingPools;
 use super::error::{ApiError, Result};
 use super::observe::arrivals::Arrivals;
 use super::observe::metrics::ServerMetrics;
 use super::observe::request_log::OpenRequests;
+use super::observe::watcher::ChatWatcher;
 use super::settings::ServerSettings;
 use super::store::ResponseStore;
 use crate::Runtime;
@@ -17,6 +19,7 @@ pub struct App {
     pub settings: ServerSettings,
     /// Empty while the model loads.
     runtime: OnceLock<Runtime>,
+    pub(super) watcher: Mutex<Option<Arc<dyn ChatWatcher>>>,
     pub(super) arrivals: Arrivals,
     pub(super) open_requests: OpenRequests,
     pub(super) pools: BlockingPools,
@@ -30,6 +33,7 @@ impl App {
         Self {
             settings,
             runtime: OnceLock::new(),
+            watcher: Mutex::default(),
             arrivals: Arrivals::default(),
             open_requests: OpenRequests::default(),
             pools: BlockingPools::default(),
@@ -47,6 +51,11 @@ impl App {
         self.runtime.get_or_init(|| runtime);
     }
 
+    /// Shows all later chats to this watcher, in place of any other.
+    pub fn watch(&self, watcher: Arc<dyn ChatWatcher>) {
+        *self.watcher.lock() = Some(watcher);
+    }
+
     /// Ends the open replies, and brings the disk cache up to date.
     pub fn close(&self) {
         if let Some(runtime) = self.runtime.get() {
@@ -54,7 +63,7 @@ impl App {
         }
     }
 
-    pub(super) fn runtime(&self) -> Result<&Runtime> {
+    pub fn runtime(&self) -> Result<&Runtime> {
         let message = "the model is still loading; try again shortly";
         self.runtime.get().ok_or_else(|| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "loading", message))
     }

@@ -16,7 +16,9 @@ mod http;
 mod json;
 mod observe;
 mod page;
+mod private_files;
 pub(crate) mod protocols;
+pub(crate) mod recording;
 mod reply;
 pub(crate) mod request;
 pub(crate) mod settings;
@@ -24,4 +26,6 @@ mod store;
 
 pub use app::App;
 pub use http::{router, serve};
+pub use observe::watcher::{ChatWatcher, ReplyWatcher};
+pub use recording::Recorder;
 pub use settings::ServerSettings;

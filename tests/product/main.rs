@@ -1,5 +1,6 @@
 //! The product as its users meet it: the binary over HTTP and on the command line, and the public library.
 
+mod bench;
 mod cache;
 mod chat;
 mod cli;

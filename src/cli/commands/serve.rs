@@ -2,7 +2,6 @@
 
 use std::num::NonZeroUsize;
 use std::pin::pin;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -13,10 +12,10 @@ use tokio::time::timeout;
 
 use crate::Options;
 use crate::cli::flags::ModelArgs;
-use crate::cli::shared::executor;
 use crate::cli::shared::log::LogFormat;
 use crate::cli::shared::signals::ShutdownSignals;
-use crate::server::{self, App, ServerSettings};
+use crate::cli::shared::{executor, own_server};
+use crate::server::{self, ServerSettings};
 
 /// How long streams get to take in their last event, once the engine has stopped.
 const LAST_EVENT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -84,7 +83,7 @@ async fn serve(args: Args) -> Result<()> {
     }
 
     let mut signals = ShutdownSignals::listen()?;
-    let app = Arc::new(App::new(settings));
+    let app = own_server::prepare(settings)?;
     let (stop, stopped) = oneshot::channel::<()>();
     let server = tokio::spawn(server::serve(listener, app.clone(), async { stopped.await.unwrap_or(()) }));
 

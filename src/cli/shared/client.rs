@@ -39,8 +39,12 @@ impl ApiClient {
     }
 
     pub fn list_models(&self) -> Result<Response<Body>> {
+        self.get("/v1/models")
+    }
+
+    pub fn get(&self, route: &str) -> Result<Response<Body>> {
         let request =
-            self.agent.get(format!("{}/v1/models", self.root)).header("authorization", &self.authorization);
+            self.agent.get(format!("{}{route}", self.root)).header("authorization", &self.authorization);
         request
             .config()
             .timeout_global(Some(LISTING_TIMEOUT))

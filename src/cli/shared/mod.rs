@@ -3,6 +3,8 @@
 pub mod client;
 pub mod executor;
 pub mod log;
+pub mod own_server;
+pub mod proxies;
 pub mod signals;
 pub mod state_dir;
 pub mod terminal;

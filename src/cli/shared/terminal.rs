@@ -6,7 +6,7 @@ pub fn printable(text: &str) -> String {
 }
 
 /// A table that reads in a terminal, and as Markdown.
-pub fn table<const N: usize>(header: [&str; N]) -> comfy_table::Table {
+pub fn table<'a>(header: impl IntoIterator<Item = &'a str>) -> comfy_table::Table {
     let mut table = comfy_table::Table::new();
     table.load_style(comfy_table::presets::ASCII_MARKDOWN).set_header(header);
     table

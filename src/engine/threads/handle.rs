@@ -64,7 +64,7 @@ impl Engine {
     }
 
     /// `allocate` runs on the engine's thread, so the model's cache is only ever touched by that one thread.
-    pub(in crate::engine) fn start_with<F: Forward + 'static>(
+    pub fn start_with<F: Forward + 'static>(
         allocate: impl FnOnce() -> Result<F> + Send + 'static,
         disk: Option<Arc<DiskCache>>,
         config: EngineConfig,

@@ -35,6 +35,7 @@ pub fn router(app: Arc<App>) -> Router {
     };
     Router::new()
         .route("/health", get(status::health))
+        .route("/version", get(status::version))
         .route("/metrics", get(status::metrics))
         .route("/status", get(status::live))
         .route("/cache", delete(forget::forget))
@@ -111,10 +112,10 @@ async fn handle(
     let _cancel = generation.cancel_flag().map(SetOnDrop);
     let shared = app.clone();
     let pool = app.pools.choose(size, generation.needs_grammar());
-    let choices = pool.run(arrival.during(move || generation.start(&shared))).await??;
+    let (choices, watcher) = pool.run(arrival.during(move || generation.start(&shared))).await??;
     drop(arrival);
     app.open_requests.track(tenant, &log, &choices.streams, app.settings.keep_alive);
-    writer::deliver(app, log, choices, delivery, warnings).await
+    writer::deliver(app, log, choices, watcher, delivery, warnings).await
 }
 
 fn read(app: &App, adapter: Adapter, body: &[u8], caller: Caller) -> Result<(RouteAction, Vec<Warning>)> {

@@ -22,6 +22,10 @@ pub async fn health(State(app): State<Arc<App>>) -> Result<Json<Value>> {
     Ok(Json(json!({"status": "ok"})))
 }
 
+pub async fn version() -> Json<Value> {
+    Json(json!({"version": env!("CARGO_PKG_VERSION")}))
+}
+
 pub async fn metrics(State(app): State<Arc<App>>) -> Result<impl IntoResponse> {
     let runtime = app.runtime()?;
     let page = app.metrics.encode(&runtime.stats(), runtime.info().page_tokens);

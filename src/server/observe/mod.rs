@@ -3,3 +3,4 @@
 pub mod arrivals;
 pub mod metrics;
 pub mod request_log;
+pub mod watcher;

@@ -7,6 +7,7 @@ use super::protocol::Protocol;
 use crate::server::app::App;
 use crate::server::error::Result;
 use crate::server::json::RawJson;
+use crate::server::observe::watcher::ReplyWatcher;
 use crate::server::request::field::JsonField;
 use crate::{ChatRequest, Choices, CompletionRequest, Sampling};
 
@@ -56,11 +57,15 @@ impl GenerationRequest {
     }
 
     /// Blocks while the prompt is rendered and any grammar is compiled.
-    pub fn start(self, app: &App) -> Result<Choices> {
+    pub fn start(self, app: &App) -> Result<(Choices, Option<ReplyWatcher>)> {
         let runtime = app.runtime()?;
         Ok(match self {
-            Self::Chat(request, count) => runtime.chat_choices(*request, count)?,
-            Self::Completion(request) => runtime.complete_choices(&request)?,
+            Self::Chat(mut request, count) => {
+                let watcher = app.watcher.lock().clone();
+                let watcher = watcher.and_then(|watcher| watcher.begin(runtime, &mut request));
+                (runtime.chat_choices(*request, count)?, watcher)
+            }
+            Self::Completion(request) => (runtime.complete_choices(&request)?, None),
         })
     }
 

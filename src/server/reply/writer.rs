@@ -17,6 +17,7 @@ use crate::server::app::App;
 use crate::server::error::Result;
 use crate::server::json::RawJson;
 use crate::server::observe::request_log::RequestLog;
+use crate::server::observe::watcher::ReplyWatcher;
 use crate::server::request::warning::Warning;
 use crate::{Choices, Event, Finish, Reply, ReplyStream};
 
@@ -32,21 +33,19 @@ pub async fn deliver(
     app: Arc<App>,
     log: Arc<RequestLog>,
     choices: Choices,
+    watcher: Option<ReplyWatcher>,
     delivery: Delivery,
     warnings: Vec<Warning>,
 ) -> Result<Response> {
     let Delivery { mut protocol, is_streamed } = delivery;
     let mut frames = Frames::new(is_streamed);
     protocol.open(choices.prompt_tokens, &mut frames);
-    let writer = ReplyWriter {
-        app,
-        log,
-        events: Some(interleaved(choices.streams)),
-        protocol,
-        frames,
-        warnings,
-        report: Value::Null,
-    };
+    let mut events = interleaved(choices.streams);
+    if let Some(watcher) = watcher {
+        events = watched(events, watcher);
+    }
+    let writer =
+        ReplyWriter { app, log, events: Some(events), protocol, frames, warnings, report: Value::Null };
     if is_streamed { Ok(writer.streamed()) } else { writer.whole().await }
 }
 
@@ -55,6 +54,24 @@ fn interleaved(streams: Vec<ReplyStream>) -> Events {
         stream.into_stream().map(move |event| (choice, event.map_err(Into::into)))
     };
     stream::select_all(streams.into_iter().enumerate().map(numbered)).boxed()
+}
+
+fn watched(events: Events, watcher: ReplyWatcher) -> Events {
+    let mut watcher = Some(watcher);
+    let show = move |(choice, event): (usize, Result<Event>)| {
+        let reply = match &event {
+            Ok(Event::Done(reply)) if choice == 0 => Some(reply.clone()),
+            _ => None,
+        };
+        let ended = reply.and_then(|reply| Some((watcher.take()?, reply)));
+        async move {
+            if let Some((watcher, reply)) = ended {
+                _ = tokio::task::spawn_blocking(move || watcher(&reply)).await;
+            }
+            (choice, event)
+        }
+    };
+    events.then(show).boxed()
 }
 
 struct ReplyWriter {

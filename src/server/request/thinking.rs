@@ -2,7 +2,7 @@
 
 use super::field::JsonField;
 use crate::server::error::Result;
-use crate::server::settings::defaults::RequestDefaults;
+use crate::server::settings::defaults::{self, RequestDefaults};
 use crate::{ChatRequest, Effort, ThinkingMode};
 
 /// A flag whose spellings must agree, with the path of the first field that set it.
@@ -116,6 +116,13 @@ pub fn effort_level(field: &JsonField) -> Result<Option<Effort>> {
 
 fn clear_thinking(body: &JsonField, variables: &JsonField) -> Result<Option<bool>> {
     let mut clear = AgreedFlag::default();
+    let model = body.get("model");
+    let suffix = model.value.as_str().and_then(|name| name.rsplit_once(':'));
+    let model_clears =
+        suffix.and_then(|(_, mode)| defaults::mode(mode).ok()).map(|mode| mode == ThinkingMode::Interleaved);
+    if let Some(clears) = model_clears {
+        clear.set(clears, &model)?;
+    }
     for place in [body, variables, &body.get("thinking")] {
         clear.set_if_present(&place.get("clear_thinking"))?;
         let preserve = place.get("preserve_thinking");
@@ -136,7 +143,13 @@ fn clear_thinking(body: &JsonField, variables: &JsonField) -> Result<Option<bool
     for edit in edits.items()? {
         if edit.get("type").text_or_empty()?.starts_with("clear_thinking") {
             let keep = edit.get("keep");
-            clear.set(!keeps_past_turns(&keep)?, &keep)?;
+            let clears = !keeps_past_turns(&keep)?;
+            // Claude Code sends this edit unasked, and its user can set only the model's name.
+            if model_clears == Some(!clears) {
+                keep.warn("is overruled by the mode in `model`");
+            } else {
+                clear.set(clears, &keep)?;
+            }
         } else {
             edit.warn("has no effect: this server never shortens a history");
         }

@@ -6,6 +6,7 @@ pub mod keys;
 pub mod limits;
 pub mod units;
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -31,6 +32,9 @@ pub struct ServerSettings {
     /// The room for responses that later requests refer to, in memory and under --cache-dir; 0B stores none
     #[arg(long, default_value = "128MB", value_name = "SIZE", value_parser = units::size)]
     pub response_store: ByteSize,
+    /// Write each conversation in this folder, as a file that `ruminate bench --trace` plays
+    #[arg(long, value_name = "FOLDER")]
+    pub record: Option<PathBuf>,
     #[command(flatten, next_help_heading = "For requests that name none")]
     pub defaults: RequestDefaults,
     #[command(flatten)]

@@ -9,6 +9,8 @@ use std::time::SystemTime;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
+use crate::server::private_files;
+
 /// An estimate of an entry's key, its links and the allocator's share.
 pub const OVERHEAD_BYTES: usize = 256;
 /// A file's size counts as a multiple of this.
@@ -120,15 +122,8 @@ fn remove_if_present(path: &Path) -> io::Result<()> {
 }
 
 fn create_private(folder: &Path, name: &str) -> io::Result<File> {
-    let mut folders = fs::DirBuilder::new();
-    let mut options = File::options();
-    #[cfg(unix)]
-    {
-        std::os::unix::fs::DirBuilderExt::mode(&mut folders, 0o700);
-        std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-    }
-    folders.recursive(true).create(folder)?;
-    options.write(true).create(true).truncate(true).open(folder.join(name))
+    private_files::create_folder(folder)?;
+    private_files::for_writing().create(true).truncate(true).open(folder.join(name))
 }
 
 /// A hash as a JSON string.

@@ -100,6 +100,18 @@ fn opencode_can_paste_any_key_into_its_settings() {
 }
 
 #[test]
+fn each_agent_can_be_given_interleaved_thinking() {
+    for (agent, setting) in [
+        ("codex", r#"x-thinking-mode="interleaved""#),
+        ("claude", "ANTHROPIC_MODEL=demo:interleaved"),
+        ("opencode", r#""x-thinking-mode":"interleaved""#),
+    ] {
+        let command = ruminate(&["launch", agent, "--thinking-mode", "interleaved"]);
+        assert_contains(&stdout_of(&mut within(&home(agent, ECHO), command)), &[setting]);
+    }
+}
+
+#[test]
 fn no_setting_of_the_users_takes_claude_to_a_provider_or_gives_it_another_key() {
     let server = Server::start(&["--api-key", "sesame"]);
     let home = home(

@@ -1,6 +1,5 @@
 //! The commands other than `serve` and the downloads, and where flags come from.
 
-mod bench;
 mod chat;
 mod completions;
 mod config;

@@ -62,6 +62,28 @@ fn every_off_switch_turns_thinking_off() {
 }
 
 #[test]
+fn a_models_name_may_end_in_the_mode() {
+    let server = Server::start(&["--thinking-mode", "preserved"]);
+    for path in PROTOCOLS {
+        let send = |model: &str, fields| {
+            server.try_post(path, greeting(path, merged(json!({"model": model}), fields)))
+        };
+        for (model, mode) in
+            [("org/glm:Q4_K:Interleaved", "interleaved"), ("interleaved", "preserved"), ("a:b", "preserved")]
+        {
+            let (_, reply) = send(model, json!({}));
+            assert!(reply["thinking"]["mode"] == mode && reply["model"] == "demo", "{reply}");
+        }
+        assert_eq!(send("glm:preserved", json!({"clear_thinking": true})).0, 400);
+        assert_eq!(send("glm:preserved", json!({"clear_thinking": false})).0, 200);
+        // This is what Claude Code sends with every request.
+        let (_, reply) = send("glm:interleaved", keeping("all".into()));
+        assert_eq!(reply["thinking"]["mode"], "interleaved");
+        assert_eq!(warning_params(&reply), ["context_management.edits[0].keep"]);
+    }
+}
+
+#[test]
 fn an_effort_takes_the_formats_nearest_level_wherever_it_stands() {
     let server = Server::start(&["--chat-template", "glm-5.2"]);
     for fields in [

@@ -1,149 +1,196 @@
-//! `ruminate bench`: plays one agent session under each policy, and compares what it cost.
+//! `ruminate bench`: compares the thinking modes, and tests a server's cache.
+//!
+//! Each kind of measurement is a folder: `playback` plays or counts a `session`, `depths` times the model by depth,
+//! `cache_test` tries a cache, and `tasks` runs the user's commands. Each adds to the `report` as it goes, so that
+//! Ctrl-C loses only the step that is under way. `output` writes that report.
 
+mod args;
+mod cache_test;
+mod depths;
+mod endpoint;
 mod hooks;
-mod players;
-mod results;
+mod output;
+mod playback;
+mod policy;
+mod progress;
+mod report;
+mod saving;
 mod session;
+mod shell;
+mod statistics;
+mod tasks;
 
-use std::fs::{self, File};
 use std::io::Write;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::process::ExitCode;
+use std::sync::Arc;
 
-use anyhow::{Context, Result};
-use indicatif::{ProgressBar, ProgressStyle};
+use anyhow::Result;
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
 
-use crate::cli::flags::ModelArgs;
-use crate::{Draft, Options, Role};
+use crate::cli::shared::signals::ShutdownSignals;
+use crate::cli::shared::{executor, own_server};
+use crate::server::App;
+use crate::{Draft, Options};
+pub use args::{Args, EXAMPLES};
+use endpoint::Endpoint;
+use hooks::counting::{self, Counter};
 use hooks::draft_acceptance;
-use players::local::LocalPlayer;
-use players::remote::{RemoteOptions, RemotePlayer};
-use players::{BenchPolicy, Player};
-use results::{Results, RunCosts, chart, tables};
-use session::generated::SessionArgs;
+use playback::players::Player;
+use playback::players::local::LocalPlayer;
+use playback::players::remote::RemotePlayer;
+use playback::{Costing, Playback};
+use report::{Findings, Report, Subject};
 use session::{Session, trace};
+use shell::Shell;
 
-pub const EXAMPLES: &str = "\
-Examples:
-  # On a made-up session
-  ruminate bench model.gguf --repeat 3 --svg chart.svg
-  # On your own
-  ruminate bench model.gguf --trace session.json
-  # On another server
-  ruminate bench --url 127.0.0.1:8081";
+/// The code that a shell gives a command that Ctrl-C has ended.
+const INTERRUPTED: u8 = 130;
 
-#[derive(clap::Args)]
-pub struct Args {
-    /// Play your own session: OpenAI messages as JSON or JSONL
-    #[arg(long, value_name = "FILE")]
-    trace: Option<PathBuf>,
-    /// Measure this OpenAI-compatible server, in place of loading a model
-    #[arg(long)]
-    url: Option<String>,
-    /// That server's key. Of several, as in a server's `--config`, the first is used
-    #[arg(long, value_name = "KEY", value_parser = crate::server::settings::keys::KeyParser)]
-    api_key: Vec<String>,
-    /// How long to wait before each user message, so that the server at --url can pre-warm
-    #[arg(long, default_value_t = 0, value_name = "SECONDS")]
-    pause: u32,
-    /// Play the session this many times, for medians and spread; it takes 3 to name a cheaper mode
-    #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
-    repeat: u16,
-    /// Tokens of each reply that are decoded one by one, to time decoding; the rest are appended at once
-    #[arg(long, default_value_t = 16, value_name = "N", value_parser = clap::value_parser!(u32).range(2..))]
-    decode_tokens: u32,
-    /// In place of a session, time the model's draft layer against --draft off, with this share of drafts accepted
-    #[arg(long, value_name = "SHARE", value_parser = draft_acceptance::parse_share, conflicts_with_all = ["url", "trace", "json", "svg"])]
-    draft_acceptance: Option<f64>,
-    /// Write the results as JSON
-    #[arg(long, value_name = "FILE")]
-    json: Option<PathBuf>,
-    /// Write a chart of cost against turn
-    #[arg(long, value_name = "FILE")]
-    svg: Option<PathBuf>,
-    #[command(flatten)]
-    session: SessionArgs,
-    #[command(flatten)]
-    pub model: ModelArgs,
+struct Bench {
+    args: Args,
+    findings: Mutex<Findings>,
+    shell: Shell,
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(args: Args) -> Result<ExitCode> {
     if let Some(share) = args.draft_acceptance {
-        return draft_acceptance::run(args.model.name.get(), &args.model.options(), share, args.repeat);
+        draft_acceptance::run(args.model.name.get(), &args.model.options(), share, args.repeats())?;
+        return Ok(ExitCode::SUCCESS);
     }
-    let session = args.trace.as_deref().map_or_else(|| Ok(args.session.generate()), trace::read)?;
-    // A path that cannot be written fails now, and not after minutes of work.
-    for path in args.json.iter().chain(&args.svg) {
-        File::options().append(true).create(true).open(path).with_context(|| cannot_write(path))?;
-    }
-    let mut player = open_player(&args)?;
-    let runs = play_every_policy(&mut *player, &session, args.repeat)?;
-    let results = Results::new(player.subject(), &session, &runs)?;
-    if let Some(path) = &args.json {
-        fs::write(path, serde_json::to_string_pretty(&results)? + "\n")
-            .with_context(|| cannot_write(path))?;
-    }
-    if let Some(path) = &args.svg {
-        fs::write(path, chart::draw(&results)?).with_context(|| cannot_write(path))?;
-    }
-    Ok(std::io::stdout().write_all(tables::render(&results).as_bytes())?)
+    args.check()?;
+    let trace = args.trace.as_deref().map(trace::read).transpose()?;
+    args.files.check(args.trace.as_deref())?;
+
+    let bench = Arc::new(Bench { args, findings: Mutex::default(), shell: Shell::default() });
+    let executor = executor::for_server()?;
+    let outcome = executor.block_on(until_interrupted(bench.clone(), trace));
+    executor.shutdown_background();
+
+    // The lock comes first, so that a command that is killed here is not counted as failed.
+    let findings = bench.findings.lock();
+    bench.shell.close();
+    let report = Report::new(&findings, matches!(outcome, Some(Ok(()))));
+
+    let written = match outcome {
+        Some(Err(error)) if report.is_empty() => return Err(error),
+        _ => bench.args.files.write(&report),
+    };
+    let printed = std::io::stdout().write_all(output::text::render(&report).as_bytes());
+    let code = outcome.transpose()?.map_or(INTERRUPTED.into(), |()| ExitCode::SUCCESS);
+    written?;
+    printed?;
+    Ok(code)
 }
 
-fn cannot_write(path: &Path) -> String {
-    format!("cannot write {}", path.display())
-}
-
-fn open_player(args: &Args) -> Result<Box<dyn Player>> {
-    if let Some(url) = &args.url {
-        let options = RemoteOptions {
-            api_key: args.api_key.first().map(String::as_str),
-            model: Some(args.model.name.get()).filter(|&model| model != "demo"),
-            decode_tokens: args.decode_tokens,
-            pause: Duration::from_secs(args.pause.into()),
-        };
-        return Ok(Box::new(RemotePlayer::connect(url, &options)?));
-    }
-    // The replies are scripted, so drafts would tell nothing of the model.
-    let options = Options { draft: Draft::Off, ..args.model.options() };
-    let runtime = args.model.load(&options, "bench")?;
-    Ok(Box::new(LocalPlayer::new(runtime, args.decode_tokens as usize)))
-}
-
-fn play_every_policy(
-    player: &mut dyn Player,
-    session: &Session,
-    repeats: u16,
-) -> Result<Vec<(BenchPolicy, RunCosts)>> {
-    let requests = session.messages.iter().filter(|message| message.role == Role::Assistant).count();
-    let progress = ProgressBar::new((requests * player.policies().len() * usize::from(repeats)) as u64);
-    progress.set_style(ProgressStyle::with_template("{msg:26} {wide_bar} {pos}/{len} requests, {elapsed}")?);
-    let mut runs = Vec::new();
-    let mut order = player.policies().to_vec();
-    for _ in 0..repeats {
-        for &policy in &order {
-            progress.set_message(policy.label());
-            runs.push((policy, play(player, session, policy, &progress)?));
+/// `None` after a signal. The measuring thread then goes on until the process ends.
+async fn until_interrupted(bench: Arc<Bench>, trace: Option<Session>) -> Option<Result<()>> {
+    let mut signals = match ShutdownSignals::listen() {
+        Ok(signals) => signals,
+        Err(error) => return Some(Err(error.into())),
+    };
+    tokio::select! {
+        outcome = tokio::task::spawn_blocking(move || bench.measure(trace)) => {
+            Some(outcome.unwrap_or_else(|panic| Err(panic.into())))
         }
-        // The order alternates, so that neither a drift in the machine's speed nor going first favours a policy.
-        order.reverse();
+        _ = signals.next() => None,
     }
-    progress.finish_and_clear();
-    Ok(runs)
 }
 
-fn play(
-    player: &mut dyn Player,
-    session: &Session,
-    policy: BenchPolicy,
-    progress: &ProgressBar,
-) -> Result<RunCosts> {
-    player.start(session)?;
-    let mut run = RunCosts::new();
-    for replies in session.turns() {
-        let costs =
-            replies.iter().map(|&index| player.play(session, index, policy).inspect(|_| progress.inc(1)));
-        let Some(turn) = costs.collect::<Result<Option<Vec<_>>>>()? else { break };
-        run.push(turn);
+impl Bench {
+    fn measure(&self, trace: Option<Session>) -> Result<()> {
+        match &self.args.url {
+            Some(url) => self.measure_server(url, trace),
+            None => self.measure_model(trace),
+        }
     }
-    Ok(run)
+
+    fn measure_server(&self, url: &str, trace: Option<Session>) -> Result<()> {
+        let Self { args, findings, shell } = self;
+        let model = Some(args.model.name.get()).filter(|&model| model != "demo");
+        let endpoint = Endpoint::connect(url, args.api_key.first().map(String::as_str), model)?;
+        findings.lock().subject = Subject::of_server(&endpoint);
+        if !args.depths.is_empty() {
+            depths::remote::measure(&endpoint, args, &mut |speeds| findings.lock().depths = speeds)?;
+        } else if args.has_session() {
+            self.play(&mut RemotePlayer::new(&endpoint, args), trace, Costing::Timed)?;
+        }
+        if args.cache_test {
+            cache_test::run(&endpoint, args, shell, &mut |results| {
+                findings.lock().cache_test = Some(results)
+            })?;
+        }
+        Ok(())
+    }
+
+    fn measure_model(&self, trace: Option<Session>) -> Result<()> {
+        let args = &self.args;
+        // The replies are scripted, so drafts would tell nothing of the model.
+        let undrafted = Options { draft: Draft::Off, ..args.model.options() };
+        if args.counts_only || !args.depths.is_empty() {
+            self.count_and_predict(trace, &undrafted)?;
+        } else if args.has_session() {
+            let runtime = args.model.load(&undrafted, "bench")?;
+            self.findings.lock().subject = Subject::of_model(runtime.info());
+            self.play(&mut LocalPlayer::new(runtime, args.decode_tokens), trace, Costing::Timed)?;
+        }
+        if args.cache_test || !args.task.is_empty() {
+            let app = own_server::prepare(args.server_settings()?)?;
+            let runtime = args.model.load(&args.model.options(), "bench")?;
+            self.findings.lock().subject = Subject::of_model(runtime.info());
+            app.open(runtime);
+            let outcome = self.measure_own_server(&app);
+            app.close();
+            outcome?;
+        }
+        Ok(())
+    }
+
+    fn count_and_predict(&self, trace: Option<Session>, options: &Options) -> Result<()> {
+        let Self { args, findings, .. } = self;
+        let Counter { runtime, context_length } = counting::load(args.model.name.get(), options)?;
+        depths::check(&args.depths, context_length)?;
+        findings.lock().subject = Subject::of_model(runtime.info());
+        let mut player = LocalPlayer::new(runtime, args.decode_tokens);
+        let session = self.play(&mut player, trace, Costing::Counted { context_length })?;
+        drop(player);
+        if !args.depths.is_empty() {
+            let mut probe = depths::local::load(args, options, &session, context_length)?;
+            findings.lock().subject = Subject::of_model(&probe.info);
+            depths::local::measure(&mut probe, args, &mut |curve| {
+                let mut findings = findings.lock();
+                findings.depths = curve.speeds();
+                findings.curve = Some(curve);
+            })?;
+        }
+        Ok(())
+    }
+
+    fn measure_own_server(&self, app: &Arc<App>) -> Result<()> {
+        let Self { args, findings, shell } = self;
+        if args.cache_test {
+            let root = Handle::current().block_on(own_server::listen(app.clone(), std::future::pending()))?;
+            let endpoint = Endpoint::connect(&root, None, None)?;
+            cache_test::run(&endpoint, args, shell, &mut |results| {
+                findings.lock().cache_test = Some(results)
+            })?;
+        }
+        if !args.task.is_empty() {
+            tasks::run(app, args, shell, &mut |run| findings.lock().task_runs.push(run))?;
+        }
+        Ok(())
+    }
+
+    fn play(&self, player: &mut dyn Player, trace: Option<Session>, costing: Costing) -> Result<Session> {
+        let args = &self.args;
+        let session = trace.map_or_else(|| args.session.generate(|| player.tokens_per_word()), Ok)?;
+        let playback = Playback::new(&session, player, &args.policies, costing)?;
+        let policies = playback.policies.clone();
+        self.findings.lock().playback = Some(playback);
+        let repeats = if costing == Costing::Timed { args.repeats() } else { 1 };
+        playback::play_all(player, &session, policies, repeats, &mut |step| {
+            self.findings.lock().playback.as_mut().expect("it was just set").record(step);
+        })?;
+        Ok(session)
+    }
 }

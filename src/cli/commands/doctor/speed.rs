@@ -26,7 +26,7 @@ pub fn measure(layers: u32, depths: &[u32], options: &Options) -> Result<comfy_t
         runtime.complete(prompt, &sampling)?.wait().map(|reply| reply.usage)
     };
     let random = |count| std::iter::repeat_with(|| fastrand::u32(..150_000)).take(count).collect::<Vec<_>>();
-    let mut speeds = table([&format!("depth, on {layers} layers"), "prefill tokens/s", "decode tokens/s"]);
+    let mut speeds = table([&*format!("depth, on {layers} layers"), "prefill tokens/s", "decode tokens/s"]);
     for &depth in depths {
         let history = random(depth as usize);
         // Fills the cache with the history, and warms up.

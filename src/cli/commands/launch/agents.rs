@@ -3,7 +3,8 @@
 use serde_json::{Map, Value, json};
 
 use super::agent_config::{AgentConfig, Endpoint, KEY_VARIABLE, TIMEOUT_MS};
-use super::{claude, proxies};
+use super::claude;
+use crate::cli::shared::proxies;
 use crate::server::settings::defaults::{MODE_HEADER, mode_name};
 
 /// Codex's `.env` file beats the environment, except for names with this prefix.

@@ -8,7 +8,8 @@ use std::path::PathBuf;
 use serde_json::{Map, Value, json};
 
 use super::agent_config::{AgentConfig, Endpoint, KEY_VARIABLE, TIMEOUT_MS};
-use super::proxies;
+use crate::ThinkingMode;
+use crate::cli::shared::proxies;
 use crate::server::settings::defaults::{MODE_HEADER, mode_name};
 
 pub const TOKEN_VARIABLE: &str = "ANTHROPIC_AUTH_TOKEN";
@@ -20,7 +21,11 @@ const PROVIDERS: [&str; 7] =
     ["ANTHROPIC_AWS", "ANTHROPIC_GOOGLE_CLOUD", "BEDROCK", "FOUNDRY", "GATEWAY", "MANTLE", "VERTEX"];
 
 pub fn config(endpoint: &Endpoint) -> AgentConfig {
-    let model = endpoint.short_model();
+    let mut model = endpoint.short_model();
+    // Claude Code's requests ask for preserved mode, and only the model's name overrules that.
+    if endpoint.mode != ThinkingMode::Preserved {
+        model = format!("{model}:{}", mode_name(endpoint.mode));
+    }
     let mut config = AgentConfig::with_variables([
         // Claude Code then takes no provider, address or key from any settings, whatever their names.
         ("CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST", "1".into()),

@@ -4,28 +4,24 @@ mod agent_config;
 mod agents;
 mod claude;
 mod process;
-mod proxies;
 
 use std::fs::File;
 use std::io::Write;
 use std::process::{Command, ExitCode};
-use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use tokio::net::TcpListener;
 
 use crate::ThinkingMode;
 use crate::cli::flags::ModelArgs;
 use crate::cli::shared::client::ApiClient;
-use crate::cli::shared::{executor, log, state_dir};
-use crate::server::{self, App, ServerSettings};
+use crate::cli::shared::{executor, log, own_server, state_dir};
+use crate::server::ServerSettings;
 use agent_config::{AgentConfig, Endpoint, KEY_VARIABLE};
 use agents::Agent;
 
 /// An agent's instructions and tools alone take up to 20,000 tokens.
 const MIN_USEFUL_CONTEXT: u64 = 36_000;
-const MODE_HELP: &str =
-    "preserved or interleaved; Claude Code always asks for preserved [default: preserved]";
+const MODE_HELP: &str = "preserved or interleaved [default: preserved]";
 const DEFAULT_SERVER: &str = "http://127.0.0.1:8080";
 
 pub const EXAMPLES: &str = "\
@@ -77,19 +73,22 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     // A missing agent is reported before the model loads, which can take minutes.
     let program = (!args.print).then(|| find_program(args.agent)).transpose()?;
     let executor = executor::for_server()?;
-    let mut own_server = None;
+    let mut app = None;
     let endpoint = match &args.url {
         Some(url) => running_server(&args, url)?,
         None => {
+            args.settings.access.is_loopback = true;
+            if !args.print {
+                app = Some(own_server::prepare(args.settings.clone())?);
+            }
             let runtime =
                 args.model.load(&args.model.options(), &format!("launch {}", args.agent.program()))?;
             let context_tokens = runtime.context_length() as u64;
             let mut root = DEFAULT_SERVER.to_owned();
-            if !args.print {
-                args.settings.access.is_loopback = true;
-                let app = own_server.insert(Arc::new(App::new(args.settings.clone())));
+            if let Some(app) = &app {
                 app.open(runtime);
-                root = executor.block_on(listen(app.clone()))?;
+                root = executor.block_on(own_server::listen(app.clone(), std::future::pending()))?;
+                redirect_log(&root)?;
             }
             args.endpoint(root, args.model.name.get(), context_tokens)
         }
@@ -106,7 +105,7 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     let key = args.agent.escape_key(key);
     command.envs(args.agent.key_variables().iter().map(|name| (name, &key)));
     let code = executor.block_on(process::supervise(command));
-    if let Some(app) = own_server {
+    if let Some(app) = app {
         app.close();
     }
     executor.shutdown_background();
@@ -122,6 +121,9 @@ fn find_program(agent: Agent) -> Result<Command> {
 }
 
 fn running_server(args: &Args, url: &str) -> Result<Endpoint> {
+    if args.settings.record.is_some() {
+        tracing::warn!("`--record` has no effect beside `--url`; give it to that server");
+    }
     let client = ApiClient::new(url, args.settings.access.api_key.first().map(String::as_str))?;
     let model = client.first_model()?;
     let context_tokens =
@@ -131,17 +133,14 @@ fn running_server(args: &Args, url: &str) -> Result<Endpoint> {
     Ok(args.endpoint(client.root, model["id"].as_str().unwrap_or_default(), context_tokens))
 }
 
-/// Serves on a free port, and returns the address. The log goes to a file, as the terminal will be the agent's.
-async fn listen(app: Arc<App>) -> Result<String> {
-    let listener = TcpListener::bind("127.0.0.1:0").await.context("cannot listen on loopback")?;
-    let root = format!("http://{}", listener.local_addr()?);
-    tokio::spawn(server::serve(listener, app, std::future::pending()));
+/// The log goes on in a file, as the terminal will be the agent's.
+fn redirect_log(root: &str) -> Result<()> {
     let path = state_dir::file("launch.log")?;
     let file = File::options().create(true).append(true).open(&path);
     let file = file.with_context(|| format!("cannot write {}", path.display()))?;
     tracing::info!("the server and its page are at {root}; its log goes on in {}", path.display());
     log::redirect(file);
-    Ok(root)
+    Ok(())
 }
 
 /// The agent's command for a POSIX shell. The API key appears only as a variable.

@@ -5,8 +5,10 @@ use std::time::{Duration, Instant};
 
 use ruminate_kernels::ops::Logits;
 
+use crate::cache::derive;
+use crate::cli::commands::bench::policy::BenchPolicy;
 use crate::engine::{Job, PrewarmRenderer, ReplyHandler, ReplyStats};
-use crate::{ChatRequest, Error, Message, ReplyStream, Result, Runtime, Sampling};
+use crate::{ChatRequest, Error, Message, ReplyStream, Result, Runtime, Sampling, random_id};
 
 pub struct ScriptedHandler {
     /// The ordinary handler, which must sample as [`sampling`] says.
@@ -28,7 +30,7 @@ pub fn submit(
     mut request: ChatRequest,
     reply: &Message,
     single_steps: usize,
-    prewarms: bool,
+    policy: BenchPolicy,
 ) -> Result<(ReplyStream, Duration)> {
     request.sampling = sampling();
     // A recorded reply plays whole, even if its reasoning loops.
@@ -36,7 +38,12 @@ pub fn submit(
     let started = Instant::now();
     let (turn, mut jobs, mut streams) = runtime.chat_jobs(request, 1)?;
     let rendering = started.elapsed();
-    let job = jobs.remove(0);
+    let mut job = jobs.remove(0);
+    if policy == BenchPolicy::NoCache {
+        // A root of its own hides all pages from the job, and spares tokenising the history again as a new salt would.
+        job.root = derive(&job.root, random_id().as_bytes());
+    }
+    let prewarms = policy == BenchPolicy::Interleaved;
     let tokens = end_with_stop_token(turn.script(reply)?, &runtime.vocabulary.stop_tokens);
     let handler = ScriptedHandler { decoder: job.handler, tokens, single_steps, prewarms };
     runtime.engine.submit_all(vec![Job { handler: Box::new(handler), ..job }])?;

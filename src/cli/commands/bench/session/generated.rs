@@ -1,21 +1,31 @@
 //! Makes up a session of given sizes.
 
+use anyhow::{Result, ensure};
 use clap::value_parser;
-use serde_json::json;
 
-use super::Session;
-use crate::{Message, Tool, ToolCall};
+use super::words::{self, Words};
+use super::{Session, agent_day};
+use crate::Message;
 
-/// Words that are one token each for a real model.
-const WORDS: &str = "the a to and of in is it file read test line code run next then check value list name \
-    time will need tool say add new old first last error path data call";
+const DEFAULT_TURNS: u32 = 6;
+/// Twice the longest context of any model.
+const MAX_WORDS: u64 = 2_000_000;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Preset {
+    /// A coding agent's conversation, which passes 120,000 tokens
+    AgentDay,
+}
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Generated session")]
 pub struct SessionArgs {
-    /// User turns
-    #[arg(long, default_value_t = 6, value_name = "N", value_parser = value_parser!(u32).range(1..=1000))]
-    turns: u32,
+    /// A session with the sizes of real ones, in place of those below; --turns sets its length
+    #[arg(long, ignore_case = true, conflicts_with_all = ["tool_calls", "reasoning_tokens", "tool_result_tokens"])]
+    preset: Option<Preset>,
+    /// User turns [default: 6]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1000))]
+    turns: Option<u32>,
     /// Tool calls in each turn, one after another
     #[arg(long, default_value_t = 2, value_name = "N", value_parser = value_parser!(u32).range(..=100))]
     tool_calls: u32,
@@ -28,33 +38,42 @@ pub struct SessionArgs {
 }
 
 impl SessionArgs {
-    /// Equal sizes give the same session.
-    pub fn generate(&self) -> Session {
-        let mut rng = fastrand::Rng::with_seed(0);
-        let vocabulary: Vec<_> = WORDS.split_whitespace().collect();
-        let mut words = |count: u32| {
-            (0..count).map(|_| vocabulary[rng.usize(..vocabulary.len())]).collect::<Vec<_>>().join(" ")
-        };
-        let mut messages = vec![Message::system(words(100))];
-        for _ in 0..self.turns {
-            messages.push(Message::user(words(20)));
-            for _ in 0..self.tool_calls {
-                let arguments = json!({"query": words(4)}).to_string();
-                let call = ToolCall::new(format!("call_{}", messages.len()), "search", arguments);
-                let result = Message::tool_result(&call.id, words(self.tool_result_tokens));
-                let reasoning = Some(words(self.reasoning_tokens));
-                messages.push(Message { reasoning, tool_calls: vec![call], ..Message::assistant("") });
-                messages.push(result);
+    pub fn has_preset(&self) -> bool {
+        self.preset.is_some()
+    }
+
+    /// Equal sizes give the same session. A preset's sizes are in tokens, so it asks how many a word takes.
+    pub fn generate(&self, tokens_per_word: impl FnOnce() -> Result<f64>) -> Result<Session> {
+        let turn_words = match self.preset {
+            Some(Preset::AgentDay) => agent_day::MEAN_TURN_TOKENS,
+            None => {
+                u64::from(self.tool_calls + 1) * u64::from(self.reasoning_tokens + self.tool_result_tokens)
             }
-            messages.push(Message {
-                reasoning: Some(words(self.reasoning_tokens)),
-                ..Message::assistant(words(40))
-            });
+        };
+        let turns = self.turns.unwrap_or(DEFAULT_TURNS);
+        let words = u64::from(turns) * turn_words;
+        ensure!(
+            words <= MAX_WORDS,
+            "the session would have {words} words, and the most is {MAX_WORDS}; lower `--turns`"
+        );
+        Ok(match self.preset {
+            Some(Preset::AgentDay) => agent_day::generate(self.turns, tokens_per_word()?),
+            None => self.uniform(turns),
+        })
+    }
+
+    fn uniform(&self, turns: u32) -> Session {
+        let reasoning = self.reasoning_tokens as usize;
+        let mut words = Words::default();
+        let mut messages = vec![Message::system(words.take(100))];
+        for _ in 0..turns {
+            messages.push(Message::user(words.take(20)));
+            for _ in 0..self.tool_calls {
+                messages.extend(words.tool_step("search", reasoning, 4, self.tool_result_tokens as usize));
+            }
+            messages.push(words.answer(reasoning, 40));
         }
-        let parameters =
-            json!({"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]});
-        let search = Tool::new("search", "Search the project", parameters);
-        let tools = if self.tool_calls > 0 { vec![search] } else { Vec::new() };
-        Session { messages, tools }
+        let search = words::tool("search", "Search the project");
+        Session { messages, tools: Vec::from_iter((self.tool_calls > 0).then_some(search)) }
     }
 }

@@ -1,7 +1,9 @@
 //! An agent session to play: a generated one, or a recorded trace.
 
+mod agent_day;
 pub mod generated;
 pub mod trace;
+pub mod words;
 
 use crate::{Message, Role, Tool};
 
@@ -11,9 +13,9 @@ pub struct Session {
 }
 
 impl Session {
-    /// The indices of the replies in each user turn that has any.
+    /// The indices of the replies in each user turn that has any. A greeting that opens the session is no reply.
     pub fn turns(&self) -> Vec<Vec<usize>> {
-        let indices: Vec<usize> = (0..self.messages.len()).collect();
+        let indices: Vec<usize> = (1..self.messages.len()).collect();
         let turns = indices.chunk_by(|_, &next| self.messages[next].role != Role::User);
         let replies = |turn: &[usize]| {
             turn.iter()
@@ -22,5 +24,10 @@ impl Session {
                 .collect::<Vec<_>>()
         };
         turns.map(replies).filter(|replies| !replies.is_empty()).collect()
+    }
+
+    /// The messages' reasoning and text, in order.
+    pub fn texts(&self) -> impl Iterator<Item = &str> {
+        self.messages.iter().flat_map(|message| [message.trimmed_reasoning(), &message.content])
     }
 }

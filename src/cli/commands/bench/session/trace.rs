@@ -8,8 +8,8 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::Session;
-use crate::Role;
 use crate::server::protocols::openai::message;
+use crate::server::recording::FORMAT_VERSION;
 use crate::server::request::field::JsonField;
 use crate::server::request::tools;
 
@@ -35,6 +35,8 @@ fn parse(text: &str) -> Result<Session> {
         })?;
         let keys: HashMap<String, &RawValue> = serde_json::from_str(raw.get()).unwrap_or_default();
         if let Some(tools) = keys.get("tools") {
+            let version = keys.get("version").and_then(|version| version.get().parse().ok());
+            ensure!(version <= Some(FORMAT_VERSION), "a later ruminate recorded this; upgrade to play it");
             let tools: Value = serde_json::from_str(tools.get())?;
             session.tools = tools::list(&JsonField::new(&tools, "tools")).with_context(|| at(raw))?;
         }
@@ -55,11 +57,6 @@ fn parse(text: &str) -> Result<Session> {
             .map_err(anyhow::Error::from)
             .and_then(|value| Ok(message::message(&JsonField::new(&value, "message"))?));
         session.messages.extend(parsed.with_context(|| at(raw))?);
-        ensure!(
-            session.messages.first().is_none_or(|first| first.role != Role::Assistant),
-            "{}: the first message is a reply to nothing",
-            at(raw)
-        );
     }
     ensure!(!session.turns().is_empty(), "there is no assistant message to play");
     for message in &mut session.messages {

@@ -3,9 +3,11 @@
 
 use anyhow::Result;
 
-use super::{BenchPolicy, Player, RequestCost};
+use super::{Player, RequestCost};
 use crate::cli::commands::bench::hooks::scripted;
+use crate::cli::commands::bench::policy::BenchPolicy;
 use crate::cli::commands::bench::session::Session;
+use crate::cli::commands::bench::session::words::Words;
 use crate::{ChatRequest, Error, Finish, Reply, Runtime, random_id};
 
 pub struct LocalPlayer {
@@ -15,8 +17,8 @@ pub struct LocalPlayer {
 }
 
 impl LocalPlayer {
-    pub fn new(runtime: Runtime, decode_tokens: usize) -> Self {
-        Self { runtime, decode_tokens, salt: String::new() }
+    pub fn new(runtime: Runtime, decode_tokens: u32) -> Self {
+        Self { runtime, decode_tokens: decode_tokens as usize, salt: String::new() }
     }
 
     fn prewarmed_tokens(&self) -> usize {
@@ -25,9 +27,9 @@ impl LocalPlayer {
 }
 
 impl Player for LocalPlayer {
-    fn subject(&self) -> String {
-        let model = std::path::Path::new(&self.runtime.info.model).file_name().unwrap_or_default();
-        format!("{} on {}", model.display(), self.runtime.info.device)
+    fn tokens_per_word(&self) -> Result<f64> {
+        let tokens = self.runtime.tokenize(&Words::default().take(Words::SAMPLE))?;
+        Ok(tokens.len() as f64 / Words::SAMPLE as f64)
     }
 
     fn policies(&self) -> &'static [BenchPolicy] {
@@ -39,7 +41,7 @@ impl Player for LocalPlayer {
         ]
     }
 
-    fn start(&mut self, _: &Session) -> Result<()> {
+    fn start(&mut self) -> Result<()> {
         self.salt = random_id();
         Ok(())
     }
@@ -48,13 +50,11 @@ impl Player for LocalPlayer {
         let mut request = ChatRequest::new(&session.messages[..index])
             .with_tools(&session.tools[..])
             .with_mode(policy.mode());
-        request.cache_salt =
-            Some(if policy == BenchPolicy::NoCache { random_id() } else { self.salt.clone() });
+        request.cache_salt = Some(self.salt.clone());
         let reply = &session.messages[index];
-        let prewarms = policy == BenchPolicy::Interleaved;
         let prewarmed_before = self.prewarmed_tokens();
         let (stream, rendering) =
-            match scripted::submit(&self.runtime, request, reply, self.decode_tokens, prewarms) {
+            match scripted::submit(&self.runtime, request, reply, self.decode_tokens, policy) {
                 Err(Error::PromptTooLong { .. }) => return Ok(None),
                 submitted => submitted?,
             };

@@ -1,4 +1,4 @@
-//! `ruminate bench`, on its own engine and on other servers.
+//! Sessions that are played, on the benchmark's own engine and on other servers.
 
 use std::fs;
 

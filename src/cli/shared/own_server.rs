@@ -1,0 +1,29 @@
+//! The server that a command runs in its own process.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use tokio::net::TcpListener;
+
+use crate::server::{self, App, Recorder, ServerSettings};
+
+/// A server that waits for its model. It fails now if it could not record, as loading may take minutes.
+pub fn prepare(settings: ServerSettings) -> Result<Arc<App>> {
+    let app = App::new(settings);
+    if let Some(folder) = &app.settings.record {
+        let recorder = Recorder::new(folder).with_context(|| {
+            format!("cannot write in {}; name another `--record` folder", folder.display())
+        })?;
+        tracing::info!("every conversation is recorded in {}", folder.display());
+        app.watch(Arc::new(recorder));
+    }
+    Ok(Arc::new(app))
+}
+
+/// Serves on a free port of loopback until `stop` is ready, and returns the address.
+pub async fn listen(app: Arc<App>, stop: impl Future<Output = ()> + Send + 'static) -> Result<String> {
+    let listener = TcpListener::bind("127.0.0.1:0").await.context("cannot listen on loopback")?;
+    let root = format!("http://{}", listener.local_addr()?);
+    tokio::spawn(server::serve(listener, app, stop));
+    Ok(root)
+}
