@@ -27,6 +27,7 @@ struct PlainServer {
     slots: usize,
     refuses_extensions: bool,
     hides_cache: bool,
+    drops_tools: bool,
     /// It forgets all when this file appears.
     restart_file: PathBuf,
 }
@@ -54,7 +55,8 @@ impl PlainServer {
         if std::fs::remove_file(&self.restart_file).is_ok() {
             prompts.clear();
         }
-        let parts = ["tools", "messages"].iter().filter_map(|&key| body[key].as_array()).flatten();
+        let keys = if self.drops_tools { &["messages"][..] } else { &["tools", "messages"] };
+        let parts = keys.iter().filter_map(|&key| body[key].as_array()).flatten();
         let text: String = parts.map(|part| format!("{part} ")).collect();
         let prompt: Vec<String> = text.split_whitespace().map(Into::into).collect();
         let shared = |old: &Vec<String>| old.iter().zip(&prompt).take_while(|(old, new)| old == new).count();
@@ -101,11 +103,12 @@ fn a_server_without_extensions_is_charged_only_for_what_it_lost() {
 }
 
 #[test]
-fn a_server_that_hides_its_cache_gets_no_counts() {
-    let results = test_server(PlainServer { hides_cache: true, ..PlainServer::default() }, &[]);
+fn a_server_that_hides_its_cache_or_drops_the_tools_gets_no_credit() {
+    let results =
+        test_server(PlainServer { hides_cache: true, drops_tools: true, ..PlainServer::default() }, &[]);
     let edit = &results["events"]["edit"];
     assert!(edit["needless_tokens"].is_null() && edit["first_token_seconds"].is_f64());
-    assert_contains(&results["notes"].to_string(), &["reports no cached tokens"]);
+    assert_contains(&results["notes"].to_string(), &["reports no cached tokens", "leaves the tools out"]);
 }
 
 #[cfg(unix)]

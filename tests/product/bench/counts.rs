@@ -88,6 +88,13 @@ fn depths_give_speeds_and_a_labelled_prediction() {
         assert_contains(&results.to_string(), &["A prediction", "past a depth of 700 are extrapolated"]);
         assert_contains(&fs::read_to_string(&chart).unwrap(), &["Prediction: seconds so far", "depth"]);
     }
+    // Preserved mode fills this context first.
+    let cut = bench(None, &["--ctx", "4000", "--depths", "0,1000", "--tool-calls", "0", "--turns", "12"]);
+    let turns =
+        |results: &Value, policy: &str| results["policies"][policy]["turns"].as_array().unwrap().len();
+    assert!(turns(&cut, "preserved") < turns(&cut, "interleaved"));
+    assert_eq!(turns(&cut["prediction"], "interleaved"), turns(&cut, "preserved"));
+
     let at_the_end = bench(None, &["--ctx", "2000", "--depths", "2000", "--turns", "1", "--tool-calls", "0"]);
     assert!(at_the_end["depths"][0]["depth"] == 2000 && at_the_end["prediction"].is_null());
 }

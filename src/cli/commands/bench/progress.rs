@@ -37,8 +37,9 @@ impl Progress {
     }
 
     /// Writes a line that stays, above any bar.
-    pub fn say(&self, line: &str) {
+    pub fn say(&mut self, line: &str) {
         self.bar.suspend(|| _ = writeln!(std::io::stderr(), "{}", printable(line)));
+        self.last_line = Instant::now();
     }
 
     fn write_line(&mut self) {
@@ -48,6 +49,5 @@ impl Progress {
             let seconds = bar.elapsed().as_secs();
             self.say(&format!("{}: {}/{steps} {unit}, {seconds} s", bar.message(), bar.position()));
         }
-        self.last_line = Instant::now();
     }
 }

@@ -34,13 +34,12 @@ pub struct Ended {
 }
 
 impl Shell {
-    /// Runs a command, and then ends all that it has left running.
-    pub fn run(&self, line: &str, variables: &[(String, String)], limit: Duration) -> Result<Ended> {
+    /// Runs a [`command`], and then ends all that it has left running.
+    pub fn run(&self, mut command: Command, limit: Duration) -> Result<Ended> {
         let (reader, writer) = io::pipe()?;
         let (sender, output) = flume::bounded(1);
         std::thread::spawn(move || sender.send(read_end(reader)));
-        let mut command = command(line);
-        command.envs(variables.iter().cloned()).stdout(writer.try_clone()?).stderr(writer);
+        command.stdout(writer.try_clone()?).stderr(writer);
         let started = Instant::now();
         let status = self.wait_for(command, limit);
         let time = started.elapsed();
@@ -49,8 +48,7 @@ impl Shell {
     }
 
     /// Runs a command that starts a server, which lives on. So its output is dropped, as nobody would read it.
-    pub fn run_launcher(&self, line: &str, limit: Duration) -> Result<Option<ExitStatus>> {
-        let mut command = command(line);
+    pub fn run_launcher(&self, mut command: Command, limit: Duration) -> Result<Option<ExitStatus>> {
         command.stdout(Stdio::null()).stderr(Stdio::null());
         let status = self.wait_for(command, limit)?;
         match status {
@@ -103,7 +101,7 @@ fn read_end(mut reader: impl Read) -> String {
 }
 
 #[cfg(unix)]
-fn command(line: &str) -> Command {
+pub fn command(line: &str) -> Command {
     let mut command = Command::new("/bin/sh");
     std::os::unix::process::CommandExt::process_group(&mut command, 0);
     command.arg("-c").arg(line).stdin(Stdio::null());
@@ -111,7 +109,7 @@ fn command(line: &str) -> Command {
 }
 
 #[cfg(windows)]
-fn command(line: &str) -> Command {
+pub fn command(line: &str) -> Command {
     let mut command = Command::new("cmd");
     std::os::windows::process::CommandExt::raw_arg(&mut command, format!("/S /C \"{line}\""));
     command.stdin(Stdio::null());

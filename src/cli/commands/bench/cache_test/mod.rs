@@ -14,7 +14,7 @@ use serde::Serialize;
 use super::args::Args;
 use super::endpoint::{Answer, Chat, Endpoint, Refusal};
 use super::progress::Progress;
-use super::shell::Shell;
+use super::shell::{self, Shell};
 use crate::{Message, ThinkingMode};
 use script::{CacheEvent, Request, Step};
 
@@ -80,6 +80,16 @@ impl CacheResults {
             notes.push(format!(
                 "This server {verb} `clear_thinking`, so both next turns are in its own mode."
             ));
+        }
+        // Both rows add a question, and one also a tool, which is far longer.
+        let new_tokens = |event| self.rows.get(&event).map(|row| row.new_tokens);
+        if let (Some(with_tool), Some(question)) =
+            (new_tokens(CacheEvent::ToolsChanged), new_tokens(CacheEvent::Edit))
+            && with_tool < 2 * question
+        {
+            notes.push(
+                "This server leaves the tools out of the prompt, so their change tested nothing.".into(),
+            );
         }
         if !self.reports_cache {
             notes.push(
@@ -179,7 +189,7 @@ impl CacheTest<'_> {
         let answer = match self.endpoint.send(chat) {
             Err(error) if error.downcast_ref().is_some_and(Refusal::is_of_length) => {
                 return Err(
-                    error.context("the cache test needs a context of about 4,000 words; raise the server's")
+                    error.context("the context is too short for the cache test, which sends 3,200 words")
                 );
             }
             answer => answer?,
@@ -215,7 +225,7 @@ fn random_mark() -> String {
 
 fn restart(endpoint: &Endpoint, shell: &Shell, command: &str) -> Result<()> {
     let seconds = RESTART_TIME.as_secs();
-    let status = shell.run_launcher(command, RESTART_TIME)?.with_context(|| {
+    let status = shell.run_launcher(shell::command(command), RESTART_TIME)?.with_context(|| {
         format!("`--restart-command` still ran after {seconds} s; have it start the server in the background")
     })?;
     ensure!(status.success(), "`--restart-command` ended with {status}; run it by hand to see why");

@@ -86,7 +86,7 @@ fn interpolate(mut points: Vec<(f64, f64)>, x: f64) -> f64 {
 }
 
 #[cfg(test)]
-pub mod tests {
+mod tests {
     use super::*;
 
     /// A model whose step takes 10 ms, and for each token 1 ms and 1 µs for each token that it attends to.
@@ -94,7 +94,7 @@ pub mod tests {
         0.01 + (start..start + tokens).map(|position| 1e-3 + 1e-6 * (position as f64 + 0.5)).sum::<f64>()
     }
 
-    pub fn curve(depths: &[usize]) -> SpeedCurve {
+    fn curve(depths: &[usize]) -> SpeedCurve {
         let sizes = vec![1, 32, 512];
         let samples = |&depth: &usize| DepthSamples {
             depth,

@@ -1,6 +1,7 @@
 //! Measures our own model's speed by depth.
 
 use anyhow::{Context, Result};
+use ruminate_kernels::PAGE_TOKENS;
 
 use super::curve::{DepthSamples, SpeedCurve};
 use super::{in_order, rounds};
@@ -17,7 +18,8 @@ const TEXT_CHARS: usize = 40_000;
 /// The steps compute the session's own text, as that decides which experts they read.
 pub fn load(args: &Args, options: &Options, session: &Session, context_length: usize) -> Result<DepthProbe> {
     let deepest = args.depths.iter().copied().max().unwrap_or(0);
-    let chunk = options.prefill_chunk.unwrap_or(GPU_PREFILL_CHUNK).max(args.decode_tokens as usize);
+    let chunk =
+        options.prefill_chunk.unwrap_or(GPU_PREFILL_CHUNK).max(args.decode_tokens as usize).max(PAGE_TOKENS);
     let needed = deepest.max(chunk).saturating_add(chunk).min(context_length);
     let text: String = session.texts().flat_map(|text| text.chars().chain(['.'])).take(TEXT_CHARS).collect();
     DepthProbe::load(args.model.name.get(), options, needed, &text)

@@ -73,10 +73,12 @@ impl Prediction {
             decode_speed: Some(curve.decode_speed(cost.prompt_tokens + cost.generated_tokens / 2)),
             ..*cost
         };
+        // `--ctx` may end one run before another, and their times must be for the same turns.
+        let shared_turns = playback.runs.iter().map(|run| run.turns.len()).min()?;
         let mut policies = BTreeMap::new();
         for run in &playback.runs {
             let turns: Vec<Vec<_>> =
-                run.turns.iter().map(|turn| turn.iter().map(with_times).collect()).collect();
+                run.turns[..shared_turns].iter().map(|turn| turn.iter().map(with_times).collect()).collect();
             let total = PredictedTime::of(&turns.concat());
             let turns = turns.iter().map(|turn| PredictedTime::of(turn)).collect();
             policies.insert(run.policy, PredictedPolicy { total, turns });
@@ -105,8 +107,11 @@ impl Prediction {
             format!("{:.1} s when {}", predicted.total.total_seconds, policy.label())
         };
         let times: Vec<String> = self.policies.iter().map(time).collect();
-        let mut text =
-            format!("A prediction, and not a measurement: the session takes {}.", times.join("; "));
+        let turns = self.policies.values().next().map_or(0, |predicted| predicted.turns.len());
+        let mut text = format!(
+            "A prediction, and not a measurement: to the end of turn {turns}, the session takes {}.",
+            times.join("; ")
+        );
         for Crossing { policy, turn, cheaper } in &self.crossings {
             let other = if cheaper == policy { BenchPolicy::Preserved } else { *policy };
             text += &format!(

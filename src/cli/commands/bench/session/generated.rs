@@ -13,14 +13,13 @@ const MAX_WORDS: u64 = 2_000_000;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Preset {
-    /// A coding agent's conversation, which passes 120,000 tokens
     AgentDay,
 }
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Generated session")]
 pub struct SessionArgs {
-    /// A session with the sizes of real ones, in place of those below; --turns sets its length
+    /// In place of the sizes below, a coding agent's, which pass 120,000 tokens; --turns sets the length
     #[arg(long, ignore_case = true, conflicts_with_all = ["tool_calls", "reasoning_tokens", "tool_result_tokens"])]
     preset: Option<Preset>,
     /// User turns [default: 6]

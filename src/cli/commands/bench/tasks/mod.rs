@@ -4,6 +4,7 @@ pub mod results;
 pub mod verdict;
 mod watcher;
 
+use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
@@ -14,7 +15,7 @@ use tokio::sync::oneshot;
 use super::args::Args;
 use super::policy::BenchPolicy;
 use super::progress::Progress;
-use super::shell::{Ended, Shell};
+use super::shell::{self, Ended, Shell};
 use crate::cli::shared::{own_server, proxies};
 use crate::server::App;
 use watcher::{RunWatcher, Traffic};
@@ -92,7 +93,7 @@ fn run_once(
     let command = args.task[task - 1].clone();
     let prewarmed_before = runtime.stats().prewarm_tokens;
     let Ended { status, time, output } =
-        shell.run(&command, &variables(&root, seed, mode), args.task_timeout)?;
+        shell.run(prepare(&command, &root, seed, mode), args.task_timeout)?;
     let prewarm_tokens = runtime.stats().prewarm_tokens - prewarmed_before;
     drop(stop);
     let traffic = watcher.finish(runtime)?;
@@ -112,21 +113,21 @@ fn run_once(
     Ok((TaskRun { task, command, seed, mode, outcome, seconds, prewarm_tokens, traffic }, output))
 }
 
-fn variables(root: &str, seed: u64, mode: BenchPolicy) -> Vec<(String, String)> {
-    let own = [
-        ("OPENAI_BASE_URL", format!("{root}/v1")),
-        // Older clients know only this name, and would go to the hosted service.
-        ("OPENAI_API_BASE", format!("{root}/v1")),
-        ("ANTHROPIC_BASE_URL", root.to_owned()),
-        // The SDKs do not start without a key. With these, a client that ignores the address spends none of the user's.
-        ("OPENAI_API_KEY", "none".into()),
-        ("ANTHROPIC_API_KEY", "none".into()),
-        ("ANTHROPIC_AUTH_TOKEN", "none".into()),
-        ("RUMINATE_TASK_SEED", seed.to_string()),
-        ("RUMINATE_TASK_MODE", mode.label().into()),
-    ];
-    let own = own.map(|(name, value)| (name.to_owned(), value));
-    own.into_iter().chain(proxies::bypass(root, &proxies::environment())).collect()
+/// The command, with the variables that point a client at the server.
+fn prepare(line: &str, root: &str, seed: u64, mode: BenchPolicy) -> Command {
+    let mut command = shell::command(line);
+    command.env("OPENAI_BASE_URL", format!("{root}/v1"));
+    // Older clients know only this name, and would go to the hosted service.
+    command.env("OPENAI_API_BASE", format!("{root}/v1"));
+    command.env("ANTHROPIC_BASE_URL", root);
+    // The SDKs do not start without a key. A client that ignores the address then spends none of the user's.
+    command.env("OPENAI_API_KEY", "none");
+    command.env("ANTHROPIC_API_KEY", "none");
+    command.env_remove("ANTHROPIC_AUTH_TOKEN");
+    command.env("RUMINATE_TASK_SEED", seed.to_string());
+    command.env("RUMINATE_TASK_MODE", mode.label());
+    command.envs(proxies::bypass(root, &proxies::environment()));
+    command
 }
 
 fn describe(run: &TaskRun, output: &str) -> String {
