@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use clap::{Args as _, FromArgMatches, value_parser};
 
 use super::hooks::draft_acceptance;
-use super::policy::BenchPolicy;
+use super::policy::{BenchPolicy, MODES};
 use super::session::generated::SessionArgs;
 use super::statistics::MIN_DECISIVE_PAIRS;
 use crate::cli::flags::ModelArgs;
@@ -131,6 +131,10 @@ impl Args {
         ensure!(
             self.restart_command.is_none() || (self.cache_test && self.url.is_some()),
             "`--restart-command` restarts the server of a cache test; add `--cache-test` and `--url`"
+        );
+        ensure!(
+            self.task.is_empty() || self.policies.iter().all(|policy| MODES.contains(policy)),
+            "the `--policies` of a task are preserved and interleaved; for no pre-warm, add `--no-prewarm`"
         );
         let mut commands = self.task.iter().chain(&self.restart_command);
         ensure!(

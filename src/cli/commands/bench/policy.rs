@@ -2,6 +2,9 @@
 
 use crate::ThinkingMode;
 
+/// The policies that are just a mode, with the cache as it is set.
+pub const MODES: [BenchPolicy; 2] = [BenchPolicy::Preserved, BenchPolicy::Interleaved];
+
 /// A thinking mode, and how much of the cache it may use.
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, clap::ValueEnum)]
 #[value(rename_all = "snake_case")]

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::players::RequestCost;
 use super::{Costing, Playback, Run};
-use crate::cli::commands::bench::policy::BenchPolicy;
+use crate::cli::commands::bench::policy::{BenchPolicy, MODES};
 use crate::cli::commands::bench::statistics::Spread;
 
 pub type Policies = BTreeMap<BenchPolicy, PolicyResults>;
@@ -119,7 +119,7 @@ impl Playback {
             }
             if let Costing::Counted { context_length } = self.costing
                 && let Some(turn) = turns.iter().position(|turn| turn.context_tokens > context_length)
-                && matches!(policy, BenchPolicy::Preserved | BenchPolicy::Interleaved)
+                && MODES.contains(&policy)
             {
                 notes.push(format!(
                     "The model's context of {context_length} tokens would be full in turn {} of {all} when {label}; \

@@ -9,8 +9,8 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::cache_test::results::{CacheResults, EventCost};
 use super::cache_test::script::{self, CacheEvent};
-use super::cache_test::{CacheResults, EventCost};
 use super::depths::DepthSpeed;
 use super::depths::curve::SpeedCurve;
 use super::playback::prediction::Prediction;

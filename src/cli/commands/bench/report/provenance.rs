@@ -9,7 +9,6 @@ use crate::Info;
 use crate::cli::commands::bench::endpoint::Endpoint;
 
 const HIDDEN: &str = "HIDDEN";
-const KEY_FLAG: &str = "--api-key";
 
 /// What was measured.
 #[derive(Clone, Default, Serialize)]
@@ -88,38 +87,39 @@ fn command(mut variables: Vec<(String, String)>, words: Vec<String>) -> String {
     variables.retain(|(name, _)| name.starts_with("RUMINATE_") && !name.ends_with("_KEY"));
     variables.sort();
     let mut line: Vec<String> =
-        variables.iter().map(|(name, value)| format!("{name}={}", quote(&without_password(value)))).collect();
+        variables.iter().map(|(name, value)| format!("{name}={}", shown(name, value))).collect();
     line.push("ruminate".into());
-    let mut follows_key_flag = false;
+    let mut previous = "";
     for word in &words {
         line.push(match word.split_once('=') {
-            _ if follows_key_flag => HIDDEN.into(),
-            Some((KEY_FLAG, _)) => format!("{KEY_FLAG}={HIDDEN}"),
-            _ => quote(&without_password(word)),
+            Some((flag @ ("--api-key" | "--url"), value)) => format!("{flag}={}", shown(flag, value)),
+            _ => shown(previous, word),
         });
-        follows_key_flag = word == KEY_FLAG;
+        previous = word;
     }
     line.join(" ")
+}
+
+/// The value of a flag or a variable, without its secret.
+fn shown(setting: &str, value: &str) -> String {
+    match setting {
+        "--api-key" => HIDDEN.into(),
+        "--url" | "RUMINATE_URL" => quote(&without_password(value)),
+        _ => quote(value),
+    }
 }
 
 /// `shlex` alone quotes more than a shell needs, such as a list with commas.
 fn quote(word: &str) -> String {
     let is_plain =
-        !word.is_empty() && word.chars().all(|ch| ch.is_ascii_alphanumeric() || "-_,.:/=".contains(ch));
+        !word.is_empty() && word.chars().all(|ch| ch.is_ascii_alphanumeric() || "-_,.:/=@".contains(ch));
     if is_plain { word.to_owned() } else { shlex::try_quote(word).unwrap_or_default().into_owned() }
 }
 
-/// Hides the user and the password in a word that is an address.
-fn without_password(word: &str) -> String {
-    let start = word.find("://").map_or(0, |scheme| scheme + "://".len());
-    let authority = word[start..].split('/').next().unwrap_or_default();
-    match authority.rfind('@') {
-        Some(end) if !word.contains(' ') && (start > 0 || authority[..end].contains(':')) => {
-            let flag = if start == 0 { word[..end].find('=').map_or(0, |sign| sign + 1) } else { start };
-            format!("{}{HIDDEN}{}", &word[..flag], &word[start + end..])
-        }
-        _ => word.to_owned(),
-    }
+fn without_password(url: &str) -> String {
+    let Some((start, host)) = url.rsplit_once('@') else { return url.to_owned() };
+    let scheme = start.find("://").map_or(0, |end| end + "://".len());
+    format!("{}{HIDDEN}@{host}", &start[..scheme])
 }
 
 #[cfg(test)]
@@ -129,15 +129,15 @@ mod tests {
     #[test]
     fn the_command_can_be_pasted_and_holds_no_key() {
         let variables = [("RUMINATE_THREADS", "2"), ("RUMINATE_API_KEY", "sesame"), ("HOME", "/home/me")];
-        let words = "bench|--api-key|sesame|--api-key=sesame|--url|http://me:sesame@box:1/v1|--url=me:sesame@box\
+        let words = "bench|--api-key|sesame|--api-key=sesame|--url|http://me:sesame@box:1/v1|--url=me:a=sesame@box\
                      |--depths|0,8|--task|echo $HOME; mail me@box";
         assert_eq!(
             command(
                 variables.map(|(name, value)| (name.into(), value.into())).into(),
                 words.split('|').map(Into::into).collect()
             ),
-            "RUMINATE_THREADS=2 ruminate bench --api-key HIDDEN --api-key=HIDDEN --url 'http://HIDDEN@box:1/v1' \
-             '--url=HIDDEN@box' --depths 0,8 --task 'echo $HOME; mail me@box'"
+            "RUMINATE_THREADS=2 ruminate bench --api-key HIDDEN --api-key=HIDDEN --url http://HIDDEN@box:1/v1 \
+             --url=HIDDEN@box --depths 0,8 --task 'echo $HOME; mail me@box'"
         );
     }
 }

@@ -13,14 +13,13 @@ use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
 use super::args::Args;
-use super::policy::BenchPolicy;
+use super::policy::{BenchPolicy, MODES};
 use super::progress::Progress;
 use super::shell::{self, Ended, Shell};
 use crate::cli::shared::{own_server, proxies};
 use crate::server::App;
 use watcher::{RunWatcher, Traffic};
 
-const MODES: [BenchPolicy; 2] = [BenchPolicy::Preserved, BenchPolicy::Interleaved];
 /// The codes with which a shell says that it could not run a command.
 const NOT_RUNNABLE: [i32; 2] = [126, 127];
 /// So many of a failed run's last lines are shown.
@@ -49,10 +48,6 @@ pub struct TaskRun {
 }
 
 pub fn run(app: &Arc<App>, args: &Args, shell: &Shell, record: &mut dyn FnMut(TaskRun)) -> Result<()> {
-    ensure!(
-        args.has_session() || args.policies.iter().all(|policy| MODES.contains(policy)),
-        "the `--policies` of a task are preserved and interleaved; for no pre-warm, add `--no-prewarm`"
-    );
     let mut modes = MODES.to_vec();
     modes.retain(|mode| args.policies.is_empty() || args.policies.contains(mode));
     let repeats = args.task_repeats();

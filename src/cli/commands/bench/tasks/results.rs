@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::Serialize;
 
-use super::{MODES, Outcome, TaskRun};
-use crate::cli::commands::bench::policy::BenchPolicy;
+use super::{Outcome, TaskRun};
+use crate::cli::commands::bench::policy::{BenchPolicy, MODES};
 use crate::cli::commands::bench::statistics::Estimate;
 
 /// What a run cost, in some form.

@@ -111,7 +111,7 @@ pub fn notes(runs: &[TaskRun]) -> Vec<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cli::commands::bench::tasks::MODES;
+    use crate::cli::commands::bench::policy::MODES;
     use crate::cli::commands::bench::tasks::watcher::Traffic;
 
     /// Takes for each pair whether each mode passed, and its seconds.

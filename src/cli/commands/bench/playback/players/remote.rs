@@ -10,7 +10,7 @@ use anyhow::Result;
 use super::{Player, RequestCost};
 use crate::cli::commands::bench::args::Args;
 use crate::cli::commands::bench::endpoint::{Answer, Chat, Endpoint, Refusal};
-use crate::cli::commands::bench::policy::BenchPolicy;
+use crate::cli::commands::bench::policy::{BenchPolicy, MODES};
 use crate::cli::commands::bench::session::Session;
 use crate::{Message, Role, random_id};
 
@@ -54,7 +54,7 @@ impl Player for RemotePlayer<'_> {
     }
 
     fn policies(&self) -> &'static [BenchPolicy] {
-        &[BenchPolicy::Preserved, BenchPolicy::Interleaved]
+        &MODES
     }
 
     fn start(&mut self) -> Result<()> {
