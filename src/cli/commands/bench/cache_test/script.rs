@@ -73,12 +73,13 @@ pub enum Step {
 }
 
 impl Request {
-    /// A conversation's first request. Templates differ in what comes first, so the mark is in each candidate.
+    /// A conversation's first request. The mark is in every part, as servers tell conversations apart by any.
     pub fn opening(mark: &str, mode: ThinkingMode) -> Self {
         let mut words = Words::default();
         let tools = TOOLS.map(|name| words::tool(name, &format!("{mark} {}", words.take(DESCRIPTION_WORDS))));
         let system = Message::system(format!("{mark} {}", words.take(SYSTEM_WORDS)));
-        Self { messages: vec![system, Message::user("Are you ready?")], tools: tools.into(), mode }
+        let question = Message::user(format!("{mark} Are you ready?"));
+        Self { messages: vec![system, question], tools: tools.into(), mode }
     }
 
     fn with(&self, messages: &[Message]) -> Self {
