@@ -18,7 +18,11 @@ pub fn measure(endpoint: &Endpoint, args: &Args, publish: &mut dyn FnMut(Vec<Dep
     super::check(&args.depths, MAX_DEPTH)?;
     let tokens_per_word = endpoint.tokens_per_word()?.max(1.0);
     let mut words = Words::default();
-    let mut text = |tokens: usize| words.take((tokens as f64 / tokens_per_word) as usize);
+    // The random start keeps each text from being found in the cache.
+    let mut user_message = |tokens: usize| {
+        let text = words.take((tokens as f64 / tokens_per_word) as usize);
+        Message::user(format!("{:.6} {text}", random_id()))
+    };
     let depths = in_order(args);
     let mut progress = Progress::new(rounds(args) * depths.len(), "measurements");
     let mut history = Vec::new();
@@ -27,20 +31,14 @@ pub fn measure(endpoint: &Endpoint, args: &Args, publish: &mut dyn FnMut(Vec<Dep
     for depth in depths {
         progress.stage(format!("depth {depth}"));
         let at_depth = || format!("at `--depths {depth}`");
-        // The random start keeps each text from being found in the cache.
-        history.push(Message::user(format!(
-            "{:.6} {}",
-            random_id(),
-            text(depth.saturating_sub(history_tokens))
-        )));
+        history.push(user_message(depth.saturating_sub(history_tokens)));
         history_tokens = endpoint.send(Chat::new(&history)).with_context(at_depth)?.prompt_tokens;
         history.push(Message::assistant("OK"));
 
         let mut prefill = Vec::new();
         let mut decode = Vec::new();
         for _ in 0..rounds(args) {
-            let question = Message::user(format!("{:.6} {}", random_id(), text(PREFILL_TOKENS)));
-            let messages = [&history[..], &[question]].concat();
+            let messages = [&history[..], &[user_message(PREFILL_TOKENS)]].concat();
             let chat = Chat { max_tokens: args.decode_tokens, ..Chat::new(&messages) };
             let answer = endpoint.send(chat).with_context(at_depth)?;
             // A server that does not report its cache is taken to have the history.

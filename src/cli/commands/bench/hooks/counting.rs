@@ -22,7 +22,7 @@ const ROOMY_SNAPSHOTS: usize = 256;
 
 pub struct Counter {
     pub runtime: Runtime,
-    /// The context that the real model would have, given the memory.
+    /// The context that the real model would have, if memory were no limit.
     pub context_length: usize,
 }
 

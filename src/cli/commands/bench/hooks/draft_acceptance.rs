@@ -11,6 +11,7 @@ use anyhow::{Result, ensure};
 use ruminate_kernels::ops::Logits;
 
 use super::scripted::{self, ScriptedHandler};
+use crate::cli::commands::bench::statistics::Spread;
 use crate::engine::{Drafter, Job, PrewarmRenderer, ReplyHandler, ReplyStats};
 use crate::{CompletionRequest, Draft, Options, ReplyStream, Runtime, Sampling, Usage};
 
@@ -165,7 +166,6 @@ pub fn run(model: &str, options: &Options, share: f64, rounds: u16) -> Result<()
         writeln!(out, "{plain_speed:.2} tokens/s without drafts, {speed:.2} with {counts}: {ratio:.3}")?;
         ratios.push(ratio);
     }
-    ratios.sort_by(f64::total_cmp);
-    let median = f64::midpoint(ratios[(ratios.len() - 1) / 2], ratios[ratios.len() / 2]);
+    let median = Spread::of(ratios).median;
     Ok(writeln!(out, "median ratio: {median:.3}")?)
 }

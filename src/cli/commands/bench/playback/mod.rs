@@ -35,7 +35,6 @@ pub struct Playback {
     pub runs: Vec<Run>,
 }
 
-#[derive(Clone)]
 pub struct Run {
     pub policy: BenchPolicy,
     pub turns: Vec<Vec<RequestCost>>,
