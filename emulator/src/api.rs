@@ -15,11 +15,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::slice;
 use std::sync::{Mutex, PoisonError};
 
-use crate::driver::{CuResult, EmulatedDriver, Error, Handle, Result, misuse};
+use crate::driver::{CuResult, DRIVER_VERSION, EmulatedDriver, Error, Handle, Result, misuse};
 use crate::execute::LaunchConfig;
 use crate::settings::EmulatorSettings;
 
-const DRIVER_VERSION: i32 = 13000;
+/// The first bytes of a fat binary, up to its first zero.
+const FATBIN_START: &[u8] = b"\x50\xed\x55\xba\x01";
 const DEVICE_NAME: &[u8] = b"Emulated card";
 const DEFAULT_STREAM: Handle = 0;
 
@@ -307,10 +308,13 @@ unsafe fn host_text<'a>(start: *const c_char) -> Result<&'a str> {
         return null_pointer();
     }
     // SAFETY: `start` is not null, so it is a C string.
-    let text = unsafe { CStr::from_ptr(start) }.to_str();
-    text.or_else(|_| {
-        misuse(CuResult::InvalidValue, "a name or a module is not text; the emulator takes only PTX")
-    })
+    let text = unsafe { CStr::from_ptr(start) };
+    // As a card that no cubin was built for, the emulator needs the PTX.
+    if text.to_bytes() == FATBIN_START && start.addr().is_multiple_of(8) {
+        return Err(Error::Refused(CuResult::NoBinaryForGpu));
+    }
+    text.to_str()
+        .or_else(|_| misuse(CuResult::InvalidValue, "a name or a module is neither text nor a fat binary"))
 }
 
 fn null_pointer<T>() -> Result<T> {

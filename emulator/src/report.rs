@@ -31,6 +31,10 @@ impl ReportFiles {
         self.write(event, format_args!(""))
     }
 
+    pub fn context(&mut self, device: usize) -> Result<(), String> {
+        self.write("context", format_args!(r#","device":{device}"#))
+    }
+
     pub fn allocation(&mut self, event: &str, bytes: usize) -> Result<(), String> {
         self.write(event, format_args!(r#","bytes":{bytes}"#))
     }
@@ -51,12 +55,18 @@ impl ReportFiles {
             return Ok(());
         }
         let list = |[x, y, z]: [u32; 3]| format!("[{x},{y},{z}]");
+        let rounds = kernel.source_files.iter().zip(&stats.load_rounds).filter(|(_, rounds)| **rounds > 0);
+        let rounds: Vec<_> = rounds.map(|(file, rounds)| format!("{file:?}:{rounds}")).collect();
         let fields = [
             format!(r#""kernel":"{}""#, kernel.name),
             format!(r#""grid":{}"#, list(config.grid)),
             format!(r#""block":{}"#, list(config.block)),
             format!(r#""shared_bytes":{}"#, kernel.static_shared() + config.dynamic_shared),
             format!(r#""warp_instructions":{}"#, stats.warp_instructions),
+            format!(r#""matrix_instructions":{}"#, stats.matrix_instructions),
+            format!(r#""matrix_blocks":{}"#, stats.matrix_blocks),
+            format!(r#""most_loads":{}"#, stats.most_loads),
+            format!(r#""load_rounds":{{{}}}"#, rounds.join(",")),
             format!(r#""bytes_read":{}"#, stats.traffic.bytes_read),
             format!(r#""block_bytes_read":{}"#, stats.traffic.block_bytes_read),
             format!(r#""distinct_bytes_read":{}"#, stats.traffic.distinct_bytes_read),

@@ -15,6 +15,16 @@ pub struct EmulatorSettings {
     pub memory: usize,
     pub devices: usize,
     pub multiprocessors: usize,
+    /// Whether the devices share the host's memory.
+    pub is_integrated: bool,
+    /// The device memory that each node of an instantiated graph takes.
+    pub graph_node_bytes: usize,
+    /// Whether a graph leaves out its last node when it runs.
+    pub has_broken_graphs: bool,
+    /// Once this file exists, the next synchronisation finds the devices lost.
+    pub reset_file: Option<PathBuf>,
+    /// Whether kernels are accepted, but neither run nor reported.
+    pub is_dry_run: bool,
 }
 
 impl Default for EmulatorSettings {
@@ -26,6 +36,12 @@ impl Default for EmulatorSettings {
             memory: 24 << 30,
             devices: 1,
             multiprocessors: 4,
+            is_integrated: false,
+            // The most that has been published: PyTorch's figure for drivers before 550.
+            graph_node_bytes: 64 << 10,
+            has_broken_graphs: false,
+            reset_file: None,
+            is_dry_run: false,
         }
     }
 }
@@ -40,6 +56,11 @@ impl EmulatorSettings {
             memory: number("EMULATOR_MEMORY", defaults.memory)?,
             devices: number("EMULATOR_DEVICES", defaults.devices)?,
             multiprocessors: number("EMULATOR_MULTIPROCESSORS", defaults.multiprocessors)?,
+            is_integrated: number("EMULATOR_INTEGRATED", 0)? > 0,
+            graph_node_bytes: number("EMULATOR_GRAPH_NODE_BYTES", defaults.graph_node_bytes)?,
+            has_broken_graphs: number("EMULATOR_BROKEN_GRAPHS", 0)? > 0,
+            reset_file: text("EMULATOR_RESET_FILE").map(PathBuf::from),
+            is_dry_run: number("EMULATOR_DRY_RUN", 0)? > 0,
         })
     }
 }

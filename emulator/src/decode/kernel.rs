@@ -1,5 +1,6 @@
 //! Decodes whole kernels.
 
+use super::dataflow::dataflow;
 use super::instructions;
 use super::register_map::RegisterMap;
 use super::statement::Statement;
@@ -27,9 +28,13 @@ fn decode(parsed: ParsedKernel, name: &str, skip_barrier: Option<&str>) -> Resul
     }
     let register_map = RegisterMap::assign(&body);
     let code = (0..count).map(|pc| instruction(&body, &register_map, pc, skip_barrier)).collect();
+    let (dataflow, source_files) = dataflow(&body);
     Ok(DecodedKernel {
         name: name.to_owned(),
         code,
+        dataflow,
+        source_files,
+        variable_count: body.variables.len(),
         source_map: body.source_map,
         register_count: register_map.count(),
         predicate_count: register_map.predicate_count(),

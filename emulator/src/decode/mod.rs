@@ -3,6 +3,7 @@
 //! Invariant: an instruction that is not understood becomes one that faults when it is reached, so nothing is
 //! skipped.
 
+mod dataflow;
 mod instructions;
 mod kernel;
 mod lanewise;

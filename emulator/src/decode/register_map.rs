@@ -184,7 +184,7 @@ fn extended_blocks(body: &KernelBody) -> Vec<usize> {
 }
 
 /// Passes each variable of a line, and whether it is written. The variables that are read come first.
-fn visit_line(line: &InstructionLine, each: &mut impl FnMut(usize, bool)) {
+pub(super) fn visit_line(line: &InstructionLine, each: &mut impl FnMut(usize, bool)) {
     let has_result = !matches!(line.opcode[0], "bar" | "barrier" | "brx" | "nanosleep")
         && !matches!(line.operands.first(), None | Some(Operand::Address(..)));
     let (results, inputs) = line.operands.split_at(usize::from(has_result));

@@ -14,4 +14,5 @@ mod state;
 
 pub use error::{CuResult, Error, Result, misuse};
 pub use handle::Handle;
+pub use limits::DRIVER_VERSION;
 pub use state::EmulatedDriver;

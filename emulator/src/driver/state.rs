@@ -8,7 +8,6 @@ use super::graph::{Capture, Graph, StreamKey};
 use super::handle::Handle;
 use super::pinned::PinnedMemory;
 use crate::execute::GridExecutor;
-use crate::memory::DeviceMemory;
 use crate::report::ReportFiles;
 use crate::settings::EmulatorSettings;
 
@@ -36,6 +35,8 @@ pub struct EmulatedDriver {
     pub(super) captures: HashMap<StreamKey, Capture>,
     /// Both graphs and their instances.
     pub(super) graphs: HashMap<Handle, Graph>,
+    /// The device of each instance of a graph, and the bytes that it takes there.
+    pub(super) instances: HashMap<Handle, (usize, usize)>,
 }
 
 impl EmulatedDriver {
@@ -45,7 +46,7 @@ impl EmulatedDriver {
         }
         Ok(Self {
             report: ReportFiles::open(&settings)?,
-            executor: GridExecutor::new(DeviceMemory::new(settings.report.is_some())),
+            executor: GridExecutor::new(settings.report.is_some()),
             devices: vec![DeviceState::default(); settings.devices],
             next_handle: FIRST_HANDLE,
             pinned: PinnedMemory::default(),
@@ -54,6 +55,7 @@ impl EmulatedDriver {
             streams: HashMap::new(),
             captures: HashMap::new(),
             graphs: HashMap::new(),
+            instances: HashMap::new(),
             settings,
         })
     }

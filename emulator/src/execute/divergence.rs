@@ -3,8 +3,9 @@
 //! Invariant: each live lane is in exactly one path, or at the barrier. The path with the lowest `pc` runs
 //! first, so lanes that diverged reconverge where their paths meet.
 
-use super::kernel::{Flow, Instruction};
+use super::kernel::{DecodedKernel, Flow, Instruction};
 use super::launch::LaunchStats;
+use super::profile::WarpProfile;
 use super::registers::Register;
 use super::warp::Warp;
 use crate::fault::{KernelFault, Result};
@@ -32,13 +33,16 @@ pub struct WarpExecutor {
     pub at_barrier: Option<ExecutionPath>,
     /// The count since this block began.
     pub instructions_run: u64,
+    /// Loads are counted only if there is a report.
+    pub profile: Option<WarpProfile>,
     /// The paths that are not at the barrier, in order of `pc`.
     paths: Vec<ExecutionPath>,
 }
 
 impl WarpExecutor {
-    pub fn new(index: usize) -> Self {
-        Self { warp: Warp { index, ..Warp::default() }, ..Self::default() }
+    pub fn new(index: usize, is_counted: bool) -> Self {
+        let profile = is_counted.then(WarpProfile::default);
+        Self { warp: Warp { index, ..Warp::default() }, profile, ..Self::default() }
     }
 
     pub fn start(&mut self, live: u32) {
@@ -58,10 +62,11 @@ impl WarpExecutor {
 
     pub fn run(
         &mut self,
-        code: &[Instruction],
+        kernel: &DecodedKernel,
         memory: &mut DeviceMemory,
         stats: &mut LaunchStats,
     ) -> Result {
+        let code = &kernel.code;
         while let Some(lowest) = self.paths.first() {
             self.pc = lowest.pc;
             let Some(ready) = self.paths.iter().position(|path| self.is_ready(&code[path.pc], path.mask))
@@ -71,7 +76,7 @@ impl WarpExecutor {
                 ));
             };
             let path = self.paths.remove(ready);
-            self.run_path(path, code, memory, stats)?;
+            self.run_path(path, kernel, memory, stats)?;
         }
         Ok(())
     }
@@ -80,7 +85,7 @@ impl WarpExecutor {
     fn run_path(
         &mut self,
         path: ExecutionPath,
-        code: &[Instruction],
+        kernel: &DecodedKernel,
         memory: &mut DeviceMemory,
         stats: &mut LaunchStats,
     ) -> Result {
@@ -89,13 +94,16 @@ impl WarpExecutor {
         let next_path = self.paths.iter().map(|other| other.pc).find(|other| *other > pc);
         let next_path = next_path.unwrap_or(usize::MAX);
         while pc < next_path {
-            let instruction = &code[pc];
+            let instruction = &kernel.code[pc];
             let active = mask & self.warp.registers.test(instruction.guard);
             self.pc = pc;
             self.instructions_run += 1;
             pc += 1;
             if active == 0 {
                 continue;
+            }
+            if let Some(profile) = &mut self.profile {
+                profile.run(&kernel.dataflow[self.pc]);
             }
             if let Flow::Plain(action) = &instruction.flow {
                 action(&mut self.warp, memory, active)?;

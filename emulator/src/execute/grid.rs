@@ -20,8 +20,9 @@ pub struct GridExecutor {
 }
 
 impl GridExecutor {
-    pub fn new(memory: DeviceMemory) -> Self {
-        Self { memory, warps: (0..32).map(WarpExecutor::new).collect() }
+    pub fn new(is_counted: bool) -> Self {
+        let warps = (0..32).map(|index| WarpExecutor::new(index, is_counted)).collect();
+        Self { memory: DeviceMemory::new(is_counted), warps }
     }
 
     /// The launch's configuration must be within a device's limits.
@@ -40,16 +41,21 @@ impl GridExecutor {
             warps: warps.len(),
         });
 
-        let mut stats = LaunchStats::default();
+        let mut stats =
+            LaunchStats { load_rounds: vec![0; kernel.source_files.len()], ..LaunchStats::default() };
         for index in 0..config.grid.iter().map(|size| u64::from(*size)).product() {
             let block_index = coordinates(index, config.grid);
             self.memory.begin_block();
             for executor in &mut *warps {
                 begin_block(executor, block_index, config);
+                if let Some(profile) = &mut executor.profile {
+                    profile.begin_block(kernel.variable_count);
+                }
             }
             if let Err((warp, fault)) = run_block(kernel, warps, &mut self.memory, &mut stats) {
                 return Err(describe(&fault, kernel, block_index, &warps[warp]));
             }
+            stats.add_block(warps.iter().filter_map(|executor| Some(&executor.profile.as_ref()?.counts)));
         }
         stats.traffic = self.memory.end_launch();
         Ok(stats)
@@ -107,7 +113,7 @@ fn run_block(
     loop {
         let mut barrier = None;
         for executor in &mut *warps {
-            executor.run(&kernel.code, memory, stats).map_err(|fault| (executor.warp.index, fault))?;
+            executor.run(kernel, memory, stats).map_err(|fault| (executor.warp.index, fault))?;
             if let Some(path) = executor.at_barrier {
                 let pc = *barrier.get_or_insert(path.pc);
                 if pc != path.pc {

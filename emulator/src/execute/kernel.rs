@@ -4,12 +4,18 @@
 //! is its program counter, `pc`.
 
 use super::action::Action;
+use super::profile::Dataflow;
 use super::registers::{Predicate, Register};
 use crate::ptx::SourceMap;
 
 pub struct DecodedKernel {
     pub name: String,
     pub code: Vec<Instruction>,
+    /// What each instruction of `code` reads and writes.
+    pub dataflow: Vec<Dataflow>,
+    /// The files that loads are counted for, in the order of their bits.
+    pub source_files: Vec<String>,
+    pub variable_count: usize,
     pub source_map: SourceMap,
     /// The number of physical registers.
     pub register_count: usize,

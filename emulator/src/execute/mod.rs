@@ -8,10 +8,12 @@ mod divergence;
 mod grid;
 mod kernel;
 mod launch;
+mod profile;
 pub mod registers;
 mod warp;
 
 pub use grid::GridExecutor;
 pub use kernel::{BarrierReduction, DecodedKernel, Flow, Instruction, ReductionOutput};
 pub use launch::{GridLaunch, LaunchConfig, LaunchStats};
+pub use profile::{Dataflow, MAX_FILES, Role};
 pub use warp::Warp;

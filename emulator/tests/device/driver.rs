@@ -83,13 +83,65 @@ fn the_report_counts_traffic() {
     let text = fs::read_to_string(file.path()).unwrap();
     let events: Vec<Value> = text.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let names: Vec<_> = events.iter().map(|event| event["event"].as_str().unwrap()).collect();
-    assert_eq!(names, ["alloc", "alloc", "upload", "launch", "read_back"]);
+    assert_eq!(names, ["context", "alloc", "alloc", "upload", "launch", "read_back"]);
     let launch = json!({
         "event": "launch", "kernel": "test", "grid": [3, 1, 1], "block": [64, 1, 1], "shared_bytes": 1280,
         "warp_instructions": 6 * 11, "bytes_read": 6 * 128, "block_bytes_read": 3 * 32,
         "distinct_bytes_read": 32, "bank_conflicts": 6, "in_graph": false,
+        "matrix_instructions": 0, "matrix_blocks": 0, "most_loads": 1, "load_rounds": {},
     });
-    assert_eq!(events[3], launch);
+    assert_eq!(events[4], launch);
+}
+
+#[test]
+fn loads_that_are_issued_before_any_is_used_are_one_round() {
+    let rounds = |body: &str| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let settings = EmulatorSettings { report: Some(file.path().into()), ..EmulatorSettings::default() };
+        counting_gpu(settings).run(&format!(".loc 1 9 1\n{body}"), 2, 64).unwrap();
+        let text = fs::read_to_string(file.path()).unwrap();
+        let launch: Value = serde_json::from_str(text.lines().nth(4).unwrap()).unwrap();
+        assert_eq!(launch["most_loads"], 2);
+        launch["load_rounds"]["test.cu"].as_u64().unwrap()
+    };
+    let first = "ld.global.u32 %r0, [%in];";
+    let second = "ld.u32 %r1, [%in+4];";
+    let sum = "add.u32 %r2, %r2, %r1;";
+    assert_eq!(rounds(&format!("{first} {second} add.u32 %r2, %r0, 1; {sum}")), 1);
+    assert_eq!(rounds(&format!("{first} mov.u32 %r2, %r0; {second} {sum}")), 1);
+    assert_eq!(rounds(&format!("{first} add.u32 %r2, %r0, 1; {second} {sum}")), 2);
+}
+
+#[test]
+fn allocations_take_whole_pages_and_graphs_take_memory() {
+    const MIB: usize = 1 << 20;
+    let settings = EmulatorSettings { memory: 8 * MIB, graph_node_bytes: MIB, ..EmulatorSettings::default() };
+    let mut gpu = counting_gpu(settings);
+    let free = gpu.driver.free_memory().unwrap();
+    gpu.driver.allocate(2 * MIB + 1).unwrap();
+    assert_eq!(gpu.driver.free_memory(), Ok(free - 4 * MIB));
+
+    let function = gpu.compile("");
+    let stream = gpu.driver.create_stream().unwrap();
+    gpu.driver.begin_capture(stream, THREAD_LOCAL).unwrap();
+    for _ in 0..2 {
+        gpu.launch(function, config(1, 1), stream).unwrap();
+    }
+    let graph = gpu.driver.end_capture(stream).unwrap();
+    let instance = gpu.driver.instantiate_graph(graph).unwrap();
+    assert_eq!(gpu.driver.instantiate_graph(graph), Err(Error::Refused(CuResult::OutOfMemory)));
+    gpu.driver.destroy_graph(instance).unwrap();
+    assert_eq!(gpu.driver.free_memory(), Ok(free - 4 * MIB));
+}
+
+#[test]
+fn ptx_that_driver_570_cannot_read_is_refused() {
+    let mut gpu = counting_gpu(EmulatorSettings::default());
+    gpu.driver.load_module(".version 8.7\n").unwrap();
+    assert_eq!(
+        gpu.driver.load_module(".version 8.8\n"),
+        Err(Error::Refused(CuResult::UnsupportedPtxVersion))
+    );
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use crate::driver::error::{CuResult, Error, Result, misuse};
+use crate::driver::error::{CuResult, Result, misuse};
 use crate::driver::handle::Handle;
 use crate::driver::limits::{MAX_BLOCK, MAX_GRID, MAX_SHARED, MAX_SHARED_OPT_IN, MAX_THREADS};
 use crate::driver::state::EmulatedDriver;
@@ -26,7 +26,8 @@ impl EmulatedDriver {
 
     pub fn device(&self, ordinal: i32) -> Result<usize> {
         let device = usize::try_from(ordinal).ok().filter(|device| *device < self.devices.len());
-        device.ok_or(Error::Refused(CuResult::InvalidDevice))
+        // NVIDIA's sanitizer counts a probe past the last device as an error too.
+        device.map_or_else(|| misuse(CuResult::InvalidDevice, format!("there is no card {ordinal}")), Ok)
     }
 
     pub fn total_memory(&self) -> usize {
@@ -45,7 +46,7 @@ impl EmulatedDriver {
             10 => 32,         // warp size
             12 | 82 => 65536, // registers of a block, and of a multiprocessor
             16 => self.settings.multiprocessors as i32,
-            18 => 0,         // shares the host's memory
+            18 => self.settings.is_integrated.into(),
             39 => 1536,      // threads of a multiprocessor
             41 => 1,         // unified addressing
             75 => 8,         // compute capability, major
@@ -64,6 +65,9 @@ impl EmulatedDriver {
 
     pub fn retain_context(&mut self, ordinal: i32) -> Result<Handle> {
         let device = self.device(ordinal)?;
+        if self.devices[device].context_retains == 0 {
+            self.report.context(device)?;
+        }
         self.devices[device].context_retains += 1;
         Ok(FIRST_CONTEXT + device)
     }

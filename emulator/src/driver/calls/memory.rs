@@ -3,12 +3,23 @@
 use crate::driver::error::{CuResult, Error, Result, misuse};
 use crate::driver::graph::StreamOp;
 use crate::driver::handle::Handle;
+use crate::driver::limits::footprint;
 use crate::driver::state::EmulatedDriver;
 use crate::memory::MAX_ALLOCATION;
 
 impl EmulatedDriver {
     pub fn free_memory(&self) -> Result<usize> {
         Ok(self.settings.memory - self.devices[self.current_device()?].used_bytes)
+    }
+
+    /// Counts these bytes of the current device as used, if it has them.
+    pub(super) fn take_memory(&mut self, bytes: usize) -> Result {
+        if bytes > self.free_memory()? {
+            return Err(Error::Refused(CuResult::OutOfMemory));
+        }
+        let device = self.current_device()?;
+        self.devices[device].used_bytes += bytes;
+        Ok(())
     }
 
     /// New memory counts as unwritten.
@@ -18,10 +29,10 @@ impl EmulatedDriver {
         if bytes == 0 {
             return misuse(CuResult::InvalidValue, "an allocation of zero bytes");
         }
-        if bytes > self.free_memory()?.min(MAX_ALLOCATION) {
+        if bytes > MAX_ALLOCATION {
             return Err(Error::Refused(CuResult::OutOfMemory));
         }
-        self.devices[device].used_bytes += bytes;
+        self.take_memory(footprint(bytes))?;
         self.report.allocation("alloc", bytes)?;
         Ok(self.executor.memory.allocate(device, bytes))
     }
@@ -32,7 +43,7 @@ impl EmulatedDriver {
         }
         self.forbid_in_capture("freeing memory")?;
         let (device, bytes) = self.executor.memory.free(address)?;
-        self.devices[device].used_bytes -= bytes;
+        self.devices[device].used_bytes -= footprint(bytes);
         Ok(self.report.allocation("free", bytes)?)
     }
 

@@ -8,7 +8,7 @@ use crate::driver::error::{CuResult, Error, Result, misuse};
 use crate::driver::function::{Function, LoadedModule};
 use crate::driver::graph::StreamOp;
 use crate::driver::handle::{Handle, invalid_handle};
-use crate::driver::limits::{MAX_SHARED, MAX_SHARED_OPT_IN};
+use crate::driver::limits::{MAX_SHARED, MAX_SHARED_OPT_IN, NEWEST_PTX};
 use crate::driver::state::EmulatedDriver;
 use crate::execute::{GridLaunch, LaunchConfig};
 use crate::ptx::PtxModule;
@@ -20,6 +20,9 @@ const PREFERRED_SHARED_CARVEOUT: i32 = 9;
 impl EmulatedDriver {
     pub fn load_module(&mut self, ptx: &str) -> Result<Handle> {
         let device = self.current_device()?;
+        if ptx_version(ptx).is_some_and(|version| version > NEWEST_PTX) {
+            return Err(Error::Refused(CuResult::UnsupportedPtxVersion));
+        }
         let module = PtxModule::load(ptx, &mut self.executor.memory, device).map_err(invalid_ptx)?;
         let handle = self.new_handle();
         self.modules.insert(handle, LoadedModule { module, device, functions: HashMap::new() });
@@ -112,6 +115,12 @@ impl EmulatedDriver {
         }
         self.submit(StreamOp::Launch(kernel, GridLaunch { device, config, parameters }), stream)
     }
+}
+
+fn ptx_version(ptx: &str) -> Option<(u32, u32)> {
+    let (major, minor) =
+        ptx.lines().find_map(|line| line.strip_prefix(".version"))?.trim().split_once('.')?;
+    Some((major.parse().ok()?, minor.parse().ok()?))
 }
 
 fn invalid_ptx(message: String) -> Error {

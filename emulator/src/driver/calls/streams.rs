@@ -1,7 +1,7 @@
 //! Streams, and the graphs that are captured from them.
 
 use super::devices::this_thread;
-use crate::driver::error::{CuResult, Result, misuse};
+use crate::driver::error::{CuResult, Error, Result, misuse};
 use crate::driver::graph::{Capture, Graph, StreamKey, StreamOp};
 use crate::driver::handle::{Handle, invalid_handle};
 use crate::driver::state::EmulatedDriver;
@@ -28,12 +28,20 @@ impl EmulatedDriver {
 
     pub fn synchronize_stream(&mut self, stream: Handle) -> Result {
         self.forbid_on_stream("a synchronisation", stream)?;
-        Ok(self.report.event("sync")?)
+        self.finish_work()
     }
 
     pub fn synchronize(&mut self) -> Result {
         self.current_device()?;
         self.forbid_in_capture("a synchronisation")?;
+        self.finish_work()
+    }
+
+    /// A program learns of a lost device when it next waits for it.
+    fn finish_work(&mut self) -> Result {
+        if self.settings.reset_file.as_ref().is_some_and(|file| file.exists()) {
+            return Err(Error::Fault("reset: the card has lost its context".into()));
+        }
         Ok(self.report.event("sync")?)
     }
 
@@ -67,17 +75,28 @@ impl EmulatedDriver {
     }
 
     pub fn instantiate_graph(&mut self, graph: Handle) -> Result<Handle> {
-        Ok(self.add_graph(self.graph(graph)?))
+        let graph = self.graph(graph)?;
+        let bytes = graph.len().saturating_mul(self.settings.graph_node_bytes);
+        self.take_memory(bytes)?;
+        self.report.allocation("graph_alloc", bytes)?;
+        let instance = self.add_graph(graph);
+        self.instances.insert(instance, (self.current_device()?, bytes));
+        Ok(instance)
     }
 
     pub fn launch_graph(&mut self, graph: Handle, stream: Handle) -> Result {
         self.forbid_on_stream("a graph launch", stream)?;
         let graph = self.graph(graph)?;
         self.report.event("graph_launch")?;
-        graph.iter().try_for_each(|op| self.run(op, true))
+        let nodes = graph.len().saturating_sub(self.settings.has_broken_graphs.into());
+        graph[..nodes].iter().try_for_each(|op| self.run(op, true))
     }
 
     pub fn destroy_graph(&mut self, graph: Handle) -> Result {
+        if let Some((device, bytes)) = self.instances.remove(&graph) {
+            self.devices[device].used_bytes -= bytes;
+            self.report.allocation("graph_free", bytes)?;
+        }
         if self.graphs.remove(&graph).is_some() { Ok(()) } else { invalid_handle("graph", graph) }
     }
 
@@ -124,6 +143,7 @@ impl EmulatedDriver {
     fn run(&mut self, op: &StreamOp, in_graph: bool) -> Result {
         let memory = &mut self.executor.memory;
         let (event, bytes) = match *op {
+            StreamOp::Launch(..) if self.settings.is_dry_run => return Ok(()),
             StreamOp::Launch(ref kernel, ref launch) => {
                 let stats = self.executor.launch(kernel, launch)?;
                 self.report.barriers(kernel, &stats)?;
