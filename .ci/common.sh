@@ -13,11 +13,14 @@ apt_install() {
 }
 
 # Puts a CUDA toolkit on the path; no GPU or driver is needed to build with it.
+# 12.8 is the oldest that compiles for Blackwell, and what it makes runs on driver 570.
 use_cuda_toolkit() {
-  if [ ! -x "$tools/cuda/bin/nvcc" ]; then
-    micromamba create -q -y -p "$tools/cuda" -c conda-forge cuda-version=13.0 cuda-nvcc cuda-cudart-dev >&2
+  local cuda=$tools/cuda-12.8
+  if [ ! -x "$cuda/bin/nvdisasm" ]; then
+    micromamba create -q -y -p "$cuda" -c conda-forge cuda-version=12.8 \
+      cuda-nvcc cuda-cudart-dev cuda-cuobjdump cuda-nvdisasm >&2
   fi
-  export PATH=$PATH:$tools/cuda/bin NVCC_CCBIN=/usr/bin/g++
+  export PATH=$PATH:$cuda/bin CUDA_HOME=$cuda NVCC_CCBIN=/usr/bin/g++
 }
 
 # The clang that compiles Metal source to PTX.

@@ -41,6 +41,9 @@ pub enum Error {
     /// A file of the model no longer holds what was loaded. Every request fails until the model is loaded again.
     #[error("{0}")]
     ModelChanged(String),
+    /// A GPU has failed in a way that only a new process recovers from. Every request fails from now on.
+    #[error("{0}")]
+    DeviceLost(String),
     /// The engine has shut down.
     #[error("the engine has stopped; send the request again once the server is back")]
     Stopped,

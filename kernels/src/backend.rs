@@ -8,7 +8,8 @@ use candle_core::Result;
 use crate::cpu::simd::Isa;
 use crate::cpu::{Cpu, Packing, Panels};
 use crate::format::Format;
-use crate::gpu::{self, Gpu};
+use crate::gpu::{self, DeviceHealth, Gpu};
+use crate::host_memory::available_host_memory;
 use crate::options::{DeviceChoice, KvDtype};
 use crate::weights::Matrix;
 
@@ -87,8 +88,10 @@ pub struct Backend {
     pub(crate) gpu: Option<Gpu>,
     /// The GPUs that a model may use besides `gpu`. No op looks at them; see [`Self::devices`].
     extra_gpus: Vec<Gpu>,
-    /// Whether the user named the extra GPUs, so that a model must use them all.
+    /// Whether a model must use all the GPUs, as the user or a plan has chosen them.
     uses_all_devices: bool,
+    /// Whether the choice of the device was left to us.
+    pub(crate) is_automatic: bool,
     pub(crate) cpu: Arc<Cpu>,
     pub(crate) exact: bool,
     pub(crate) kv_dtype: KvDtype,
@@ -105,11 +108,13 @@ impl Backend {
             candle_core::bail!("`--kv-dtype q8` needs `--dtype auto`; drop one of the flags");
         }
         let gpu = gpu::open(options.device)?;
-        let extra_gpus = gpu::open_extra(options.device, gpu.as_ref(), &options.extra_gpus)?;
+        let extra_gpus =
+            options.extra_gpus.iter().map(|&ordinal| gpu::open_cuda(ordinal)).collect::<Result<_>>()?;
         Ok(Self {
             gpu,
             extra_gpus,
             uses_all_devices: !options.extra_gpus.is_empty(),
+            is_automatic: options.device == DeviceChoice::Auto,
             cpu: Arc::new(Cpu::new(options.isa.unwrap_or_else(Isa::best), options.threads)?),
             exact: options.exact,
             kv_dtype: if options.exact { KvDtype::F32 } else { options.kv_dtype },
@@ -155,6 +160,24 @@ impl Backend {
         gpus.map(|gpu| Self { gpu, ..self.host() }).collect()
     }
 
+    /// This backend with every GPU that a model may use. On `auto`, all but the first are opened only here, as each
+    /// then gives up memory to a context.
+    pub fn with_every_gpu(&self) -> Self {
+        match &self.gpu {
+            Some(first) if self.is_automatic && !self.uses_all_devices && self.extra_gpus.is_empty() => {
+                Self { extra_gpus: gpu::open_other_cards(first), ..self.clone() }
+            }
+            _ => self.clone(),
+        }
+    }
+
+    /// This backend with just these of its [`Self::devices`], which a model is to use in this order.
+    pub fn with_only(&self, devices: &[usize]) -> Self {
+        let all = self.devices();
+        let mut gpus = devices.iter().filter_map(|&device| all[device].gpu.clone());
+        Self { gpu: gpus.next(), extra_gpus: gpus.collect(), uses_all_devices: true, ..self.clone() }
+    }
+
     /// Whether a model is to use all of [`Self::devices`], or only those that it needs.
     pub fn uses_all_devices(&self) -> bool {
         self.uses_all_devices
@@ -172,6 +195,17 @@ impl Backend {
     /// The maker's name for the GPU.
     pub fn gpu_name(&self) -> Option<&str> {
         self.gpu.as_ref().map(Gpu::name)
+    }
+
+    /// Tells whether the GPU has been lost. The CPU never is.
+    pub fn health(&self) -> DeviceHealth {
+        self.gpu.as_ref().map(|gpu| gpu.health().clone()).unwrap_or_default()
+    }
+
+    /// How many launches the host has recorded for the GPU.
+    #[doc(hidden)]
+    pub fn launches_recorded(&self) -> usize {
+        self.gpu.as_ref().map_or(0, Gpu::launches_recorded)
     }
 
     pub fn threads(&self) -> usize {
@@ -231,20 +265,4 @@ impl fmt::Display for Backend {
             None => write!(f, "cpu ({}, {} threads)", self.cpu.isa, self.cpu.pool.threads()),
         }
     }
-}
-
-/// Host memory that can be had without swapping, within the cgroup's limit.
-pub fn available_host_memory() -> usize {
-    let mut system = sysinfo::System::new();
-    system.refresh_memory();
-    // The cgroup's own "free" counts the page cache as taken, so go by what is really resident.
-    let allowed = |limits: sysinfo::CGroupLimits| limits.total_memory.saturating_sub(limits.rss);
-    // A container's limit is at the root that it sees. A service's is on the process's own group.
-    let own = sysinfo::get_current_pid().ok().and_then(|pid| {
-        let this = sysinfo::ProcessesToUpdate::Some(&[pid]);
-        system.refresh_processes_specifics(this, false, sysinfo::ProcessRefreshKind::nothing());
-        system.process(pid)?.cgroup_limits()
-    });
-    let limits = [system.cgroup_limits(), own].into_iter().flatten().map(allowed);
-    limits.fold(system.available_memory(), u64::min) as usize
 }

@@ -11,7 +11,7 @@
 //! | `gpu`, `cpu` | The tuned kernels. A new device is a driver in `gpu/driver` |
 //! | `spec` | Plain descriptions of a step and of the ops, which all implementations share |
 //! | `weights` | Weight matrices, and the mapped files that they lie in |
-//! | `format`, `options` | Weight formats, and the user's settings |
+//! | `format`, `options`, `host_memory` | Weight formats, the user's settings, and the host's free memory |
 //!
 //! Invariant: each op has a portable implementation in stock candle ops on the CPU. A tuned one, for the CPU or
 //! a GPU, must agree with it; [`check`] compares them, in the tests and on the user's own machine.
@@ -26,6 +26,7 @@ pub mod check;
 mod cpu;
 mod format;
 mod gpu;
+mod host_memory;
 pub mod ops;
 mod options;
 #[doc(hidden)]
@@ -34,10 +35,12 @@ mod spec;
 mod storage;
 mod weights;
 
-pub use backend::{Backend, BackendOptions, Op, available_host_memory};
+pub use backend::{Backend, BackendOptions, Op};
 pub use cpu::simd::Isa;
 pub use format::Format;
+pub use gpu::{DeviceHealth, cuda_device_count};
+pub use host_memory::available_host_memory;
 pub use options::{DeviceChoice, KvDtype};
 pub use spec::{PAGE_TOKENS, RowShape, Span, StateSave, StateShape, StateSlots, Step, TopLogits};
-pub use storage::{KvRows, RecurrentStates, StepMetadata, Tensor};
+pub use storage::{KvRows, OwnerId, RecurrentStates, StepMetadata, Tensor, run_pass};
 pub use weights::{Blob, FileChanged, FileWatcher, Matrix};

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::ops::{Index, IndexMut};
 
-use ruminate_kernels::{Backend, KvRows, PAGE_TOKENS, RecurrentStates, RowShape, StateShape};
+use ruminate_kernels::{Backend, KvRows, OwnerId, PAGE_TOKENS, RecurrentStates, RowShape, StateShape};
 
 use crate::error::Result;
 
@@ -73,6 +73,7 @@ impl KvLayout {
         let bytes =
             |shapes: &[RowShape]| shapes.iter().map(|shape| shape.page_bytes(backend) / PAGE_TOKENS).sum();
         Ok(KvCache {
+            id: OwnerId::unique(),
             rows: rows.collect::<Result<_, _>>()?,
             states: states.collect::<Result<_, _>>()?,
             token_bytes: bytes(own),
@@ -82,6 +83,7 @@ impl KvLayout {
 }
 
 pub struct KvCache {
+    pub(crate) id: OwnerId,
     rows: Vec<KvRows>,
     states: Vec<RecurrentStates>,
     /// What a token takes in the model's own layers.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ruminate_kernels::ops::Logits;
-use ruminate_kernels::{FileWatcher, StateSlots, Step, Tensor};
+use ruminate_kernels::{DeviceHealth, FileWatcher, StateSlots, Step, Tensor};
 pub use ruminate_models::DraftChunk;
 use ruminate_models::{KvCache, Model};
 
@@ -63,12 +63,30 @@ pub struct LoadedModel {
     /// must get the same buffers to be replayed as a graph.
     hidden_states: Vec<Tensor>,
     files: Arc<FileWatcher>,
+    devices: DeviceWatcher,
+}
+
+/// Tells whether one of a model's GPUs has been lost.
+#[derive(Default)]
+pub struct DeviceWatcher(Vec<DeviceHealth>);
+
+impl DeviceWatcher {
+    pub fn of(model: &Model) -> Self {
+        Self(model.devices().iter().map(|device| device.backend.health()).collect())
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.0
+            .iter()
+            .find_map(DeviceHealth::failure)
+            .map_or(Ok(()), |cause| Err(Error::DeviceLost(cause.into())))
+    }
 }
 
 impl LoadedModel {
     pub fn new(model: Model, files: Arc<FileWatcher>, config: EngineConfig) -> Result<Self> {
         let cache = model.new_cache(config.pages, config.state_slots).map_err(Error::load)?;
-        Ok(Self { model, cache, hidden_states: Vec::new(), files })
+        Ok(Self { devices: DeviceWatcher::of(&model), model, cache, hidden_states: Vec::new(), files })
     }
 }
 
@@ -83,6 +101,7 @@ impl Forward for LoadedModel {
         }
         // The scheduler commits nothing of a pass that fails, so changed weights reach no reply and no page.
         let result = self.files.read(|| self.model.run(&step, &temperatures, &mut self.cache));
+        self.devices.check()?;
         let (logits, hidden_states) = result.map_err(Error::model_changed)?.map_err(Error::compute)?;
         self.hidden_states.extend(hidden_states);
         Ok(logits)

@@ -30,9 +30,15 @@ pub fn find_layer(checkpoint: &mut Checkpoint, draft: Draft) -> Result<()> {
     checkpoint.use_draft_layer(layer_use(draft)).map_err(Error::load)
 }
 
-/// On `auto`, a draft layer that is damaged or does not fit is left out.
-pub fn load_model(checkpoint: &mut Checkpoint, backend: &Backend, options: LoadOptions) -> Result<Model> {
-    match Model::load(checkpoint, backend, options) {
+/// Gives the model, and the backend that it was loaded on. On `auto`, a draft layer that is damaged or does not fit
+/// is left out.
+pub fn load_model(
+    checkpoint: &mut Checkpoint,
+    backend: &Backend,
+    options: LoadOptions,
+) -> Result<(Backend, Model)> {
+    let load = |checked: Backend| Model::load(checkpoint, &checked, options).map(|model| (checked, model));
+    match options.checked_backend(checkpoint, backend).and_then(load) {
         Err(ruminate_models::Error::DoesNotFit(_)) if checkpoint.draft_layer() == DraftLayerUse::IfUsable => {
             // `ruminate doctor` quiets the runtime's own target, and should still say this.
             tracing::info!(

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ruminate_kernels::{Backend, FileWatcher, PAGE_TOKENS, check};
+use ruminate_kernels::{Backend, FileWatcher, PAGE_TOKENS};
 use ruminate_models::placement::CacheSize;
 use ruminate_models::{Checkpoint, Model};
 
@@ -74,8 +74,7 @@ impl ModelFiles {
         sizing::check(options, checkpoint.max_positions())?;
         let template = Template::choose(&checkpoint, options.chat_template.as_deref())?;
         drafts::find_layer(&mut checkpoint, options.draft)?;
-        let backend = check::before_loading(backend, &load.formats(&checkpoint)).map_err(Error::load)?;
-        let model = drafts::load_model(&mut checkpoint, &backend, load)?;
+        let (backend, model) = drafts::load_model(&mut checkpoint, &backend, load)?;
         Ok((Self { backend, disk, checkpoint, template }, model))
     }
 

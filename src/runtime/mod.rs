@@ -85,9 +85,15 @@ impl Runtime {
         }
     }
 
-    /// False once the engine has stopped, is stuck in a step, or has had its model's files overwritten.
+    /// False once the engine has stopped, is stuck in a step, has lost a GPU, or has had its model's files overwritten.
     pub fn is_healthy(&self) -> bool {
-        self.engine.is_stepping() && self.engine.check_weights().is_ok()
+        self.engine.is_stepping() && self.check_weights().is_ok() && self.check_devices().is_ok()
+    }
+
+    /// Fails with [`Error::DeviceLost`](crate::Error::DeviceLost) once a GPU has failed for good. The program should
+    /// then exit.
+    pub fn check_devices(&self) -> Result<()> {
+        self.engine.check_devices()
     }
 
     /// Fails with [`Error::ModelChanged`](crate::Error::ModelChanged) once the model's files have been overwritten.

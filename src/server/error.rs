@@ -41,6 +41,7 @@ impl From<Error> for ApiError {
             Error::Busy => Self::new(StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded", error),
             Error::Stopped => Self::new(StatusCode::SERVICE_UNAVAILABLE, "engine_stopped", error),
             Error::ModelChanged(_) => Self::new(StatusCode::SERVICE_UNAVAILABLE, "model_changed", error),
+            Error::DeviceLost(_) => Self::new(StatusCode::SERVICE_UNAVAILABLE, "device_lost", error),
             _ => Self::internal(error),
         }
     }

@@ -16,6 +16,10 @@ pub struct Case {
     pub op: Op,
     pub variant: String,
     run: Box<CaseFn>,
+    /// Whether the CPU kernels give the expected values, and not the portable ones.
+    is_against_cpu: bool,
+    /// Whether some inputs may be rounded to eight bits, though the op itself rounds none.
+    has_rounded_inputs: bool,
 }
 
 #[derive(Debug)]
@@ -53,7 +57,21 @@ impl Case {
         variant: &str,
         run: impl Fn(&Backend, &mut Rng) -> Result<Vec<f32>> + 'static,
     ) -> Self {
-        Self { op, variant: variant.to_owned(), run: Box::new(run) }
+        Self {
+            op,
+            variant: variant.to_owned(),
+            run: Box::new(run),
+            is_against_cpu: false,
+            has_rounded_inputs: false,
+        }
+    }
+
+    pub(super) fn with_rounded_inputs(self) -> Self {
+        Self { has_rounded_inputs: true, ..self }
+    }
+
+    pub(super) fn against_cpu(self) -> Self {
+        Self { is_against_cpu: true, ..self }
     }
 
     pub(super) fn run(&self, backend: &Backend, seed: u64) -> Result<Vec<f32>> {
@@ -61,9 +79,12 @@ impl Case {
     }
 
     pub fn check(&self, backend: &Backend, seed: u64) -> CheckResult {
-        let mut oracle = backend.host().with_portable(&Op::ALL);
-        oracle.exact = true;
-        oracle.kv_dtype = KvDtype::F32;
+        let mut oracle = backend.host();
+        if !self.is_against_cpu {
+            oracle = oracle.with_portable(&Op::ALL);
+            oracle.exact = true;
+            oracle.kv_dtype = KvDtype::F32;
+        }
         let compare = || -> Result<f32> {
             let expected = self.run(&oracle, seed)?;
             let actual = self.run(backend, seed)?;
@@ -79,6 +100,7 @@ impl Case {
         };
         // The tolerance is what rounding the activations, or the cache, to eight or sixteen bits can explain.
         let tolerance = match self.op {
+            _ if self.has_rounded_inputs => 0.03,
             Op::Linear if !backend.exact => 0.02,
             Op::Experts if !backend.exact => 0.04,
             Op::Attention | Op::Indexer if backend.kv_dtype == KvDtype::Q8 => 0.02,

@@ -9,7 +9,7 @@ mod startup;
 mod tests;
 
 pub use case::{Case, CheckResult};
-pub use cases::cases;
+pub use cases::{ExpertsShape, LatentShape, MatrixShape, ModelNeeds, cases};
 #[doc(hidden)]
 pub use random::random_matrix;
 pub use startup::before_loading;

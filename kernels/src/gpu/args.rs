@@ -14,6 +14,8 @@ macro_rules! arguments {
 
 /// The most jobs that share one launch.
 pub const MAX_JOBS: usize = 4;
+/// The most tiles of a job whose columns are split.
+pub const MAX_SPLIT_TILES: usize = 256;
 
 arguments! {
     Rows { address: DeviceAddress, token_stride: u32, head_stride: u32 }
@@ -24,14 +26,17 @@ arguments! {
         tokens: u32, count: u32, top_k: u32, is_softmax: u32, normalizes: u32, scale: f32,
     }
     Matmul {
-        weights: [Weights; 2], x: Rows, route: Route, norm: DeviceAddress, bias: DeviceAddress,
-        addend: DeviceAddress, out: DeviceAddress, groups: DeviceAddress, codebooks: DeviceAddress,
-        mode: u32, precision: u32, tokens: u32, heads: u32, rows: u32, cols: u32, lanes: u32, passes: u32,
-        window: u32, first_expert: u32, experts: u32, eps: f32, limit: f32, unused: u32,
+        weights: [Weights; 2], x: Rows, update: Rows, route: Route, norm: DeviceAddress, bias: DeviceAddress,
+        addend: DeviceAddress, out: DeviceAddress, groups: DeviceAddress, rounded: DeviceAddress,
+        partial: DeviceAddress, arrivals: DeviceAddress, codebooks: DeviceAddress,
+        mode: u32, precision: u32, tokens: u32, heads: u32, rows: u32, cols: u32, lanes: u32, pass_rows: u32,
+        block_rows: u32, window: u32, splits: u32, first_expert: u32, experts: u32, eps: f32, limit: f32,
+        unused: u32,
     }
+    Round { x: Rows, out: DeviceAddress, rows: u32, heads: u32, width: u32, unused: u32 }
     Norm {
         x: Rows, update: Rows, weight: DeviceAddress, bias: DeviceAddress, sum: DeviceAddress,
-        out: DeviceAddress,
+        out: DeviceAddress, rounded: DeviceAddress,
         rows: u32, heads: u32, width: u32, threads_per_row: u32, is_centred: u32, eps: f32,
     }
     Rotate {
@@ -50,25 +55,32 @@ arguments! {
         x: Rows, gate: Rows, out: DeviceAddress,
         tokens: u32, heads: u32, width: u32, is_per_value: u32, is_silu: u32, unused: u32,
     }
-    PackedJob { kind: u32, blocks: u32, args: [u64; size_of::<Matmul>() / 8] }
+    PackedJob { kind: u32, blocks: u32, args: Matmul }
     Jobs { jobs: [PackedJob; MAX_JOBS] }
     Grouping {
         experts: DeviceAddress, groups: DeviceAddress,
         pairs: u32, count: u32, tile: u32, max_tiles: u32,
     }
     Attend {
-        front: Rows, back: Rows, keys: Cache, values: Cache, step: DeviceAddress, spans: DeviceAddress,
-        selection: DeviceAddress, partial: DeviceAddress, out: DeviceAddress,
+        front: Rows, back: Rows, out: Rows, keys: Cache, values: Cache, step: DeviceAddress,
+        spans: DeviceAddress, selection: DeviceAddress, partial: DeviceAddress,
         heads: u32, front_width: u32, selection_stride: u32, splits: u32, value_width: u32, block_rows: u32,
-        scale: f32, unused: u32,
+        span_count: u32, is_paged: u32, buffers: u32, merge_teams: u32, scale: f32, unused: u32,
+    }
+    Expand {
+        keys_up: Weights, values_up: Weights, latents: Cache, keys: Cache, values: Cache,
+        step: DeviceAddress, codebooks: DeviceAddress,
+        token: u32, first_head: u32, rank: u32, plain_width: u32, splits: u32, unused: u32,
     }
     Index {
         queries: Rows, weights: Rows, keys: Cache, step: DeviceAddress, scores: DeviceAddress,
         first_token: u32, heads: u32, splits: u32, stride: u32, pool: u32, unused: u32,
     }
     Select {
-        values: DeviceAddress, step: DeviceAddress, temperatures: DeviceAddress, out: DeviceAddress,
-        first_token: u32, stride: u32, top_k: u32, out_stride: u32, pool: u32, unused: u32,
+        values: DeviceAddress, indexes: DeviceAddress, step: DeviceAddress, temperatures: DeviceAddress,
+        masses: DeviceAddress, out: DeviceAddress, out_indexes: DeviceAddress,
+        first_token: u32, length: u32, stride: u32, top_k: u32, out_stride: u32, pool: u32,
+        earlier_rounds: u32, parts: u32, first_mass: u32, mass_stride: u32,
     }
     Pools {
         own_keys: Rows, keys: Cache, gates: Cache, bias: DeviceAddress, step: DeviceAddress,
@@ -102,6 +114,7 @@ pub enum JobKind {
     WeightedSum,
     Gather,
     Gate,
+    Round,
 }
 
 /// `Matmul::mode`

@@ -6,8 +6,8 @@
 //! - `queue/` owns that memory, and batches launches.
 //! - `driver/` forwards to CUDA or Metal, and states the device's capabilities. `open.rs` picks the driver.
 //!
-//! Invariant: a decode step's launches depend on its number of tokens only. Lengths, positions, slots and page
-//! tables are read from device memory, so the step can be replayed as a graph.
+//! Invariant: a decode step's launches depend on the lengths of its spans only. Positions, slots and page
+//! tables are read from device memory, so the step is recorded once, and then replayed.
 
 // With neither backend no GPU can be opened, and what only a driver reads goes unused.
 #![cfg_attr(not(any(feature = "cuda", feature = "metal")), allow(dead_code))]
@@ -19,11 +19,12 @@ mod ops;
 mod queue;
 mod storage;
 
-pub use open::{open, open_extra};
+pub use driver::{DeviceHealth, FAST_PATHS_VARIABLE, FastPath};
+pub use open::{cuda_device_count, open, open_cuda, open_other_cards};
 pub use ops::{
-    DeviceAttention, DeviceDelta, DeviceExperts, DeviceHyperConnection, DeviceIndexer, DeviceKeyPools,
-    DeviceLinear, DeviceMlp, DeviceNorm, DeviceRope, DeviceRouter, DeviceRouting, DeviceSelection, gated,
-    mix_streams, top_logits,
+    DeviceAttention, DeviceDelta, DeviceExpansion, DeviceExperts, DeviceHyperConnection, DeviceIndexer,
+    DeviceKeyPools, DeviceLinear, DeviceMlp, DeviceNorm, DeviceRope, DeviceRouter, DeviceRouting,
+    DeviceSelection, MAX_CHOSEN, gated, mix_streams, top_logits,
 };
 pub use queue::Gpu;
-pub use storage::{DeviceRows, DeviceStates, DeviceStep, DeviceTensor};
+pub use storage::{DevicePass, DeviceRows, DeviceStates, DeviceStep, DeviceTensor};

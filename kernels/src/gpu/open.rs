@@ -13,7 +13,10 @@ pub fn open(choice: DeviceChoice) -> Result<Option<Gpu>> {
         DeviceChoice::Metal => open_metal().map(Some),
         DeviceChoice::Auto => {
             let gpu = if cfg!(feature = "cuda") {
-                open_cuda(0)
+                // A card may be too old, or held by another program.
+                open_cuda(0).or_else(|error| {
+                    (1..cuda_device_count()).find_map(|other| open_cuda(other).ok()).ok_or(error)
+                })
             } else if cfg!(feature = "metal") {
                 open_metal()
             } else {
@@ -24,19 +27,23 @@ pub fn open(choice: DeviceChoice) -> Result<Option<Gpu>> {
     }
 }
 
-/// The GPUs that a model may use besides `first`, which is what [`open`] gave for `choice`: all that `Auto` can
-/// find, and otherwise the CUDA devices with these ordinals.
-pub fn open_extra(choice: DeviceChoice, first: Option<&Gpu>, ordinals: &[usize]) -> Result<Vec<Gpu>> {
-    const MAX_GPUS: usize = 16;
-    if choice == DeviceChoice::Auto && first.is_some() && cfg!(feature = "cuda") {
-        return Ok((1..MAX_GPUS).filter_map(|ordinal| open_cuda(ordinal).ok()).collect());
-    }
-    ordinals.iter().map(|&ordinal| open_cuda(ordinal)).collect()
+/// Every CUDA device besides `first` that can be opened.
+pub fn open_other_cards(first: &Gpu) -> Vec<Gpu> {
+    let others = (0..cuda_device_count()).filter(|ordinal| first.id() != format!("cuda:{ordinal}"));
+    others.filter_map(|ordinal| open_cuda(ordinal).ok()).collect()
+}
+
+/// The number of CUDA devices, which is zero without a driver or in a build without CUDA.
+pub fn cuda_device_count() -> usize {
+    #[cfg(feature = "cuda")]
+    return super::driver::cuda::count().unwrap_or(0);
+    #[cfg(not(feature = "cuda"))]
+    0
 }
 
 #[cfg(feature = "cuda")]
-fn open_cuda(ordinal: usize) -> Result<Gpu> {
-    match super::driver::cuda::Cuda::open(ordinal) {
+pub fn open_cuda(ordinal: usize) -> Result<Gpu> {
+    match super::driver::cuda::Cuda::open(ordinal, None) {
         Ok((info, driver)) => Gpu::new(info, Box::new(driver)),
         Err(error) => bail!(
             "CUDA device {ordinal} cannot be opened ({}); check `nvidia-smi`, or use `--device cpu`",
@@ -46,7 +53,7 @@ fn open_cuda(ordinal: usize) -> Result<Gpu> {
 }
 
 #[cfg(not(feature = "cuda"))]
-fn open_cuda(_ordinal: usize) -> Result<Gpu> {
+pub fn open_cuda(_ordinal: usize) -> Result<Gpu> {
     bail!("this build has no CUDA support; build with `--features cuda`, or use `--device cpu`")
 }
 

@@ -4,10 +4,9 @@ use std::sync::Arc;
 
 use candle_core::{Device, Result};
 
-use super::norm::RmsNorm;
 use crate::backend::{Backend, Implementation, Op};
 use crate::cpu::{Cpu, Panels, on_host, with_view};
-use crate::gpu::{DeviceLinear, DeviceNorm};
+use crate::gpu::DeviceLinear;
 use crate::storage::Tensor;
 use crate::weights::Matrix;
 
@@ -55,7 +54,9 @@ impl Linear {
             LinearImpl::Cpu(cpu, panels) => {
                 on_host(with_view(&x.on_host()?, |x| cpu.linear(panels, x))?, dims)?
             }
-            LinearImpl::Gpu(linear) => return self.on_gpu(linear, x, None),
+            LinearImpl::Gpu(linear) => {
+                return Tensor::from(linear.forward(&self.by_head(x)?.on_gpu(linear.gpu())?)?).reshape(dims);
+            }
             LinearImpl::Portable(stack) => {
                 let x = self.by_head(x)?.on_host()?;
                 let head = |(head, weight)| product(&x.narrow(1, head, 1)?.squeeze(1)?, weight);
@@ -69,19 +70,11 @@ impl Linear {
         }
     }
 
-    /// The product with `norm(x)`, which on a GPU is one kernel.
-    pub fn forward_normed(&self, norm: &RmsNorm, x: &Tensor) -> Result<Tensor> {
-        match (&self.weights, norm.on_device()) {
-            (LinearImpl::Gpu(linear), Some(norm)) if linear.gpu() == norm.gpu() => {
-                self.on_gpu(linear, x, Some(norm))
-            }
-            _ => self.forward(&norm.forward(x)?),
+    pub(super) fn on_device(&self) -> Option<&DeviceLinear> {
+        match &self.weights {
+            LinearImpl::Gpu(linear) => Some(linear),
+            LinearImpl::Cpu(..) | LinearImpl::Portable(_) => None,
         }
-    }
-
-    fn on_gpu(&self, linear: &DeviceLinear, x: &Tensor, norm: Option<&DeviceNorm>) -> Result<Tensor> {
-        let y = linear.forward(&self.by_head(x)?.on_gpu(linear.gpu())?, norm)?;
-        Tensor::from(y).reshape(self.output_dims(x))
     }
 
     fn by_head(&self, x: &Tensor) -> Result<Tensor> {

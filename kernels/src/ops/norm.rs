@@ -77,7 +77,7 @@ impl RmsNorm {
         }
     }
 
-    pub(super) fn on_device(&self) -> Option<&DeviceNorm> {
+    fn on_device(&self) -> Option<&DeviceNorm> {
         match &self.implementation {
             NormImpl::Gpu(norm) => Some(norm),
             NormImpl::Cpu(_) | NormImpl::Portable => None,

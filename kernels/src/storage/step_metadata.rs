@@ -82,6 +82,14 @@ impl<'a> StepMetadata<'a> {
         Ok(step)
     }
 
+    /// Whether no span's context is longer than this.
+    pub(crate) fn fits_context(&self, tokens: usize) -> bool {
+        match &self.device {
+            Some(step) => step.fits_context(tokens),
+            None => self.step.spans().iter().all(|span| span.end() <= tokens),
+        }
+    }
+
     /// Each token's slot.
     pub(crate) fn slots(&self) -> impl Iterator<Item = usize> + '_ {
         self.runs.iter().flat_map(|run| run.first_slot..run.first_slot + run.rows.len())

@@ -47,6 +47,12 @@ pub struct ModelSummary {
     matrices: Vec<MatrixInfo>,
 }
 
+impl MatrixInfo {
+    fn is_indexer_keys(&self) -> bool {
+        ["indexer.wk.weight", "indexer.attn_k.weight"].iter().any(|key| self.name.ends_with(key))
+    }
+}
+
 impl LayerCacheSpec {
     fn for_layer(layer: usize, config: &Config) -> Self {
         if config.is_recurrent(layer) {
@@ -84,6 +90,10 @@ impl ModelSummary {
 
     pub(crate) fn has_draft_layer(&self) -> bool {
         self.matrices.iter().any(|matrix| matrix.name.contains(".eh_proj.") || matrix.name == "mtp.fc.weight")
+    }
+
+    pub(crate) fn has_indexer(&self) -> bool {
+        self.matrices.iter().any(MatrixInfo::is_indexer_keys)
     }
 
     /// Sets whether the draft layer counts as loaded.
@@ -129,7 +139,7 @@ impl ModelSummary {
         let mut layers = self.layers.clone();
         for (role, matrix) in self.loaded_matrices() {
             if let MatrixRole::Other { layer } = role
-                && ["indexer.wk.weight", "indexer.attn_k.weight"].iter().any(|key| matrix.name.ends_with(key))
+                && matrix.is_indexer_keys()
             {
                 layers[layer].rows.extend(&self.indexer_rows);
             }

@@ -20,6 +20,13 @@ impl Checkpoint {
     ///
     /// If the name gives no quantisation, the best one that fits the machine is taken.
     pub fn open_for(model: &str, backend: &Backend, options: LoadOptions) -> Result<Self> {
+        // Only the choice of a file, and the check before a download, need the memory of further cards.
+        let is_file_named =
+            Path::new(model).exists() || Repository::parse(model).is_none_or(|named| named.quant.is_some());
+        if is_file_named && let Resolved::Local(checkpoint) = resolve(model, &machine_memory(backend)?)? {
+            return Ok(*checkpoint);
+        }
+        let backend = &backend.with_every_gpu();
         let machine = machine_memory(backend)?;
         Self::open_with_check(model, &machine, |summary| options.place(summary, backend, &machine).map(drop))
     }

@@ -6,7 +6,7 @@ mod stage;
 use std::ops::Range;
 
 use ruminate_kernels::ops::{Embedding, Linear, Logits, RmsNorm};
-use ruminate_kernels::{Backend, Step, StepMetadata, Tensor};
+use ruminate_kernels::{Backend, OwnerId, Step, StepMetadata, Tensor, run_pass};
 
 pub use draft::DraftChunk;
 
@@ -29,6 +29,7 @@ pub struct DeviceShare<'a> {
 }
 
 pub struct Model {
+    id: OwnerId,
     embed_tokens: Embedding,
     stages: Vec<PipelineStage>,
     norm: RmsNorm,
@@ -62,6 +63,7 @@ impl Model {
             .map(load_stage)
             .collect::<Result<Vec<_>>>()?;
         let mut model = Self {
+            id: OwnerId::unique(),
             embed_tokens: Embedding::new(&stages[0].backend, table),
             stages,
             norm: root.norm("model.norm", config.hidden_size)?,
@@ -147,26 +149,44 @@ impl Model {
         let prepare =
             |stage: &PipelineStage| StepMetadata::with_temperatures(&stage.backend, step, temperatures);
         let prepared = self.stages.iter().map(prepare).collect::<Result<Vec<_>, _>>()?;
-        let mut residual = Residual::new(self.embed_tokens.forward(step.tokens())?);
+        let embeddings = self.embed_tokens.forward(step.tokens())?;
+        let cache_id = cache.id;
+        let pass = || self.pass(&embeddings, &prepared, step.outputs(), cache);
+        let mut outputs = run_pass(&prepared[0], [self.id, cache_id], &embeddings, pass)?;
+        if step.outputs().is_empty() {
+            // No read-back follows, and the engine must not queue work that it can no longer interrupt.
+            self.backend.synchronize()?;
+            return Ok((Vec::new(), outputs.pop()));
+        }
+        let logits = Logits::rows(&outputs.remove(0), &prepared[prepared.len() - 1])?;
+        Ok((logits, outputs.pop()))
+    }
+
+    /// Gives the logits of the `outputs` if there are any, and then the hidden states if there is a draft layer.
+    fn pass(
+        &self,
+        embeddings: &Tensor,
+        prepared: &[StepMetadata],
+        outputs: &[u32],
+        cache: &mut KvCache,
+    ) -> Result<Vec<Tensor>> {
+        let mut residual = Residual::new(embeddings.clone());
         if let Some(streams) = &self.stages[0].streams {
             residual.spread(streams)?;
         }
         let mut selection = None;
-        for (stage, step) in self.stages.iter().zip(&prepared) {
+        for (stage, step) in self.stages.iter().zip(prepared) {
             selection = stage.forward(step, cache, &mut residual, selection)?;
         }
         if let Some(streams) = &self.last_stage().streams {
             residual.merge(streams)?;
         }
         let hidden_states = self.has_draft_layer().then(|| residual.normed(&self.norm)).transpose()?;
-        if step.outputs().is_empty() {
-            // No read-back follows, and the engine must not queue work that it can no longer interrupt.
-            self.backend.synchronize()?;
-            return Ok((Vec::new(), hidden_states));
+        if outputs.is_empty() {
+            return Ok(Vec::from_iter(hidden_states));
         }
-        let x = residual.select(step.outputs())?.normed(&self.norm)?;
-        let logits = Logits::rows(&self.lm_head.forward(&x)?, &prepared[prepared.len() - 1])?;
-        Ok((logits, hidden_states))
+        let logits = self.lm_head.forward(&residual.select(outputs)?.normed(&self.norm)?)?;
+        Ok([logits].into_iter().chain(hidden_states).collect())
     }
 
     fn check_state_slots(&self, step: &Step) -> Result<()> {

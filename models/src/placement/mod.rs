@@ -17,4 +17,5 @@ pub use assignment::{DeviceUsage, LayerPlacement, MappedWeights, Placement};
 pub use cache_size::{CacheBudget, CacheOptions, CacheSize, size_cache};
 pub use machine::{CardMemory, MachineMemory, gigabytes};
 pub use search::PlacementOptions;
+pub(crate) use search::fits_on_cards;
 pub use sizes::{LayerSizes, ModelSizes};

@@ -39,6 +39,16 @@ pub fn try_place(
     }
 }
 
+/// Whether the cards hold the target context, and all the weights that the options allow on them.
+pub fn fits_on_cards(sizes: &ModelSizes, machine: &MachineMemory, options: PlacementOptions) -> bool {
+    let cards: Vec<usize> = (0..machine.cards.len()).collect();
+    fill_cards(sizes, machine, &cards, options.cpu_moe, target_tokens(sizes, options)).is_some()
+}
+
+fn target_tokens(sizes: &ModelSizes, options: PlacementOptions) -> u64 {
+    round_up_to_page(options.tokens.unwrap_or(sizes.positions.min(TARGET_CONTEXT_TOKENS)))
+}
+
 fn place_on_host(sizes: &ModelSizes, machine: &MachineMemory, min_tokens: u64) -> Result<Placement, String> {
     let cache = sizes.cache(min_tokens);
     if cache > machine.host {
@@ -73,8 +83,7 @@ fn place_on_cards(
     let mut cards: Vec<usize> = (0..machine.cards.len()).collect();
     let fits =
         |cards: &[usize], cpu_moe, tokens| fill_cards(sizes, machine, cards, cpu_moe, tokens).is_some();
-    let target_tokens =
-        round_up_to_page(options.tokens.unwrap_or(sizes.positions.min(TARGET_CONTEXT_TOKENS)));
+    let target_tokens = target_tokens(sizes, options);
 
     if !options.uses_all_cards {
         cards.sort_by_key(|&card| std::cmp::Reverse(machine.cards[card].free));

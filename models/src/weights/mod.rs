@@ -2,6 +2,7 @@
 //!
 //! Layers ask by the safetensors name and state the shape that they expect.
 
+mod devices;
 mod loader;
 mod options;
 

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use ruminate_kernels::{Backend, Format, PAGE_TOKENS, StateShape, available_host_memory};
 
-use crate::checkpoint::{Checkpoint, LayerCacheSpec, MatrixRole, ModelSummary};
+use crate::checkpoint::{LayerCacheSpec, MatrixRole, ModelSummary};
 use crate::error::{Error, Result};
 use crate::placement::{
     self, Advice, CardMemory, LayerSizes, MachineMemory, ModelSizes, Placement, PlacementOptions,
@@ -56,8 +56,7 @@ impl LoadOptions {
     }
 
     /// The formats that a checkpoint's weights have once loaded.
-    pub fn formats(&self, checkpoint: &Checkpoint) -> Vec<Format> {
-        let summary = checkpoint.summary();
+    pub(super) fn formats(&self, summary: &ModelSummary) -> Vec<Format> {
         let loaded = summary
             .loaded_matrices()
             .map(|(role, matrix)| self.format(matrix.format, matrix.cols, role == MatrixRole::Head));
@@ -88,9 +87,7 @@ impl LoadOptions {
         if self.quantize.is_some() && is_quantized {
             return Err(Error::at(&summary.location, "it is quantised already; drop `--quantize`"));
         }
-        let tokens = self.tokens.map(|tokens| tokens as u64);
-        let placement_options =
-            PlacementOptions { cpu_moe: self.cpu_moe, tokens, uses_all_cards: backend.uses_all_devices() };
+        let placement_options = self.for_placement(backend);
         let try_with =
             |options: &Self| placement::place(&options.sizes(summary, backend), machine, placement_options);
         try_with(self).map_err(|mut refusal| {
@@ -100,6 +97,11 @@ impl LoadOptions {
             }
             Error::DoesNotFit(refusal.to_string())
         })
+    }
+
+    pub(super) fn for_placement(&self, backend: &Backend) -> PlacementOptions {
+        let tokens = self.tokens.map(|tokens| tokens as u64);
+        PlacementOptions { cpu_moe: self.cpu_moe, tokens, uses_all_cards: backend.uses_all_devices() }
     }
 
     /// What the model takes once it is loaded on a device like `backend`.
@@ -151,6 +153,7 @@ mod tests {
     use ruminate_kernels::{BackendOptions, DeviceChoice, KvDtype, Op};
 
     use super::*;
+    use crate::checkpoint::Checkpoint;
 
     fn cpu(kv_dtype: KvDtype) -> Backend {
         let mut options = BackendOptions::default();

@@ -1,4 +1,4 @@
-//! `ruminate serve`: listens, loads the model, and shuts down in order on a signal.
+//! `ruminate serve`: listens, loads the model, and shuts down in order on a signal or a lost GPU.
 
 use std::num::NonZeroUsize;
 use std::pin::pin;
@@ -10,15 +10,16 @@ use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use crate::Options;
 use crate::cli::flags::ModelArgs;
 use crate::cli::shared::log::LogFormat;
 use crate::cli::shared::signals::ShutdownSignals;
 use crate::cli::shared::{executor, own_server};
-use crate::server::{self, ServerSettings};
+use crate::server::{self, App, ServerSettings};
+use crate::{Error, Options};
 
 /// How long streams get to take in their last event, once the engine has stopped.
 const LAST_EVENT_TIMEOUT: Duration = Duration::from_secs(2);
+const DEVICE_POLL: Duration = Duration::from_millis(250);
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -98,7 +99,10 @@ async fn serve(args: Args) -> Result<()> {
     tracing::info!("listening on http://{address}");
     tracing::info!("open that address in a browser to chat; the API is under /v1");
 
-    signals.next().await;
+    let outcome = tokio::select! {
+        _ = signals.next() => Ok(()),
+        lost = device_loss(&app) => Err(lost.into()),
+    };
     let grace = Duration::from_secs(args.shutdown_grace.into());
     tracing::info!("shutting down; open replies have {grace:?} to finish");
     drop(stop);
@@ -111,5 +115,15 @@ async fn serve(args: Args) -> Result<()> {
     if !has_drained {
         timeout(LAST_EVENT_TIMEOUT, server).await.ok();
     }
-    Ok(())
+    outcome
+}
+
+/// Only a new process can use a GPU that was lost, so the server exits for its supervisor to start one.
+async fn device_loss(app: &App) -> Error {
+    loop {
+        tokio::time::sleep(DEVICE_POLL).await;
+        if let Ok(Err(lost)) = app.runtime().map(|runtime| runtime.check_devices()) {
+            return lost;
+        }
+    }
 }

@@ -14,7 +14,7 @@ use super::watchdog::Watchdog;
 use super::worker::{EngineCommand, Worker};
 use crate::cache::{DiskCache, Roots};
 use crate::engine::config::EngineConfig;
-use crate::engine::forward::{Forward, LoadedModel};
+use crate::engine::forward::{DeviceWatcher, Forward, LoadedModel};
 use crate::engine::job::Job;
 use crate::engine::memory::CacheManager;
 use crate::engine::metrics::EngineMetrics;
@@ -32,6 +32,7 @@ pub struct Engine {
     watchdogs: [Arc<Watchdog>; 2],
     /// The model's files, if it has any.
     files: Option<Arc<FileWatcher>>,
+    devices: DeviceWatcher,
     disk: Option<Arc<DiskCache>>,
     pub metrics: Arc<EngineMetrics>,
 }
@@ -58,8 +59,10 @@ impl Engine {
     ) -> Result<Self> {
         let files = Arc::new(files);
         let shared = files.clone();
+        let devices = DeviceWatcher::of(&model);
         let mut engine = Self::start_with(move || LoadedModel::new(model, shared, config), disk, config)?;
         engine.files = Some(files);
+        engine.devices = devices;
         Ok(engine)
     }
 
@@ -76,6 +79,7 @@ impl Engine {
             limit: Arc::new(ReplyLimit::new(config.max_running.saturating_add(config.max_queue))),
             watchdogs: Default::default(),
             files: None,
+            devices: DeviceWatcher::default(),
             disk: disk.clone(),
             metrics: Arc::default(),
         };
@@ -108,6 +112,7 @@ impl Engine {
             return Err(Error::Stopped);
         }
         self.check_weights()?;
+        self.check_devices()?;
         self.limit.acquire(jobs.len())?;
         self.send(EngineCommand::Run(jobs, Instant::now()))
     }
@@ -115,6 +120,10 @@ impl Engine {
     /// Fails if the model's files are seen to have changed. Each step checks them in full.
     pub fn check_weights(&self) -> Result<()> {
         self.files.as_ref().map_or(Ok(()), |files| files.quick_check().map_err(Error::model_changed))
+    }
+
+    pub fn check_devices(&self) -> Result<()> {
+        self.devices.check()
     }
 
     /// Replies that are running or waiting.

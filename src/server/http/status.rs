@@ -15,6 +15,7 @@ use crate::server::settings::keys::Tenant;
 
 pub async fn health(State(app): State<Arc<App>>) -> Result<Json<Value>> {
     app.runtime()?.check_weights()?;
+    app.runtime()?.check_devices()?;
     if !app.runtime()?.is_healthy() {
         let message = "the engine has stopped making steps; restart the server";
         return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "engine_stopped", message));

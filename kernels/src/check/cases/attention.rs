@@ -6,8 +6,9 @@ use candle_core::Result;
 use fastrand::Rng;
 
 use crate::backend::Backend;
-use crate::check::random::{noise, random_tensor};
-use crate::ops::{Attention, KeyPools, Rope, Selection, pool_scores, select_tokens};
+use crate::check::random::{noise, random_stack, random_tensor};
+use crate::format::Format;
+use crate::ops::{Attention, KeyPools, Linear, Rope, Selection, pool_scores, select_tokens};
 use crate::spec::{PAGE_TOKENS, RowShape, Step};
 use crate::storage::{KvRows, StepMetadata, Tensor};
 
@@ -105,6 +106,54 @@ pub fn decode(backend: &Backend, depth: usize, heads: usize, rank: usize, rng: &
     attend_to_latents(backend, &sequences, heads, rank, false, rng)
 }
 
+/// More streams than a warp has lanes to look for them with.
+pub fn many_streams(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
+    let spans: Vec<_> = (0..35).map(|start| start..start + rng.usize(1..4)).collect();
+    attend_to_latents(backend, &TestSequences::new(spans, rng), 3, 24, false, rng)
+}
+
+/// The widths of latent attention: the latent's, the two parts of a query's, and a value's.
+#[derive(Clone, Copy)]
+pub struct LatentShape {
+    pub rank: usize,
+    pub plain: usize,
+    pub rotated: usize,
+    pub values: usize,
+}
+
+/// A span whose latents a GPU expands, between two that attend to the latents themselves.
+pub fn long_prefill(
+    backend: &Backend,
+    shape: LatentShape,
+    format: Format,
+    rng: &mut Rng,
+) -> Result<Vec<f32>> {
+    const HEADS: usize = 3;
+    let LatentShape { rank, plain, rotated, values } = shape;
+    let start = rng.usize(1..70);
+    let sequences = TestSequences::new([70..71, start..start + rng.usize(1024..1060), 0..5], rng);
+    let rows = sequences.random_rows(backend, RowShape { heads: 1, width: rank + rotated }, rng)?;
+    let queries = sequences.random_heads(backend, HEADS, plain + rotated, rng)?;
+    let keys_up = Linear::per_head(backend, random_stack(format, HEADS, rank, plain, rng)?)?;
+    let values_up = Linear::per_head(backend, random_stack(format, HEADS, values, rank, rng)?)?;
+    let step = StepMetadata::new(backend, &sequences.step)?;
+    let front = queries.narrow(2, 0, plain)?;
+    let back = (rotated > 0).then(|| queries.narrow(2, plain, rotated)).transpose()?;
+    let attention = Attention::latent(&rows, rank, 4.0 / (rank as f32).sqrt(), None);
+    attention.forward_projected([&keys_up, &values_up], &front, back.as_ref(), &step)?.to_vec()
+}
+
+/// Keys and values so wide that a GPU's shared memory holds one tile of them, and not two.
+pub fn widest_grouped(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
+    const SHAPE: RowShape = RowShape { heads: 1, width: 384 };
+    let sequences = TestSequences::new(std::iter::once(150..151), rng);
+    let keys = sequences.random_rows(backend, SHAPE, rng)?;
+    let values = sequences.random_rows(backend, SHAPE, rng)?;
+    let queries = sequences.random_heads(backend, 3, SHAPE.width, rng)?;
+    let step = StepMetadata::new(backend, &sequences.step)?;
+    Attention::grouped(&keys, &values, 0.2).forward(&queries, None, &step)?.to_vec()
+}
+
 fn attend_to_latents(
     backend: &Backend,
     sequences: &TestSequences,
@@ -142,11 +191,11 @@ pub fn indexer_scores(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
 }
 
 /// The keys that must be chosen score far above the others, so that no rounding changes the choice.
-pub fn indexer_choice(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
+pub fn indexer_choice(backend: &Backend, depth: usize, rng: &mut Rng) -> Result<Vec<f32>> {
     const TOP_K: usize = 24;
     const HEADS: usize = 35;
     const WIDTH: usize = 8;
-    let position = rng.usize(300..700);
+    let position = depth + rng.usize(..400);
     let sequences = TestSequences::new([position..position + 1, 0..3], rng);
     let mut sizes: Vec<f32> =
         (0..position + 1).map(|key| rng.f32() + if key < TOP_K { 2.0 } else { 0.0 }).collect();

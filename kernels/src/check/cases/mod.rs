@@ -2,19 +2,68 @@
 
 mod attention;
 pub(super) mod delta;
+mod layer;
 pub(super) mod products;
 pub(super) mod rows;
 mod streams;
 
+pub use attention::LatentShape;
+pub use layer::{ExpertsShape, MatrixShape};
+
 use super::case::Case;
 use crate::backend::{Backend, Op};
 use crate::format::Format;
+use crate::gpu::{FastPath, MAX_CHOSEN};
 use crate::options::KvDtype;
 use crate::spec::{Decay, Gating, HeadOrder};
 
+/// What a model asks of a device.
+pub struct ModelNeeds {
+    pub ops: Vec<Op>,
+    pub formats: Vec<Format>,
+    /// One matrix of each shape, apart from the experts.
+    pub matrices: Vec<MatrixShape>,
+    pub experts: Option<ExpertsShape>,
+    pub latent: Option<LatentShape>,
+}
+
+pub(super) fn model_cases(backend: &Backend, needs: &ModelNeeds) -> Vec<Case> {
+    let mut all = small_cases(&needs.formats);
+    all.retain(|case| needs.ops.contains(&case.op));
+    all.extend(needs.matrices.iter().copied().map(layer::matrix_case));
+    // Sizes that no kernel takes are refused with their own message, when the weights load.
+    all.extend(
+        needs.experts.filter(|shape| (1..=MAX_CHOSEN).contains(&shape.top_k)).map(layer::experts_case),
+    );
+    all.extend(needs.latent.and_then(|shape| expansion_case(backend, shape, Format::Q8_0)));
+    all
+}
+
 /// Every op that `backend` may run, with weights in each of these formats.
 pub fn cases(backend: &Backend, formats: &[Format]) -> Vec<Case> {
-    [format_cases(formats), matmul_cases(), row_cases(), attention_cases(backend), other_cases()]
+    const NARROW: LatentShape = LatentShape { rank: 96, plain: 64, rotated: 16, values: 32 };
+    const FLASH: LatentShape = LatentShape { rank: 512, plain: 192, rotated: 64, values: 256 };
+    let mut all = small_cases(formats);
+    all.extend(expansion_case(backend, NARROW, Format::F16));
+    all.extend(expansion_case(backend, FLASH, Format::Q8_0));
+    all
+}
+
+/// Only where the backend would expand such latents, as the case is a long one.
+fn expansion_case(backend: &Backend, shape: LatentShape, format: Format) -> Option<Case> {
+    let expands = backend.gpu.as_ref().is_some_and(|gpu| gpu.uses(FastPath::Expansion))
+        && backend.kv_dtype != KvDtype::F32;
+    let variant = format!("a long prefill, {format}, rank {}", shape.rank);
+    let case =
+        Case::new(Op::Attention, &variant, move |b, rng| attention::long_prefill(b, shape, format, rng));
+    let case = if format.is_quantized() { case.with_rounded_inputs() } else { case };
+    let widths = [shape.rank, shape.plain, shape.values];
+    let is_expanded = widths.iter().all(|&width| (1..=512).contains(&width) && width.is_multiple_of(32));
+    (expands && is_expanded && shape.rotated <= 128).then_some(case)
+}
+
+fn small_cases(formats: &[Format]) -> Vec<Case> {
+    [format_cases(formats), matmul_cases(), row_cases(), attention_cases(), other_cases()]
         .into_iter()
         .flatten()
         .collect()
@@ -47,6 +96,9 @@ fn matmul_cases() -> Vec<Case> {
             Case::new(Op::Linear, &variant("long normed rows"), move |b, rng| {
                 products::normed(b, tokens, rng)
             }),
+            Case::new(Op::Linear, &variant("after adding and a norm"), move |b, rng| {
+                products::after_add_norm(b, tokens, rng)
+            }),
             Case::new(Op::Experts, &variant("dense"), move |b, rng| products::dense(b, tokens, rng)),
             Case::new(Op::Experts, &variant("with a shared one"), move |b, rng| {
                 products::mixture(b, Format::Q8_0, tokens, true, rng)
@@ -73,9 +125,7 @@ fn row_cases() -> Vec<Case> {
     ]
 }
 
-fn attention_cases(backend: &Backend) -> Vec<Case> {
-    // Metal's shared memory does not hold GLM's own width in f32.
-    let widest = if backend.kv_dtype == KvDtype::F32 { 352 } else { 512 };
+fn attention_cases() -> Vec<Case> {
     vec![
         // Storing is filed under attention, whose implementation decides how the rows are laid out and rounded.
         Case::new(Op::Attention, "storing keys", |b, rng| attention::rotate_and_store(b, false, rng)),
@@ -85,9 +135,12 @@ fn attention_cases(backend: &Backend) -> Vec<Case> {
         Case::new(Op::Attention, "latent", |b, rng| attention::latent(b, false, rng)),
         Case::new(Op::Attention, "sparse", |b, rng| attention::latent(b, true, rng)),
         Case::new(Op::Attention, "a deep decode", |b, rng| attention::decode(b, 4500, 3, 24, rng)),
-        Case::new(Op::Attention, "a wide decode", move |b, rng| attention::decode(b, 200, 20, widest, rng)),
+        Case::new(Op::Attention, "a wide decode", |b, rng| attention::decode(b, 200, 20, 512, rng)),
+        Case::new(Op::Attention, "a decode with the widest heads", attention::widest_grouped),
+        Case::new(Op::Attention, "many streams", attention::many_streams),
         Case::new(Op::Indexer, "scores", attention::indexer_scores),
-        Case::new(Op::Indexer, "choice", attention::indexer_choice),
+        Case::new(Op::Indexer, "choice", |b, rng| attention::indexer_choice(b, 300, rng)),
+        Case::new(Op::Indexer, "a deep choice", |b, rng| attention::indexer_choice(b, 8200, rng)),
         Case::new(Op::Indexer, "pooled scores", attention::pooled_scores),
         Case::new(Op::Indexer, "pooled choice", attention::pooled_choice),
     ]
@@ -105,7 +158,8 @@ fn other_cases() -> Vec<Case> {
         Case::new(Op::Gate, "sigmoid", rows::gate),
         Case::new(Op::Streams, "four", |b, rng| streams::residual(b, 4, 9, rng)),
         Case::new(Op::Streams, "three", |b, rng| streams::residual(b, 3, 2, rng)),
-        Case::new(Op::Logits, "the best", rows::top_logits),
+        Case::new(Op::Logits, "the best", |b, rng| rows::top_logits(b, 300, rng)),
+        Case::new(Op::Logits, "the best of many", |b, rng| rows::top_logits(b, 16_000, rng)),
         Case::new(Op::Copy, "rows", rows::copies),
     ]
 }

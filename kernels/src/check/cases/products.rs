@@ -31,7 +31,19 @@ pub fn normed(backend: &Backend, tokens: usize, rng: &mut Rng) -> Result<Vec<f32
     let norm = RmsNorm::new(backend, noise(cols, rng), 1e-3)?;
     let weight = random_matrix(Format::Q8_0, ROWS, cols, rng)?;
     let linear = Linear::with_bias(backend, vec![weight], Some(&noise(ROWS, rng)))?;
-    linear.forward_normed(&norm, &random_tensor(backend, &[tokens, cols], rng)?)?.to_vec()
+    linear.forward(&norm.forward(&random_tensor(backend, &[tokens, cols], rng)?)?)?.to_vec()
+}
+
+/// Two products of one norm, which a GPU's mat-vecs take themselves, and the sum that the norm leaves.
+pub fn after_add_norm(backend: &Backend, tokens: usize, rng: &mut Rng) -> Result<Vec<f32>> {
+    let cols = 32 * rng.usize(1..24);
+    let norm = RmsNorm::new(backend, noise(cols, rng), 1e-3)?;
+    let quantized = Linear::new(backend, random_matrix(Format::Q8_0, 70, cols, rng)?)?;
+    let float = Linear::new(backend, random_matrix(Format::F32, 50, cols, rng)?)?;
+    let x = random_tensor(backend, &[tokens, cols], rng)?;
+    let (sum, normed) = norm.add_norm(&x, &random_tensor(backend, &[tokens, cols], rng)?)?;
+    let products = quantized.forward(&normed)?.join_columns(&float.forward(&normed)?)?;
+    products.join_columns(&sum.narrow(1, 0, 32)?)?.to_vec()
 }
 
 fn random_router(

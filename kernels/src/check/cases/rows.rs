@@ -51,9 +51,9 @@ pub fn gate(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
 }
 
 /// The logits are multiples of an eighth, so that the last places are tied.
-pub fn top_logits(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
+pub fn top_logits(backend: &Backend, least_vocabulary: usize, rng: &mut Rng) -> Result<Vec<f32>> {
     const TEMPERATURES: [f32; 3] = [0.6, 1.0, 2.5];
-    let vocabulary = rng.usize(300..3000);
+    let vocabulary = least_vocabulary + rng.usize(..2700);
     let values =
         noise(TEMPERATURES.len() * vocabulary, rng).iter().map(|x| (32.0 * x).round() / 8.0).collect();
     let mut step = Step::default();

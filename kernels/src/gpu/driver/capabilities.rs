@@ -1,19 +1,20 @@
 //! What a device can do, and the sizes that its kernels were compiled with.
 
+use super::fast_path::FastPath;
 use super::tuning::Tuning;
 
 pub struct Capabilities {
     /// Whether the device's memory is its own, and not the host's too.
     pub has_dedicated_memory: bool,
-    /// Whether the kernels can multiply 8-bit integers: `HAS_INTEGER_PRODUCTS` in the platform's source file.
-    pub has_integer_products: bool,
+    /// The fast paths that the platform's file in `source/` has kernels for.
+    pub fast_paths: &'static [FastPath],
     pub multiprocessors: usize,
+    /// The driver rounds a large allocation up to a multiple of this.
+    pub page_bytes: usize,
     /// The most shared memory that a block may have.
     pub max_shared_bytes: usize,
     /// The most tokens in a matmul tile that fits in shared memory.
     pub max_tile_tokens: usize,
-    /// The rows of one matrix instruction: `MATRIX_ROWS` in the source.
-    pub matrix_rows: usize,
     pub attention_tiles: AttentionTiles,
     pub default_tuning: Tuning,
 }
@@ -21,13 +22,15 @@ pub struct Capabilities {
 /// The tile of each attention kernel. The platform's file in `source/` has the same numbers.
 pub struct AttentionTiles {
     pub narrow: TileShape,
+    pub medium: TileShape,
     pub wide: TileShape,
     pub exact: TileShape,
 }
 
-/// The query rows and the keys that a block multiplies at once.
+/// The query rows and the keys that a block multiplies at once, and the slices into which its warps cut their width.
 #[derive(Clone, Copy)]
 pub struct TileShape {
     pub rows: usize,
     pub keys: usize,
+    pub slices: usize,
 }

@@ -11,13 +11,17 @@ pub const WARPS: usize = THREADS / LANES;
 pub enum Kernel {
     JobsOfOneToken,
     JobsOfFewTokens,
+    GeneralJobsOfOneToken,
+    GeneralJobsOfFewTokens,
     SmallTiles,
     LargeTiles,
     GroupByExpert,
     AttendNarrow,
+    AttendMedium,
     AttendWide,
     AttendExact,
     MergeSplits,
+    ExpandKeys,
     IndexScores,
     IndexScoresExact,
     SelectBest,
@@ -29,24 +33,55 @@ pub enum Kernel {
 }
 
 impl Kernel {
-    /// Every kernel with its name in the source, in the order of the variants.
-    pub const ALL: [(Self, &str); 17] = [
-        (Self::JobsOfOneToken, "jobs_of_one_token"),
-        (Self::JobsOfFewTokens, "jobs_of_few_tokens"),
-        (Self::SmallTiles, "small_tiles"),
-        (Self::LargeTiles, "large_tiles"),
-        (Self::GroupByExpert, "group_by_expert"),
-        (Self::AttendNarrow, "attend_narrow"),
-        (Self::AttendWide, "attend_wide"),
-        (Self::AttendExact, "attend_exact"),
-        (Self::MergeSplits, "merge_splits"),
-        (Self::IndexScores, "index_scores"),
-        (Self::IndexScoresExact, "index_scores_exact"),
-        (Self::SelectBest, "select_best"),
-        (Self::PoolKeys, "pool_keys"),
-        (Self::DeltaRecords, "delta_records"),
-        (Self::DeltaStrips, "delta_strips"),
-        (Self::StreamShares, "stream_shares"),
-        (Self::MixStreams, "mix_streams"),
-    ];
+    /// The kernel's name in the source.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::JobsOfOneToken => "jobs_of_one_token",
+            Self::JobsOfFewTokens => "jobs_of_few_tokens",
+            Self::GeneralJobsOfOneToken => "general_jobs_of_one_token",
+            Self::GeneralJobsOfFewTokens => "general_jobs_of_few_tokens",
+            Self::SmallTiles => "small_tiles",
+            Self::LargeTiles => "large_tiles",
+            Self::GroupByExpert => "group_by_expert",
+            Self::AttendNarrow => "attend_narrow",
+            Self::AttendMedium => "attend_medium",
+            Self::AttendWide => "attend_wide",
+            Self::AttendExact => "attend_exact",
+            Self::MergeSplits => "merge_splits",
+            Self::ExpandKeys => "expand_keys",
+            Self::IndexScores => "index_scores",
+            Self::IndexScoresExact => "index_scores_exact",
+            Self::SelectBest => "select_best",
+            Self::PoolKeys => "pool_keys",
+            Self::DeltaRecords => "delta_records",
+            Self::DeltaStrips => "delta_strips",
+            Self::StreamShares => "stream_shares",
+            Self::MixStreams => "mix_streams",
+        }
+    }
+
+    /// The kernel for jobs. A general one takes every weight format.
+    pub fn for_jobs(has_few_tokens: bool, is_general: bool) -> Self {
+        match (has_few_tokens, is_general) {
+            (false, false) => Self::JobsOfOneToken,
+            (true, false) => Self::JobsOfFewTokens,
+            (false, true) => Self::GeneralJobsOfOneToken,
+            (true, true) => Self::GeneralJobsOfFewTokens,
+        }
+    }
+
+    /// The leanest kernel that can do the work of both, if any can.
+    pub fn joined_with(self, other: Self) -> Option<Self> {
+        match (self.job_needs(), other.job_needs()) {
+            (Some(own), Some(other)) => Some(Self::for_jobs(own.0 || other.0, own.1 || other.1)),
+            _ => (self == other).then_some(self),
+        }
+    }
+
+    /// The reverse of [`Self::for_jobs`].
+    fn job_needs(self) -> Option<(bool, bool)> {
+        let all = [(false, false), (true, false), (false, true), (true, true)];
+        all.into_iter()
+            .find(|&(has_few_tokens, is_general)| Self::for_jobs(has_few_tokens, is_general) == self)
+    }
 }

@@ -7,14 +7,22 @@
 mod capabilities;
 #[cfg(feature = "cuda")]
 pub mod cuda;
+mod fast_path;
+#[cfg(any(feature = "cuda", test))]
+mod graph_cache;
+mod health;
 mod kernel;
+mod launch;
 #[cfg(any(feature = "metal", feature = "emulated-metal"))]
 pub mod metal;
 mod tuning;
 
 use candle_core::Result;
 pub use capabilities::Capabilities;
+pub use fast_path::{FastPath, VARIABLE as FAST_PATHS_VARIABLE};
+pub use health::DeviceHealth;
 pub use kernel::{Kernel, LANES, THREADS, WARPS};
+pub use launch::{KernelLaunch, LaunchList, Submission};
 pub use tuning::Tuning;
 
 use crate::weights::Blob;
@@ -22,22 +30,13 @@ use crate::weights::Blob;
 /// An address in the GPU's memory. Zero stands for an argument that is absent.
 pub type DeviceAddress = u64;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct KernelLaunch {
-    pub kernel: Kernel,
-    /// The size of the grid, which has one dimension.
-    pub blocks: usize,
-    pub shared_bytes: usize,
-    /// The kernel's one parameter, a struct of `args.rs`.
-    pub args: Vec<u8>,
-}
-
 pub struct DeviceInfo {
     /// The device as `--device` spells it.
     pub id: String,
     /// The maker's name for the device.
     pub name: String,
     pub capabilities: Capabilities,
+    pub health: DeviceHealth,
 }
 
 /// One GPU, with one queue: work is done in the order of the calls.
@@ -63,7 +62,7 @@ pub trait Driver: Send {
     /// Waits for the queued work first.
     unsafe fn download(&mut self, from: DeviceAddress, out: &mut [u8]) -> Result<()>;
 
-    unsafe fn run(&mut self, launches: Vec<KernelLaunch>) -> Result<()>;
+    unsafe fn run(&mut self, submission: &Submission) -> Result<()>;
 
     fn wait(&mut self) -> Result<()>;
 

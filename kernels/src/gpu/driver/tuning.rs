@@ -12,6 +12,8 @@ pub struct Tuning {
     pub attention_blocks: usize,
     /// The most tokens in a tile of a product.
     pub tile_tokens: usize,
+    /// The fewest tokens of a span whose latents are expanded.
+    pub expansion_tokens: usize,
 }
 
 impl Tuning {
@@ -28,9 +30,10 @@ impl Tuning {
                 Some(("matvec_blocks", Ok(blocks @ 1..=64))) => tuning.matvec_blocks = blocks,
                 Some(("attention_blocks", Ok(blocks @ 1..=64))) => tuning.attention_blocks = blocks,
                 Some(("tile_tokens", Ok(tokens @ (32 | 64)))) => tuning.tile_tokens = tokens,
+                Some(("expansion_tokens", Ok(tokens @ 64..))) => tuning.expansion_tokens = tokens,
                 _ => bail!(
-                    "{VARIABLE} has `{setting}`; set matvec_blocks or attention_blocks from 1 to 64, or \
-                     tile_tokens to 32 or 64"
+                    "{VARIABLE} has `{setting}`; set matvec_blocks or attention_blocks from 1 to 64, \
+                     tile_tokens to 32 or 64, or expansion_tokens to 64 or more"
                 ),
             }
         }
@@ -44,10 +47,11 @@ mod tests {
 
     #[test]
     fn a_setting_is_taken_or_refused_by_name() {
-        let defaults = Tuning { matvec_blocks: 8, attention_blocks: 1, tile_tokens: 64 };
+        let defaults =
+            Tuning { matvec_blocks: 8, attention_blocks: 1, tile_tokens: 64, expansion_tokens: 1024 };
         let tuning = defaults.with_overrides(" tile_tokens = 32,attention_blocks=4,").unwrap();
         assert_eq!((tuning.tile_tokens, tuning.attention_blocks), (32, 4));
-        for wrong in ["tile_tokens=48", "matvec_blocks=0", "tiles"] {
+        for wrong in ["tile_tokens=48", "matvec_blocks=0", "expansion_tokens=8", "tiles"] {
             assert!(defaults.with_overrides(wrong).err().unwrap().to_string().contains(wrong));
         }
     }

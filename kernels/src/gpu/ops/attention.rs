@@ -5,50 +5,17 @@
 
 use candle_core::{Result, bail};
 
+use super::attention_tile::{AttentionTile, splits};
 use super::select::DeviceSelection;
-use crate::gpu::args;
-use crate::gpu::driver::{Capabilities, DeviceAddress, Kernel, WARPS};
+use crate::gpu::args::{self, Cache, RowFormat};
+use crate::gpu::driver::{DeviceAddress, Kernel, LANES, THREADS, WARPS};
 use crate::gpu::queue::{Gpu, address_of};
 use crate::gpu::storage::{DeviceRows, DeviceStep, DeviceTensor};
 
-const NARROW_VALUES: usize = 128;
-const WIDE_VALUES: usize = 512;
-/// The merge has a thread for each split.
-const MAX_SPLITS: usize = 256;
-
-/// The sizes that an attention or indexer kernel was compiled with.
-#[derive(Clone, Copy)]
-pub(super) struct AttentionTile {
-    rows: usize,
-    keys: usize,
-    value_bytes: usize,
-    /// The rows of one matrix instruction.
-    matrix_rows: usize,
-}
-
-impl AttentionTile {
-    pub fn of(kernel: Kernel, device: &Capabilities) -> Self {
-        let tiles = &device.attention_tiles;
-        let (shape, value_bytes) = match kernel {
-            Kernel::AttendExact | Kernel::IndexScoresExact => (tiles.exact, 4),
-            Kernel::AttendNarrow => (tiles.narrow, 2),
-            _ => (tiles.wide, 2),
-        };
-        Self { rows: shape.rows, keys: shape.keys, value_bytes, matrix_rows: device.matrix_rows }
-    }
-
-    /// A block's shared memory, as `Workspace` in `source/scores.h` lays it out. `keys` and `values` are
-    /// widths, and `values` is zero where the values are the front of the keys.
-    pub fn shared_bytes(self, keys: usize, values: usize) -> usize {
-        let padded = |width: usize| width.next_multiple_of(16) * self.value_bytes + 16;
-        let slices = (WARPS / (self.rows / self.matrix_rows * (self.keys / 8))).max(1);
-        let scores = slices * self.rows * (self.keys + 4) * size_of::<f32>();
-        let shares = self.rows * (self.keys * self.value_bytes + 16);
-        let factors = self.rows * 8 * size_of::<f32>();
-        let own_values = if values == 0 { 0 } else { self.keys * padded(values) };
-        scores + shares + factors + (self.rows + self.keys) * padded(keys) + own_values
-    }
-}
+/// The size of `MergeSpace` in `source/merge.h`.
+const MERGE_BYTES: usize = (5 * THREADS + 2 * WARPS) * size_of::<f32>();
+/// The second part of a query is one quad for each lane.
+const MAX_BACK_WIDTH: usize = 4 * LANES;
 
 pub struct DeviceAttention<'a> {
     pub keys: &'a DeviceRows,
@@ -66,94 +33,154 @@ impl DeviceAttention<'_> {
         back: Option<&DeviceTensor>,
         step: &DeviceStep,
     ) -> Result<DeviceTensor> {
-        let (tokens, heads, front_width) = front.by_head();
-        let back_width = back.map_or(0, |back| back.by_head().2);
-        let keys = self.keys.args(step)?;
-        let values = self.values.args(step)?;
-        let fits = tokens == step.tokens()
-            && back.is_none_or(|back| back.by_head() == (tokens, heads, back_width))
-            && front_width + back_width == keys.width as usize
-            && heads.is_multiple_of(keys.heads as usize)
-            && (values.heads, values.format) == (keys.heads, keys.format)
-            && self.value_width <= values.width as usize
-            && self.selection.is_none_or(|selection| selection.tokens() == tokens);
-        if !fits {
-            bail!("queries of {:?} do not fit the step or its cache", front.shape());
+        self.attend(front, back, step, 0)
+    }
+
+    /// As [`Self::forward`], but the rows of the step's `skipped` longest spans stay undefined.
+    pub(super) fn attend(
+        &self,
+        front: &DeviceTensor,
+        back: Option<&DeviceTensor>,
+        step: &DeviceStep,
+        skipped: usize,
+    ) -> Result<DeviceTensor> {
+        let (tokens, heads, _) = front.by_head();
+        if self.selection.is_some_and(|selection| selection.tokens() != tokens) {
+            bail!("a selection is not for these {tokens} tokens");
         }
         let out = DeviceTensor::empty(step.gpu(), (tokens, heads, self.value_width))?;
-        let args = args::Attend {
-            front: front.rows(),
-            back: back.map(DeviceTensor::rows).unwrap_or_default(),
-            keys,
-            values,
-            step: step.address(),
-            selection: address_of(self.selection.map(DeviceSelection::buffer)),
-            selection_stride: self.selection.map_or(0, DeviceSelection::stride) as u32,
-            out: out.buffer().address(),
-            heads: heads as u32,
-            front_width: front_width as u32,
-            value_width: self.value_width as u32,
-            scale: self.scale,
-            ..Default::default()
-        };
-        if self.selection.is_some() {
-            // Each token has keys of its own, so each is a span.
-            self.launch(step.gpu(), args, 0, &vec![1; tokens])?;
+        let rows = [self.keys.args(step)?, self.values.args(step)?];
+        let mut attention = AttentionLaunch::new(front, back, rows, &out, self.scale, step)?;
+        if let Some(selection) = self.selection {
+            attention.args.selection = selection.buffer().address();
+            attention.args.selection_stride = selection.stride() as u32;
+            // SAFETY: the pages were checked. Each token has keys of its own, so each is a span.
+            unsafe { attention.launch(0, &vec![1; tokens])? };
         } else {
-            for (spans, lengths) in step.span_groups() {
-                self.launch(step.gpu(), args, spans, lengths)?;
+            for (spans, lengths) in step.span_groups(skipped) {
+                // SAFETY: the pages were checked, and these are the step's own spans.
+                unsafe { attention.launch(spans, &lengths)? };
             }
         }
         Ok(out)
     }
+}
 
-    fn launch(&self, gpu: &Gpu, args: args::Attend, spans: DeviceAddress, lengths: &[usize]) -> Result<()> {
-        let (kernel, tile, shared_bytes) = self.kernel(gpu, &args)?;
-        let kv_heads = args.keys.heads as usize;
-        let group = args.heads as usize / kv_heads;
+/// Attention whose shapes have been checked.
+pub(super) struct AttentionLaunch<'a> {
+    gpu: &'a Gpu,
+    kernel: Kernel,
+    shared_bytes: usize,
+    args: args::Attend,
+}
+
+impl<'a> AttentionLaunch<'a> {
+    pub fn new(
+        front: &DeviceTensor,
+        back: Option<&DeviceTensor>,
+        [keys, values]: [Cache; 2],
+        out: &DeviceTensor,
+        scale: f32,
+        step: &'a DeviceStep,
+    ) -> Result<Self> {
+        let (tokens, heads, front_width) = front.by_head();
+        let back_width = back.map_or(0, |back| back.by_head().2);
+        let value_width = out.by_head().2;
+        let fits = tokens == step.tokens()
+            && out.by_head() == (tokens, heads, value_width)
+            && back.is_none_or(|back| back.by_head() == (tokens, heads, back_width))
+            && front_width + back_width == keys.width as usize
+            && heads.is_multiple_of(keys.heads as usize)
+            && (values.heads, values.format) == (keys.heads, keys.format)
+            && value_width <= values.width as usize;
+        if !fits {
+            bail!("queries of {:?} do not fit the step or its cache", front.shape());
+        }
+        let gpu = step.gpu();
+        let choice = choose_kernel(gpu, keys, values, value_width).filter(|_| back_width <= MAX_BACK_WIDTH);
+        let Some((kernel, buffers, shared_bytes)) = choice else {
+            let is_exact = keys.format == RowFormat::F32 as u32;
+            let fix = if is_exact { "drop `--dtype f32` and `--kv-dtype f32`, or " } else { "" };
+            bail!("heads of {} values are too wide for {}; {fix}use `--device cpu`", keys.width, gpu.id())
+        };
+        let args = args::Attend {
+            front: front.rows(),
+            back: back.map(DeviceTensor::rows).unwrap_or_default(),
+            out: out.rows(),
+            keys,
+            values,
+            step: step.address(),
+            heads: heads as u32,
+            front_width: front_width as u32,
+            value_width: value_width as u32,
+            block_rows: AttentionTile::of(kernel, gpu).rows as u32,
+            is_paged: 1,
+            buffers: buffers as u32,
+            scale,
+            ..Default::default()
+        };
+        Ok(Self { gpu, kernel, shared_bytes, args })
+    }
+
+    /// For keys and values that lie in the order of their positions.
+    pub fn unpaged(self) -> Self {
+        Self { args: args::Attend { is_paged: 0, ..self.args }, ..self }
+    }
+
+    /// # Safety
+    ///
+    /// The step must have spans of these lengths at this address, and the cache a row for each key that they see.
+    pub unsafe fn launch(&self, spans: DeviceAddress, lengths: &[usize]) -> Result<()> {
+        let block_rows = self.args.block_rows as usize;
+        let value_width = self.args.value_width as usize;
+        let kv_heads = self.args.keys.heads as usize;
+        let group = self.args.heads as usize / kv_heads;
         let blocks =
-            kv_heads * lengths.iter().map(|tokens| (tokens * group).div_ceil(tile.rows)).sum::<usize>();
-        let splits = splits(gpu, blocks);
-        // Each row of each split has its mixed values, its highest score and its total.
+            kv_heads * lengths.iter().map(|tokens| (tokens * group).div_ceil(block_rows)).sum::<usize>();
+        let splits = splits(self.gpu, blocks);
+        // As `partial_row` in `source/attention_rows.h` has it.
+        let row_floats = (2 * splits).next_multiple_of(4) + splits * value_width.next_multiple_of(4);
         let partial =
-            (splits > 1).then(|| gpu.scratch::<f32>(blocks * tile.rows * splits * (self.value_width + 2)));
-        let partial = partial.transpose()?;
+            (splits > 1).then(|| self.gpu.scratch::<f32>(blocks * block_rows * row_floats)).transpose()?;
+        // A thread of the merge has about four splits, and at most sixteen.
+        let merge_teams = splits.div_ceil(4).next_power_of_two().clamp(2, 16);
         let args = args::Attend {
             spans,
+            span_count: lengths.len() as u32,
             partial: address_of(partial.as_ref()),
             splits: splits as u32,
-            block_rows: tile.rows as u32,
-            ..args
+            merge_teams: merge_teams as u32,
+            ..self.args
         };
-        // SAFETY: `forward` checked the shapes and the pages, and the blocks cover just these spans.
-        unsafe { gpu.launch(kernel, blocks * splits, shared_bytes, args) };
+        // SAFETY: `new` checked the shapes, the caller vouches for the rest, and the blocks cover just these spans.
+        unsafe { self.gpu.launch(self.kernel, blocks * splits, self.shared_bytes, args) };
         if splits > 1 {
-            let shared_bytes = (MAX_SPLITS + 2 * WARPS) * size_of::<f32>();
-            // SAFETY: as above, with a block for each of the rows that `partial` has room for.
-            unsafe { gpu.launch(Kernel::MergeSplits, blocks * tile.rows, shared_bytes, args) };
+            let blocks_in_row = value_width.div_ceil(4 * THREADS / merge_teams);
+            // SAFETY: as above, with blocks for each of the rows that `partial` has room for.
+            unsafe {
+                self.gpu.launch(Kernel::MergeSplits, blocks * block_rows * blocks_in_row, MERGE_BYTES, args)
+            };
         }
         Ok(())
     }
-
-    fn kernel(&self, gpu: &Gpu, args: &args::Attend) -> Result<(Kernel, AttentionTile, usize)> {
-        let own_values = if args.values.address == args.keys.address { 0 } else { self.value_width };
-        let choices: &[_] = match self.keys.is_exact() {
-            true => &[(Kernel::AttendExact, WIDE_VALUES)],
-            false => &[(Kernel::AttendNarrow, NARROW_VALUES), (Kernel::AttendWide, WIDE_VALUES)],
-        };
-        for &(kernel, max_values) in choices {
-            let tile = AttentionTile::of(kernel, gpu.capabilities());
-            let shared_bytes = tile.shared_bytes(args.keys.width as usize, own_values);
-            if self.value_width <= max_values && shared_bytes <= gpu.capabilities().max_shared_bytes {
-                return Ok((kernel, tile, shared_bytes));
-            }
-        }
-        let fix = if self.keys.is_exact() { "drop `--dtype f32` and `--kv-dtype f32`, or " } else { "" };
-        bail!("heads of {} values are too wide for {}; {fix}use `--device cpu`", args.keys.width, gpu.id())
-    }
 }
 
-/// How many ways to split the keys of `blocks` blocks, so that they fill the GPU.
-pub(super) fn splits(gpu: &Gpu, blocks: usize) -> usize {
-    (gpu.capabilities().multiprocessors * gpu.tuning().attention_blocks / blocks).clamp(1, MAX_SPLITS)
+/// The narrowest kernel for these rows, its buffers, and its shared memory.
+fn choose_kernel(
+    gpu: &Gpu,
+    keys: Cache,
+    values: Cache,
+    value_width: usize,
+) -> Option<(Kernel, usize, usize)> {
+    let own_values = if values.address == keys.address { 0 } else { value_width };
+    let kernels: &[_] = match keys.format == RowFormat::F32 as u32 {
+        true => &[Kernel::AttendExact],
+        false => &[Kernel::AttendNarrow, Kernel::AttendMedium, Kernel::AttendWide],
+    };
+    let choices = kernels.iter().flat_map(|&kernel| [(kernel, 2), (kernel, 1)]);
+    choices.into_iter().find_map(|(kernel, buffers)| {
+        let tile = AttentionTile::of(kernel, gpu);
+        let shared_bytes = tile.shared_bytes(keys.width as usize, own_values, buffers)?;
+        tile.takes_values(value_width).then_some((kernel, buffers, shared_bytes))
+    })
 }

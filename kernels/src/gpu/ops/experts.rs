@@ -3,13 +3,14 @@
 //! With few tokens, the experts' first product chooses the experts itself and the second sums them. With more,
 //! the pairs of a token and an expert are grouped by expert, so that a tile of them shares its weights.
 
-use std::ops::Range;
-
 use candle_core::{Result, bail};
 
 use super::gate::gated;
-use super::matmul::{DeviceLinear, FEW_TOKENS, Matmul, WeightStack};
+use super::linear::DeviceLinear;
+use super::matmul::{Matmul, takes_integers, takes_tiles};
+use super::rounding::with_rounded;
 use super::router::DeviceRouting;
+use super::weights::WeightStack;
 use crate::cpu::{Cpu, Panels};
 use crate::gpu::args::{self, JobKind, MatmulMode};
 use crate::gpu::queue::{DeviceBuffer, Gpu, KernelJob, address_of};
@@ -28,16 +29,11 @@ struct MlpWeights {
 }
 
 impl MlpWeights {
-    fn new([gate, up, down]: [WeightStack; 3]) -> Result<Self> {
-        let shape = |stack: &WeightStack| (stack.count, stack.rows, stack.cols);
-        if shape(&gate) != shape(&up) || shape(&down) != (up.count, up.cols, up.rows) {
-            bail!("an MLP's matrices do not fit each other");
-        }
-        Ok(Self { gate, up, down })
-    }
-
     fn load(gpu: &Gpu, [gate, up, down]: [&[Matrix]; 3]) -> Result<Self> {
-        Self::new([WeightStack::new(gpu, gate)?, WeightStack::new(gpu, up)?, WeightStack::new(gpu, down)?])
+        let [gate, up, down] =
+            [WeightStack::new(gpu, gate)?, WeightStack::new(gpu, up)?, WeightStack::new(gpu, down)?];
+        check_shapes([&gate, &up, &down].map(|stack| (stack.count, stack.rows, stack.cols)))?;
+        Ok(Self { gate, up, down })
     }
 
     fn gpu(&self) -> &Gpu {
@@ -47,32 +43,32 @@ impl MlpWeights {
     fn hidden(&self) -> usize {
         self.gate.rows
     }
+}
 
-    fn check(&self, x: &DeviceTensor) -> Result<()> {
-        if x.shape().dims2()?.1 != self.gate.cols {
-            bail!("an MLP of width {} was given {:?}", self.gate.cols, x.shape());
-        }
-        Ok(())
+/// Each shape is a count, rows and columns.
+fn check_shapes([gate, up, down]: [(usize, usize, usize); 3]) -> Result<()> {
+    if gate != up || down != (up.0, up.2, up.1) {
+        bail!("an MLP's matrices do not fit each other");
     }
+    Ok(())
+}
 
-    fn up_matmul<'a>(
-        &'a self,
-        x: &'a DeviceTensor,
-        hidden: &'a DeviceTensor,
-        limit: f32,
-        is_exact: bool,
-    ) -> Matmul<'a> {
-        Matmul { gate: Some(&self.gate), limit, ..Matmul::dense(&self.up, x, hidden, is_exact) }
+fn check_input(x: &DeviceTensor, width: usize) -> Result<()> {
+    if x.shape().dims2()?.1 != width {
+        bail!("an MLP of width {width} was given {:?}", x.shape());
     }
+    Ok(())
+}
 
-    fn down_matmul<'a>(
-        &'a self,
-        hidden: &'a DeviceTensor,
-        out: &'a DeviceTensor,
-        is_exact: bool,
-    ) -> Matmul<'a> {
-        Matmul::dense(&self.down, hidden, out, is_exact)
-    }
+/// `hidden`, rounded now if `down` will want that. The rounding can then share a launch with other work.
+fn ready_for(
+    down: &WeightStack,
+    hidden: &DeviceTensor,
+    tokens: usize,
+    is_exact: bool,
+) -> Result<DeviceTensor> {
+    let is_rounded = takes_tiles(down.gpu(), tokens) && takes_integers(down) && !is_exact;
+    if is_rounded { with_rounded(hidden) } else { Ok(hidden.clone()) }
 }
 
 pub struct DeviceMlp {
@@ -104,11 +100,16 @@ impl DeviceMlp {
     /// Runs the gate and up matmul. The MLP runs in two halves, so that each can share a launch with other
     /// work.
     pub fn start(&self, x: &DeviceTensor) -> Result<MlpActivations<'_>> {
-        self.stacks.check(x)?;
-        let hidden = DeviceTensor::empty(self.gpu(), (x.by_head().0, self.stacks.hidden()))?;
+        let MlpWeights { gate, up, down } = &self.stacks;
+        check_input(x, up.cols)?;
+        let (tokens, ..) = x.by_head();
+        let hidden = DeviceTensor::empty(self.gpu(), (tokens, up.rows))?;
+        let matmul =
+            Matmul { gate: Some(gate), limit: self.limit, ..Matmul::dense(up, x, &hidden, self.is_exact) };
         // SAFETY: `x` was checked, and `hidden` was made to fit.
-        unsafe { self.stacks.up_matmul(x, &hidden, self.limit, self.is_exact).launch() };
-        let output_gate = self.output_gate.as_ref().map(|gate| gate.forward(x, None)).transpose()?;
+        unsafe { matmul.launch()? };
+        let output_gate = self.output_gate.as_ref().map(|gate| gate.forward(x)).transpose()?;
+        let hidden = ready_for(down, &hidden, tokens, self.is_exact)?;
         Ok(MlpActivations { mlp: self, hidden, output_gate })
     }
 }
@@ -118,7 +119,7 @@ impl MlpActivations<'_> {
         let DeviceMlp { stacks, is_exact, .. } = self.mlp;
         let out = DeviceTensor::empty(stacks.gpu(), (self.hidden.by_head().0, stacks.down.rows))?;
         // SAFETY: both tensors were made to fit.
-        unsafe { stacks.down_matmul(&self.hidden, &out, *is_exact).launch() };
+        unsafe { Matmul::dense(&stacks.down, &self.hidden, &out, *is_exact).launch()? };
         match &self.output_gate {
             Some(gate) => gated(&out, gate, OutputGate::Sigmoid),
             None => Ok(out),
@@ -150,10 +151,10 @@ impl DeviceExperts {
     ) -> Result<DeviceTensor> {
         let Self { stacks, is_exact } = self;
         let shared = shared.map(|shared| shared.start(x)).transpose()?;
-        let routed = RoutedForward::new(x, routing, stacks.gate.count, stacks.hidden(), *is_exact)?;
-        routed.up(stacks, 0, limit)?;
+        let mut routed = RoutedForward::new(x, routing, stacks.gate.count, stacks.hidden(), *is_exact)?;
+        routed.up(&stacks.gate, &stacks.up, 0, limit)?;
         let shared = shared.map(MlpActivations::finish).transpose()?;
-        routed.down(stacks, 0, shared.as_ref());
+        routed.down(&stacks.down, 0, shared.as_ref())?;
         routed.finish(shared.as_ref())
     }
 
@@ -171,19 +172,21 @@ impl DeviceExperts {
         let expert_bytes: usize =
             panels.iter().map(|part| part.rows * part.format.row_bytes(part.cols)).sum();
         let batch = STREAMED_BYTES.div_ceil(expert_bytes);
-        let routed = RoutedForward::new(x, routing, count, panels[0].rows, is_exact)?;
+        check_shapes(panels.each_ref().map(|part| (part.count, part.rows, part.cols)))?;
+        let [gate, up, down] = panels;
+        let mut routed = RoutedForward::new(x, routing, count, up.rows, is_exact)?;
         if routed.groups.is_none() {
-            bail!("experts are streamed for more than {FEW_TOKENS} tokens only");
+            bail!("experts are streamed for tiles only");
         }
-        let upload = |part: &Panels, experts: Range<usize>| {
-            WeightStack::in_scratch(x.gpu(), part.format, part.rows, part.cols, &part.unpack(cpu, experts))
+        let upload = |part: &Panels, first: usize| {
+            let bytes = part.unpack(cpu, first..count.min(first + batch));
+            WeightStack::in_scratch(x.gpu(), part.format, part.rows, part.cols, &bytes)
         };
         for first in (0..count).step_by(batch) {
-            let [gate, up, down] =
-                panels.each_ref().map(|part| upload(part, first..count.min(first + batch)));
-            let stacks = MlpWeights::new([gate?, up?, down?])?;
-            routed.up(&stacks, first, limit)?;
-            routed.down(&stacks, first, None);
+            routed.up(&upload(gate, first)?, &upload(up, first)?, first, limit)?;
+        }
+        for first in (0..count).step_by(batch) {
+            routed.down(&upload(down, first)?, first, None)?;
         }
         routed.finish(shared.map(|shared| shared.start(x)?.finish()).transpose()?.as_ref())
     }
@@ -214,7 +217,7 @@ impl<'a> RoutedForward<'a> {
         if tokens != routing.tokens() || count != routing.args.count as usize || x.gpu() != routing.gpu() {
             bail!("a routing is not for these {count} experts and {tokens} tokens");
         }
-        let groups = (tokens > FEW_TOKENS).then(|| routing.group_by_expert()).transpose()?;
+        let groups = routing.is_grouped().then(|| routing.group_by_expert()).transpose()?;
         let results = if groups.is_some() { routing.pairs() } else { tokens };
         let hidden = DeviceTensor::empty(x.gpu(), (routing.pairs(), hidden))?;
         let results = DeviceTensor::empty(x.gpu(), (results, width))?;
@@ -233,33 +236,29 @@ impl<'a> RoutedForward<'a> {
         Matmul { mode, tokens: self.routing.tokens(), extras, ..matmul }
     }
 
-    fn up(&self, stacks: &MlpWeights, first: usize, limit: f32) -> Result<()> {
-        stacks.check(self.x)?;
-        let mut matmul = self.routed(
-            MatmulMode::RoutedUp,
-            first,
-            stacks.up_matmul(self.x, &self.hidden, limit, self.is_exact),
-        );
+    /// The weights have one shape, and `hidden`'s width as their rows.
+    fn up(&self, gate: &WeightStack, up: &WeightStack, first: usize, limit: f32) -> Result<()> {
+        check_input(self.x, up.cols)?;
+        let matmul =
+            Matmul { gate: Some(gate), limit, ..Matmul::dense(up, self.x, &self.hidden, self.is_exact) };
+        let mut matmul = self.routed(MatmulMode::RoutedUp, first, matmul);
         matmul.extra_reads = [Some(self.routing.logits.buffer()), self.groups.as_ref(), None, None];
         matmul.extra_writes = self.routing.choice();
         // SAFETY: `x` was checked, and `new` made the rest to fit.
-        unsafe { matmul.launch() };
-        Ok(())
+        unsafe { matmul.launch() }
     }
 
-    /// Follows [`Self::up`] with the same `stacks`. With few tokens it adds `shared`, which is shaped like `x`.
-    fn down(&self, stacks: &MlpWeights, first: usize, shared: Option<&DeviceTensor>) {
+    /// Follows [`Self::up`] for all experts. With few tokens it adds `shared`, which is shaped like `x`.
+    fn down(&mut self, down: &WeightStack, first: usize, shared: Option<&DeviceTensor>) -> Result<()> {
+        self.hidden = ready_for(down, &self.hidden, self.routing.tokens(), self.is_exact)?;
         let addend = shared.filter(|_| self.groups.is_none()).map(DeviceTensor::buffer);
-        let mut matmul = self.routed(
-            MatmulMode::RoutedDown,
-            first,
-            stacks.down_matmul(&self.hidden, &self.results, self.is_exact),
-        );
+        let matmul = Matmul::dense(down, &self.hidden, &self.results, self.is_exact);
+        let mut matmul = self.routed(MatmulMode::RoutedDown, first, matmul);
         matmul.extras.addend = address_of(addend);
         matmul.extra_reads =
             [Some(&self.routing.experts), Some(&self.routing.weights), self.groups.as_ref(), addend];
-        // SAFETY: `up` checked the stacks, and `new` made the buffers to fit.
-        unsafe { matmul.launch() };
+        // SAFETY: the weights fit those that `up` checked, and `new` made the buffers to fit.
+        unsafe { matmul.launch() }
     }
 
     fn finish(self, shared: Option<&DeviceTensor>) -> Result<DeviceTensor> {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use candle_core::{Result, bail};
 
-use super::attention::{AttentionTile, splits};
+use super::attention_tile::{AttentionTile, splits};
 use super::select::DeviceSelection;
 use crate::gpu::args;
 use crate::gpu::driver::Kernel;
@@ -47,18 +47,17 @@ impl DeviceIndexer<'_> {
         let keys = self.keys.args(self.step)?;
         let (count, heads, width) = self.queries.by_head();
         let kernel = if self.keys.is_exact() { Kernel::IndexScoresExact } else { Kernel::IndexScores };
-        let shared_bytes = AttentionTile::of(kernel, gpu.capabilities()).shared_bytes(width, 0);
+        let shared_bytes = AttentionTile::of(kernel, gpu).shared_bytes(width, 0, 2);
         let fits = count == self.step.tokens()
             && tokens.end <= count
             && self.weights.by_head() == (count, 1, heads)
-            && (keys.heads as usize, keys.width as usize) == (1, width)
-            && shared_bytes <= gpu.capabilities().max_shared_bytes;
-        if !fits {
+            && (keys.heads as usize, keys.width as usize) == (1, width);
+        let Some(shared_bytes) = shared_bytes.filter(|_| fits) else {
             bail!(
                 "an indexer's queries of {:?} do not fit the step, its cache or the card",
                 self.queries.shape()
             );
-        }
+        };
         let scores = DeviceTensor::empty(gpu, (tokens.len(), self.stride()))?;
         let splits = splits(gpu, tokens.len().div_ceil(4));
         let args = args::Index {
@@ -81,6 +80,10 @@ impl DeviceIndexer<'_> {
 
     /// The length of a row of scores: a power of two, so that a growing context seldom needs a new graph.
     fn stride(&self) -> usize {
-        (self.step.longest_context() / self.pool).next_power_of_two()
+        let mut pools = 1;
+        while !self.step.fits_context((pools + 1) * self.pool - 1) {
+            pools *= 2;
+        }
+        pools
     }
 }

@@ -1,21 +1,23 @@
-//! Launches RMS and layer norms (`source/rows.h`).
+//! Launches RMS and layer norms (`source/norm.h`).
 
 use candle_core::{Result, bail};
 
+use super::matmul::takes_tiles;
+use super::rounding::{GROUP, rounded_buffer};
 use crate::gpu::args::{self, JobKind};
-use crate::gpu::driver::{LANES, THREADS};
+use crate::gpu::driver::{FastPath, LANES, THREADS};
 use crate::gpu::queue::{DeviceBuffer, Gpu, KernelJob, address_of};
-use crate::gpu::storage::DeviceTensor;
+use crate::gpu::storage::{DeviceTensor, ProductInput};
 
 /// A longer row is normalised by a whole block, and not by a warp.
-const SHORT_ROW: usize = 512;
+const SHORT_ROW: usize = 256;
 
 pub struct DeviceNorm {
-    pub(super) weight: DeviceBuffer,
+    weight: DeviceBuffer,
     /// A bias makes this a layer norm, which centres the values first.
-    pub(super) bias: Option<DeviceBuffer>,
-    pub(super) width: usize,
-    pub(super) eps: f32,
+    bias: Option<DeviceBuffer>,
+    width: usize,
+    eps: f32,
 }
 
 impl DeviceNorm {
@@ -51,6 +53,12 @@ impl DeviceNorm {
         }
         let threads_per_row = if width <= SHORT_ROW || self.bias.is_some() { LANES } else { THREADS };
         let out = DeviceTensor::empty(self.gpu(), x.shape())?;
+        // Products are what follows the norm of a whole token.
+        let feeds_products = heads == 1 && self.bias.is_none();
+        let has_tiles = takes_tiles(self.gpu(), tokens);
+        let is_rounded =
+            feeds_products && has_tiles && width.is_multiple_of(GROUP) && self.gpu().uses(FastPath::Integers);
+        let rounded = is_rounded.then(|| rounded_buffer(x)).transpose()?;
         let sum = sum.map(DeviceTensor::buffer);
         let args = args::Norm {
             x: x.rows(),
@@ -59,6 +67,7 @@ impl DeviceNorm {
             bias: address_of(self.bias.as_ref()),
             sum: address_of(sum),
             out: out.buffer().address(),
+            rounded: address_of(rounded.as_ref()),
             rows: (tokens * heads) as u32,
             heads: heads as u32,
             width: width as u32,
@@ -68,8 +77,14 @@ impl DeviceNorm {
         };
         let job = KernelJob::small(JobKind::Norm, (tokens * heads).div_ceil(THREADS / threads_per_row), args);
         let reads = [Some(x.buffer()), update.map(DeviceTensor::buffer)];
-        // SAFETY: all four tensors have one shape, whose width is that of the weight and the bias.
-        unsafe { self.gpu().job(job, &reads, &[Some(out.buffer()), sum]) };
-        Ok(out)
+        // SAFETY: all the tensors have one shape, whose width is that of the weight and the bias.
+        unsafe { self.gpu().job(job, &reads, &[Some(out.buffer()), sum, rounded.as_ref()]) };
+        let before_norm = (feeds_products && !has_tiles).then(|| ProductInput::BeforeNorm {
+            x: x.with_product_input(None),
+            update: update.map(|update| update.with_product_input(None)),
+            weight: self.weight.address(),
+            eps: self.eps,
+        });
+        Ok(out.with_product_input(rounded.map(ProductInput::Rounded).or(before_norm)))
     }
 }

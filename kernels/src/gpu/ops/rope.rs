@@ -1,9 +1,9 @@
-//! Launches rotary embedding, and the write to the KV cache that is fused with it (`source/rows.h`).
+//! Launches rotary embedding, and the write to the KV cache that is fused with it (`source/rope.h`).
 
 use candle_core::{Result, bail};
 
 use crate::gpu::args::{self, Cache, JobKind, RowFormat};
-use crate::gpu::driver::WARPS;
+use crate::gpu::driver::{LANES, WARPS};
 use crate::gpu::queue::{DeviceBuffer, Gpu, KernelJob, address_of};
 use crate::gpu::storage::{DeviceRows, DeviceStep, DeviceTensor};
 
@@ -102,7 +102,8 @@ fn write_rows(
         is_paged: destination.is_paged.into(),
         magnitude: rope.map_or(1.0, |rope| rope.magnitude),
     };
-    let job = KernelJob::small(JobKind::Rotate, (tokens * heads).div_ceil(WARPS), args);
+    let warps = tokens * heads * (plain_width + width).div_ceil(LANES);
+    let job = KernelJob::small(JobKind::Rotate, warps.div_ceil(WARPS), args);
     let reads = [Some(x.buffer()), plain.map(DeviceTensor::buffer), Some(step.buffer())];
     // SAFETY: the shapes were checked above, and the step's slots by `DeviceRows::args`.
     unsafe { x.gpu().job(job, &reads, &[Some(destination.buffer)]) };

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use candle_core::{Result, bail};
 
-use super::matmul::{DeviceLinear, max_tiles, tile_tokens};
+use super::linear::DeviceLinear;
+use super::matmul::{max_tiles, takes_tiles, tile_tokens};
 use crate::gpu::args::{self, JobKind};
 use crate::gpu::driver::{Kernel, WARPS};
 use crate::gpu::queue::{DeviceBuffer, Gpu, KernelJob};
@@ -15,7 +16,7 @@ use crate::weights::Matrix;
 /// The experts whose scores fit in a warp's registers.
 const MAX_EXPERTS: usize = 512;
 /// The chosen experts that fit in the mat-vec's `Header`.
-const MAX_CHOSEN: usize = 16;
+pub const MAX_CHOSEN: usize = 16;
 
 pub struct DeviceRouter {
     gate: DeviceLinear,
@@ -52,7 +53,7 @@ impl DeviceRouter {
     }
 
     pub fn forward(&self, x: &DeviceTensor) -> Result<DeviceRouting> {
-        let logits = self.gate.forward(x, None)?;
+        let logits = self.gate.forward(x)?;
         let (tokens, ..) = x.by_head();
         let experts = self.gpu().scratch::<u32>(tokens * self.config.top_k)?;
         let weights = self.gpu().scratch::<f32>(tokens * self.config.top_k)?;
@@ -81,6 +82,11 @@ impl DeviceRouting {
 
     pub fn gpu(&self) -> &Gpu {
         self.logits.gpu()
+    }
+
+    /// Whether the pairs are grouped by expert, as experts that come from host memory need.
+    pub fn is_grouped(&self) -> bool {
+        takes_tiles(self.gpu(), self.tokens())
     }
 
     pub(super) fn tokens(&self) -> usize {

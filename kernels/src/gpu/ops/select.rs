@@ -4,12 +4,14 @@ use candle_core::{Result, bail};
 
 use crate::gpu::args;
 use crate::gpu::driver::{Kernel, THREADS, WARPS};
-use crate::gpu::queue::{DeviceBuffer, Gpu};
+use crate::gpu::queue::{DeviceBuffer, Gpu, address_of};
 use crate::gpu::storage::{DeviceStep, DeviceTensor};
 use crate::spec::TopLogits;
 
-/// The size of `SelectCounts` in `source/select.h`.
-const SHARED_BYTES: usize = (THREADS + 5 * WARPS + 4) * size_of::<u32>();
+/// The words of `SelectCounts` in `source/select.h`.
+const COUNT_WORDS: usize = THREADS + 4 * WARPS + 2;
+/// The values that one block holds.
+const PART_VALUES: usize = 32 * THREADS;
 
 /// For each token, a count and then that many positions, in rising order.
 pub struct DeviceSelection {
@@ -53,7 +55,7 @@ impl DeviceSelection {
     ) -> Result<()> {
         let (tokens, stride) = scores.shape().dims2()?;
         let row_bytes = self.stride() * size_of::<u32>();
-        if stride < step.longest_context() / pool
+        if !step.fits_context((stride + 1) * pool - 1)
             || !self.stride().is_multiple_of(pool)
             || self.tokens != step.tokens()
         {
@@ -72,8 +74,7 @@ impl DeviceSelection {
         };
         // SAFETY: a row of scores has room for the pools of any context. The rows written were checked, and each
         // has room for a count, the pools that are kept, and one that is incomplete.
-        unsafe { self.gpu().launch(Kernel::SelectBest, tokens, SHARED_BYTES, args) };
-        Ok(())
+        unsafe { launch_rounds(self.gpu(), tokens, stride, args) }
     }
 
     pub(super) fn buffer(&self) -> &DeviceBuffer {
@@ -100,6 +101,7 @@ pub fn top_logits(logits: &DeviceTensor, count: usize, step: &DeviceStep) -> Res
         values: logits.rows().address,
         temperatures: step.temperatures(rows)?,
         out: out.address(),
+        length: vocabulary as u32,
         stride: vocabulary as u32,
         top_k: count as u32,
         pool: 1,
@@ -107,7 +109,7 @@ pub fn top_logits(logits: &DeviceTensor, count: usize, step: &DeviceStep) -> Res
         ..Default::default()
     };
     // SAFETY: the logits are contiguous, the step has a temperature for each row, and `out` was made to fit.
-    unsafe { logits.gpu().launch(Kernel::SelectBest, rows, SHARED_BYTES, args) };
+    unsafe { launch_rounds(logits.gpu(), rows, vocabulary, args)? };
     let words: Vec<u32> = out.read(0, rows * out_stride)?;
     let reduced = words.chunks(out_stride).map(|words| {
         let (tokens, floats) = words[1..].split_at(count);
@@ -115,4 +117,52 @@ pub fn top_logits(logits: &DeviceTensor, count: usize, step: &DeviceStep) -> Res
         TopLogits { best: tokens.iter().copied().zip(floats.iter().copied()).collect(), rest: floats[count] }
     });
     Ok(reduced.collect())
+}
+
+/// Narrows rows of up to `length` values down in rounds, until one block holds each.
+///
+/// # Safety
+///
+/// `whole` must describe the values and the output, as for a selection in one round.
+unsafe fn launch_rounds(gpu: &Gpu, rows: usize, length: usize, whole: args::Select) -> Result<()> {
+    let top_k = whole.top_k as usize;
+    if 2 * top_k > PART_VALUES {
+        bail!(
+            "a GPU chooses up to {} keys for a token, and this model {top_k}; use `--device cpu`",
+            PART_VALUES / 2
+        );
+    }
+    let fewer = |&parts: &usize| (parts > 1).then(|| (parts * top_k).div_ceil(PART_VALUES));
+    let rounds: Vec<usize> = std::iter::successors(Some(length.div_ceil(PART_VALUES)), fewer).collect();
+    let mass_stride = rounds.iter().sum::<usize>() - 1;
+    let has_masses = whole.temperatures != 0 && mass_stride > 0;
+    if has_masses && mass_stride > THREADS {
+        bail!("a vocabulary of {length} is too large for a GPU; use `--device cpu`");
+    }
+    let masses = has_masses.then(|| gpu.scratch::<[f32; 2]>(rows * mass_stride)).transpose()?;
+    let shared_bytes = (COUNT_WORDS + top_k) * size_of::<u32>();
+
+    let mut args =
+        args::Select { masses: address_of(masses.as_ref()), mass_stride: mass_stride as u32, ..whole };
+    let mut buffers = Vec::new();
+    for parts in rounds {
+        let mut round = args::Select { parts: parts as u32, ..args };
+        if parts > 1 {
+            let values = gpu.scratch::<f32>(rows * parts * top_k)?;
+            let indexes = gpu.scratch::<u32>(rows * parts * top_k)?;
+            round.out = values.address();
+            round.out_indexes = indexes.address();
+            round.out_stride = (parts * top_k) as u32;
+            buffers.extend([values, indexes]);
+        }
+        // SAFETY: the caller vouches for the first round's values and the last one's output. The buffers between
+        // them have room for all that the parts keep.
+        unsafe { gpu.launch(Kernel::SelectBest, rows * parts, shared_bytes, round) };
+        args.values = round.out;
+        args.indexes = round.out_indexes;
+        args.stride = round.out_stride;
+        args.earlier_rounds += 1;
+        args.first_mass += round.parts;
+    }
+    Ok(())
 }

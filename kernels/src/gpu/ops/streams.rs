@@ -2,7 +2,7 @@
 
 use candle_core::{Result, bail};
 
-use super::matmul::DeviceLinear;
+use super::linear::DeviceLinear;
 use crate::gpu::args;
 use crate::gpu::driver::{Kernel, THREADS, WARPS};
 use crate::gpu::queue::{DeviceBuffer, Gpu};
@@ -35,7 +35,7 @@ impl DeviceHyperConnection {
     /// Maps `[tokens, streams * width]` to `[tokens, shares]`.
     pub fn forward(&self, x: &DeviceTensor) -> Result<DeviceTensor> {
         let (tokens, width) = x.shape().dims2()?;
-        let products = self.projection.forward(x, None)?;
+        let products = self.projection.forward(x)?;
         let out = DeviceTensor::empty(self.gpu(), (tokens, self.mixing.shares()))?;
         let args = args::Shares {
             x: x.rows(),

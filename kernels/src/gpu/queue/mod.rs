@@ -7,22 +7,28 @@
 //! waits for those. So an address that a launch holds stays valid, even if its [`DeviceBuffer`] is dropped.
 
 mod codebooks;
+mod device_queue;
 mod recorder;
+mod replays;
+mod slabs;
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytemuck::{Pod, bytes_of, cast_slice, cast_slice_mut};
-use candle_core::{Result, bail};
+use candle_core::{Layout, Result, bail};
+use device_queue::DeviceQueue;
 pub use recorder::KernelJob;
-use recorder::LaunchRecorder;
+pub use replays::{ReplayKey, ReplayOutput, StepLimits};
 
-use super::driver::{Capabilities, DeviceAddress, DeviceInfo, Driver, Kernel, KernelLaunch, Tuning};
+use super::args::{MAX_JOBS, MAX_SPLIT_TILES};
+use super::driver::{
+    Capabilities, DeviceAddress, DeviceHealth, DeviceInfo, Driver, FastPath, Kernel, KernelLaunch, Tuning,
+};
 use crate::weights::Blob;
 
-/// Idle scratch buffers are given back before the pool grows past this.
-const POOL_BYTES: usize = 1 << 30;
-/// Kernels read whole words, so a buffer's length is a multiple of this.
-const WORD: usize = 4;
+/// Kernels read weights eight bytes at a time, so a buffer's length is a multiple of this.
+const WORD: usize = 8;
 
 /// A handle to one open device.
 #[derive(Clone)]
@@ -31,28 +37,27 @@ pub struct Gpu(Arc<GpuInner>);
 struct GpuInner {
     info: DeviceInfo,
     tuning: Tuning,
+    /// Whether each of [`FastPath::ALL`] is in use.
+    fast_paths: [AtomicBool; FastPath::ALL.len()],
     codebooks: DeviceAddress,
+    /// The counters of `source/column_splits.cuh`.
+    arrivals: DeviceAddress,
     queue: Mutex<DeviceQueue>,
 }
 
-struct DeviceQueue {
-    driver: Box<dyn Driver>,
-    recorder: LaunchRecorder,
-    /// Every scratch buffer, oldest first, so that like steps get the same addresses.
-    pool: Vec<ScratchBuffer>,
-}
-
-struct ScratchBuffer {
-    address: DeviceAddress,
-    capacity: usize,
-    is_idle: bool,
-}
-
-/// Device memory, which is freed or goes back to the pool when this is dropped.
+/// Device memory, which goes back to where it came from when this is dropped.
 pub struct DeviceBuffer {
     gpu: Gpu,
     address: DeviceAddress,
     len: usize,
+    origin: Origin,
+}
+
+#[derive(Clone, Copy)]
+enum Origin {
+    Driver,
+    Slab,
+    ScratchPool,
 }
 
 impl PartialEq for Gpu {
@@ -64,12 +69,22 @@ impl PartialEq for Gpu {
 impl Gpu {
     pub(in crate::gpu) fn new(info: DeviceInfo, mut driver: Box<dyn Driver>) -> Result<Self> {
         let tuning = info.capabilities.default_tuning.with_environment()?;
-        let tables = codebooks::bytes();
-        let codebooks = driver.allocate(tables.len())?;
-        // SAFETY: the allocation has just this length.
-        unsafe { driver.upload(codebooks, &tables)? };
-        let queue = Mutex::new(DeviceQueue { driver, recorder: LaunchRecorder::default(), pool: Vec::new() });
-        Ok(Self(Arc::new(GpuInner { info, tuning, codebooks, queue })))
+        let unwanted = FastPath::unwanted()?;
+        let mut holding = |bytes: &[u8]| -> Result<DeviceAddress> {
+            let address = driver.allocate(bytes.len())?;
+            // SAFETY: the allocation has just this length.
+            unsafe { driver.upload(address, bytes)? };
+            Ok(address)
+        };
+        let codebooks = holding(&codebooks::bytes())?;
+        let arrivals = holding(cast_slice(&[0u32; MAX_JOBS * MAX_SPLIT_TILES]))?;
+        let queue = Mutex::new(DeviceQueue::new(driver, &info.capabilities));
+        let fast_paths = Default::default();
+        let gpu = Self(Arc::new(GpuInner { info, tuning, fast_paths, codebooks, arrivals, queue }));
+        for &path in gpu.capabilities().fast_paths {
+            gpu.set_fast_path(path, !unwanted.contains(&path));
+        }
+        Ok(gpu)
     }
 
     /// The device as `--device` spells it.
@@ -85,6 +100,26 @@ impl Gpu {
         &self.0.info.capabilities
     }
 
+    pub fn health(&self) -> &DeviceHealth {
+        &self.0.info.health
+    }
+
+    pub fn uses(&self, path: FastPath) -> bool {
+        self.0.fast_paths[path as usize].load(Relaxed)
+    }
+
+    /// For the time before a model is loaded. The path must be one that the device has.
+    pub fn set_fast_path(&self, path: FastPath, is_used: bool) {
+        self.0.fast_paths[path as usize].store(is_used, Relaxed);
+        let mut queue = self.queue();
+        queue.uses_graphs = self.uses(FastPath::Graphs);
+        queue.replays.clear();
+    }
+
+    pub fn launches_recorded(&self) -> usize {
+        self.queue().recorder.recorded
+    }
+
     /// Waits until all work is done.
     pub fn synchronize(&self) -> Result<()> {
         let mut queue = self.queue();
@@ -92,10 +127,11 @@ impl Gpu {
         queue.driver.wait()
     }
 
+    /// What the slabs have left counts as available, so that a plan by the sizes of the weights holds.
     pub fn available_memory(&self) -> Result<usize> {
         let mut queue = self.queue();
         queue.shrink_pool()?;
-        queue.driver.available_memory()
+        Ok(queue.driver.available_memory()? + queue.slabs.unused_bytes())
     }
 
     pub(in crate::gpu) fn tuning(&self) -> &Tuning {
@@ -106,16 +142,28 @@ impl Gpu {
         self.0.codebooks
     }
 
-    /// Allocates memory that outlives a step. Its bytes are undefined.
+    pub(in crate::gpu) fn arrivals(&self) -> DeviceAddress {
+        self.0.arrivals
+    }
+
+    /// Allocates memory that kernels write, and that outlives a step. Its bytes are undefined.
     pub(in crate::gpu) fn allocate(&self, len: usize) -> Result<DeviceBuffer> {
         let len = len.next_multiple_of(WORD);
         let address = self.queue().driver.allocate(len)?;
-        Ok(DeviceBuffer { gpu: self.clone(), address, len })
+        Ok(DeviceBuffer { gpu: self.clone(), address, len, origin: Origin::Driver })
+    }
+
+    /// As [`Self::allocate`], for memory that kernels only read.
+    pub(in crate::gpu) fn allocate_weights(&self, len: usize) -> Result<DeviceBuffer> {
+        let len = len.next_multiple_of(WORD);
+        let DeviceQueue { slabs, driver, .. } = &mut *self.queue();
+        let address = slabs.take(len, |bytes| driver.allocate(bytes))?;
+        Ok(DeviceBuffer { gpu: self.clone(), address, len, origin: Origin::Slab })
     }
 
     /// Lasting memory that holds these values.
     pub(in crate::gpu) fn constant<T: Pod>(&self, values: &[T]) -> Result<DeviceBuffer> {
-        let buffer = self.allocate(size_of_val(values))?;
+        let buffer = self.allocate_weights(size_of_val(values))?;
         buffer.write_parts([cast_slice(values)])?;
         Ok(buffer)
     }
@@ -123,14 +171,14 @@ impl Gpu {
     /// Read-only memory that is these bytes themselves, where the GPU can share the host's.
     pub(in crate::gpu) fn map(&self, bytes: &Blob) -> Option<DeviceBuffer> {
         let address = self.queue().driver.map(bytes)?;
-        Some(DeviceBuffer { gpu: self.clone(), address, len: bytes.len() })
+        Some(DeviceBuffer { gpu: self.clone(), address, len: bytes.len(), origin: Origin::Driver })
     }
 
     /// Room for `count` values within a step. They are undefined.
     pub(in crate::gpu) fn scratch<T>(&self, count: usize) -> Result<DeviceBuffer> {
         let len = (count * size_of::<T>()).next_multiple_of(WORD);
         let address = self.queue().take_scratch(len)?;
-        Ok(DeviceBuffer { gpu: self.clone(), address, len })
+        Ok(DeviceBuffer { gpu: self.clone(), address, len, origin: Origin::ScratchPool })
     }
 
     /// Scratch memory that holds these values.
@@ -145,14 +193,22 @@ impl Gpu {
     /// The job must stay within the buffers named, and the weights and tables in its arguments.
     pub(in crate::gpu) unsafe fn job<A: Pod>(
         &self,
-        job: KernelJob<A>,
+        mut job: KernelJob<A>,
         reads: &[Option<&DeviceBuffer>],
         writes: &[Option<&DeviceBuffer>],
     ) {
         let addresses = |buffers: &[Option<&DeviceBuffer>]| -> Vec<DeviceAddress> {
             buffers.iter().flatten().map(|buffer| buffer.address).collect()
         };
+        if !self.uses(FastPath::FormatKernels) {
+            job.kernel = job.kernel.joined_with(Kernel::GeneralJobsOfOneToken).unwrap_or(job.kernel);
+        }
         self.queue().recorder.add_job(job, &addresses(reads), &addresses(writes));
+    }
+
+    /// Whether a job that reads this buffer would need a launch after the last one.
+    pub(in crate::gpu) fn is_being_written(&self, buffer: &DeviceBuffer) -> bool {
+        self.queue().recorder.last_launch_writes(buffer.address)
     }
 
     /// # Safety
@@ -169,63 +225,42 @@ impl Gpu {
         self.queue().recorder.add_launch(launch);
     }
 
+    /// Queues the launches that were recorded under `key`, if they still hold, and gives their outputs.
+    pub(in crate::gpu) fn replay(
+        &self,
+        key: &ReplayKey,
+        is_within: impl FnOnce(&StepLimits) -> bool,
+    ) -> Option<Vec<(DeviceBuffer, Layout)>> {
+        let outputs = self.queue().replay(key, is_within)?;
+        let own = |ReplayOutput { address, len, layout }| {
+            (DeviceBuffer { gpu: self.clone(), address, len, origin: Origin::ScratchPool }, layout)
+        };
+        Some(outputs.into_iter().map(own).collect())
+    }
+
+    pub(in crate::gpu) fn begin_recording(&self) {
+        self.queue().begin_recording();
+    }
+
+    pub(in crate::gpu) fn end_recording(
+        &self,
+        key: ReplayKey,
+        limits: StepLimits,
+        outputs: Vec<ReplayOutput>,
+    ) {
+        self.queue().end_recording(key, limits, outputs);
+    }
+
+    pub(in crate::gpu) fn cancel_recording(&self) {
+        self.queue().recording = None;
+    }
+
     fn queue(&self) -> MutexGuard<'_, DeviceQueue> {
         // Buffers are dropped while a panic unwinds, and must not panic again.
-        self.0.queue.lock().unwrap_or_else(PoisonError::into_inner)
+        let mut queue = self.0.queue.lock().unwrap_or_else(PoisonError::into_inner);
+        queue.recording.take_if(|recording| recording.thread != std::thread::current().id());
+        queue
     }
-}
-
-impl DeviceQueue {
-    fn submit(&mut self) -> Result<()> {
-        let launches = self.recorder.take();
-        if launches.is_empty() {
-            return Ok(());
-        }
-        // SAFETY: those who recorded the launches vouched for their ranges, and the invariant keeps them valid.
-        unsafe { self.driver.run(launches) }
-    }
-
-    /// Frees an allocation of the driver's, which the caller gives up.
-    fn free(&mut self, address: DeviceAddress) -> Result<()> {
-        let submitted = self.submit();
-        // SAFETY: nothing recorded is left to use it, and nobody else has the address.
-        let freed = unsafe { self.driver.free(address) };
-        submitted.and(freed)
-    }
-
-    fn take_scratch(&mut self, len: usize) -> Result<DeviceAddress> {
-        let capacity = capacity_for(len);
-        let is_usable = |scratch: &&mut ScratchBuffer| {
-            scratch.is_idle
-                && scratch.capacity == capacity
-                && !self.recorder.last_launch_uses(scratch.address)
-        };
-        if let Some(scratch) = self.pool.iter_mut().find(is_usable) {
-            scratch.is_idle = false;
-            return Ok(scratch.address);
-        }
-        if self.pool.iter().map(|scratch| scratch.capacity).sum::<usize>() + capacity > POOL_BYTES {
-            self.shrink_pool()?;
-        }
-        let address = self.driver.allocate(capacity)?;
-        self.pool.push(ScratchBuffer { address, capacity, is_idle: false });
-        Ok(address)
-    }
-
-    fn shrink_pool(&mut self) -> Result<()> {
-        while let Some(index) = self.pool.iter().position(|scratch| scratch.is_idle) {
-            let address = self.pool.remove(index).address;
-            self.free(address)?;
-        }
-        Ok(())
-    }
-}
-
-/// The size class of a scratch buffer: few classes, so that buffers are reused, and finer ones where the waste
-/// would matter.
-fn capacity_for(len: usize) -> usize {
-    const LARGE: usize = 32 << 20;
-    if len <= LARGE { len.max(256).next_power_of_two() } else { len.next_multiple_of(LARGE) }
 }
 
 impl DeviceBuffer {
@@ -235,6 +270,10 @@ impl DeviceBuffer {
 
     pub fn address(&self) -> DeviceAddress {
         self.address
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
     }
 
     /// The address of `len` bytes, if they lie within this buffer.
@@ -285,9 +324,12 @@ pub fn address_of(buffer: Option<&DeviceBuffer>) -> DeviceAddress {
 impl Drop for DeviceBuffer {
     fn drop(&mut self) {
         let mut queue = self.gpu.queue();
-        if let Some(scratch) = queue.pool.iter_mut().find(|scratch| scratch.address == self.address) {
-            scratch.is_idle = true;
-        } else if let Err(error) = queue.free(self.address) {
+        let allocation = match self.origin {
+            Origin::Driver => Some(self.address),
+            Origin::Slab => queue.slabs.give_back(self.address),
+            Origin::ScratchPool => return queue.give_back_scratch(self.address),
+        };
+        if let Some(Err(error)) = allocation.map(|address| queue.free(address)) {
             tracing::debug!("GPU memory could not be freed: {error}");
         }
     }
@@ -296,7 +338,8 @@ impl Drop for DeviceBuffer {
 impl Drop for GpuInner {
     fn drop(&mut self) {
         let queue = self.queue.get_mut().unwrap_or_else(PoisonError::into_inner);
-        if let Err(error) = queue.shrink_pool().and(queue.free(self.codebooks)) {
+        if let Err(error) = queue.shrink_pool().and(queue.free(self.codebooks)).and(queue.free(self.arrivals))
+        {
             tracing::debug!("GPU memory could not be freed: {error}");
         }
     }

@@ -2,14 +2,16 @@
 //!
 //! Invariant: no job of a launch writes a buffer that another job of it reads or writes.
 
+use std::sync::Arc;
+
 use bytemuck::{Pod, bytes_of, bytes_of_mut};
 
 use crate::gpu::args::{JobKind, Jobs, MAX_JOBS};
-use crate::gpu::driver::{DeviceAddress, Kernel, KernelLaunch, WARPS};
+use crate::gpu::driver::{DeviceAddress, Kernel, KernelLaunch, LaunchList, WARPS};
 
 /// Work for some blocks of a kernel that takes [`Jobs`].
 pub struct KernelJob<A> {
-    /// The kernel that the job needs. `JobsOfFewTokens` can also do whatever `JobsOfOneToken` does.
+    /// The kernel that the job needs.
     pub kernel: Kernel,
     pub kind: JobKind,
     pub blocks: usize,
@@ -36,16 +38,12 @@ struct OpenLaunch {
 
 #[derive(Default)]
 pub struct LaunchRecorder {
+    lists: Vec<Arc<LaunchList>>,
+    /// The launches after the last list.
     launches: Vec<KernelLaunch>,
     open: Option<OpenLaunch>,
-}
-
-fn common_kernel(first: Kernel, second: Kernel) -> Option<Kernel> {
-    use Kernel::{JobsOfFewTokens, JobsOfOneToken};
-    match (first, second) {
-        (JobsOfOneToken, JobsOfFewTokens) | (JobsOfFewTokens, JobsOfOneToken) => Some(JobsOfFewTokens),
-        _ => (first == second).then_some(first),
-    }
+    /// How many launches have ever been recorded. Those of a replayed list do not count again.
+    pub recorded: usize,
 }
 
 impl OpenLaunch {
@@ -61,7 +59,7 @@ impl OpenLaunch {
         };
         let depends =
             overlap(&self.writes, reads) || overlap(&self.writes, writes) || overlap(&self.reads, writes);
-        common_kernel(self.kernel, kernel).filter(|_| !depends && self.count < MAX_JOBS)
+        self.kernel.joined_with(kernel).filter(|_| !depends && self.count < MAX_JOBS)
     }
 }
 
@@ -83,6 +81,7 @@ impl LaunchRecorder {
         let packed = &mut open.jobs.jobs[open.count];
         packed.kind = job.kind as u32;
         packed.blocks = job.blocks as u32;
+        // A matmul has the longest arguments.
         bytes_of_mut(&mut packed.args)[..size_of::<A>()].copy_from_slice(bytes_of(&job.args));
         open.kernel = shared_kernel.unwrap_or(job.kernel);
         open.count += 1;
@@ -101,9 +100,31 @@ impl LaunchRecorder {
         self.open.as_ref().is_some_and(|open| open.reads.contains(&buffer) || open.writes.contains(&buffer))
     }
 
-    pub fn take(&mut self) -> Vec<KernelLaunch> {
+    /// Whether a job that reads this buffer would have to wait for the last launch.
+    pub fn last_launch_writes(&self, buffer: DeviceAddress) -> bool {
+        self.open.as_ref().is_some_and(|open| open.writes.contains(&buffer))
+    }
+
+    pub fn add_list(&mut self, list: Arc<LaunchList>) {
+        self.end_list();
+        self.lists.push(list);
+    }
+
+    /// Makes a list of the launches since the last one, if there are any.
+    pub fn end_list(&mut self) -> Option<Arc<LaunchList>> {
         self.close();
-        std::mem::take(&mut self.launches)
+        if self.launches.is_empty() {
+            return None;
+        }
+        self.recorded += self.launches.len();
+        let list = Arc::new(LaunchList::new(std::mem::take(&mut self.launches)));
+        self.lists.push(list.clone());
+        Some(list)
+    }
+
+    pub fn take(&mut self) -> Vec<Arc<LaunchList>> {
+        self.end_list();
+        std::mem::take(&mut self.lists)
     }
 
     fn close(&mut self) {
@@ -117,6 +138,7 @@ impl LaunchRecorder {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::gpu::driver::Submission;
 
     /// The blocks of each launch, for jobs of one block that each read one buffer and write one.
     fn launched(jobs: &[(Kernel, DeviceAddress, DeviceAddress)]) -> Vec<(Kernel, usize)> {
@@ -125,7 +147,8 @@ mod tests {
             let job = KernelJob { kernel, kind: JobKind::Gather, blocks: 1, shared_bytes: 0, args: 0u64 };
             recorder.add_job(job, &[read], &[write]);
         }
-        recorder.take().iter().map(|launch| (launch.kernel, launch.blocks)).collect()
+        let submission = Submission { lists: recorder.take(), may_become_graph: false };
+        submission.launches().map(|launch| (launch.kernel, launch.blocks)).collect()
     }
 
     #[test]
@@ -143,6 +166,8 @@ mod tests {
         let few = Kernel::JobsOfFewTokens;
         let tiles = Kernel::SmallTiles;
         assert_eq!(launched(&[(few, 1, 2), (one, 1, 3), (tiles, 1, 4)]), [(few, 2), (tiles, 1)]);
+        let general = Kernel::GeneralJobsOfOneToken;
+        assert_eq!(launched(&[(general, 1, 2), (few, 1, 3)]), [(Kernel::GeneralJobsOfFewTokens, 2)]);
         assert_eq!(launched(&[2, 3, 4, 5, 6].map(|write| (one, 1, write))), [(one, MAX_JOBS), (one, 1)]);
     }
 }

@@ -41,25 +41,34 @@ enum { GATE, MAIN };
 struct Matmul {
   Weights weights[2];  // With a GATE, the result is silu(GATE x) * (MAIN x).
   Rows x;
+  Rows update;  // With a norm, the mat-vec adds this to x first.
   Route route;
-  Address norm;    // [cols]: the weight of an RMS norm of x, for the mat-vec.
-  Address bias;    // [rows]
-  Address addend;  // Shaped like out, for the mat-vec.
+  Address norm;     // [cols]: the weight of an RMS norm of x, for a mat-vec whose window holds a whole row.
+  Address bias;     // [rows]
+  Address addend;   // Shaped like out, for the mat-vec.
   Address out;
-  Address groups;  // For routed tiles.
+  Address groups;   // For routed tiles.
+  Address rounded;  // For integer tiles: x, as `Round` writes it.
+  Address partial, arrivals;  // For tiles whose columns are split. See `column_splits.cuh`.
   Address codebooks;
   uint mode, precision, tokens, heads, rows, cols;
-  uint lanes, passes, window;  // See `matvec.h`.
+  uint lanes, pass_rows, block_rows;  // See `matvec.h`.
+  uint window;  // The groups that a mat-vec stages at once, or that one split of a tile has.
+  uint splits;
   uint first_expert, experts;  // The experts that the weights hold. Tiles of the others are left alone.
   float eps;
   float limit;  // Caps GATE x, and MAIN x on both sides. Without a GATE, the largest float.
   uint unused;
 };
 
+// Rounds x to eight bits. `out` has an `IntegerInputs` for each group of each row.
+struct Round { Rows x; Address out; uint rows, heads, width, unused; };
+
 struct Norm {
   Rows x, update;
   Address weight, bias;
   Address sum, out;  // [rows, width]: x plus update, and its norm.
+  Address rounded;   // The norm again, as `Round` writes it.
   uint rows, heads, width, threads_per_row, is_centred;
   float eps;
 };
@@ -82,26 +91,39 @@ struct Gather { Address from, indexes, to; uint from_stride, to_stride, rows, ro
 // Each value of x times the sigmoid or the SiLU of its own gate, or of its row's.
 struct Gate { Rows x, gate; Address out; uint tokens, heads, width, is_per_value, is_silu, unused; };
 
-enum JobKind { MATMUL, NORM, ROTATE, ROUTE, WEIGHTED_SUM, GATHER, APPLY_GATE };
+enum JobKind { MATMUL, NORM, ROTATE, ROUTE, WEIGHTED_SUM, GATHER, APPLY_GATE, ROUND };
 struct PackedJob {
   uint kind, blocks;
   union {
     Matmul matmul; Norm norm; Rotate rotation; Route route; WeightedSum weighted_sum; Gather gather; Gate gate;
+    Round rounding;
   };
 };
 struct Jobs { PackedJob jobs[4]; };
 
 struct Attend {
   Rows front, back;  // The two parts of the queries.
+  Rows out;
   Cache keys, values;
   Address step;
   Address spans;      // Without spans, each token is a span.
   Address selection;  // [tokens, selection_stride]: a count, and the positions that the token sees.
-  Address partial;    // [blocks, block_rows, splits, value_width + 2]
-  Address out;        // [tokens, heads, value_width]
-  uint heads, front_width, selection_stride, splits, value_width, block_rows;
+  Address partial;    // [blocks, block_rows, splits, _]; see `attention_rows.h`.
+  uint heads, front_width, selection_stride, splits, value_width, block_rows, span_count;
+  uint is_paged;      // Otherwise a key's slot is its position.
+  uint buffers;       // The tiles of keys that shared memory holds: one or two.
+  uint merge_teams;
   float scale;
   uint unused;
+};
+
+// Writes the keys and values of some heads, in f16, for each position up to that of the step's `token`.
+struct Expand {
+  Weights keys_up;    // [heads, rank, plain_width]
+  Weights values_up;  // [heads, values.width, rank]
+  Cache latents, keys, values;
+  Address step, codebooks;
+  uint token, first_head, rank, plain_width, splits, unused;
 };
 
 struct Index {
@@ -113,12 +135,17 @@ struct Index {
   uint pool, unused;  // The last of each `pool` keys is scored.
 };
 
-// With a step, a row ends at its token's position. With temperatures it is a row of logits.
+// One round of `select.h`. With a step, a row ends at its token's position. With temperatures it is a row of logits.
 struct Select {
-  Address values, step, temperatures;
-  Address out;  // For each row a count and the indexes; for logits, then their values and the others' softmax mass.
-  uint first_token, stride, top_k, out_stride;
-  uint pool, unused;  // A value stands for `pool` indexes. Those after the last whole pool are always kept.
+  Address values, indexes;  // [rows, stride]. In the first round, a value's index is its place.
+  Address step, temperatures;
+  Address masses;  // [rows, mass_stride]: a `Mass` for each part of each round but the last.
+  // The next round's values and indexes. After the last round, `out` has for each row a count and the indexes; for
+  // logits, then their values and the others' softmax mass.
+  Address out, out_indexes;
+  uint first_token, length, stride, top_k, out_stride;
+  uint pool;  // A value stands for `pool` indexes. Those after the last whole pool are always kept.
+  uint earlier_rounds, parts, first_mass, mass_stride;
 };
 
 struct Pools {

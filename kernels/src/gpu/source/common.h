@@ -13,12 +13,17 @@ INLINE float silu(float x) { return x * sigmoid(x); }
 INLINE float capped(float x, float limit) { return x > limit ? limit : x; }
 INLINE float clamped(float x, float limit) { return x < -limit ? -limit : capped(x, limit); }
 INLINE float sum_of(float4 x) { return x.x + x.y + (x.z + x.w); }
+INLINE float4 added(float4 a, float4 b) { return make_float4(a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w); }
+INLINE float4 times(float4 a, float4 b) { return make_float4(a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w); }
+INLINE float4 all_four(float x) { return make_float4(x, x, x, x); }
+INLINE float value_of(float4 x, uint i) { return i == 0 ? x.x : i == 1 ? x.y : i == 2 ? x.z : x.w; }
 
 // Rounds to f16. A value that is too large becomes the largest, and a NaN stays one.
 INLINE uint to_half(float x) { return half_bits(clamped(x, 65504)); }
 
 // Integers that compare as the floats do.
 INLINE uint ordered(float x) { return bits_of(x) ^ (uint(int(bits_of(x)) >> 31) | 0x80000000); }
+INLINE float unordered(uint key) { return float_of(key ^ (uint(int(~key) >> 31) | 0x80000000)); }
 
 template <class T> INLINE SHARED T* shared_at(ThreadId tid, uint offset) {
   return reinterpret_cast<SHARED T*>(tid.workspace + offset);
@@ -28,6 +33,27 @@ template <class T> INLINE Address advance(Address start, Address count) { return
 
 INLINE Address row_address(CONSTANT Rows& rows, uint token, uint head) {
   return advance<float>(rows.start, token * rows.token_stride + head * rows.head_stride);
+}
+
+// Four values from `col` on. Those past `cols` are zero.
+INLINE float4 load_quad(Address row, uint col, uint cols) {
+  if (row % sizeof(float4) == 0 && col + 4 <= cols) return at<float4>(row)[col / 4];
+  float values[4];
+  UNROLL for (uint i = 0; i < 4; i++) {
+    values[i] = 0;
+    if (col + i < cols) values[i] = at<float>(row)[col + i];
+  }
+  return make_float4(values[0], values[1], values[2], values[3]);
+}
+
+INLINE void store_quad(Address row, uint col, uint cols, float4 x) {
+  if (row % sizeof(float4) == 0 && col + 4 <= cols) {
+    at<float4>(row)[col / 4] = x;
+    return;
+  }
+  UNROLL for (uint i = 0; i < 4; i++) {
+    if (col + i < cols) at<float>(row)[col + i] = value_of(x, i);
+  }
 }
 
 // Reductions among `lanes` neighbours, a power of two. The whole warp must call these.

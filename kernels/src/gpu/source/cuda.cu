@@ -25,8 +25,11 @@ typedef uint Counter;
     body(args, place_of(blockIdx.x, threadIdx.x, reinterpret_cast<uchar*>(workspace)));                \
   }
 
-// Rows and keys in attention's tiles. `gpu/driver/cuda.rs` has the same.
-enum { NARROW_ROWS = 64, NARROW_KEYS = 64, WIDE_ROWS = 32, WIDE_KEYS = 32, EXACT_ROWS = 16, EXACT_KEYS = 16 };
+// The rows, keys and slices of attention's tiles. `gpu/driver/cuda/device.rs` has the same.
+#define NARROW_TILE 64, 64, 1
+#define MEDIUM_TILE 64, 32, 1
+#define WIDE_TILE 32, 32, 4
+#define EXACT_TILE 16, 16, 8
 
 // A plain cast: with `__cvta_global_to_generic` here, nvcc 13.0 never finishes.
 template <class T> INLINE T* at(Address address) { return reinterpret_cast<T*>(address); }
@@ -79,6 +82,12 @@ INLINE void start_copy(void* to, Address from) {
 }
 INLINE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Asks for the bytes at an address to be brought into the L2 cache. It takes no register, and nothing waits for it.
+INLINE void prefetch(Address from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
 #include "tensor_cores.cuh"
+// The fast paths that only CUDA has.
 #define HAS_INTEGER_PRODUCTS
+#define HAS_COLUMN_SPLITS
+#define HAS_EXPANSION
 #include "kernels.h"

@@ -4,7 +4,11 @@
 enum Format {
   F32, F16, BF16, FP8, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4,
   IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, TQ1_0, TQ2_0,
+  ANY_FORMAT,
 };
+
+// A format as a type, to choose code by when it is compiled.
+template <uint FORMAT> struct Known {};
 
 // Each table's offset in bytes, as `gpu/queue/codebooks.rs` joins them.
 enum Codebook {
@@ -36,17 +40,19 @@ INLINE uint load_byte(Address from) { return *at<uchar>(from); }
 INLINE uint load_short(Address from) { return *at<ushort>(from); }
 INLINE float load_half(Address from) { return half_value(load_short(from)); }
 
-// Loads words from any address, reading only the aligned words that hold some of the bytes.
+// Loads words from any address, eight bytes at a time. It reads only the aligned pairs of words that hold some of
+// the bytes, and uses none before it has asked for all.
 template <uint COUNT> INLINE void load_words(Address from, THREAD uint* words) {
-  DEVICE const uint* aligned = at<uint>(from & ~Address(3));
-  const uint shift = 8 * (uint(from) & 3);
-  uint low = aligned[0];
-  UNROLL for (uint i = 0; i < COUNT; i++) {
-    uint high = 0;
-    if (i + 1 < COUNT || shift != 0) high = aligned[i + 1];
-    words[i] = funnel_shift(low, high, shift);
-    low = high;
-  }
+  enum { PAIRS = (COUNT + 1) / 2 + 1 };
+  const uint skipped = uint(from) & 7;
+  uint loaded[2 * PAIRS];
+  Address pairs[PAIRS];
+  UNROLL for (uint i = 0; i + 1 < PAIRS; i++) pairs[i] = at<Address>(from - skipped)[i];
+  // The pair with the last byte, which may be the one before again.
+  pairs[PAIRS - 1] = *at<Address>((from + 4 * COUNT - 1) & ~Address(7));
+  UNROLL for (uint i = 0; i < 2 * PAIRS; i++) loaded[i] = uint(pairs[i / 2] >> 32 * (i % 2));
+  UNROLL for (uint i = 0; i <= COUNT; i++) loaded[i] = skipped < 4 ? loaded[i] : loaded[i + 1];
+  UNROLL for (uint i = 0; i < COUNT; i++) words[i] = funnel_shift(loaded[i], loaded[i + 1], 8 * (skipped & 3));
 }
 
 // Loads words from an address that is a multiple of 16 bytes.
@@ -115,7 +121,7 @@ INLINE void read_six_bit_scales(THREAD Group& group, Address block, uint index) 
 }
 
 // Reads the formats whose block is one group.
-template <uint FORMAT> INLINE void read_small_block(THREAD Group& group, Address row, uint index, Address codebooks) {
+template <uint FORMAT> INLINE void read_group(Known<FORMAT>, THREAD Group& group, Address row, uint index, Address codebooks) {
   const uint bytes = FORMAT == Q4_1 ? 20 : FORMAT == Q5_0 ? 22 : FORMAT == Q5_1 ? 24 : FORMAT == Q8_0 ? 34
                    : FORMAT == MXFP4 ? 17 : 18;
   const Address block = row + index * bytes;
@@ -185,41 +191,46 @@ INLINE void read_iq4_xs(THREAD Group& group, Address block, uint index, Address 
 
 #include "low_bit.h"
 
-// Group `index` of each of `COUNT` rows. One branch serves them all, so that their loads overlap.
-template <uint COUNT>
-INLINE void read_groups(THREAD Group* groups, uint format, THREAD const Address* rows, uint index, Address codebooks) {
-#define SMALL_BLOCKS(FORMAT)                                                                                  \
-  case FORMAT:                                                                                                \
-    UNROLL for (uint i = 0; i < COUNT; i++) read_small_block<FORMAT>(groups[i], rows[i], index, codebooks);   \
-    break;
-#define LARGE_BLOCKS(read, bytes)                                                                             \
-  UNROLL for (uint i = 0; i < COUNT; i++) read(groups[i], rows[i] + index / 8 * bytes, index % 8, codebooks); \
-  break;
-  switch (format) {
-    SMALL_BLOCKS(Q4_0)
-    SMALL_BLOCKS(Q4_1)
-    SMALL_BLOCKS(Q5_0)
-    SMALL_BLOCKS(Q5_1)
-    SMALL_BLOCKS(Q8_0)
-    SMALL_BLOCKS(IQ4_NL)
-    SMALL_BLOCKS(MXFP4)
-    case Q2_K: LARGE_BLOCKS(read_q2_k, 84)
-    case Q3_K: LARGE_BLOCKS(read_q3_k, 110)
-    case Q5_K: LARGE_BLOCKS(read_q5_k, 176)
-    case Q6_K: LARGE_BLOCKS(read_q6_k, 210)
-    case IQ4_XS: LARGE_BLOCKS(read_iq4_xs, 136)
-    case IQ1_S: LARGE_BLOCKS(read_iq1_s, 50)
-    case IQ1_M: LARGE_BLOCKS(read_iq1_m, 56)
-    case IQ2_XXS: LARGE_BLOCKS(read_iq2_xxs, 66)
-    case IQ2_XS: LARGE_BLOCKS(read_iq2_xs, 74)
-    case IQ2_S: LARGE_BLOCKS(read_iq2_s, 82)
-    case IQ3_XXS: LARGE_BLOCKS(read_iq3_xxs, 98)
-    case IQ3_S: LARGE_BLOCKS(read_iq3_s, 110)
-    case TQ1_0: LARGE_BLOCKS(read_tq1_0, 54)
-    case TQ2_0: LARGE_BLOCKS(read_tq2_0, 66)
-    case Q4_K:
-    default: LARGE_BLOCKS(read_q4_k, 144)
+#define LARGE_BLOCKS(FORMAT, read, bytes)                                                                  \
+  INLINE void read_group(Known<FORMAT>, THREAD Group& group, Address row, uint index, Address codebooks) { \
+    read(group, row + index / 8 * bytes, index % 8, codebooks);                                            \
   }
+LARGE_BLOCKS(Q2_K, read_q2_k, 84)
+LARGE_BLOCKS(Q3_K, read_q3_k, 110)
+LARGE_BLOCKS(Q4_K, read_q4_k, 144)
+LARGE_BLOCKS(Q5_K, read_q5_k, 176)
+LARGE_BLOCKS(Q6_K, read_q6_k, 210)
+LARGE_BLOCKS(IQ4_XS, read_iq4_xs, 136)
+LARGE_BLOCKS(IQ1_S, read_iq1_s, 50)
+LARGE_BLOCKS(IQ1_M, read_iq1_m, 56)
+LARGE_BLOCKS(IQ2_XXS, read_iq2_xxs, 66)
+LARGE_BLOCKS(IQ2_XS, read_iq2_xs, 74)
+LARGE_BLOCKS(IQ2_S, read_iq2_s, 82)
+LARGE_BLOCKS(IQ3_XXS, read_iq3_xxs, 98)
+LARGE_BLOCKS(IQ3_S, read_iq3_s, 110)
+LARGE_BLOCKS(TQ1_0, read_tq1_0, 54)
+LARGE_BLOCKS(TQ2_0, read_tq2_0, 66)
+
+// The cases of a switch. The common formats are those of most GGUF files, and have kernels of their own.
+#define COMMON_FORMATS(CASE) default: CASE(Q4_K) CASE(Q5_K) CASE(Q6_K) CASE(Q8_0)
+#define QUANTIZED_FORMATS(CASE)                                                                                \
+  COMMON_FORMATS(CASE) CASE(Q4_0) CASE(Q4_1) CASE(Q5_0) CASE(Q5_1) CASE(Q2_K) CASE(Q3_K) CASE(IQ4_NL)          \
+  CASE(IQ4_XS) CASE(MXFP4) CASE(IQ1_S) CASE(IQ1_M) CASE(IQ2_XXS) CASE(IQ2_XS) CASE(IQ2_S) CASE(IQ3_XXS)        \
+  CASE(IQ3_S) CASE(TQ1_0) CASE(TQ2_0)
+
+// Group `index` of each of `COUNT` rows.
+template <uint COUNT, uint FORMAT>
+INLINE void read_groups(Known<FORMAT> known, THREAD Group* groups, uint, THREAD const Address* rows, uint index,
+                        Address codebooks) {
+  UNROLL for (uint i = 0; i < COUNT; i++) read_group(known, groups[i], rows[i], index, codebooks);
+}
+
+// One branch serves all the rows, so that their loads overlap.
+template <uint COUNT>
+INLINE void read_groups(Known<ANY_FORMAT>, THREAD Group* groups, uint format, THREAD const Address* rows, uint index,
+                        Address codebooks) {
+#define READ_GROUPS(FORMAT) case FORMAT: return read_groups<COUNT>(Known<FORMAT>(), groups, format, rows, index, codebooks);
+  switch (format) { QUANTIZED_FORMATS(READ_GROUPS) }
 }
 
 INLINE float sixteen_bit_value(uint format, uint bits) { return format == F16 ? half_value(bits) : float_of(bits << 16); }
@@ -253,5 +264,19 @@ INLINE void read_floats(THREAD float* values, uint format, Address row, uint col
   } else {
     load_vectors<4>(advance<ushort>(row, col), words);
     UNROLL for (uint i = 0; i < 8; i++) values[i] = sixteen_bit_value(format, words[i / 2] >> 16 * (i % 2));
+  }
+}
+
+// The 32 weights of a group, in any format.
+INLINE void read_weights(THREAD float* values, uint format, Address row, uint index, uint cols, Address codebooks) {
+  if (!is_quantized(format)) {
+    UNROLL for (uint i = 0; i < GROUP; i += 8) read_floats(values + i, format, row, index * GROUP + i, cols);
+    return;
+  }
+  Group group;
+  read_groups<1>(Known<ANY_FORMAT>(), &group, format, &row, index, codebooks);
+  UNROLL for (uint i = 0; i < GROUP; i++) {
+    const float code = value_of(signed_bytes(group.codes[i / 4]), i % 4);
+    values[i] = fused(code, group.scales[i / 16], group.offsets[i / 16]);
   }
 }

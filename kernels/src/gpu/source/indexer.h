@@ -2,15 +2,18 @@
 // `weight * relu(query . key)`.
 
 // A block does one split of one token's keys, `ROWS` heads at a time.
-template <class T, uint ROWS, uint KEYS> INLINE void score_keys(CONSTANT Index& args, ThreadId tid) {
+template <class Shape> INLINE void score_keys(CONSTANT Index& args, ThreadId tid) {
+  enum { ROWS = Shape::ROWS, KEYS = Shape::KEYS };
   const uint token = args.first_token + tid.block / args.splits;
   const KeyList list = keys_up_to(args.step, token, args.pool);
   const uint first_key = tid.block % args.splits * split_length(list.count, args.splits);
   const uint end_key = min_of(list.count, first_key + split_length(list.count, args.splits));
   if (first_key >= end_key) return;
 
-  Workspace<T, ROWS, KEYS> space;
+  Workspace<Shape> space;
   lay_out(space, args.keys.width, tid);
+  // The queries have the second buffer.
+  SHARED typename Shape::T* staged = space.buffers + KEYS * space.stride;
   DEVICE const float* weights = at<float>(row_address(args.weights, token, 0));
   DEVICE float* scores = at<float>(args.scores) + tid.block / args.splits * args.stride;
   // A team of threads sums the heads of one key.
@@ -21,14 +24,17 @@ template <class T, uint ROWS, uint KEYS> INLINE void score_keys(CONSTANT Index& 
     for (uint head = tid.warp; head < round_up(heads, MATRIX_ROWS); head += WARPS) {
       DEVICE const float* query = at<float>(row_address(args.queries, token, first_head + head));
       for (uint col = tid.lane; col < space.width; col += LANES) {
-        store_one(space.queries + head * space.stride + col, head < heads && col < args.keys.width ? query[col] : 0);
+        store_one(staged + head * space.stride + col, head < heads && col < args.keys.width ? query[col] : 0);
       }
     }
+    barrier();
+    Queries<Shape> queries;
+    take_queries(queries, staged, heads, space.width, space.stride, tid);
     KEEP_ROLLED for (uint first = first_key; first < end_key; first += KEYS) {
-      load_cached<KEYS>(args.keys, 0, list, first, args.keys.width, space.keys, tid);
+      load_cached<KEYS>(args.keys, 0, list, first, args.keys.width, space.buffers, tid);
       finish_copies();
       barrier();
-      multiply_keys(space, heads, tid);
+      multiply_keys(space, queries, space.buffers, heads, space.width, tid);
       barrier();
       float sum = 0;
       for (uint head = tid.index % team; head < heads; head += team) {

@@ -25,8 +25,11 @@ typedef metal::atomic_uint Counter;
   }
 #endif
 
-// Rows and keys in attention's tiles, which must fit in 32 KB. `gpu/driver/metal/mod.rs` has the same.
-enum { NARROW_ROWS = 16, NARROW_KEYS = 32, WIDE_ROWS = 8, WIDE_KEYS = 16, EXACT_ROWS = 8, EXACT_KEYS = 8 };
+// The rows, keys and slices of attention's tiles, which must fit in 32 KB. `gpu/driver/metal/mod.rs` has the same.
+#define NARROW_TILE 16, 32, 1
+#define MEDIUM_TILE 8, 16, 4
+#define WIDE_TILE 8, 16, 4
+#define EXACT_TILE 8, 8, 8
 
 template <class T> INLINE device T* at(Address address) { return reinterpret_cast<device T*>(address); }
 
@@ -84,6 +87,7 @@ INLINE float cosine(float angle) { return metal::precise::cos(angle); }
 
 INLINE void start_copy(threadgroup void* to, Address from) { *static_cast<threadgroup uint4*>(to) = *at<uint4>(from); }
 INLINE void finish_copies() {}
+INLINE void prefetch(Address) {}
 
 #include "simdgroup_matrices.h"
 #include "kernels.h"

@@ -1,38 +1,55 @@
-// Finds a row's highest values without sorting it, and lists them in the order of their indexes. A block does a row.
+// Finds a row's highest values without sorting it, and lists them in the order of their indexes.
+//
+// A block holds one *part* of a row in its registers, and keeps the part's `top_k` best. What the parts keep is the
+// row of the next round, until one part is left.
 
+enum { THREAD_VALUES = 32, PART_VALUES = THREADS * THREAD_VALUES };
+
+// The start of the workspace. The places of the kept values follow it.
 struct SelectCounts {
   Counter bins[THREADS];
-  uint bins_in_warp[WARPS];
-  uint above[WARPS];
-  uint tied[WARPS];
+  uint in_warp[WARPS];
+  uint kept_in_warp[WARPS];
   float highest[WARPS];
   float rests[WARPS];
   uint threshold;
   uint ties;
 };
 
-// The values to keep are those whose `ordered` keys are above `key`, and the first `ties` that equal it.
+// The softmax mass of the logits that a part did not keep, relative to its highest.
+struct Mass { float highest; float rest; };
+
+// A thread's values, which are neighbours, as `ordered` keys.
+struct OwnKeys { uint keys[THREAD_VALUES]; uint count; };
+
+// The values to keep are those whose keys are above `key`, and the first `ties` that equal it.
 struct Threshold { uint key; uint ties; };
 
+// The sum over this thread and those before it. The whole block must call this, with `WARPS` words that no thread is
+// still reading.
+INLINE uint block_running_sum(uint x, SHARED uint* by_warp, ThreadId tid) {
+  uint through = running_sum(x, tid.lane);
+  if (tid.lane == LANES - 1) by_warp[tid.warp] = through;
+  barrier();
+  for (uint warp = 0; warp < tid.warp; warp++) through += by_warp[warp];
+  return through;
+}
+
 // A radix select: finds the threshold a byte at a time, from the top.
-INLINE Threshold find_threshold(DEVICE const float* values, uint length, uint wanted, SHARED SelectCounts* counts, ThreadId tid) {
+INLINE Threshold find_threshold(THREAD const OwnKeys& own, uint wanted, SHARED SelectCounts* counts, ThreadId tid) {
   const uint own_byte = THREADS - 1 - tid.index;
   Threshold threshold = {0, wanted};
   set_counter(counts->bins + own_byte, 0);
   barrier();
   KEEP_ROLLED for (int shift = 24; shift >= 0; shift -= 8) {
     const uint known = 0xffffff00 << shift;
-    for (uint i = tid.index; i < length; i += THREADS) {
-      const uint key = ordered(values[i]);
-      if ((key & known) == threshold.key) count_up(counts->bins + (key >> shift & 255));
+    UNROLL for (uint i = 0; i < THREAD_VALUES; i++) {
+      if (i < own.count && (own.keys[i] & known) == threshold.key) count_up(counts->bins + (own.keys[i] >> shift & 255));
     }
     barrier();
     const uint count = counter_value(counts->bins + own_byte);
     set_counter(counts->bins + own_byte, 0);
-    uint through = running_sum(count, tid.lane);
-    if (tid.lane == LANES - 1) counts->bins_in_warp[tid.warp] = through;
-    barrier();
-    for (uint warp = 0; warp < tid.warp; warp++) through += counts->bins_in_warp[warp];
+    const uint through = block_running_sum(count, counts->in_warp, tid);
     if (through - count < threshold.ties && threshold.ties <= through) {
       counts->threshold = threshold.key | own_byte << shift;
       counts->ties = threshold.ties - (through - count);
@@ -44,71 +61,108 @@ INLINE Threshold find_threshold(DEVICE const float* values, uint length, uint wa
   return threshold;
 }
 
-INLINE void select_highest(CONSTANT Select& args, ThreadId tid) {
-  SHARED SelectCounts* counts = shared_at<SelectCounts>(tid, 0);
-  DEVICE const float* values = at<float>(args.values) + tid.block * args.stride;
-  DEVICE uint* out = at<uint>(args.out) + tid.block * args.out_stride;
-  const uint indexes = args.step ? keys_up_to(args.step, args.first_token + tid.block, 1).count : args.stride;
-  const uint length = indexes / args.pool;
-  const uint wanted = min_of(args.top_k, length);
-  Threshold threshold = {0, 0};
-  if (wanted > 0) threshold = find_threshold(values, length, wanted, counts, tid);
+INLINE OwnKeys load_keys(Address values, uint length, ThreadId tid) {
+  const uint first = tid.index * THREAD_VALUES;
+  float4 quads[THREAD_VALUES / 4];
+  UNROLL for (uint i = 0; i < THREAD_VALUES / 4; i++) quads[i] = load_quad(values, first + 4 * i, length);
+  OwnKeys own;
+  UNROLL for (uint i = 0; i < THREAD_VALUES; i++) own.keys[i] = ordered(value_of(quads[i / 4], i % 4));
+  own.count = min_of(THREAD_VALUES, max_of(length, first) - first);
+  return own;
+}
 
-  // Each warp has a run of the row. It counts what it will keep, so that the later warps know where to write.
-  const uint run = round_up(div_ceil(length, WARPS), LANES);
-  const uint first = tid.warp * run + tid.lane;
-  const uint end = (tid.warp + 1) * run;
-  uint above = 0;
-  uint tied = 0;
-  float highest = LOWEST;
-  for (uint i = first; i < min_of(end, length); i += LANES) {
-    above += ordered(values[i]) > threshold.key;
-    tied += ordered(values[i]) == threshold.key;
-    highest = larger(highest, values[i]);
+// Lists the places of the part's `wanted` best values, and gives a bit for each of the thread's own among them.
+INLINE uint keep_best(THREAD const OwnKeys& own, uint wanted, SHARED uint* places, ThreadId tid) {
+  SHARED SelectCounts* counts = shared_at<SelectCounts>(tid, 0);
+  Threshold threshold = {0, 0};
+  if (wanted > 0) threshold = find_threshold(own, wanted, counts, tid);
+  // Those above the threshold are counted in the high half, and the tied ones in the low.
+  uint both = 0;
+  UNROLL for (uint i = 0; i < THREAD_VALUES; i++) {
+    if (i < own.count) both += own.keys[i] > threshold.key ? 0x10000 : own.keys[i] == threshold.key ? 1 : 0;
   }
-  above = running_sum(above, tid.lane);
-  tied = running_sum(tied, tid.lane);
-  if (tid.lane == LANES - 1) {
-    counts->above[tid.warp] = above;
-    counts->tied[tid.warp] = tied;
+  const uint before = block_running_sum(both, counts->kept_in_warp, tid) - both;
+  uint tied = before & 0xffff;
+  uint rank = (before >> 16) + min_of(tied, threshold.ties);
+  uint kept = 0;
+  UNROLL for (uint i = 0; i < THREAD_VALUES; i++) {
+    if (i >= own.count || own.keys[i] < threshold.key) continue;
+    if (own.keys[i] == threshold.key && tied++ >= threshold.ties) continue;
+    places[rank++] = tid.index * THREAD_VALUES + i;
+    kept |= 1u << i;
+  }
+  barrier();
+  return kept;
+}
+
+// The mass of the part's logits that are not kept, and of one `earlier` part for each thread.
+INLINE Mass mass_of_rest(THREAD const OwnKeys& own, uint kept, Mass earlier, float temperature, ThreadId tid) {
+  SHARED SelectCounts* counts = shared_at<SelectCounts>(tid, 0);
+  float highest = LOWEST;
+  UNROLL for (uint i = 0; i < THREAD_VALUES; i++) {
+    if (i < own.count) highest = larger(highest, unordered(own.keys[i]));
   }
   highest = block_max(highest, counts->highest, tid);
-  above = 0;
-  tied = 0;
-  for (uint warp = 0; warp < tid.warp; warp++) {
-    above += counts->above[warp];
-    tied += counts->tied[warp];
+  const float sharpness = inverse(temperature);
+  float rest = earlier.rest * exponential((earlier.highest - highest) * sharpness);
+  UNROLL for (uint i = 0; i < THREAD_VALUES; i++) {
+    if (i < own.count && (kept >> i & 1) == 0) rest += exponential((unordered(own.keys[i]) - highest) * sharpness);
+  }
+  const Mass mass = {highest, block_sum(rest, counts->rests, tid)};
+  return mass;
+}
+
+INLINE void select_highest(CONSTANT Select& args, ThreadId tid) {
+  const uint row = tid.block / args.parts;
+  const uint part = tid.block % args.parts;
+  const bool is_last_round = args.parts == 1;
+  const uint positions = args.step ? keys_up_to(args.step, args.first_token + row, 1).count : args.length;
+  uint length = positions / args.pool;
+  for (uint i = 0; i < args.earlier_rounds; i++) {
+    length = length / PART_VALUES * args.top_k + min_of(args.top_k, length % PART_VALUES);
+  }
+  if (part > 0 && part * PART_VALUES >= length) return;
+  length = min_of(PART_VALUES, length - part * PART_VALUES);
+  const uint wanted = min_of(args.top_k, length);
+  const uint first = row * args.stride + part * PART_VALUES;
+
+  const OwnKeys own = load_keys(advance<float>(args.values, first), length, tid);
+  SHARED uint* places = shared_at<uint>(tid, sizeof(SelectCounts));
+  const uint kept = keep_best(own, wanted, places, tid);
+  DEVICE uint* out = at<uint>(args.out) + row * args.out_stride;
+  KEEP_ROLLED for (uint rank = tid.index; rank < wanted; rank += THREADS) {
+    const uint value = at<uint>(args.values)[first + places[rank]];
+    const uint index = args.indexes ? at<uint>(args.indexes)[first + places[rank]] : part * PART_VALUES + places[rank];
+    if (is_last_round) {
+      for (uint member = 0; member < args.pool; member++) out[1 + rank * args.pool + member] = index * args.pool + member;
+      if (args.temperatures) out[1 + wanted + rank] = value;
+    } else {
+      out[part * args.top_k + rank] = value;
+      at<uint>(args.out_indexes)[row * args.out_stride + part * args.top_k + rank] = index;
+    }
   }
 
-  const float inverse_temperature = args.temperatures ? inverse(at<float>(args.temperatures)[tid.block]) : 1;
-  const uint earlier_lanes = (1u << tid.lane) - 1;
-  float rest = 0;
-  for (uint i = first; i < end; i += LANES) {
-    const float value = i < length ? values[i] : 0;
-    const bool is_above = i < length && ordered(value) > threshold.key;
-    const bool is_tied = i < length && ordered(value) == threshold.key;
-    const uint lanes_above = lanes_where(is_above);
-    const uint lanes_tied = lanes_where(is_tied);
-    const uint tied_before = tied + popcount_of(lanes_tied & earlier_lanes);
-    if (is_above || (is_tied && tied_before < threshold.ties)) {
-      const uint rank = above + popcount_of(lanes_above & earlier_lanes) + min_of(tied_before, threshold.ties);
-      for (uint member = 0; member < args.pool; member++) out[1 + rank * args.pool + member] = i * args.pool + member;
-      if (args.temperatures) out[1 + wanted + rank] = bits_of(value);
-    } else if (i < length && args.temperatures) {
-      rest += exponential((value - highest) * inverse_temperature);
-    }
-    above += popcount_of(lanes_above);
-    tied += popcount_of(lanes_tied);
-  }
   const uint pooled = wanted * args.pool;
-  const uint tail = indexes % args.pool;
-  if (tid.index == 0) out[0] = pooled + tail;
+  const uint tail = positions % args.pool;
+  if (is_last_round && tid.index == 0) out[0] = pooled + tail;
   if (!args.temperatures) {
-    for (uint i = tid.index; 1 + pooled + i < args.out_stride; i += THREADS) {
-      out[1 + pooled + i] = i < tail ? indexes - tail + i : 0;
+    for (uint i = tid.index; is_last_round && 1 + pooled + i < args.out_stride; i += THREADS) {
+      out[1 + pooled + i] = i < tail ? positions - tail + i : 0;
     }
     return;
   }
-  rest = block_sum(rest, counts->rests, tid);
-  if (tid.index == 0) out[1 + 2 * wanted] = bits_of(rest);
+  DEVICE Mass* masses = at<Mass>(args.masses) + row * args.mass_stride;
+  Mass earlier = {LOWEST, 0};
+  if (is_last_round && tid.index < args.first_mass) {
+    earlier.highest = masses[tid.index].highest;
+    earlier.rest = masses[tid.index].rest;
+  }
+  const Mass mass = mass_of_rest(own, kept, earlier, at<float>(args.temperatures)[row], tid);
+  if (tid.index != 0) return;
+  if (is_last_round) {
+    out[1 + 2 * wanted] = bits_of(mass.rest);
+  } else {
+    masses[args.first_mass + part].highest = mass.highest;
+    masses[args.first_mass + part].rest = mass.rest;
+  }
 }

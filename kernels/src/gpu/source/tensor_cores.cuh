@@ -97,29 +97,35 @@ INLINE void store_sum(Sum sum, float* tile, uint stride, uint lane) {
 enum { INTEGER_BIAS = 0x4b400000 };
 INLINE float unbiased(int sum) { return __int_as_float(sum) - __int_as_float(INTEGER_BIAS); }
 
-// The dot product of sixteen signed bytes.
-INLINE float byte_dot(const uint* a, uint4 b) {
-  int sum = __dp4a(int(a[0]), int(b.x), int(INTEGER_BIAS));
-  sum = __dp4a(int(a[1]), int(b.y), sum);
-  sum = __dp4a(int(a[2]), int(b.z), sum);
-  return unbiased(__dp4a(int(a[3]), int(b.w), sum));
+// `scale * (biased - bias)` in one instruction. The bias has two significant bits and no format's scale more than 19,
+// so their product is exact, and only the result is rounded.
+INLINE float scaled(float biased, float scale) {
+  return fused(biased, scale, product_of(-__int_as_float(INTEGER_BIAS), scale));
 }
 
-// An int8 product over all 32 bytes of depth.
+// Adds the dot product of sixteen signed bytes.
+INLINE int byte_dot(const uint* a, uint4 b, int sum) {
+  sum = __dp4a(int(a[0]), int(b.x), sum);
+  sum = __dp4a(int(a[1]), int(b.y), sum);
+  sum = __dp4a(int(a[2]), int(b.z), sum);
+  return __dp4a(int(a[3]), int(b.w), sum);
+}
+
+// An int8 product over all 32 bytes of depth. Its sums are biased.
 INLINE Sum byte_product(Left<uchar> left, Right<uchar> right) {
   int sums[4];
   asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%10,%10,%10,%10};"
       : "=r"(sums[0]), "=r"(sums[1]), "=r"(sums[2]), "=r"(sums[3])
       : "r"(left.words[0]), "r"(left.words[1]), "r"(left.words[2]), "r"(left.words[3]), "r"(right.words[0]),
         "r"(right.words[1]), "r"(int(INTEGER_BIAS)));
-  return {{unbiased(sums[0]), unbiased(sums[1]), unbiased(sums[2]), unbiased(sums[3])}};
+  return {{float_of(sums[0]), float_of(sums[1]), float_of(sums[2]), float_of(sums[3])}};
 }
 
-// An int8 product over the first or the second 16 bytes of depth.
+// An int8 product over the first or the second 16 bytes of depth. Its sums are biased.
 INLINE Sum half_byte_product(Left<uchar> left, Right<uchar> right, uint part) {
   int sums[4];
   asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%7,%7,%7,%7};"
       : "=r"(sums[0]), "=r"(sums[1]), "=r"(sums[2]), "=r"(sums[3])
       : "r"(left.words[2 * part]), "r"(left.words[2 * part + 1]), "r"(right.words[part]), "r"(int(INTEGER_BIAS)));
-  return {{unbiased(sums[0]), unbiased(sums[1]), unbiased(sums[2]), unbiased(sums[3])}};
+  return {{float_of(sums[0]), float_of(sums[1]), float_of(sums[2]), float_of(sums[3])}};
 }

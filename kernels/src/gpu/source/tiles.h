@@ -1,7 +1,8 @@
 // Products of many tokens, on the matrix units.
 //
 // A block multiplies `TOKENS` inputs, its *slots*, by 128 rows of one matrix; or by 64 rows of GATE and the same
-// 64 of MAIN. A warp has 32 of the rows, and every other strip of `MATRIX_ROWS` slots.
+// 64 of MAIN. A warp has 32 of the rows, and every other strip of `MATRIX_ROWS` slots. With several
+// `splits`, a block has only some of the columns.
 
 enum { TILE_ROWS = 128, WARP_COLUMNS = 32 / MATRIX_COLS, RESULT_STRIDE = TILE_ROWS + 8 };
 
@@ -10,6 +11,7 @@ struct Tile {
   uint first_row;
   // The tile's slots are these tokens, or these indexes into the grouped pairs.
   uint first, count;
+  uint first_group, end_group;
 };
 
 template <uint TOKENS> struct TileSums {
@@ -25,9 +27,11 @@ INLINE uint first_row_of(uint column, ThreadId tid) { return (tid.warp % 4 * WAR
 // Neighbouring blocks share their slots. A tile that has none has nothing to do.
 template <uint TOKENS> INLINE Tile find_tile(CONSTANT Matmul& p, uint block) {
   const uint row_tiles = div_ceil(p.rows, rows_in_tile(p));
-  const uint index = block / row_tiles;
+  const uint index = block / p.splits / row_tiles;
   Tile tile;
-  tile.first_row = block % row_tiles * rows_in_tile(p);
+  tile.first_row = block / p.splits % row_tiles * rows_in_tile(p);
+  tile.first_group = block % p.splits * p.window;
+  tile.end_group = min_of(tile.first_group + p.window, div_ceil(p.cols, GROUP));
   if (p.mode == DENSE) {
     tile.matrix = index / div_ceil(p.tokens, TOKENS);
     tile.first = index % div_ceil(p.tokens, TOKENS) * TOKENS;
@@ -45,43 +49,33 @@ INLINE uint output_row(CONSTANT Matmul& p, Tile tile, uint slot) {
   return p.mode == DENSE ? (tile.first + slot) * p.heads + tile.matrix : at<uint>(p.groups)[tile.first + slot];
 }
 
+// The row of x that a slot multiplies, counting each head of each token.
+INLINE uint input_row(CONSTANT Matmul& p, Tile tile, uint slot) {
+  const uint row = output_row(p, tile, slot);
+  return p.mode == ROUTED_UP ? row / p.route.top_k : row;
+}
+
 // Four inputs of a slot. A slot that is not in use has zeros.
 INLINE float4 slot_quad(CONSTANT Matmul& p, Tile tile, uint slot, uint col) {
   if (slot >= tile.count) return make_float4(0, 0, 0, 0);
   if (p.mode == DENSE) return load_quad(row_address(p.x, tile.first + slot, tile.matrix), col, p.cols);
-  const uint pair = output_row(p, tile, slot);
-  return load_quad(row_address(p.x, p.mode == ROUTED_UP ? pair / p.route.top_k : pair, 0), col, p.cols);
+  return load_quad(row_address(p.x, input_row(p, tile, slot), 0), col, p.cols);
 }
 
-struct WeightRow { Address start; uint format; };
+struct WeightRow { Address start; uint format; uint bytes; };
 
 // Rows past the matrix's end repeat its last, and their results are dropped.
 INLINE WeightRow weight_row(CONSTANT Matmul& p, Tile tile, uint row) {
   CONSTANT Weights& weights = p.weights[is_gated(p) && row < TILE_ROWS / 2 ? GATE : MAIN];
   const Address index = Address(tile.matrix) * p.rows + min_of(tile.first_row + row % rows_in_tile(p), p.rows - 1);
-  const WeightRow found = {weights.start + index * weights.row_bytes, weights.format};
+  const WeightRow found = {weights.start + index * weights.row_bytes, weights.format, weights.row_bytes};
   return found;
 }
 
 INLINE void expand_group(CONSTANT Matmul& p, WeightRow row, uint index, SHARED float4* out) {
-  if (is_quantized(row.format)) {
-    Group group;
-    read_groups<1>(&group, row.format, &row.start, index, p.codebooks);
-    UNROLL for (uint quad = 0; quad < QUADS; quad++) {
-      const float4 codes = signed_bytes(group.codes[quad]);
-      const float scale = group.scales[quad / 4];
-      const float offset = group.offsets[quad / 4];
-      out[quad] = make_float4(fused(codes.x, scale, offset), fused(codes.y, scale, offset),
-                              fused(codes.z, scale, offset), fused(codes.w, scale, offset));
-    }
-    return;
-  }
-  UNROLL for (uint quad = 0; quad < QUADS; quad += 2) {
-    float w[8];
-    read_floats(w, row.format, row.start, index * GROUP + 4 * quad, p.cols);
-    out[quad] = make_float4(w[0], w[1], w[2], w[3]);
-    out[quad + 1] = make_float4(w[4], w[5], w[6], w[7]);
-  }
+  float w[GROUP];
+  read_weights(w, row.format, row.start, index, p.cols, p.codebooks);
+  UNROLL for (uint i = 0; i < GROUP; i += 4) out[i / 4] = make_float4(w[i], w[i + 1], w[i + 2], w[i + 3]);
 }
 
 // A group at a time: half of the block expands the weights to f32, and the other half brings the inputs.
@@ -90,7 +84,7 @@ template <uint TOKENS> INLINE void add_floats(CONSTANT Matmul& p, Tile tile, THR
   SHARED float* weights = shared_at<float>(tid, 0);
   SHARED float* inputs = weights + TILE_ROWS * stride;
   const WeightRow row = weight_row(p, tile, tid.index % TILE_ROWS);
-  KEEP_ROLLED for (uint index = 0; index < div_ceil(p.cols, GROUP); index++) {
+  KEEP_ROLLED for (uint index = tile.first_group; index < tile.end_group; index++) {
     if (tid.index < TILE_ROWS) {
       expand_group(p, row, index, reinterpret_cast<SHARED float4*>(weights + tid.index * stride));
     } else {
@@ -118,8 +112,12 @@ template <uint TOKENS> INLINE void add_floats(CONSTANT Matmul& p, Tile tile, THR
 #ifdef HAS_INTEGER_PRODUCTS
 #include "integer_tiles.cuh"
 #endif
+#ifdef HAS_COLUMN_SPLITS
+#include "column_splits.cuh"
+#endif
 
-template <uint TOKENS> INLINE void multiply_tile(CONSTANT Matmul& p, ThreadId tid) {
+// `job` counts within the launch.
+template <uint TOKENS> INLINE void multiply_tile(CONSTANT Matmul& p, uint job, ThreadId tid) {
   const Tile tile = find_tile<TOKENS>(p, tid.block);
   if (tile.count == 0) return;
   TileSums<TOKENS> sums;
@@ -139,6 +137,9 @@ template <uint TOKENS> INLINE void multiply_tile(CONSTANT Matmul& p, ThreadId ti
     }
   }
   barrier();
+#ifdef HAS_COLUMN_SPLITS
+  if (p.splits > 1 && !join_splits<TOKENS>(p, job, tile.count, results, tid)) return;
+#endif
   const uint rows = min_of(rows_in_tile(p), p.rows - tile.first_row);
   for (uint slot = tid.warp; slot < tile.count; slot += WARPS) {
     DEVICE float* out = at<float>(p.out) + output_row(p, tile, slot) * p.rows + tile.first_row;

@@ -104,8 +104,8 @@ impl DeviceRows {
 
     /// The cache as a kernel's argument. Refuses a step that uses pages which the cache does not have.
     pub(in crate::gpu) fn args(&self, step: &DeviceStep) -> Result<Cache> {
-        if step.pages() > self.pages || step.gpu() != self.gpu() {
-            bail!("a step uses page {} of a cache of {}, or another GPU's", step.pages() - 1, self.pages);
+        if !step.fits_pages(self.pages) || step.gpu() != self.gpu() {
+            bail!("a step uses a page past a cache of {}, or another GPU's", self.pages);
         }
         let format = match self.dtype {
             KvDtype::F32 => RowFormat::F32,

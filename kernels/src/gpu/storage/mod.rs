@@ -3,10 +3,12 @@
 mod gather;
 mod kv;
 mod recurrent;
+mod replay;
 mod step;
 mod tensor;
 
 pub use kv::DeviceRows;
 pub use recurrent::DeviceStates;
-pub use step::DeviceStep;
-pub use tensor::DeviceTensor;
+pub use replay::DevicePass;
+pub use step::{DeviceStep, LongSpan};
+pub use tensor::{DeviceTensor, ProductInput};

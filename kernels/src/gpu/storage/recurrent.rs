@@ -25,9 +25,10 @@ impl DeviceStates {
 
     /// The address of slot zero. Refuses a step that uses slots which, at this size, are not here.
     pub(in crate::gpu) fn address(&self, step: &DeviceStep, slot_bytes: usize) -> Result<DeviceAddress> {
-        if step.gpu() != self.0.gpu() {
-            bail!("a step came to another GPU's recurrent state");
+        let slots = self.0.len() / slot_bytes;
+        if !step.fits_state_slots(slots) || step.gpu() != self.0.gpu() {
+            bail!("a step uses a slot past {slots} of recurrent state, or another GPU's");
         }
-        self.0.range(0, step.state_slots() * slot_bytes)
+        Ok(self.0.address())
     }
 }

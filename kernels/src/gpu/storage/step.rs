@@ -2,13 +2,17 @@
 //!
 //! The words are a `Token` for each token, a `Span` for each span, a temperature for each output, and
 //! the page tables (`source/args.h`). Only the tables' length depends on the depth of the contexts.
+//!
+//! Invariant: whatever an op asks about pages, slots or contexts narrows the step's limits, so that its launches are
+//! replayed only for steps that would have given the same answers.
 
+use std::cell::RefCell;
 use std::ops::Range;
 
 use candle_core::{Result, bail};
 
-use crate::gpu::driver::DeviceAddress;
-use crate::gpu::queue::{DeviceBuffer, Gpu};
+use crate::gpu::driver::{DeviceAddress, FastPath};
+use crate::gpu::queue::{DeviceBuffer, Gpu, ReplayKey, StepLimits};
 use crate::spec::{PAGE_TOKENS, Span, Step};
 
 const TOKEN_WORDS: usize = 6;
@@ -23,14 +27,25 @@ const SHORT_SPAN: usize = 8;
 pub struct DeviceStep {
     words: DeviceBuffer,
     tokens: usize,
-    /// The tokens of each span: the short spans first, and then the long ones.
-    span_lengths: Vec<usize>,
+    /// The rows and the context of each span, the shortest span first.
+    spans: Vec<(Range<usize>, usize)>,
+    /// Whether every token's logits are wanted, as when all spans decode.
+    is_all_outputs: bool,
     temperatures: usize,
     /// One more than the highest page that the step uses.
     pages: usize,
     /// One more than the highest slot of recurrent state that the step uses.
     state_slots: usize,
     longest_context: usize,
+    limits: RefCell<StepLimits>,
+}
+
+/// A span that is long enough to have its latents expanded.
+pub struct LongSpan {
+    pub address: DeviceAddress,
+    pub rows: Range<usize>,
+    /// The positions that its last token sees.
+    pub context: usize,
 }
 
 impl DeviceStep {
@@ -45,7 +60,7 @@ impl DeviceStep {
             tables.extend(page_starts.map(|position| span.slot(position) / PAGE_TOKENS));
         }
         let mut spans: Vec<&Span> = step.spans().iter().collect();
-        spans.sort_by_key(|span| span.rows.len() > SHORT_SPAN);
+        spans.sort_by_key(|span| span.rows.len());
         words.extend(spans.iter().flat_map(|span| [span.rows.start, span.rows.len()]));
         words.extend(temperatures.iter().map(|temperature| temperature.to_bits() as usize));
         words.extend(&tables);
@@ -55,11 +70,17 @@ impl DeviceStep {
         Ok(Self {
             words: buffer,
             tokens,
-            span_lengths: spans.iter().map(|span| span.rows.len()).collect(),
+            spans: spans.iter().map(|span| (span.rows.clone(), span.end())).collect(),
+            is_all_outputs: step.outputs().len() == tokens,
             temperatures: temperatures.len(),
             pages: tables.iter().max().map_or(0, |page| page + 1),
             state_slots: state_slots(step),
             longest_context: spans.iter().map(|span| span.end()).max().unwrap_or(0),
+            limits: RefCell::new(StepLimits {
+                pages: usize::MAX,
+                state_slots: usize::MAX,
+                longest_context: 0..=usize::MAX,
+            }),
         })
     }
 
@@ -76,15 +97,20 @@ impl DeviceStep {
         if outputs != self.temperatures {
             bail!("a step has {} temperatures for {outputs} outputs", self.temperatures);
         }
-        Ok(self.span_address(self.span_lengths.len()))
+        Ok(self.span_address(self.spans.len()))
     }
 
     pub(in crate::gpu) fn buffer(&self) -> &DeviceBuffer {
         &self.words
     }
 
-    pub(in crate::gpu) fn longest_context(&self) -> usize {
-        self.longest_context
+    /// Whether no span's context is longer than this.
+    pub fn fits_context(&self, tokens: usize) -> bool {
+        let fits = self.longest_context <= tokens;
+        let allowed = &mut self.limits.borrow_mut().longest_context;
+        let (least, most) = allowed.clone().into_inner();
+        *allowed = if fits { least..=most.min(tokens) } else { least.max(tokens + 1)..=most };
+        fits
     }
 
     pub(in crate::gpu) fn address(&self) -> DeviceAddress {
@@ -95,26 +121,62 @@ impl DeviceStep {
         self.tokens
     }
 
-    pub(in crate::gpu) fn pages(&self) -> usize {
-        self.pages
+    pub(super) fn fits_pages(&self, pages: usize) -> bool {
+        let limits = &mut self.limits.borrow_mut();
+        limits.pages = limits.pages.min(pages);
+        self.pages <= pages
     }
 
-    pub(in crate::gpu) fn state_slots(&self) -> usize {
-        self.state_slots
+    pub(super) fn fits_state_slots(&self, slots: usize) -> bool {
+        let limits = &mut self.limits.borrow_mut();
+        limits.state_slots = limits.state_slots.min(slots);
+        self.state_slots <= slots
+    }
+
+    pub(super) fn limits(&self) -> StepLimits {
+        self.limits.borrow().clone()
+    }
+
+    pub(super) fn is_within(&self, limits: &StepLimits) -> bool {
+        self.pages <= limits.pages
+            && self.state_slots <= limits.state_slots
+            && limits.longest_context.contains(&self.longest_context)
+    }
+
+    /// All that an op can learn of the step without narrowing its limits, or `None` if it is not a decode.
+    pub(super) fn decode_shape(&self) -> Option<ReplayKey> {
+        let header = [self.address(), self.temperatures as u64, self.spans.len() as u64];
+        let lengths = self.spans.iter().map(|(rows, _)| rows.len() as u64);
+        (self.is_all_outputs && self.long_spans().is_empty())
+            .then(|| header.into_iter().chain(lengths).collect())
     }
 
     /// The address of the spans, and their number.
     pub(in crate::gpu) fn spans(&self) -> (DeviceAddress, usize) {
-        (self.span_address(0), self.span_lengths.len())
+        (self.span_address(0), self.spans.len())
     }
 
-    /// The short spans and the long ones, each as its address and its spans' lengths. Attention splits the two
-    /// apart, or a decode deep in its context would hold up the prefill beside it.
-    pub(in crate::gpu) fn span_groups(&self) -> impl Iterator<Item = (DeviceAddress, &[usize])> {
-        let short = self.span_lengths.partition_point(|&len| len <= SHORT_SPAN);
-        let groups: [Range<usize>; 2] = [0..short, short..self.span_lengths.len()];
-        let groups = groups.into_iter().filter(|spans| !spans.is_empty());
-        groups.map(|spans| (self.span_address(spans.start), &self.span_lengths[spans]))
+    /// The spans that decode and those that prefill, each as its address and its spans' lengths, without the
+    /// `skipped` longest. Attention splits the two apart, or a decode deep in its context would hold up the prefill
+    /// beside it.
+    pub(in crate::gpu) fn span_groups(&self, skipped: usize) -> Vec<(DeviceAddress, Vec<usize>)> {
+        let lengths: Vec<usize> =
+            self.spans[..self.spans.len() - skipped].iter().map(|(rows, _)| rows.len()).collect();
+        let short = lengths.partition_point(|&len| len <= SHORT_SPAN);
+        let groups = [0..short, short..lengths.len()].into_iter().filter(|spans| !spans.is_empty());
+        groups.map(|spans| (self.span_address(spans.start), lengths[spans].to_vec())).collect()
+    }
+
+    pub(in crate::gpu) fn long_spans(&self) -> Vec<LongSpan> {
+        let gpu = self.gpu();
+        let least = if gpu.uses(FastPath::Expansion) { gpu.tuning().expansion_tokens } else { usize::MAX };
+        let long = self.spans.iter().enumerate().filter(|(_, (rows, _))| rows.len() >= least);
+        long.map(|(index, (rows, context))| LongSpan {
+            address: self.span_address(index),
+            rows: rows.clone(),
+            context: *context,
+        })
+        .collect()
     }
 
     fn span_address(&self, span: usize) -> DeviceAddress {

@@ -8,6 +8,7 @@ use candle_core::{Layout, Result, Shape, bail};
 
 use super::gather::{StridedRows, gather};
 use crate::gpu::args::Rows;
+use crate::gpu::driver::DeviceAddress;
 use crate::gpu::queue::{DeviceBuffer, Gpu};
 
 const VALUE_BYTES: usize = size_of::<f32>();
@@ -16,6 +17,16 @@ const VALUE_BYTES: usize = size_of::<f32>();
 pub struct DeviceTensor {
     buffer: Arc<DeviceBuffer>,
     layout: Layout,
+    product_input: Option<Arc<ProductInput>>,
+}
+
+/// Another form of a tensor's values, which saves a product with them a launch.
+pub enum ProductInput {
+    /// The values are the RMS norm of `x + update`, which a mat-vec can take itself. The weight is alive for as long
+    /// as the norm's launch has not been submitted.
+    BeforeNorm { x: DeviceTensor, update: Option<DeviceTensor>, weight: DeviceAddress, eps: f32 },
+    /// The values rounded to eight bits, for integer tiles.
+    Rounded(DeviceBuffer),
 }
 
 impl DeviceTensor {
@@ -27,10 +38,12 @@ impl DeviceTensor {
         {
             bail!("a GPU cannot hold a tensor of {shape:?}; lower `--prefill-chunk`");
         }
-        Ok(Self {
-            buffer: Arc::new(gpu.scratch::<f32>(shape.elem_count())?),
-            layout: Layout::contiguous(shape),
-        })
+        Ok(Self::in_buffer(gpu.scratch::<f32>(shape.elem_count())?, Layout::contiguous(shape)))
+    }
+
+    /// The layout must lie within the buffer.
+    pub(super) fn in_buffer(buffer: DeviceBuffer, layout: Layout) -> Self {
+        Self { buffer: Arc::new(buffer), layout, product_input: None }
     }
 
     pub fn upload(gpu: &Gpu, values: &[f32], shape: &Shape) -> Result<Self> {
@@ -53,7 +66,11 @@ impl DeviceTensor {
     }
 
     pub fn narrow(&self, dim: usize, start: usize, len: usize) -> Result<Self> {
-        Ok(Self { buffer: self.buffer.clone(), layout: self.layout.narrow(dim, start, len)? })
+        Ok(Self {
+            buffer: self.buffer.clone(),
+            layout: self.layout.narrow(dim, start, len)?,
+            product_input: None,
+        })
     }
 
     /// `shape` has as many values.
@@ -62,7 +79,12 @@ impl DeviceTensor {
             bail!("a GPU cannot hold a tensor of {shape:?}");
         }
         let whole = self.contiguous()?;
-        Ok(Self { layout: Layout::contiguous_with_offset(shape, whole.layout.start_offset()), ..whole })
+        let layout = Layout::contiguous_with_offset(shape, whole.layout.start_offset());
+        let mut reshaped = Self { layout, ..whole };
+        if reshaped.by_head() != self.by_head() {
+            reshaped.product_input = None;
+        }
+        Ok(reshaped)
     }
 
     /// Gathers these rows, each of which must be a row of this matrix.
@@ -88,6 +110,30 @@ impl DeviceTensor {
             )?;
         }
         Ok(out)
+    }
+
+    /// Fills `target`, a part of a tensor that is still being made. Both are contiguous, and of one shape.
+    pub(in crate::gpu) fn copy_to(&self, target: &Self) -> Result<()> {
+        gather(self.by_token(), None, target.by_token(), 1, self.shape().elem_count() * VALUE_BYTES)
+    }
+
+    pub(in crate::gpu) fn with_product_input(&self, input: Option<ProductInput>) -> Self {
+        Self { product_input: input.map(Arc::new), ..self.clone() }
+    }
+
+    pub(in crate::gpu) fn product_input(&self) -> Option<&ProductInput> {
+        self.product_input.as_deref()
+    }
+
+    pub(in crate::gpu) fn rounded(&self) -> Option<&DeviceBuffer> {
+        match self.product_input()? {
+            ProductInput::Rounded(buffer) => Some(buffer),
+            ProductInput::BeforeNorm { .. } => None,
+        }
+    }
+
+    pub(super) fn layout(&self) -> &Layout {
+        &self.layout
     }
 
     pub(in crate::gpu) fn contiguous(&self) -> Result<Self> {

@@ -93,7 +93,7 @@ pub(super) fn select_pools(
 ) -> Result<Option<Selection>> {
     // The position that completes one pool too many.
     let first_choice = budget.saturating_add(1).saturating_mul(pool) - 1;
-    if step.step.positions().all(|position| position < first_choice) {
+    if step.fits_context(first_choice) {
         return Ok(None);
     }
     if let KvStore::Device(keys) = &keys.store {

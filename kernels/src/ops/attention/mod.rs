@@ -11,7 +11,8 @@ pub use key_pools::KeyPools;
 use portable::PortableAttention;
 
 use crate::cpu::{self, View, on_host, with_view, with_views};
-use crate::gpu::DeviceAttention;
+use crate::gpu::{DeviceAttention, DeviceExpansion};
+use crate::ops::linear::Linear;
 use crate::storage::{KvRows, KvStore, StepMetadata, Tensor};
 
 pub struct Attention<'a> {
@@ -37,13 +38,10 @@ impl<'a> Attention<'a> {
     /// A query is `front` and then `back`, each `[tokens, heads, _]`. Gives `[tokens, heads, value width]`.
     pub fn forward(&self, front: &Tensor, back: Option<&Tensor>, step: &StepMetadata) -> Result<Tensor> {
         let Self { keys, values, value_width, scale, .. } = *self;
-        // The cache's layout tells which implementation the backend chose.
-        if let (KvStore::Device(keys), KvStore::Device(values)) = (&keys.store, &values.store) {
-            let selection = self.selection.map(Selection::on_device).transpose()?;
-            let front = front.on_gpu(keys.gpu())?;
-            let back = back.map(|back| back.on_gpu(keys.gpu())).transpose()?;
-            let attention = DeviceAttention { keys, values, value_width, scale, selection };
-            return Ok(attention.forward(&front, back.as_ref(), step.on_device()?)?.into());
+        if let Some(attention) = self.on_device()? {
+            let gpu = attention.keys.gpu();
+            let back = back.map(|back| back.on_gpu(gpu)).transpose()?;
+            return Ok(attention.forward(&front.on_gpu(gpu)?, back.as_ref(), step.on_device()?)?.into());
         }
         let selection = self.selection.map(Selection::on_host).transpose()?;
         let front = front.on_host()?;
@@ -62,5 +60,46 @@ impl<'a> Attention<'a> {
             None => with_view(&front, |front| run(&[front]))?,
         };
         Ok(on_host(mixed, (tokens, heads, value_width))?.into())
+    }
+
+    /// Latent attention, from each head's own query to its own values. A query is `plain` and then `rotated`.
+    /// `keys_up` is `W_UKᵀ` and `values_up` is `W_UV`, each with a matrix for each head.
+    pub fn forward_projected(
+        &self,
+        [keys_up, values_up]: [&Linear; 2],
+        plain: &Tensor,
+        rotated: Option<&Tensor>,
+        step: &StepMetadata,
+    ) -> Result<Tensor> {
+        if let (Some(latents), Some(keys_up), Some(values_up)) =
+            (self.on_device()?, keys_up.on_device(), values_up.on_device())
+        {
+            let gpu = latents.keys.gpu();
+            let plain = &plain.on_gpu(gpu)?;
+            let rotated = rotated.map(|rotated| rotated.on_gpu(gpu)).transpose()?;
+            let step = step.on_device()?;
+            let expansion =
+                DeviceExpansion { latents, keys_up, values_up, plain, rotated: rotated.as_ref(), step };
+            if let Some(values) = expansion.forward()? {
+                return Ok(values.into());
+            }
+        }
+        // q · (W_UK c) = (W_UKᵀ q) · c, so the keys need not be expanded.
+        values_up.forward(&self.forward(&keys_up.forward(plain)?, rotated, step)?)
+    }
+
+    /// The cache's layout tells which implementation the backend chose.
+    fn on_device(&self) -> Result<Option<DeviceAttention<'a>>> {
+        let (KvStore::Device(keys), KvStore::Device(values)) = (&self.keys.store, &self.values.store) else {
+            return Ok(None);
+        };
+        let selection = self.selection.map(Selection::on_device).transpose()?;
+        Ok(Some(DeviceAttention {
+            keys,
+            values,
+            value_width: self.value_width,
+            scale: self.scale,
+            selection,
+        }))
     }
 }

@@ -144,7 +144,10 @@ impl Experts {
             (
                 ExpertsImpl::Offloaded { host: HostExperts::Cpu(cpu, panels), is_exact },
                 Routing::Device(routing),
-            ) if is_all_on_device && routing.pairs() >= STREAMING_TOKENS * panels[0].count => {
+            ) if is_all_on_device
+                && routing.is_grouped()
+                && routing.pairs() >= STREAMING_TOKENS * panels[0].count =>
+            {
                 let x = x.on_gpu(routing.gpu())?;
                 Ok(DeviceExperts::stream(cpu, panels, &x, &routing, shared_on_device, self.limit, *is_exact)?
                     .into())

@@ -15,7 +15,7 @@ const VOCABULARY: usize = 154_880;
 /// Quantising is slow, so a tensor repeats this many blocks. The count is prime, so that rows differ.
 const POOL_BLOCKS: usize = 4099;
 
-const SIZES: [(&str, u32); 17] = [
+const SIZES: [(&str, u32); 18] = [
     ("context_length", 202_752),
     ("embedding_length", 2048),
     ("feed_forward_length", 10_240),
@@ -25,6 +25,7 @@ const SIZES: [(&str, u32); 17] = [
     ("attention.q_lora_rank", 768),
     ("attention.kv_lora_rank", 512),
     ("attention.key_length", 576),
+    ("attention.value_length", 512),
     ("attention.key_length_mla", 256),
     ("attention.value_length_mla", 256),
     ("rope.dimension_count", 64),
@@ -130,9 +131,11 @@ fn metadata(layers: u32) -> Vec<(String, Value)> {
         ("tokenizer.ggml.pre", "glm4"),
     ];
     metadata.extend(texts.map(|(key, text)| (key.to_owned(), Value::String(text.into()))));
-    metadata.push((
-        "tokenizer.ggml.tokens".into(),
-        Value::Array((0..VOCABULARY).map(|id| Value::String(format!("[{id}]"))).collect()),
-    ));
+    // llama.cpp opens no vocabulary of this kind that lacks a merge, or a token for a newline.
+    let words = ["a", "b", "ab", "Ċ"].map(str::to_owned);
+    let numbered = (words.len()..VOCABULARY).map(|id| format!("[{id}]"));
+    let tokens = words.into_iter().chain(numbered).map(Value::String).collect();
+    metadata.push(("tokenizer.ggml.tokens".into(), Value::Array(tokens)));
+    metadata.push(("tokenizer.ggml.merges".into(), Value::Array(vec![Value::String("a b".into())])));
     metadata
 }

@@ -1,5 +1,5 @@
-//! Multi-head latent attention (DeepSeek-V2, section 2.1), with the up-projections absorbed: the
-//! cache holds one short row per token, which all heads share.
+//! Multi-head latent attention (DeepSeek-V2, section 2.1): the cache holds one short row per token, which all heads
+//! share.
 
 use candle_core::Result;
 use ruminate_kernels::ops::{Attention, Linear, RmsNorm};
@@ -108,12 +108,10 @@ impl SelfAttention for LatentAttention {
         let compressed =
             self.kv_a_proj_with_mqa.forward(x)?.split_heads(self.kv_lora_rank + self.rope_dim)?;
         let latent = self.kv_a_layernorm.forward(&compressed.narrow(2, 0, self.kv_lora_rank)?)?; // [tokens, 1, rank]
-        let q = self
-            .q_b_proj
-            .forward_normed(&self.q_a_layernorm, &q_latent)?
-            .split_heads(self.nope_dim + self.rope_dim)?;
+        let q_latent = self.q_a_layernorm.forward(&q_latent)?;
+        let q = self.q_b_proj.forward(&q_latent)?.split_heads(self.nope_dim + self.rope_dim)?;
         if let Some(indexer) = &self.indexer {
-            ctx.selection = indexer.forward(x, &self.q_a_layernorm.forward(&q_latent)?, ctx)?;
+            ctx.selection = indexer.forward(x, &q_latent, ctx)?;
         }
 
         let q_pe = match &ctx.angles {
@@ -122,12 +120,12 @@ impl SelfAttention for LatentAttention {
         };
         self.write(&latent, &compressed, ctx)?;
 
-        // q · (W_UK c) = (W_UKᵀ q) · c, so keys are never expanded.
-        let q = self.k_up_transposed.forward(&q.narrow(2, 0, self.nope_dim)?)?;
+        let q_nope = q.narrow(2, 0, self.nope_dim)?;
         let attention =
             Attention::latent(&ctx.cache[self.rows], self.kv_lora_rank, self.scale, ctx.selection.as_ref());
-        let mixed = attention.forward(&q, q_pe.as_ref(), ctx.step)?; // [tokens, heads, rank]
-        self.o_proj.forward(&self.v_up.forward(&mixed)?.join_heads()?)
+        let up = [&self.k_up_transposed, &self.v_up];
+        let values = attention.forward_projected(up, &q_nope, q_pe.as_ref(), ctx.step)?; // [tokens, heads, _]
+        self.o_proj.forward(&values.join_heads()?)
     }
 
     fn store(&self, x: &Tensor, ctx: &mut ForwardContext) -> Result<()> {

@@ -17,13 +17,16 @@ use crate::{Draft, Options};
 /// Fails as loading the model with these options would, if it does not fit.
 pub fn describe(model: &str, options: &Options) -> Result<String> {
     let backend = options.backend()?;
-    let machine = ruminate_models::machine_memory(&backend)?;
+    let every_gpu = backend.with_every_gpu();
+    let machine = ruminate_models::machine_memory(&every_gpu)?;
     let mut summary = ModelSummary::read(model, &machine, drafts::layer_use(options.draft))?;
     sizing::check(options, summary.max_positions())?;
     let load = options.for_loading();
-    if options.draft == Draft::Auto && load.place(&summary, &backend, &machine).is_err() {
+    if options.draft == Draft::Auto && load.place(&summary, &every_gpu, &machine).is_err() {
         summary.set_draft_layer_loaded(false);
     }
+    let backend = load.choose_devices(&summary, &backend)?;
+    let machine = ruminate_models::machine_memory(&backend)?;
     let placement = load.place(&summary, &backend, &machine)?;
     let sizes = load.sizes(&summary, &backend);
     let budgets = placement.cache_budgets(&sizes, &machine);

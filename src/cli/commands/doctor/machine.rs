@@ -1,6 +1,6 @@
 //! The table of this machine's devices.
 
-use ruminate_kernels::{Backend, Isa, available_host_memory};
+use ruminate_kernels::{Backend, Isa, available_host_memory, cuda_device_count};
 use ruminate_models::placement::gigabytes;
 
 use crate::cli::shared::terminal::table;
@@ -11,17 +11,9 @@ pub fn describe(chosen: &Backend) -> comfy_table::Table {
     machine.add_row(["system", &format!("{} {}", std::env::consts::OS, std::env::consts::ARCH)]);
     let kernels: Vec<String> = Isa::available().iter().map(Isa::to_string).collect();
     machine.add_row(["cpu", &format!("{}; kernels: {}", free(available_host_memory()), kernels.join(", "))]);
-    for ordinal in 0.. {
-        match probe(DeviceChoice::Cuda(ordinal)) {
-            Ok(state) => machine.add_row(["cuda", &state]),
-            Err(cause) => {
-                // Past the first device, a failure is just the end of the list.
-                if ordinal == 0 {
-                    machine.add_row(["cuda", &cause]);
-                }
-                break;
-            }
-        };
+    // Without a device, the row says why there is none.
+    for ordinal in 0..cuda_device_count().max(1) {
+        machine.add_row(["cuda", &probe(DeviceChoice::Cuda(ordinal)).unwrap_or_else(|cause| cause)]);
     }
     machine.add_row(["metal", &probe(DeviceChoice::Metal).unwrap_or_else(|cause| cause)]);
     machine.add_row(["in use", &chosen.to_string()]);

@@ -6,6 +6,7 @@ pub mod emulated;
 pub mod native;
 
 use super::capabilities::{AttentionTiles, Capabilities, TileShape};
+use super::fast_path::FastPath;
 use super::tuning::Tuning;
 
 /// The sizes are those of `source/metal.metal`.
@@ -13,16 +14,22 @@ fn capabilities(multiprocessors: usize, max_shared_bytes: usize) -> Capabilities
     Capabilities {
         has_dedicated_memory: false,
         // Apple's GPUs have no integer dot product, so floats are faster there.
-        has_integer_products: false,
+        fast_paths: &[FastPath::Graphs, FastPath::FormatKernels, FastPath::Tiles],
         multiprocessors,
+        page_bytes: 16 << 10,
         max_shared_bytes,
         max_tile_tokens: 32,
-        matrix_rows: 8,
         attention_tiles: AttentionTiles {
-            narrow: TileShape { rows: 16, keys: 32 },
-            wide: TileShape { rows: 8, keys: 16 },
-            exact: TileShape { rows: 8, keys: 8 },
+            narrow: TileShape { rows: 16, keys: 32, slices: 1 },
+            medium: TileShape { rows: 8, keys: 16, slices: 4 },
+            wide: TileShape { rows: 8, keys: 16, slices: 4 },
+            exact: TileShape { rows: 8, keys: 8, slices: 8 },
         },
-        default_tuning: Tuning { matvec_blocks: 16, attention_blocks: 4, tile_tokens: 32 },
+        default_tuning: Tuning {
+            matvec_blocks: 16,
+            attention_blocks: 4,
+            tile_tokens: 32,
+            expansion_tokens: usize::MAX,
+        },
     }
 }

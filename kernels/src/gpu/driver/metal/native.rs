@@ -12,7 +12,9 @@ use objc2_foundation::NSString;
 use objc2_metal::*;
 
 use super::capabilities;
-use crate::gpu::driver::{DeviceAddress, DeviceInfo, Driver, Kernel, KernelLaunch, LANES, THREADS};
+use crate::gpu::driver::{
+    DeviceAddress, DeviceHealth, DeviceInfo, Driver, Kernel, LANES, Submission, THREADS,
+};
 use crate::weights::Blob;
 
 const SOURCE: &str = include_str!(concat!(env!("OUT_DIR"), "/kernels.metal"));
@@ -59,6 +61,7 @@ impl Metal {
                 id: "metal".into(),
                 name: device.name().to_string(),
                 capabilities: capabilities(CORES, device.maxThreadgroupMemoryLength()),
+                health: DeviceHealth::default(),
             };
             let metal = Self {
                 queue: device.newCommandQueue().ok_or_else(|| Error::msg("it has no command queue"))?,
@@ -76,7 +79,7 @@ impl Metal {
         if self.pipelines.contains_key(&kernel) {
             return Ok(());
         }
-        let (_, name) = Kernel::ALL[kernel as usize];
+        let name = kernel.name();
         let refused =
             |cause: &dyn std::fmt::Display| Error::msg(format!("Metal cannot compile {name}: {cause}"));
         let library = self.library.as_ref().map_err(|cause| refused(cause))?;
@@ -153,9 +156,9 @@ impl Driver for Metal {
         Ok(())
     }
 
-    unsafe fn run(&mut self, launches: Vec<KernelLaunch>) -> Result<()> {
+    unsafe fn run(&mut self, submission: &Submission) -> Result<()> {
         autoreleasepool(|_| {
-            launches.iter().try_for_each(|launch| self.compile(launch.kernel))?;
+            submission.launches().try_for_each(|launch| self.compile(launch.kernel))?;
             let commands =
                 self.queue.commandBuffer().ok_or_else(|| Error::msg("Metal gave no command buffer"))?;
             // The encoder is serial: each dispatch sees all that the one before it wrote.
@@ -169,7 +172,7 @@ impl Driver for Metal {
                     .useResource_usage(ProtocolObject::from_ref(&**buffer), MTLResourceUsage::Read | writes);
             }
             let along_x = |width| MTLSize { width, height: 1, depth: 1 };
-            for launch in &launches {
+            for launch in submission.launches() {
                 encoder.setComputePipelineState(&self.pipelines[&launch.kernel]);
                 // SAFETY: the arguments are copied, and every kernel has these two slots. The caller vouches
                 // for the rest.

@@ -1,0 +1,17 @@
+//! How much memory the host has left.
+
+/// Host memory that can be had without swapping, within the cgroup's limit.
+pub fn available_host_memory() -> usize {
+    let mut system = sysinfo::System::new();
+    system.refresh_memory();
+    // The cgroup's own "free" counts the page cache as taken, so go by what is really resident.
+    let allowed = |limits: sysinfo::CGroupLimits| limits.total_memory.saturating_sub(limits.rss);
+    // A container's limit is at the root that it sees. A service's is on the process's own group.
+    let own = sysinfo::get_current_pid().ok().and_then(|pid| {
+        let this = sysinfo::ProcessesToUpdate::Some(&[pid]);
+        system.refresh_processes_specifics(this, false, sysinfo::ProcessRefreshKind::nothing());
+        system.process(pid)?.cgroup_limits()
+    });
+    let limits = [system.cgroup_limits(), own].into_iter().flatten().map(allowed);
+    limits.fold(system.available_memory(), u64::min) as usize
+}
