@@ -57,7 +57,11 @@ fn compile_cuda(out: &Path) -> Result<()> {
     let architectures: Vec<_> =
         ARCHITECTURES.into_iter().filter(|name| known.lines().any(|line| line == *name)).collect();
     let code = format!("-code={}", architectures.join(","));
-    run(&["--fatbin", &code, "--threads=0", "-Xfatbin=-compress-all"], &ptx, &out.join("cuda.fatbin"))
+    run(
+        &["--fatbin", &code, "--threads=0", "-Xptxas=--suppress-debug-info", "-Xfatbin=-compress-all"],
+        &ptx,
+        &out.join("cuda.fatbin"),
+    )
 }
 
 /// The compiler, and its list of architectures.

@@ -19,7 +19,8 @@ impl TopLogits {
         best.sort_by(|a, b| b.1.total_cmp(&a.1));
         let highest = best[0].1;
         let others = best.split_off(count.min(logits.len()));
-        let rest = others.iter().map(|(_, logit)| ((logit - highest) / temperature).exp()).sum();
+        let shares = others.iter().map(|(_, logit)| f64::from(((logit - highest) / temperature).exp()));
+        let rest = shares.sum::<f64>() as f32;
         best.sort_by_key(|&(token, _)| token);
         Self { best, rest }
     }

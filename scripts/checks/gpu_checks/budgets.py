@@ -1,13 +1,12 @@
 """Counts what a step costs at GLM-4.7-Flash's widths, from the emulator's report."""
 
-import json
-import os
-import subprocess
 import tempfile
 from pathlib import Path
 
 from real_model.servers import Json
 
+from .counts import LIMITS, cuda_counts
+from .report import FlashSteps, Step, events_of, read_report
 from .setup import Check, Setup, environment, require
 
 # Bytes for each weight, from the formats' blocks.
@@ -22,34 +21,6 @@ LAYER_BYTES = (
     + 1536 * 2048 * (2 * Q5_K + Q6_K)
 )
 KV_BYTES_PER_TOKEN = 576 * 2
-# An RTX 4090's multiprocessors. The more there are, the more ways attention is split.
-MULTIPROCESSORS = "128"
-
-
-def read_report(path: Path) -> list[Json]:
-    return [json.loads(line) for line in path.read_text().splitlines()]
-
-
-def events_of(events: list[Json], kind: str) -> list[Json]:
-    return [event for event in events if event["event"] == kind]
-
-
-def flash_steps(setup: Setup) -> list[tuple[Json, list[Json]]]:
-    """Each step's mark, and its events."""
-    with tempfile.TemporaryDirectory() as folder:
-        report = Path(folder, "report")
-        env = os.environ | {"EMULATOR_REPORT": str(report), "EMULATOR_MULTIPROCESSORS": MULTIPROCESSORS}
-        subprocess.run([Path(setup.binary).parent / "examples/gpu_steps", setup.device], env=env, check=True)
-        events = read_report(report)
-    marks = [index for index, event in enumerate(events) if event["event"] == "step"]
-    return [(events[start], events[start + 1 : end]) for start, end in zip(marks, marks[1:], strict=False)]
-
-
-def last_layer(events: list[Json]) -> list[Json]:
-    """The launches from the last attention but one up to the last: one whole layer of experts."""
-    launches = events_of(events, "launch")
-    starts = [index for index, launch in enumerate(launches) if launch["kernel"].startswith("attend")]
-    return launches[starts[-2] : starts[-1]]
 
 
 def transfer_figures(events: list[Json]) -> list[tuple[str, float, float]]:
@@ -63,18 +34,18 @@ def transfer_figures(events: list[Json]) -> list[tuple[str, float, float]]:
     ]
 
 
-def decode_figures(setup: Setup, depth: int, events: list[Json]) -> list[tuple[str, float, float]]:
-    layer = last_layer(events)
+def decode_figures(setup: Setup, depth: int, step: Step) -> list[tuple[str, float, float]]:
+    layer = step.last_layer()
     needed = LAYER_BYTES + (depth + 1) * KV_BYTES_PER_TOKEN
     read = sum(launch["distinct_bytes_read"] for launch in layer)
     require(read >= needed, f"a layer read {read} bytes, fewer than its weights and KV: these are not its launches")
-    figures = [("kernels in a layer", len(layer), 12), ("bytes read over those needed", read / needed, 1.15)]
+    figures = [("kernels in a layer", len(layer), 10), ("bytes read over those needed", read / needed, 1.15)]
     if setup.device == "cuda":
         # The output projection is the fourth launch: after attention, its merge and the values' up-projection.
         instructions = layer[3]["warp_instructions"] / OUTPUT_PROJECTION_WEIGHTS
         require(layer[3]["distinct_bytes_read"] // (OUTPUT_PROJECTION_WEIGHTS * Q4_K) == 1, "that is another product")
         figures.append(("warp instructions for each Q4_K weight", instructions, 0.30))
-    return figures + transfer_figures(events)
+    return figures + transfer_figures(step.events)
 
 
 def require_budgets(title: str, figures: list[tuple[str, float, float]]) -> str:
@@ -84,14 +55,15 @@ def require_budgets(title: str, figures: list[tuple[str, float, float]]) -> str:
 
 
 def flash(setup: Setup) -> str:
-    lines = []
-    for mark, events in flash_steps(setup):
-        title = f"{mark['name']} at depth {mark['depth']}"
-        if mark["name"] == "decode":
-            lines.append(require_budgets(title, decode_figures(setup, mark["depth"], events)))
-        elif mark["name"] == "prefill":
-            lines.append(require_budgets(title, [("kernels in a layer", len(last_layer(events)), 20)]))
-    require(len(lines) == 3, f"some steps are missing from the report: {lines}")
+    steps = FlashSteps.run(setup)
+    lines = [
+        require_budgets(f"decode at depth {depth}", decode_figures(setup, depth, step))
+        for depth, step in [(1, steps.shallow), (steps.DEPTH, steps.deep)]
+    ]
+    lines.append(require_budgets("16 tokens", [("kernels in a layer", len(steps.sixteen_streams.last_layer()), 20)]))
+    if setup.device == "cuda":
+        counts = cuda_counts(setup, steps)
+        lines.append(require_budgets("counts", [(name, counts[name], limit) for name, limit in LIMITS.items()]))
     return "\n".join(lines)
 
 

@@ -1,12 +1,11 @@
 """Runs the product on the device. These checks are the same on a real GPU and under the emulator."""
 
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 from real_model.servers import Json, Server
 
-from .setup import CHECKPOINTS, Check, Setup, environment, require
+from .setup import CHECKPOINTS, Setup, environment, require
 
 TURNS = ["Say tiger.", "Pick a secret number.", "Say apple.", "What was the secret?"]
 SMALL_CACHE = ("--cache-tokens", "2048")
@@ -48,24 +47,44 @@ def chat(setup: Setup) -> str:
         require(is_cached, f"a turn was computed again: {earlier}, then {later}")
 
     expected: list[Json] = []
-    with replace(setup, device="cpu").serve(*SMALL_CACHE) as server:
+    with setup.on("cpu").serve(*SMALL_CACHE) as server:
         for turn in TURNS:
             reply(server, expected, turn)
     require(messages == expected, f"the chat went\n{messages}\nand on the CPU\n{expected}")
     return f"cached tokens in each turn: {[cached_tokens(usage) for usage in usages]}; the last came from disk"
 
 
-def host_experts(setup: Setup) -> str:
-    """The prompt is long enough to bring the experts to the device, and the reply is decoded with them on the host."""
-    body = {"prompt": list(range(100, 300)), "max_tokens": 4, "temperature": 0, "logprobs": 0, "echo": True}
-    flags = ("--model", str(CHECKPOINTS / "GLM-4.5-Air"), "--dtype", "f32", "--cpu-moe", *SMALL_CACHE)
+def against_cpu(setup: Setup, flags: tuple[str, ...], body: Json, tolerance: float) -> str:
+    """Compares a greedy completion's log-probabilities with the CPU's."""
     logprobs = []
     for device in (setup.device, "cpu"):
-        with replace(setup, device=device).serve(*flags) as server:
-            logprobs.append(server.post("/v1/completions", body)["choices"][0]["logprobs"]["token_logprobs"][1:])
+        with setup.on(device).serve(*flags, *SMALL_CACHE) as server:
+            answer = server.post("/v1/completions", body | {"temperature": 0, "logprobs": 0, "ignore_eos": True})
+        logprobs.append([value for choice in answer["choices"] for value in choice["logprobs"]["token_logprobs"][1:]])
     worst = max(abs(ours - theirs) for ours, theirs in zip(*logprobs, strict=True))
-    require(worst < 2e-3, f"with --cpu-moe, a log-probability is {worst} from the CPU's")
+    require(worst < tolerance, f"with {' '.join(flags)}, a log-probability is {worst} from the CPU's")
     return f"{len(logprobs[0])} log-probabilities, within {worst:.1e} of the CPU's"
+
+
+def host_experts(setup: Setup) -> str:
+    """The prompt is long enough to bring the experts to the device, and the reply is decoded with them on the host."""
+    flags = ("--model", str(CHECKPOINTS / "GLM-4.5-Air"), "--dtype", "f32", "--cpu-moe")
+    return against_cpu(setup, flags, {"prompt": list(range(100, 300)), "max_tokens": 4, "echo": True}, 2e-3)
+
+
+def replays(setup: Setup) -> str:
+    """Decodes past the contexts at which a step's launches change: where the indexer starts, and its scores grow."""
+    body = {"prompt": [list(range(100, 108)), list(range(200, 203))], "max_tokens": 40}
+    flags = ("--dtype", "f32", "--draft", "off", "--model")
+    names = ("GLM-5.2", "GLM-5.3-Flash")
+    return "; ".join(against_cpu(setup, (*flags, str(CHECKPOINTS / name)), body, 2e-3) for name in names)
+
+
+def long_chunk(setup: Setup) -> str:
+    """Prefill with expanded latents, in two chunks, so that the second expands the first again."""
+    prompt = "[gMASK]<sop>" + "<|user|>Say tiger.<|assistant|><think>I should say tiger.\n</think>You said tiger." * 12
+    with environment("RUMINATE_GPU_TILES", "expansion_tokens=64"):
+        return against_cpu(setup, ("--prefill-chunk", "128"), {"prompt": prompt, "max_tokens": 2, "echo": True}, 0.15)
 
 
 def drafts(setup: Setup) -> str:
@@ -75,7 +94,7 @@ def drafts(setup: Setup) -> str:
     for device, draft in [("cpu", "off"), (setup.device, "ngram"), (setup.device, "mtp")]:
         flags = ("--model", str(CHECKPOINTS / "demo-mtp"), "--draft", draft, *SMALL_CACHE)
         messages: list[Json] = []
-        with replace(setup, device=device).serve(*flags) as server:
+        with setup.on(device).serve(*flags) as server:
             timings = [reply(server, messages, TURNS[0])["timings"] for _ in range(2)]
         texts.append(messages)
         accepted = sum(timing.get("draft_n_accepted", 0) for timing in timings)
@@ -87,11 +106,8 @@ def drafts(setup: Setup) -> str:
 
 def two_cards(setup: Setup) -> str:
     """Splits models over two emulated devices. GLM-5.2 hands an indexer's choice from one to the next."""
-    both = replace(setup, device="cuda:0,cuda:1")
+    both = setup.on("cuda:0,cuda:1")
     with environment("EMULATOR_DEVICES", "2"), tempfile.TemporaryDirectory() as folder:
         for name in ("GLM-4.7-Flash", "GLM-4.5-Air", "GLM-5.2"):
             Path(folder, name).symlink_to(CHECKPOINTS / name)
         return both.output("doctor", "--only", "copy", "--checkpoints", folder) + chat(both)
-
-
-CHECKS: list[Check] = [ops_and_references, other_precisions, chat, host_experts, drafts]

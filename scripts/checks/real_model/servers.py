@@ -25,6 +25,7 @@ WITHOUT_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 @dataclass
 class Server:
     url: str
+    process: subprocess.Popen[bytes]
 
     def open(self, path: str, body: Json | None = None) -> HTTPResponse:
         data = None if body is None else json.dumps(body).encode()
@@ -64,9 +65,9 @@ def start_server(command: list[str]) -> Iterator[Server]:
         raise SystemExit(f"{command[0]} was not found; build it, or name it with --binary or --llama-server")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    server = Server(f"http://127.0.0.1:{port}")
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
     with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+        server = Server(f"http://127.0.0.1:{port}", process)
         try:
             while not server.is_ready():
                 if process.poll() is not None:

@@ -1,14 +1,14 @@
 //! Decides which submissions get a graph.
 //!
-//! A graph takes device memory for each of its launches, so only a few are kept. Making one takes longer than
-//! launching its kernels directly, so it replaces another only if it has been needed several times since that one was.
+//! A graph takes device memory for each of its launches, so only a few are kept. Making one takes as long as
+//! several direct launches of its kernels, so it replaces another only if it has been needed often since that one was.
 
 use std::collections::HashMap;
 use std::hash::Hash;
 
 const MAX_GRAPHS: usize = 32;
 /// A submission replaces a graph once it has run this often since the graph last did.
-const USES_TO_REPLACE: usize = 4;
+const USES_TO_REPLACE: usize = 12;
 /// Past this many submissions without a graph, their uses are forgotten.
 const MAX_CANDIDATES: usize = 4096;
 
@@ -127,8 +127,8 @@ mod tests {
         let mut cache = GraphCache::new();
         let mut rng = fastrand::Rng::with_seed(1);
         let (made, _) = run(&mut cache, std::iter::repeat_with(|| rng.u32(..600)).take(20_000));
-        assert!(made < 1000, "{made}");
-        assert_eq!(run(&mut cache, [600; 10]), (1, 6));
+        assert!(made < 100, "{made}");
+        assert_eq!(run(&mut cache, [600; 20]), (1, 8));
     }
 
     #[test]

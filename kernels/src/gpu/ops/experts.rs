@@ -13,6 +13,7 @@ use super::router::DeviceRouting;
 use super::weights::WeightStack;
 use crate::cpu::{Cpu, Panels};
 use crate::gpu::args::{self, JobKind, MatmulMode};
+use crate::gpu::driver::THREADS;
 use crate::gpu::queue::{DeviceBuffer, Gpu, KernelJob, address_of};
 use crate::gpu::storage::DeviceTensor;
 use crate::spec::OutputGate;
@@ -275,7 +276,8 @@ impl<'a> RoutedForward<'a> {
             top_k: self.routing.args.top_k,
             width: self.x.by_head().2 as u32,
         };
-        let job = KernelJob::small(JobKind::WeightedSum, self.routing.tokens(), args);
+        let blocks = self.routing.tokens() * self.x.by_head().2.div_ceil(4 * THREADS);
+        let job = KernelJob::small(JobKind::WeightedSum, blocks, args);
         let reads = [Some(self.results.buffer()), Some(&self.routing.weights), addend];
         // SAFETY: there is a result and a weight for each pair, and `out` and `shared` are shaped like `x`.
         unsafe { self.x.gpu().job(job, &reads, &[Some(out.buffer())]) };

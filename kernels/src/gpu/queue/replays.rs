@@ -10,7 +10,7 @@ use candle_core::Layout;
 use crate::gpu::driver::{DeviceAddress, LaunchList};
 
 /// A recording of GLM-4.7-Flash takes half a megabyte of host memory.
-const MAX_REPLAYS: usize = 64;
+const MAX_REPLAYS: usize = 128;
 
 /// All that a pass's launches depend on, apart from what [`StepLimits`] allows to vary.
 pub type ReplayKey = Vec<u64>;

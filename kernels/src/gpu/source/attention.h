@@ -122,13 +122,12 @@ template <class Shape> INLINE void attend(CONSTANT Attend& args, ThreadId tid) {
   const uint value_stride = has_own_values(args) ? stride_for<T>(args.value_width) : space.stride;
   const uint values_offset = has_own_values(args) ? KEYS * space.stride : 0;
   const bool has_two_buffers = args.buffers == 2;
-  SHARED T* buffer = space.buffers;
-  SHARED T* other_buffer = buffer + (has_two_buffers ? values_offset + KEYS * value_stride : 0);
-  if (has_two_buffers) start_tile(args, space, block.kv_head, list, first_key, buffer, tid);
-  stage_queries(args, block, space, other_buffer, tid);
+  const uint buffer_stride = has_two_buffers ? values_offset + KEYS * value_stride : 0;
+  if (has_two_buffers) start_tile(args, space, block.kv_head, list, first_key, space.buffers, tid);
+  stage_queries(args, block, space, space.buffers + buffer_stride, tid);
   barrier();
   Queries<Shape> queries;
-  take_queries(queries, other_buffer, block.rows, space.width, space.stride, tid);
+  take_queries(queries, space.buffers + buffer_stride, block.rows, space.width, space.stride, tid);
 
   Softmax softmax = {LOWEST, 0};
   Outputs<Shape> outputs;
@@ -137,6 +136,9 @@ template <class Shape> INLINE void attend(CONSTANT Attend& args, ThreadId tid) {
   }
   KEEP_ROLLED for (uint first = first_key; first < end_key; first += KEYS) {
     const bool is_last = first + KEYS >= end_key;
+    const uint turn = (first - first_key) / KEYS % 2;
+    SHARED T* buffer = space.buffers + turn * buffer_stride;
+    SHARED T* other_buffer = space.buffers + (1 - turn) * buffer_stride;
     if (!has_two_buffers) {
       barrier();
       start_tile(args, space, block.kv_head, list, first, buffer, tid);
@@ -149,9 +151,6 @@ template <class Shape> INLINE void attend(CONSTANT Attend& args, ThreadId tid) {
     update_softmax(space, softmax, min_of(KEYS, max_of(own_keys, first) - first), is_last, tid);
     barrier();
     mix_values(outputs, space, buffer + values_offset, value_stride, block.rows, args.value_width, tid);
-    SHARED T* used = buffer;
-    buffer = other_buffer;
-    other_buffer = used;
   }
 
   write_outputs(args, outputs, block, tid);

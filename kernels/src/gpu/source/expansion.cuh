@@ -36,15 +36,17 @@ INLINE void expand_latents(const Expand& args, ThreadId tid) {
 
   Workspace<Wide> space;
   lay_out(space, args.latents.width, tid);
-  half* buffer = space.buffers;
-  half* other_buffer = buffer + Wide::KEYS * space.stride;
-  load_cached<Wide::KEYS>(args.latents, 0, list, first_key, args.latents.width, buffer, tid);
-  stage_up_weights(args, is_key, args.first_head + head, first_output, other_buffer, space.stride, tid);
+  const uint buffer_stride = Wide::KEYS * space.stride;
+  load_cached<Wide::KEYS>(args.latents, 0, list, first_key, args.latents.width, space.buffers, tid);
+  stage_up_weights(args, is_key, args.first_head + head, first_output, space.buffers + buffer_stride, space.stride, tid);
   barrier();
   Queries<Wide> weights;
-  take_queries(weights, other_buffer, GROUP, args.rank, space.stride, tid);
+  take_queries(weights, space.buffers + buffer_stride, GROUP, args.rank, space.stride, tid);
 
   KEEP_ROLLED for (uint first = first_key; first < end_key; first += Wide::KEYS) {
+    const uint turn = (first - first_key) / Wide::KEYS % 2;
+    half* buffer = space.buffers + turn * buffer_stride;
+    half* other_buffer = space.buffers + (1 - turn) * buffer_stride;
     finish_copies();
     barrier();
     if (first + Wide::KEYS < end_key) {
@@ -64,8 +66,5 @@ INLINE void expand_latents(const Expand& args, ThreadId tid) {
         *at<uint4>(advance<half>(row, args.plain_width + col)) = *reinterpret_cast<const uint4*>(rotated);
       }
     }
-    half* used = buffer;
-    buffer = other_buffer;
-    other_buffer = used;
   }
 }

@@ -41,8 +41,8 @@ INLINE uint load_short(Address from) { return *at<ushort>(from); }
 INLINE float load_half(Address from) { return half_value(load_short(from)); }
 
 // Loads words from any address, eight bytes at a time. It reads only the aligned pairs of words that hold some of
-// the bytes, and uses none before it has asked for all.
-template <uint COUNT> INLINE void load_words(Address from, THREAD uint* words) {
+// the bytes, and uses none before it has asked for all. A `shift` below eight moves all the bits down at no cost.
+template <uint COUNT> INLINE void load_words(Address from, THREAD uint* words, uint shift = 0) {
   enum { PAIRS = (COUNT + 1) / 2 + 1 };
   const uint skipped = uint(from) & 7;
   uint loaded[2 * PAIRS];
@@ -52,7 +52,7 @@ template <uint COUNT> INLINE void load_words(Address from, THREAD uint* words) {
   pairs[PAIRS - 1] = *at<Address>((from + 4 * COUNT - 1) & ~Address(7));
   UNROLL for (uint i = 0; i < 2 * PAIRS; i++) loaded[i] = uint(pairs[i / 2] >> 32 * (i % 2));
   UNROLL for (uint i = 0; i <= COUNT; i++) loaded[i] = skipped < 4 ? loaded[i] : loaded[i + 1];
-  UNROLL for (uint i = 0; i < COUNT; i++) words[i] = funnel_shift(loaded[i], loaded[i + 1], 8 * (skipped & 3));
+  UNROLL for (uint i = 0; i < COUNT; i++) words[i] = funnel_shift(loaded[i], loaded[i + 1], 8 * (skipped & 3) + shift);
 }
 
 // Loads words from an address that is a multiple of 16 bytes.
@@ -104,10 +104,10 @@ INLINE void read_looked_up(THREAD Group& group, Address from, Address table) {
 template <uint BITS, bool IS_ALIGNED> INLINE void read_bits(THREAD Group& group, Address from, uint shift, uint target_bit) {
   uint words[QUADS];
   if (IS_ALIGNED) load_vectors<QUADS>(from, words);
-  else load_words<QUADS>(from, words);
+  else load_words<QUADS>(from, words, shift);
   UNROLL for (uint quad = 0; quad < QUADS; quad++) {
-    const uint bits = (words[quad] >> shift & ((1u << BITS) - 1) * LOW_BITS) << target_bit;
-    group.codes[quad] = target_bit == 0 ? bits : group.codes[quad] | bits;
+    const uint bits = (words[quad] >> (IS_ALIGNED ? shift : 0) & ((1u << BITS) - 1) * LOW_BITS) << target_bit;
+    group.codes[quad] = target_bit == 0 ? bits : group.codes[quad] + bits;
   }
 }
 

@@ -35,7 +35,9 @@ template <uint FORMAT> INLINE float group_dot(const Group& group, const IntegerI
   }
   const int second = byte_dot(group.codes + 4, x->codes[1], INTEGER_BIAS);
   const float codes = group.scales[0] * unbiased(first) + group.scales[1] * unbiased(second);
-  return x->scale * codes + group.offsets[0] * x->sums[0] + group.offsets[1] * x->sums[1];
+  // The scale, the total and the two sums. One load has no bank conflicts, where three would.
+  const float4 factors = *reinterpret_cast<const float4*>(&x->scale);
+  return factors.x * codes + group.offsets[0] * factors.z + group.offsets[1] * factors.w;
 }
 #endif
 

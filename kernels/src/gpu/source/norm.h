@@ -1,22 +1,5 @@
 // RMS and layer norms.
 
-// A thread asks for this many quads of each input before it uses any, and so waits for memory once.
-enum { BATCH = 2 };
-
-// A thread's part of a row: quads that are `stride` columns apart.
-struct Batch { float4 quads[BATCH]; };
-
-// A row that is absent gives zeros.
-INLINE Batch load_batch(Address row, uint col, uint stride, uint cols) {
-  Batch batch;
-  UNROLL for (uint i = 0; i < BATCH; i++) batch.quads[i] = load_quad(row, col + i * stride, row ? cols : 0);
-  return batch;
-}
-
-INLINE Address optional_row(CONSTANT Rows& rows, uint token, uint head) {
-  return rows.start ? row_address(rows, token, head) : 0;
-}
-
 // A warp or the whole block does a row. Only a warp can centre it.
 INLINE void normalize_rows(CONSTANT Norm& args, ThreadId tid) {
   const uint threads = args.threads_per_row;

@@ -1,4 +1,4 @@
-// Chooses each token's experts, groups the pairs by expert, and sums the experts' results.
+// Chooses each token's experts, and groups the pairs by expert.
 
 enum { MAX_EXPERTS = 512, MAX_CHOSEN = 16 };
 
@@ -95,17 +95,5 @@ INLINE void group_pairs(CONSTANT Grouping& args, ThreadId tid) {
   barrier();
   for (uint pair = tid.index; pair < args.pairs; pair += THREADS) {
     at<uint>(args.groups)[count_up(counts + experts[pair])] = pair;
-  }
-}
-
-// A block does a token.
-INLINE void weighted_sum(CONSTANT WeightedSum& args, ThreadId tid) {
-  const uint first_pair = tid.block * args.top_k;
-  for (uint col = tid.index; col < args.width; col += THREADS) {
-    float sum = args.addend ? at<float>(args.addend)[tid.block * args.width + col] : 0;
-    for (uint pair = first_pair; pair < first_pair + args.top_k; pair++) {
-      sum += at<float>(args.weights)[pair] * at<float>(args.x)[pair * args.width + col];
-    }
-    at<float>(args.out)[tid.block * args.width + col] = sum;
   }
 }

@@ -1,4 +1,23 @@
-// The jobs that gate rows, and copy them.
+// The jobs that sum rows, gate them, and copy them.
+
+// A thread does a quad of a token, and asks for four experts' results at once.
+INLINE void weighted_sum(CONSTANT WeightedSum& args, ThreadId tid) {
+  enum { AT_ONCE = 4 };
+  const uint token = tid.block / div_ceil(args.width, 4 * THREADS);
+  const uint col = 4 * (tid.block % div_ceil(args.width, 4 * THREADS) * THREADS + tid.index);
+  float4 sum = load_quad(advance<float>(args.addend, token * args.width), col, args.addend ? args.width : 0);
+  KEEP_ROLLED for (uint first = 0; first < args.top_k; first += AT_ONCE) {
+    float weights[AT_ONCE];
+    float4 results[AT_ONCE];
+    UNROLL for (uint i = 0; i < AT_ONCE; i++) {
+      const uint pair = token * args.top_k + min_of(first + i, args.top_k - 1);
+      weights[i] = at<float>(args.weights)[pair];
+      results[i] = load_quad(advance<float>(args.x, pair * args.width), col, first + i < args.top_k ? args.width : 0);
+    }
+    UNROLL for (uint i = 0; i < AT_ONCE; i++) sum = added(sum, times(results[i], all_four(weights[i])));
+  }
+  store_quad(advance<float>(args.out, token * args.width), col, args.width, sum);
+}
 
 // A thread does a value.
 INLINE void apply_gate(CONSTANT Gate& args, ThreadId tid) {

@@ -1,0 +1,100 @@
+"""Gives the emulated card the troubles of a real one, and expects a right reply or a clear exit."""
+
+import re
+
+from real_model.servers import Json
+
+from .kernel_faults import QUESTION, require_right_reply
+from .report import emulated_steps, events_of, read_report
+from .setup import Check, Failure, Setup, environment, require
+
+# What the placement leaves free on each card.
+WORKING_BYTES = 3 << 29
+PAGE_BYTES = 2 << 20
+
+
+def graphs_that_do_not_fit(setup: Setup) -> str:
+    output = setup.run(*QUESTION, EMULATOR_GRAPH_NODE_BYTES=str(1 << 40)).stdout
+    require_right_reply(output, "will keep fewer CUDA graphs")
+    require(output.count("fewer CUDA graphs") == 1, f"graphs were tried again:\n{output}")
+    return "the kernels are launched directly"
+
+
+def graphs_that_fill_the_card(setup: Setup) -> str:
+    """A decode's graph takes all that is free, and then a prefill needs scratch memory."""
+
+    def footprint(event: Json) -> int:
+        unit = PAGE_BYTES if event["bytes"] > PAGE_BYTES / 2 else 512
+        return -(-event["bytes"] // unit) * unit
+
+    memory = 4 << 30
+    args = ("steps", setup.device, "demo", "1x1@0", "1x1@1", "1x100@0")
+    *earlier, decode, _ = emulated_steps(setup, *args, EMULATOR_MEMORY=str(memory))
+    used = sum(footprint(event) for step in earlier for event in events_of(step.events, "alloc"))
+    node_bytes = (memory - used) // len(decode.launches())
+    env = {"EMULATOR_MEMORY": str(memory), "EMULATOR_GRAPH_NODE_BYTES": str(node_bytes)}
+    *_, decode, prefill = emulated_steps(setup, *args, **env)
+    require(len(events_of(decode.events, "graph_alloc")) == 1, "the decode got no graph")
+    require(len(events_of(prefill.events, "graph_free")) == 1, "the card was not full")
+    return "the graph made room"
+
+
+def broken_graphs(setup: Setup) -> str:
+    require_right_reply(setup.run(*QUESTION, EMULATOR_BROKEN_GRAPHS="1").stdout, "RUMINATE_GPU_WITHOUT=graphs")
+    return "graphs are turned off"
+
+
+def lost_card(setup: Setup) -> str:
+    """The request is told why, and the server exits for its supervisor to start another."""
+    reset = setup.folder / "reset"
+    body = {"prompt": "Say", "max_tokens": 2}
+    with environment("EMULATOR_RESET_FILE", str(reset)), setup.serve("--cache-tokens", "1024") as server:
+        server.post("/v1/completions", body)
+        reset.touch()
+        try:
+            answer = server.post("/v1/completions", body)
+            raise Failure(f"a lost card answered {answer}")
+        except OSError as error:
+            require("503" in str(error) and "restart ruminate" in str(error), f"the error was: {error}")
+        require(not server.is_ready(), "the server still reports that it is healthy")
+        status = server.process.wait(timeout=30)
+    require(status == 1, f"the server exited with {status}")
+    return "503, and then exit status 1"
+
+
+def further_cards(setup: Setup) -> str:
+    """`--device auto` opens a second card only if the first is too small."""
+    tokens = 1 << 20
+    opened = []
+    fit = setup.output("doctor", "--model", "demo")
+    cache_bytes = 1e3 * float(re.findall(r"([\d.]+) KB of cache a token", fit)[0]) * tokens
+    for share in (1.5, 0.8):
+        report = setup.folder / f"cards-{share}"
+        memory = str(int(WORKING_BYTES + share * cache_bytes))
+        env = {"EMULATOR_DEVICES": "2", "EMULATOR_MEMORY": memory, "EMULATOR_REPORT": str(report)}
+        output = setup.on("auto").run(*QUESTION[:3], "--cache-tokens", str(tokens), **env).stdout
+        require_right_reply(output)
+        opened.append(sorted({event["device"] for event in events_of(read_report(report), "context")}))
+    require(opened == [[0], [0, 1]], f"with room and without, the cards that were opened are {opened}")
+    return "one card while it has room, and then two"
+
+
+def integrated_card(setup: Setup) -> str:
+    """Its memory is the host's, whatever the driver says is free."""
+    plans = []
+    for is_integrated in ("0", "1"):
+        env = {"EMULATOR_INTEGRATED": is_integrated, "EMULATOR_MEMORY": str(1 << 44)}
+        plans.append(setup.run("doctor", "--model", "demo", "--cache-tokens", str(1 << 32), **env))
+    require(plans[0].returncode == 0, f"a card of its own memory was refused:\n{plans[0].stdout}")
+    require(plans[1].returncode != 0, f"the host's memory was counted twice:\n{plans[1].stdout}")
+    return "a cache that the host cannot hold is refused"
+
+
+CHECKS: list[Check] = [
+    graphs_that_do_not_fit,
+    graphs_that_fill_the_card,
+    broken_graphs,
+    lost_card,
+    further_cards,
+    integrated_card,
+]
