@@ -70,7 +70,7 @@ def miscompiled_cuda(setup: Setup) -> str:
     ptx = built_in_ptx(setup.binary)
     corruptions = [
         (".entry jobs_of_one_token", ".entry missing", "RUMINATE_GPU_WITHOUT=format_kernels"),
-        ("atom.inc", "atom.and", "RUMINATE_GPU_WITHOUT=column_splits"),
+        (".inc.u32", ".min.u32", "RUMINATE_GPU_WITHOUT=column_splits"),
         (".entry expand_keys", ".entry missing", "RUMINATE_GPU_WITHOUT=expansion"),
         ("s32.s8.s8.s32", "s32.u8.s8.s32", "RUMINATE_GPU_WITHOUT=integers"),
         (".entry small_tiles", ".entry missing", "RUMINATE_GPU_WITHOUT=tiles"),

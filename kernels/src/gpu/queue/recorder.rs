@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, bytes_of, bytes_of_mut};
 
-use crate::gpu::args::{JobKind, Jobs, MAX_JOBS};
+use crate::gpu::args::{JobKind, Jobs, MAX_JOBS, MAX_SPLIT_TILES};
 use crate::gpu::driver::{DeviceAddress, Kernel, KernelLaunch, LaunchList, WARPS};
 
 /// Work for some blocks of a kernel that takes [`Jobs`].
@@ -83,6 +83,10 @@ impl LaunchRecorder {
         packed.blocks = job.blocks as u32;
         // A matmul has the longest arguments.
         bytes_of_mut(&mut packed.args)[..size_of::<A>()].copy_from_slice(bytes_of(&job.args));
+        if job.kind == JobKind::Matmul {
+            // The jobs of a launch run at once, so each has counters of its own.
+            packed.args.arrivals += (open.count * MAX_SPLIT_TILES * size_of::<u32>()) as DeviceAddress;
+        }
         open.kernel = shared_kernel.unwrap_or(job.kernel);
         open.count += 1;
         open.shared_bytes = open.shared_bytes.max(job.shared_bytes);

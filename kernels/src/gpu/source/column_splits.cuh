@@ -2,12 +2,10 @@
 //
 // Each leaves its sums in `partial`, which is [tiles, splits, TOKENS, TILE_ROWS], and counts its arrival. The last to
 // arrive adds them up in the order of the splits, so no block waits, and the result is the same in every run.
-
-// `arrivals` has this many counters for each job of a launch. They are zero between launches.
-enum { MAX_SPLIT_TILES = 256 };
+// `arrivals` has a counter for each tile, which is zero again when all have arrived.
 
 // Gives whether this block is the last, whose `results` then are those of all columns.
-template <uint TOKENS> INLINE bool join_splits(const Matmul& p, uint job, uint slots, float* results, ThreadId tid) {
+template <uint TOKENS> INLINE bool join_splits(const Matmul& p, uint slots, float* results, ThreadId tid) {
   enum { SPLIT_QUADS = TOKENS * TILE_ROWS / 4, SPLITS_AT_ONCE = 8 };
   const uint tile = tid.block / p.splits;
   float4* partial = at<float4>(p.partial) + tile * p.splits * SPLIT_QUADS + tid.lane;
@@ -19,7 +17,7 @@ template <uint TOKENS> INLINE bool join_splits(const Matmul& p, uint job, uint s
   barrier();
   // The answer goes in the padding of the first slot's results.
   if (tid.index == 0) {
-    const uint earlier = atomicInc(at<uint>(p.arrivals) + job * MAX_SPLIT_TILES + tile, p.splits - 1);
+    const uint earlier = atomicInc(at<uint>(p.arrivals) + tile, p.splits - 1);
     results[TILE_ROWS] = earlier == p.splits - 1;
   }
   barrier();

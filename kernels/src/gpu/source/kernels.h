@@ -44,8 +44,8 @@ template <uint TOKENS, bool IS_GENERAL> INLINE void run_job(CONSTANT Jobs& launc
 }
 
 template <uint TOKENS> INLINE void run_tile(CONSTANT Jobs& launch, ThreadId tid) {
-  const uint job = find_job(launch, tid);
-  multiply_tile<TOKENS>(launch.jobs[job].matmul, job, tid);
+  CONSTANT PackedJob& job = launch.jobs[find_job(launch, tid)];
+  multiply_tile<TOKENS>(job.matmul, tid);
 }
 
 KERNEL(jobs_of_one_token, Jobs, (run_job<1, false>), 4)

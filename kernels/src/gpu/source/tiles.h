@@ -116,8 +116,7 @@ template <uint TOKENS> INLINE void add_floats(CONSTANT Matmul& p, Tile tile, THR
 #include "column_splits.cuh"
 #endif
 
-// `job` counts within the launch.
-template <uint TOKENS> INLINE void multiply_tile(CONSTANT Matmul& p, uint job, ThreadId tid) {
+template <uint TOKENS> INLINE void multiply_tile(CONSTANT Matmul& p, ThreadId tid) {
   const Tile tile = find_tile<TOKENS>(p, tid.block);
   if (tile.count == 0) return;
   TileSums<TOKENS> sums;
@@ -138,7 +137,7 @@ template <uint TOKENS> INLINE void multiply_tile(CONSTANT Matmul& p, uint job, T
   }
   barrier();
 #ifdef HAS_COLUMN_SPLITS
-  if (p.splits > 1 && !join_splits<TOKENS>(p, job, tile.count, results, tid)) return;
+  if (p.splits > 1 && !join_splits<TOKENS>(p, tile.count, results, tid)) return;
 #endif
   const uint rows = min_of(rows_in_tile(p), p.rows - tile.first_row);
   for (uint slot = tid.warp; slot < tile.count; slot += WARPS) {
