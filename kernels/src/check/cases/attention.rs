@@ -191,22 +191,26 @@ pub fn indexer_scores(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
 }
 
 /// The keys that must be chosen score far above the others, so that no rounding changes the choice.
-pub fn indexer_choice(backend: &Backend, depth: usize, rng: &mut Rng) -> Result<Vec<f32>> {
-    const TOP_K: usize = 24;
-    const HEADS: usize = 35;
+pub fn indexer_choice(
+    backend: &Backend,
+    depth: usize,
+    top_k: usize,
+    heads: usize,
+    rng: &mut Rng,
+) -> Result<Vec<f32>> {
     const WIDTH: usize = 8;
     let position = depth + rng.usize(..400);
     let sequences = TestSequences::new([position..position + 1, 0..3], rng);
     let mut sizes: Vec<f32> =
-        (0..position + 1).map(|key| rng.f32() + if key < TOP_K { 2.0 } else { 0.0 }).collect();
+        (0..position + 1).map(|key| rng.f32() + if key < top_k { 2.0 } else { 0.0 }).collect();
     rng.shuffle(&mut sizes);
     sizes.extend([1.0; 3]);
     let keys = Tensor::new(backend, sizes.iter().flat_map(|&size| [size; WIDTH]).collect(), ((), 1, WIDTH))?;
     let rows = sequences.rows(backend, &keys)?;
-    let queries = Tensor::new(backend, vec![1.0; 4 * HEADS * WIDTH], (4, HEADS, WIDTH))?;
-    let weights = Tensor::new(backend, vec![1.0; 4 * HEADS], (4, HEADS))?;
+    let queries = Tensor::new(backend, vec![1.0; 4 * heads * WIDTH], (4, heads, WIDTH))?;
+    let weights = Tensor::new(backend, vec![1.0; 4 * heads], (4, heads))?;
     let step = StepMetadata::new(backend, &sequences.step)?;
-    let selection = select_tokens(&queries, &weights, &rows, &step, TOP_K)?;
+    let selection = select_tokens(&queries, &weights, &rows, &step, top_k)?;
     let choices = selection.map(|selection| selection.choices(&step)).transpose()?.unwrap_or_default();
     Ok(choices.concat().into_iter().map(|position| (position % 10) as f32).collect())
 }

@@ -139,8 +139,9 @@ fn attention_cases() -> Vec<Case> {
         Case::new(Op::Attention, "a decode with the widest heads", attention::widest_grouped),
         Case::new(Op::Attention, "many streams", attention::many_streams),
         Case::new(Op::Indexer, "scores", attention::indexer_scores),
-        Case::new(Op::Indexer, "choice", |b, rng| attention::indexer_choice(b, 300, rng)),
-        Case::new(Op::Indexer, "a deep choice", |b, rng| attention::indexer_choice(b, 8200, rng)),
+        Case::new(Op::Indexer, "choice", |b, rng| attention::indexer_choice(b, 300, 24, 35, rng)),
+        // A GPU narrows this many keys down in three rounds.
+        Case::new(Op::Indexer, "a deep choice", |b, rng| attention::indexer_choice(b, 33_000, 2048, 2, rng)),
         Case::new(Op::Indexer, "pooled scores", attention::pooled_scores),
         Case::new(Op::Indexer, "pooled choice", attention::pooled_choice),
     ]

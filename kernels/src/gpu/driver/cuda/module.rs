@@ -34,17 +34,25 @@ impl KernelModule {
     /// `ptx_file` takes the place of the file that the environment may name.
     pub fn load(ptx_file: Option<&OsStr>, max_shared_bytes: usize) -> Result<Self> {
         let named = std::env::var_os(VARIABLE).filter(|path| !path.is_empty());
-        // SAFETY: the image is a whole fat binary, or text that ends in a zero.
-        let load = |image: &[u8]| unsafe { cu::module::load_data(image.as_ptr().cast()) }.map_err(explain);
-        let module = match ptx_file.or(named.as_deref()).map(Path::new) {
-            Some(path) => read_ptx(path).and_then(|ptx| load(ptx.as_bytes_with_nul())).map_err(|error| {
+        if let Some(path) = ptx_file.or(named.as_deref()).map(Path::new) {
+            let loaded =
+                read_ptx(path).and_then(|ptx| Self::from_image(ptx.as_bytes_with_nul(), max_shared_bytes));
+            return loaded.map_err(|error| {
                 Error::Msg(format!("the kernels in {} cannot be loaded: {error}", path.display()))
-            })?,
-            None => load(&FATBIN.0).or_else(|error| {
-                tracing::debug!("the driver compiles the kernels, as it refused their machine code: {error}");
-                load(PTX.as_bytes())
-            })?,
-        };
+            });
+        }
+        // A driver that loads lazily may refuse machine code only when a kernel is first asked for.
+        let with_first_kernel =
+            |mut module: Self| module.function(Kernel::JobsOfOneToken).map(|_| module).map_err(explain);
+        Self::from_image(&FATBIN.0, max_shared_bytes).and_then(with_first_kernel).or_else(|error| {
+            tracing::debug!("the driver compiles the kernels, as it refused their machine code: {error}");
+            Self::from_image(PTX.as_bytes(), max_shared_bytes)
+        })
+    }
+
+    fn from_image(image: &[u8], max_shared_bytes: usize) -> Result<Self> {
+        // SAFETY: each image here is a whole fat binary, or text that ends in a zero.
+        let module = unsafe { cu::module::load_data(image.as_ptr().cast()) }.map_err(explain)?;
         Ok(Self { module, max_shared_bytes, functions: HashMap::new() })
     }
 
