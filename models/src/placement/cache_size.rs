@@ -88,7 +88,7 @@ impl CacheBudget {
     /// `available` is what is free with the weights loaded.
     pub fn new(available: usize, is_dedicated: bool, page_bytes: usize, state_bytes: usize) -> Self {
         let default_bytes = if is_dedicated {
-            // The placement left the working memory free, but a driver rounds up what it is asked for.
+            // The placement left the working memory free, but another program may have taken some since.
             available.saturating_sub(WORKING_BYTES as usize).max(available / 8)
         } else {
             // The host's other programs need this memory too.

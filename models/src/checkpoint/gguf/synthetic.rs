@@ -1,4 +1,5 @@
-//! Writes a GGUF with GLM-4.7-Flash's real sizes and random weights, so that `doctor` can time a machine offline.
+//! Writes a GGUF with GLM-4.7-Flash's real sizes and random weights, so that a machine can be timed offline. llama.cpp
+//! opens it too.
 
 use std::fs::File;
 use std::io::BufWriter;
