@@ -161,7 +161,7 @@ impl LoadedModel {
     /// Zeros stand in for a history, which under the emulator would take days to compute.
     fn new(device: &str, file: &str, pages: usize) -> Result<Self> {
         let backend = open(device)?;
-        let model = Model::load(&Checkpoint::open(file)?, &backend, LoadOptions::default())?;
+        let model = Model::load(&Checkpoint::open_local(Path::new(file))?, &backend, LoadOptions::default())?;
         let mut cache = model.new_cache(pages, 0)?;
         for page in 0..pages as u32 {
             cache.import(page, PAGE_TOKENS, &vec![0; model.page_bytes()])?;

@@ -37,6 +37,11 @@ impl Checkpoint {
         Self::open_with_check(model, &MachineMemory { cards: Vec::new(), host }, |_| Ok(()))
     }
 
+    /// Opens a folder or a GGUF file. A program that opens no other kind of model is linked without the downloader.
+    pub fn open_local(path: &Path) -> Result<Self> {
+        checkpoint::open_path(path, &supported())
+    }
+
     fn open_with_check(
         model: &str,
         machine: &MachineMemory,

@@ -49,7 +49,9 @@ def whole_model(setup: Setup) -> str:
                 prompt = history + random.choices(range(256, 128000), k=sizes.prefill_tokens)
                 body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
                 timings = server.post("/v1/completions", body)["timings"]
-            speeds = f"prefill {timings['prompt_per_second']:.1f}, decode {timings['predicted_per_second']:.1f}"
+            prefill = 1e3 * timings["prompt_n"] / timings["prompt_ms"]
+            decode = 1e3 * (timings["predicted_n"] - 1) / timings["predicted_ms"]
+            speeds = f"prefill {prefill:.1f}, decode {decode:.1f}"
             lines.append(f"{sizes.whole_layers} layers at depth {depth}, in tokens a second: {speeds}")
     return "\n".join(lines)
 

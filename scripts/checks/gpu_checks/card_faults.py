@@ -6,7 +6,7 @@ from real_model.servers import Json
 
 from .kernel_faults import QUESTION, require_right_reply
 from .report import emulated_steps, events_of, read_report
-from .setup import Check, Failure, Setup, environment, require
+from .setup import CHECKPOINTS, Check, Failure, Setup, environment, require
 
 # What the placement leaves free on each card.
 WORKING_BYTES = 3 << 29
@@ -28,7 +28,7 @@ def graphs_that_fill_the_card(setup: Setup) -> str:
         return -(-event["bytes"] // unit) * unit
 
     memory = 4 << 30
-    args = ("steps", setup.device, "demo", "1x1@0", "1x1@1", "1x100@0")
+    args = ("steps", setup.device, str(CHECKPOINTS / "GLM-4.7-Flash"), "1x1@0", "1x1@1", "1x100@0")
     *earlier, decode, _ = emulated_steps(setup, *args, EMULATOR_MEMORY=str(memory))
     used = sum(footprint(event) for step in earlier for event in events_of(step.events, "alloc"))
     node_bytes = (memory - used) // len(decode.launches())
