@@ -1,6 +1,7 @@
 """Gives the emulated card the troubles of a real one, and expects a right reply or a clear exit."""
 
 import re
+import time
 
 from real_model.servers import Json
 
@@ -45,11 +46,14 @@ def broken_graphs(setup: Setup) -> str:
 
 
 def lost_card(setup: Setup) -> str:
-    """The request is told why, and the server exits for its supervisor to start another."""
+    """The request is told why, and the server exits for its supervisor to start another, which has the disk cache."""
     reset = setup.folder / "reset"
-    body = {"prompt": "Say", "max_tokens": 2}
-    with environment("EMULATOR_RESET_FILE", str(reset)), setup.serve("--cache-tokens", "1024") as server:
-        server.post("/v1/completions", body)
+    flags = ("--cache-tokens", "1024", "--cache-dir", str(setup.folder / "lost-cache"))
+    body = {"prompt": list(range(100, 250)), "max_tokens": 4, "temperature": 0, "ignore_eos": True}
+    with environment("EMULATOR_RESET_FILE", str(reset)), setup.serve(*flags) as server:
+        before = server.post("/v1/completions", body)
+        while "\nruminate_disk_bytes 0\n" in server.open("/metrics").read().decode():
+            time.sleep(0.05)
         reset.touch()
         try:
             answer = server.post("/v1/completions", body)
@@ -59,7 +63,11 @@ def lost_card(setup: Setup) -> str:
         require(not server.is_ready(), "the server still reports that it is healthy")
         status = server.process.wait(timeout=30)
     require(status == 1, f"the server exited with {status}")
-    return "503, and then exit status 1"
+    with setup.serve(*flags) as server:
+        after = server.post("/v1/completions", body)
+    require(after["choices"] == before["choices"], f"after a restart, {before} became {after}")
+    require(after["timings"]["cache_n"] > 0, f"the disk cache was lost: {after}")
+    return "503, exit status 1, and the same reply from the disk cache after a restart"
 
 
 def further_cards(setup: Setup) -> str:

@@ -17,6 +17,8 @@ use crate::gpu::{FastPath, MAX_CHOSEN};
 use crate::options::KvDtype;
 use crate::spec::{Decay, Gating, HeadOrder};
 
+const STEP_SIZES: [(&str, usize); 3] = [("one token", 1), ("few tokens", 8), ("a small tile", 19)];
+
 /// What a model asks of a device.
 pub struct ModelNeeds {
     pub ops: Vec<Op>,
@@ -29,7 +31,12 @@ pub struct ModelNeeds {
 
 pub(super) fn model_cases(backend: &Backend, needs: &ModelNeeds) -> Vec<Case> {
     let mut all = small_cases(&needs.formats);
-    all.retain(|case| needs.ops.contains(&case.op));
+    // A model without a router has only dense MLPs.
+    let is_dense = !needs.ops.contains(&Op::Router);
+    all.retain(|case| needs.ops.contains(&case.op) && !(is_dense && case.op == Op::Experts));
+    if is_dense {
+        all.extend(dense_cases());
+    }
     all.extend(needs.matrices.iter().copied().map(layer::matrix_case));
     // Sizes that no kernel takes are refused with their own message, when the weights load.
     all.extend(
@@ -85,9 +92,15 @@ fn format_cases(formats: &[Format]) -> Vec<Case> {
     cases
 }
 
+fn dense_cases() -> [Case; 3] {
+    STEP_SIZES.map(|(size, tokens)| {
+        Case::new(Op::Experts, &format!("dense, {size}"), move |b, rng| products::dense(b, tokens, rng))
+    })
+}
+
 fn matmul_cases() -> Vec<Case> {
-    let mut cases = Vec::new();
-    for (size, tokens) in [("one token", 1), ("few tokens", 8), ("a small tile", 19)] {
+    let mut cases = Vec::from(dense_cases());
+    for (size, tokens) in STEP_SIZES {
         let variant = |name: &str| format!("{name}, {size}");
         cases.extend([
             Case::new(Op::Linear, &variant("per head"), move |b, rng| {
@@ -99,7 +112,6 @@ fn matmul_cases() -> Vec<Case> {
             Case::new(Op::Linear, &variant("after adding and a norm"), move |b, rng| {
                 products::after_add_norm(b, tokens, rng)
             }),
-            Case::new(Op::Experts, &variant("dense"), move |b, rng| products::dense(b, tokens, rng)),
             Case::new(Op::Experts, &variant("with a shared one"), move |b, rng| {
                 products::mixture(b, Format::Q8_0, tokens, true, rng)
             }),

@@ -61,8 +61,11 @@ INLINE void mix_values(THREAD Outputs<Shape>& outputs, THREAD const Workspace<Sh
     }
     UNROLL for (uint strip = 0; strip < Shape::STRIPS; strip++) {
       if (strip * MATRIX_ROWS >= rows) continue;
-      const Left<T> shares = load_left(space.shares + strip * MATRIX_ROWS * Shape::SHARE_STRIDE + key, Shape::SHARE_STRIDE, tid.lane);
-      UNROLL for (uint column = 0; column < Shape::VALUE_COLUMNS; column++) multiply(outputs.of[strip][column], shares, columns[column]);
+      SHARED const T* corner = space.shares + strip * MATRIX_ROWS * Shape::SHARE_STRIDE + key;
+      const Left<T> shares = load_left(corner, Shape::SHARE_STRIDE, tid.lane);
+      UNROLL for (uint column = 0; column < Shape::VALUE_COLUMNS; column++) {
+        multiply(outputs.of[strip][column], shares, columns[column]);
+      }
     }
   }
 }

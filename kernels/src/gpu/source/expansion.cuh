@@ -4,7 +4,8 @@
 // A block has 32 of one head's outputs, and one split of the positions. It holds their weights as attention holds its
 // queries, so its scores are the outputs.
 
-static_assert(uint(Wide::ROWS) == uint(GROUP) && uint(Wide::KEYS) == uint(LANES), "a tile has a group's rows, and a key for each lane");
+static_assert(Wide::ROWS == uint(GROUP), "a tile has a group's rows");
+static_assert(Wide::KEYS == uint(LANES), "a tile has a key for each lane");
 
 // The keys' matrix is stored transposed, so a group of it is a column of the block's weights.
 INLINE void stage_up_weights(const Expand& args, bool is_key, uint head, uint first_output, half* staged, uint stride,
