@@ -1,5 +1,7 @@
 //! Kernel launches, and the lists in which they go to a driver.
 
+#![cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only CUDA has graphs to look up"))]
+
 use std::sync::Arc;
 
 use super::kernel::Kernel;
@@ -40,7 +42,6 @@ impl LaunchList {
 /// All that was queued since the host last needed the device.
 pub struct Submission {
     pub lists: Vec<Arc<LaunchList>>,
-    #[cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only CUDA has graphs"))]
     pub may_become_graph: bool,
 }
 

@@ -43,14 +43,14 @@ INLINE float load_half(Address from) { return half_value(load_short(from)); }
 // Loads words from any address, eight bytes at a time. It reads only the aligned pairs of words that hold some of
 // the bytes, and uses none before it has asked for all. A `shift` below eight moves all the bits down at no cost.
 template <uint COUNT> INLINE void load_words(Address from, THREAD uint* words, uint shift = 0) {
-  enum { PAIRS = (COUNT + 1) / 2 + 1 };
+  enum { PAIRS = (COUNT + 1) / 2 + 1, WORDS = 2 * PAIRS };
   const uint skipped = uint(from) & 7;
-  uint loaded[2 * PAIRS];
+  uint loaded[WORDS];
   Address pairs[PAIRS];
   UNROLL for (uint i = 0; i + 1 < PAIRS; i++) pairs[i] = at<Address>(from - skipped)[i];
   // The pair with the last byte, which may be the one before again.
   pairs[PAIRS - 1] = *at<Address>((from + 4 * COUNT - 1) & ~Address(7));
-  UNROLL for (uint i = 0; i < 2 * PAIRS; i++) loaded[i] = uint(pairs[i / 2] >> 32 * (i % 2));
+  UNROLL for (uint i = 0; i < WORDS; i++) loaded[i] = uint(pairs[i / 2] >> 32 * (i % 2));
   UNROLL for (uint i = 0; i <= COUNT; i++) loaded[i] = skipped < 4 ? loaded[i] : loaded[i + 1];
   UNROLL for (uint i = 0; i < COUNT; i++) words[i] = funnel_shift(loaded[i], loaded[i + 1], 8 * (skipped & 3) + shift);
 }
