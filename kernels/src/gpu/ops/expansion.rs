@@ -38,9 +38,10 @@ impl DeviceExpansion<'_> {
     /// Gives `[tokens, heads, value width]`, or `None` if nothing is to be expanded.
     pub fn forward(&self) -> Result<Option<DeviceTensor>> {
         let long_spans = self.step.long_spans();
-        let Some(shared_bytes) = self.shared_bytes()?.filter(|_| !long_spans.is_empty()) else {
+        if long_spans.is_empty() {
             return Ok(None);
-        };
+        }
+        let Some(shared_bytes) = self.shared_bytes()? else { return Ok(None) };
         let (tokens, heads, _) = self.plain.by_head();
         let out = DeviceTensor::empty(self.step.gpu(), (tokens, heads, self.values_up.weights().rows))?;
         let other_rows = rows_between(&long_spans, tokens);

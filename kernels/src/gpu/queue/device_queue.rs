@@ -3,9 +3,10 @@
 use std::collections::HashSet;
 
 use candle_core::Result;
+use lru::LruCache;
 
 use super::recorder::LaunchRecorder;
-use super::replays::{Recording, Replay, ReplayKey, ReplayOutput, Replays, StepLimits};
+use super::replays::{MAX_REPLAYS, Recording, Replay, ReplayKey, ReplayOutput, StepLimits};
 use super::slabs::Slabs;
 use crate::gpu::driver::{Capabilities, DeviceAddress, Driver, Submission};
 
@@ -16,7 +17,7 @@ pub struct DeviceQueue {
     pub driver: Box<dyn Driver>,
     pub recorder: LaunchRecorder,
     pub slabs: Slabs,
-    pub replays: Replays,
+    pub replays: LruCache<ReplayKey, Replay>,
     pub recording: Option<Recording>,
     pub uses_graphs: bool,
     /// Every scratch buffer, oldest first, so that like steps get the same addresses.
@@ -35,7 +36,7 @@ impl DeviceQueue {
             driver,
             recorder: LaunchRecorder::default(),
             slabs: Slabs::new(capabilities.page_bytes),
-            replays: Replays::default(),
+            replays: LruCache::new(MAX_REPLAYS),
             recording: None,
             uses_graphs: false,
             pool: Vec::new(),
@@ -135,7 +136,7 @@ impl DeviceQueue {
             && buffers.len() == outputs.len()
             && buffers.is_subset(&scratch)
         {
-            self.replays.insert(key, Replay { launches, scratch, outputs, limits });
+            self.replays.put(key, Replay { launches, scratch, outputs, limits });
         }
     }
 }
