@@ -60,7 +60,8 @@ def flash(setup: Setup) -> str:
         require_budgets(f"decode at depth {depth}", decode_figures(setup, depth, step))
         for depth, step in [(1, steps.shallow), (steps.DEPTH, steps.deep)]
     ]
-    lines.append(require_budgets("16 tokens", [("kernels in a layer", len(steps.sixteen_streams.last_layer()), 20)]))
+    for title, step in [("16 streams", steps.sixteen_streams), ("prefill", steps.prefill)]:
+        lines.append(require_budgets(title, [("kernels in a layer", len(step.last_layer()), 20)]))
     if setup.device == "cuda":
         counts = cuda_counts(setup, steps)
         lines.append(require_budgets("counts", [(name, counts[name], limit) for name, limit in LIMITS.items()]))

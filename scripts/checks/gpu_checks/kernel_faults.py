@@ -100,12 +100,12 @@ def miscompiled_metal(setup: Setup) -> str:
     """A wrong kernel is named, and the answer is right all the same."""
     right = Path(os.environ["RUMINATE_METAL_PTX"]).read_text()
     corruptions = [
-        ("sin.approx", "cos.approx", "ops will run on the CPU"),
-        # No such instruction: the first launch of every kernel fails.
-        ("%tid.x", "%nonsense", "using the CPU"),
+        ("sin.approx", "cos.approx", "Rope (halves)", "ops will run on the CPU"),
+        # No such instruction: the first launch fails, and the check goes no further.
+        ("%tid.x", "%nonsense", "Linear (F32, few tokens)", "using the CPU"),
     ]
-    for old, new, outcome in corruptions:
-        require_right_reply(ask_with(setup, "RUMINATE_METAL_PTX", right, old, new), "kernel is wrong", outcome)
+    for old, new, case, outcome in corruptions:
+        require_right_reply(ask_with(setup, "RUMINATE_METAL_PTX", right, old, new), f"{case} kernel is wrong", outcome)
     return "right answers with one op on the CPU, and with all"
 
 

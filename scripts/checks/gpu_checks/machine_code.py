@@ -1,11 +1,10 @@
 """Reads the kernels out of a CUDA build."""
 
 import re
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from .setup import Setup, require
+from .setup import Setup, require, run_program
 
 ARCHITECTURES = {"sm_80", "sm_89", "sm_90", "sm_120"}
 # The newest PTX that driver 570 reads.
@@ -21,7 +20,7 @@ class Resources:
 
 def kernel_resources(binary: str) -> dict[str, dict[str, Resources]]:
     """For each architecture, what each kernel uses."""
-    listing = subprocess.run(["cuobjdump", "-res-usage", binary], check=True, capture_output=True, text=True).stdout
+    listing = run_program(["cuobjdump", "-res-usage", binary])
     _, *parts = re.split(r"^arch = (\w+)$", listing, flags=re.M)
     usage = r"Function (\w+):\s+REG:(\d+) STACK:(\d+)"
     return {

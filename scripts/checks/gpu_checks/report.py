@@ -57,9 +57,10 @@ class FlashSteps:
     shallow: Step
     deep: Step
     sixteen_streams: Step
+    prefill: Step
 
     @classmethod
     def run(cls, setup: Setup) -> "FlashSteps":
-        shapes = ["1x1@0", "1x1@1", f"1x1@{cls.DEPTH}", "16x1@1024"]
+        shapes = ["1x1@0", "1x1@1", f"1x1@{cls.DEPTH}", "16x1@1024", "1x9@1024"]
         _load, _warm_up, *steps = emulated_steps(setup, "steps", setup.device, setup.flash(cls.LAYERS), *shapes)
         return cls(*steps)
