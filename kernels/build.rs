@@ -1,5 +1,5 @@
-//! Turns the GPU kernels' source into what each backend loads: machine code and PTX for CUDA, and one file of source
-//! for Metal.
+//! Turns the GPU kernels' source into what each backend loads: machine code and PTX for CUDA, and for Metal one file of
+//! source for each library.
 
 use std::error::Error;
 use std::path::{Path, PathBuf};
@@ -21,16 +21,16 @@ fn main() {
 
 fn build() -> Result<()> {
     println!("cargo::rerun-if-changed=build.rs");
+    println!("cargo::rerun-if-changed={SOURCE}");
     let out = PathBuf::from(env::var("OUT_DIR")?);
-    let has = |feature: &str| env::var_os(format!("CARGO_FEATURE_{feature}")).is_some();
-    if has("CUDA") || has("METAL") {
-        println!("cargo::rerun-if-changed={SOURCE}");
-    }
-    if has("CUDA") {
+    if env::var_os("CARGO_FEATURE_CUDA").is_some() {
         compile_cuda(&out)?;
     }
-    if has("METAL") {
-        fs::write(out.join("kernels.metal"), with_includes("metal.metal")?)?;
+    for entry in fs::read_dir(Path::new(SOURCE).join("metal"))? {
+        let file = entry?;
+        if file.path().extension().is_some_and(|extension| extension == "metal") {
+            fs::write(out.join(file.file_name()), with_includes(&file.path())?)?;
+        }
     }
     Ok(())
 }
@@ -80,11 +80,15 @@ fn find_nvcc() -> Result<(PathBuf, String)> {
 }
 
 /// Metal compiles a string, so our own headers are pasted in, each with its name for the compiler's errors.
-fn with_includes(file: &str) -> Result<String> {
-    let mut whole = format!("#line 1 \"{file}\"\n");
-    for (number, line) in (2..).zip(fs::read_to_string(Path::new(SOURCE).join(file))?.lines()) {
+fn with_includes(file: &Path) -> Result<String> {
+    let name = file.file_name().unwrap_or_default().display();
+    let mut whole = format!("#line 1 \"{name}\"\n");
+    for (number, line) in (2..).zip(fs::read_to_string(file)?.lines()) {
         match line.strip_prefix("#include \"").and_then(|rest| rest.strip_suffix('"')) {
-            Some(header) => whole += &format!("{}#line {number} \"{file}\"\n", with_includes(header)?),
+            Some(header) => {
+                whole += &with_includes(&file.with_file_name(header))?;
+                whole += &format!("#line {number} \"{name}\"\n");
+            }
             None => whole += &format!("{line}\n"),
         }
     }

@@ -70,6 +70,8 @@ impl ReportFiles {
             format!(r#""bytes_read":{}"#, stats.traffic.bytes_read),
             format!(r#""block_bytes_read":{}"#, stats.traffic.block_bytes_read),
             format!(r#""distinct_bytes_read":{}"#, stats.traffic.distinct_bytes_read),
+            format!(r#""shared_bytes_read":{}"#, stats.traffic.shared_bytes_read),
+            format!(r#""barriers":{}"#, stats.barriers_passed),
             format!(r#""bank_conflicts":{}"#, stats.traffic.bank_conflicts),
             format!(r#""in_graph":{in_graph}"#),
         ];

@@ -192,6 +192,11 @@ impl Backend {
         self.gpu.as_ref().is_some_and(|gpu| gpu.capabilities().has_dedicated_memory)
     }
 
+    /// Whether the device is a GPU whose system ends work that keeps it busy for long.
+    pub fn has_watchdog(&self) -> bool {
+        self.gpu.as_ref().is_some_and(|gpu| gpu.capabilities().has_watchdog)
+    }
+
     /// The maker's name for the GPU.
     pub fn gpu_name(&self) -> Option<&str> {
         self.gpu.as_ref().map(Gpu::name)

@@ -13,5 +13,16 @@ pub fn available_host_memory() -> usize {
         system.process(pid)?.cgroup_limits()
     });
     let limits = [system.cgroup_limits(), own].into_iter().flatten().map(allowed);
-    limits.fold(system.available_memory(), u64::min) as usize
+    // macOS calls memory available that other programs are using, as it could compress or swap that.
+    let available = match cfg!(target_os = "macos") {
+        true => system.total_memory().saturating_sub(system.used_memory()),
+        false => system.available_memory(),
+    };
+    limits.fold(available, u64::min) as usize
+}
+
+/// What a Mac's GPU may wire, of the `working_set` that Metal recommends and the memory that the `host` has available.
+/// Wired memory cannot give way, so a tenth is left for other programs to grow.
+pub fn wirable_memory(working_set: usize, host: usize) -> usize {
+    working_set.min(host - host / 10)
 }

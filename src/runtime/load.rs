@@ -17,8 +17,8 @@ use crate::{Error, Info, Options, Result};
 
 /// Changes when the same weights and settings would give other bytes in a page.
 const KV_LAYOUT_VERSION: u32 = 1;
-const CPU_PREFILL_CHUNK: usize = 512;
-pub const GPU_PREFILL_CHUNK: usize = 2048;
+const SHORT_PREFILL_CHUNK: usize = 512;
+pub const LONG_PREFILL_CHUNK: usize = 2048;
 
 impl Runtime {
     /// Loads `demo`, a checkpoint folder, a GGUF file, or `owner/repo[:QUANT]` from the Hugging Face hub.
@@ -104,7 +104,8 @@ impl ModelFiles {
             eos_token: checkpoint.eos_token.clone().or_else(|| first_stop_text(checkpoint)),
             chat_template: checkpoint.chat_template.clone().filter(|_| options.chat_template.is_none()),
         };
-        let default_chunk = if self.backend.is_gpu() { GPU_PREFILL_CHUNK } else { CPU_PREFILL_CHUNK };
+        let takes_long_steps = self.backend.is_gpu() && !self.backend.has_watchdog();
+        let default_chunk = if takes_long_steps { LONG_PREFILL_CHUNK } else { SHORT_PREFILL_CHUNK };
         let config = EngineConfig {
             pages: cache_pages,
             state_slots,

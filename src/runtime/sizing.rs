@@ -1,7 +1,7 @@
 //! Checks the options that size the cache, and applies them to a model's devices.
 
 use ruminate_models::Model;
-use ruminate_models::placement::{CacheBudget, CacheOptions, CacheSize, size_cache};
+use ruminate_models::placement::{CacheBudget, CacheOptions, CacheSize, MemoryKind, size_cache};
 
 use crate::engine::SLOTS_TO_RUN;
 use crate::{Error, Options, Result};
@@ -36,8 +36,12 @@ pub fn choose(options: &Options, positions: usize, model: &Model) -> Result<Cach
     let mut budgets = Vec::new();
     for device in model.devices() {
         let available = device.backend.available_memory().map_err(Error::load)?;
-        let is_dedicated = device.backend.has_dedicated_memory();
-        budgets.push(CacheBudget::new(available, is_dedicated, device.page_bytes, device.state_bytes));
+        let kind = match &device.backend {
+            backend if backend.has_dedicated_memory() => MemoryKind::Dedicated,
+            backend if backend.is_gpu() => MemoryKind::Unified,
+            _ => MemoryKind::Host,
+        };
+        budgets.push(CacheBudget::new(available, kind, device.page_bytes, device.state_bytes));
     }
     choose_among(options, positions, budgets)
 }

@@ -128,6 +128,7 @@ fn run_block(
         } else {
             stats.barriers.insert(pc);
         }
+        stats.barriers_passed += 1;
         memory.clock.pass_barrier();
         for executor in &mut *warps {
             executor.leave_barrier();

@@ -36,6 +36,8 @@ pub struct LaunchStats {
     pub most_loads: u64,
     /// For each of the kernel's source files, the most rounds of loads that any one warp waited for.
     pub load_rounds: Vec<u64>,
+    /// The block barriers that were passed, summed over blocks.
+    pub barriers_passed: u64,
     /// The `pc`s of the barriers that ran.
     pub barriers: BTreeSet<usize>,
 }

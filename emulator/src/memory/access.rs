@@ -271,6 +271,7 @@ impl DeviceMemory {
     ) -> Result {
         if let Some(counter) = &mut self.counter {
             counter.count_bank_conflicts(access, SIZE);
+            counter.traffic.shared_bytes_read += u64::from(access.mask.count_ones()) * SIZE as u64;
         }
         let check = RaceCheck { accessor: *accessor, fences: &self.fences, shared: true };
         let mut cells = self.shadow.of(&mut self.shared[index].page_table);

@@ -15,6 +15,7 @@ pub struct Traffic {
     /// The sum over blocks of the distinct sectors that each read.
     pub block_bytes_read: u64,
     pub distinct_bytes_read: u64,
+    pub shared_bytes_read: u64,
     /// The extra passes that shared accesses needed.
     pub bank_conflicts: u64,
 }

@@ -24,7 +24,7 @@ pub(crate) const IQ4_VALUES: [i8; 16] =
 pub(crate) const FP4_DOUBLED: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 /// A row is a run of blocks. All but `Fp8` are laid out as in GGUF.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(non_camel_case_types, reason = "the names that GGUF files go by")]
 #[non_exhaustive]
 pub enum Format {

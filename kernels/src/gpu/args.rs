@@ -1,4 +1,5 @@
-//! The kernels' arguments. `source/args.h` declares the same structs, and says what each field means.
+//! The kernels' arguments. `source/args.h` and `source/jobs.cuh` declare the same structs, and say what each field
+//! means.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -65,7 +66,7 @@ arguments! {
         front: Rows, back: Rows, out: Rows, keys: Cache, values: Cache, step: DeviceAddress,
         spans: DeviceAddress, selection: DeviceAddress, partial: DeviceAddress,
         heads: u32, front_width: u32, selection_stride: u32, splits: u32, value_width: u32, block_rows: u32,
-        span_count: u32, is_paged: u32, buffers: u32, merge_teams: u32, scale: f32, unused: u32,
+        span_count: u32, is_paged: u32, buffers: u32, merge_teams: u32, scale: f32, row_blocks: u32,
     }
     Expand {
         keys_up: Weights, values_up: Weights, latents: Cache, keys: Cache, values: Cache,
@@ -105,7 +106,7 @@ arguments! {
 }
 
 /// `PackedJob::kind`
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum JobKind {
     Matmul,
     Norm,

@@ -43,7 +43,7 @@ pub fn cuda_device_count() -> usize {
 
 #[cfg(feature = "cuda")]
 pub fn open_cuda(ordinal: usize) -> Result<Gpu> {
-    match super::driver::cuda::Cuda::open(ordinal, None) {
+    match super::driver::cuda::Cuda::open(ordinal) {
         Ok((info, driver)) => Gpu::new(info, Box::new(driver)),
         Err(error) => bail!(
             "CUDA device {ordinal} cannot be opened ({}); check `nvidia-smi`, or use `--device cpu`",
@@ -59,7 +59,7 @@ pub fn open_cuda(_ordinal: usize) -> Result<Gpu> {
 
 #[cfg(feature = "metal")]
 fn open_metal() -> Result<Gpu> {
-    match super::driver::metal::native::Metal::open() {
+    match super::driver::metal::native::open() {
         Ok((info, driver)) => Gpu::new(info, Box::new(driver)),
         Err(error) => bail!("the Metal device cannot be opened ({}); use `--device cpu`", cause(&error)),
     }

@@ -133,7 +133,8 @@ fn best<'a>(candidates: &[GgufCandidate<'a>], machine: &MachineMemory) -> (GgufC
         return (chosen, reason(machine.room_on_cards(), "on the GPU"));
     }
     if let Some(chosen) = largest_within(machine.room(), 0) {
-        let place = if machine.cards.is_empty() { "in memory" } else { "on the GPU and the host" };
+        let has_one_memory = machine.cards.is_empty() || machine.is_unified();
+        let place = if has_one_memory { "in memory" } else { "on the GPU and the host" };
         return (chosen, reason(machine.room(), place));
     }
     let smallest = candidates.iter().min_by_key(|candidate| candidate.bytes).expect("there are candidates");
@@ -164,7 +165,10 @@ fn is_type_name(word: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::placement::CardMemory;
+    use crate::placement::published::FLASH;
+    use crate::placement::{
+        Advice, CacheOptions, CardMemory, PlacementError, PlacementOptions, place, size_cache,
+    };
 
     const GB: u64 = 1_000_000_000;
 
@@ -201,6 +205,67 @@ mod tests {
             let (chosen, reason) = default_on(cards, host);
             assert_eq!(chosen, label, "{cards:?} and {host}");
             assert!(reason.contains(words), "{reason}");
+        }
+    }
+
+    const GIB: u64 = 1 << 30;
+    const OTHER_PROGRAMS: u64 = 8 * GIB;
+    /// The bits a weight of popular files.
+    const FLASH_FILES: [(&str, f64); 7] = [
+        ("IQ1_S", 2.2),
+        ("Q2_K", 3.0),
+        ("Q3_K_M", 3.9),
+        ("Q4_K_M", 4.85),
+        ("Q5_K_M", 5.7),
+        ("Q6_K", 6.6),
+        ("Q8_0", 8.5),
+    ];
+
+    /// The file that a Mac gets, and its context. Metal recommends using `share` of the memory.
+    fn flash_on_mac(
+        gibibytes: u64,
+        share: f64,
+        quant: Option<&str>,
+    ) -> Result<(String, usize), PlacementError> {
+        let total = gibibytes * GIB;
+        let host = total - OTHER_PROGRAMS;
+        let free = ruminate_kernels::wirable_memory((total as f64 * share) as usize, host as usize) as u64;
+        let cards = vec![CardMemory { name: "metal".into(), free, shares_host_memory: true }];
+        let machine = MachineMemory { cards, host };
+        let listing = FLASH_FILES
+            .map(|(name, bits)| (format!("flash-{name}.gguf"), FLASH.sizes_at(bits).weights()))
+            .into();
+        let name = label(choose(&candidates(&listing), quant, &machine, "here").unwrap().first);
+
+        let sizes = FLASH.sizes_at(FLASH_FILES.iter().find(|file| file.0 == name).unwrap().1);
+        let placement = place(&sizes, &machine, PlacementOptions::default())?;
+        assert!(placement.layers.iter().all(|layer| layer.experts == Some(0)));
+        let budgets = placement.cache_budgets(&sizes, &machine);
+        let cache = size_cache(CacheOptions::default(), sizes.positions as usize, budgets).unwrap();
+        let wired = sizes.weights() + sizes.cache(64 * cache.cache_pages as u64);
+        // A step takes up to a gibibyte, and two more stay free.
+        assert!(wired + GIB <= (total as f64 * share) as u64, "{wired} bytes of {gibibytes} GiB");
+        assert!(OTHER_PROGRAMS + wired + 3 * GIB <= total, "{wired} bytes of {gibibytes} GiB");
+        Ok((name, cache.context_length))
+    }
+
+    #[test]
+    fn flash_fits_beside_a_macs_other_programs_or_is_refused() {
+        // The share depends on the Mac and its macOS.
+        for share in [2.0 / 3.0, 0.81] {
+            for (gibibytes, file, least_context) in
+                [(24, "Q2_K", 32_768), (32, "Q4_K_M", 40_000), (64, "Q8_0", 120_000)]
+            {
+                let (name, context) = flash_on_mac(gibibytes, share, None).unwrap();
+                assert!(
+                    name == file && context >= least_context,
+                    "{gibibytes} GiB: {name}, {context} tokens"
+                );
+            }
+            for (gibibytes, quant) in [(16, None), (24, Some("Q4_K_M")), (32, Some("Q6_K"))] {
+                let refusal = flash_on_mac(gibibytes, share, quant).unwrap_err();
+                assert_eq!(refusal.advice, Advice::SmallerFile, "{refusal}");
+            }
         }
     }
 }

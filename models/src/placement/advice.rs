@@ -15,6 +15,8 @@ pub enum Advice {
     Quantize,
     /// Use weights that need no conversion.
     Gguf,
+    /// The CPU would work too, but only by reading the weights from their file again and again.
+    SmallerFile,
     Cpu,
     CpuAndGguf,
     /// No flag helps.
@@ -52,8 +54,8 @@ fn advise(sizes: &ModelSizes, machine: &MachineMemory, options: PlacementOptions
     }
     let gguf = ModelSizes { is_converted: false, ..sizes.clone() };
     let cpu = MachineMemory { cards: Vec::new(), ..*machine };
-    let changes =
-        [(Advice::Gguf, &gguf, machine), (Advice::Cpu, sizes, &cpu), (Advice::CpuAndGguf, &gguf, &cpu)];
+    let on_cpu = if machine.is_unified() { Advice::SmallerFile } else { Advice::Cpu };
+    let changes = [(Advice::Gguf, &gguf, machine), (on_cpu, sizes, &cpu), (Advice::CpuAndGguf, &gguf, &cpu)];
     let found = changes.into_iter().find(|(_, sizes, machine)| works(sizes, machine, options));
     found.map_or(Advice::SmallerModel, |(advice, ..)| advice)
 }
@@ -65,6 +67,12 @@ impl fmt::Display for Advice {
             Self::Tokens(tokens) => write!(f, "keep `--ctx` and `--cache-tokens` to {tokens} or less"),
             Self::Quantize => write!(f, "use `--quantize q4_k`"),
             Self::Gguf => write!(f, "use {GGUF}"),
+            Self::SmallerFile => {
+                write!(
+                    f,
+                    "use a smaller quantisation, close other programs, or run it slowly with `--device cpu`"
+                )
+            }
             Self::Cpu => write!(f, "use `--device cpu`, or a smaller model"),
             Self::CpuAndGguf => write!(f, "use `--device cpu` with {GGUF}"),
             Self::SmallerModel => write!(f, "use a smaller model and context, or free some memory"),

@@ -29,6 +29,15 @@ pub struct CacheSize {
     pub state_slots: usize,
 }
 
+/// Whose memory the cache lies in.
+#[derive(Clone, Copy)]
+pub enum MemoryKind {
+    Host,
+    /// A GPU's, which is the host's too.
+    Unified,
+    Dedicated,
+}
+
 /// One device's memory for the cache, and its share of a page and of a slot.
 pub struct CacheBudget {
     available: usize,
@@ -71,11 +80,15 @@ impl Placement {
             let card = device.map(|card| &machine.cards[card]);
             let free = card.map_or(machine.host, |card| card.free);
             let available = free.saturating_sub(self.resident(sizes, device)) as usize;
-            let is_dedicated = card.is_some_and(|card| !card.shares_host_memory);
+            let kind = match card {
+                None => MemoryKind::Host,
+                Some(card) if card.shares_host_memory => MemoryKind::Unified,
+                Some(_) => MemoryKind::Dedicated,
+            };
             let usage = self.usage(sizes, device);
             CacheBudget::new(
                 available,
-                is_dedicated,
+                kind,
                 usage.token_bytes as usize * PAGE_TOKENS,
                 usage.state_bytes as usize,
             )
@@ -86,13 +99,17 @@ impl Placement {
 
 impl CacheBudget {
     /// `available` is what is free with the weights loaded.
-    pub fn new(available: usize, is_dedicated: bool, page_bytes: usize, state_bytes: usize) -> Self {
-        let default_bytes = if is_dedicated {
-            // The placement left the working memory free, but another program may have taken some since.
-            available.saturating_sub(WORKING_BYTES as usize).max(available / 8)
-        } else {
-            // The host's other programs need this memory too.
-            available / 2
+    pub fn new(available: usize, kind: MemoryKind, page_bytes: usize, state_bytes: usize) -> Self {
+        // The placement left the working memory free, but another program may have taken some since.
+        let on_gpu = available.saturating_sub(WORKING_BYTES as usize).max(available / 8);
+        // The host's other programs need this memory too.
+        let on_host = available / 2;
+        let target_pages = TARGET_CONTEXT_TOKENS as usize / PAGE_TOKENS;
+        let target = target_pages * page_bytes + MIN_STATE_SLOTS as usize * state_bytes;
+        let default_bytes = match kind {
+            MemoryKind::Host => on_host,
+            MemoryKind::Unified => on_host.max(target).min(on_gpu),
+            MemoryKind::Dedicated => on_gpu,
         };
         Self { available, default_bytes, page_bytes, state_bytes }
     }

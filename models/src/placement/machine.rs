@@ -42,10 +42,14 @@ impl MachineMemory {
         self.host - self.host / 10
     }
 
+    /// Whether a card's memory is the host's, so that moving weights between them frees nothing.
+    pub fn is_unified(&self) -> bool {
+        self.cards.iter().any(|card| card.shares_host_memory)
+    }
+
     /// The room on the cards and the host together.
     pub fn room(&self) -> u64 {
-        let dedicated = self.cards.iter().filter(|card| !card.shares_host_memory);
-        self.room_on_host() + dedicated.map(CardMemory::room).sum::<u64>()
+        self.room_on_cards() + if self.is_unified() { 0 } else { self.room_on_host() }
     }
 }
 

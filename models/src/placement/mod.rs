@@ -7,6 +7,8 @@ mod advice;
 mod assignment;
 mod cache_size;
 mod machine;
+#[cfg(test)]
+pub(crate) mod published;
 mod search;
 mod sizes;
 #[cfg(test)]
@@ -14,7 +16,7 @@ mod tests;
 
 pub use advice::{Advice, PlacementError, place};
 pub use assignment::{DeviceUsage, LayerPlacement, MappedWeights, Placement};
-pub use cache_size::{CacheBudget, CacheOptions, CacheSize, size_cache};
+pub use cache_size::{CacheBudget, CacheOptions, CacheSize, MemoryKind, size_cache};
 pub use machine::{CardMemory, MachineMemory, gigabytes};
 pub use search::PlacementOptions;
 pub(crate) use search::fits_on_cards;

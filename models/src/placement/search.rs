@@ -2,12 +2,13 @@
 //!
 //! Consecutive layers go to each card in turn, with their cache. While they do not fit beside the target context,
 //! the experts of one more leading layer move to the host. What the host cannot hold stays in its file.
+//! In unified memory that would free nothing, so experts move only if the user says so.
 
 use ruminate_kernels::PAGE_TOKENS;
 
 use super::assignment::{LayerPlacement, MappedWeights, Placement};
 use super::cache_size::{CacheOptions, TARGET_CONTEXT_TOKENS, size_cache};
-use super::machine::{CardMemory, MachineMemory, gigabytes};
+use super::machine::{MachineMemory, gigabytes};
 use super::sizes::{MIN_STATE_SLOTS, ModelSizes};
 
 /// A smaller cache than this is not worth running, unless it was asked for.
@@ -90,10 +91,12 @@ fn place_on_cards(
         let enough = (1..cards.len()).find(|&count| fits(&cards[..count], min_cpu_moe, target_tokens));
         cards.truncate(enough.unwrap_or(cards.len()));
     }
-    let cpu_moe =
-        (min_cpu_moe..layers).find(|&cpu_moe| fits(&cards, cpu_moe, target_tokens)).unwrap_or(layers);
+    let max_cpu_moe = if machine.is_unified() { min_cpu_moe } else { layers };
+    let cpu_moe = (min_cpu_moe..max_cpu_moe)
+        .find(|&cpu_moe| fits(&cards, cpu_moe, target_tokens))
+        .unwrap_or(max_cpu_moe);
     if !fits(&cards, cpu_moe, min_tokens) {
-        return Err(card_shortage(sizes, &machine.cards, min_tokens));
+        return Err(card_shortage(sizes, machine, cpu_moe, min_tokens));
     }
     // The split that leaves the tightest card the most pages is the one that balances the cards.
     let max_tokens = PAGE * largest(u64::MAX / PAGE, |pages| fits(&cards, cpu_moe, pages * PAGE));
@@ -186,14 +189,17 @@ fn host_shortage(needed: u64, room: u64) -> String {
     format!("the weights need {} of host memory, which has {} to spare", gigabytes(needed), gigabytes(room))
 }
 
-fn card_shortage(sizes: &ModelSizes, cards: &[CardMemory], tokens: u64) -> String {
+fn card_shortage(sizes: &ModelSizes, machine: &MachineMemory, cpu_moe: usize, tokens: u64) -> String {
     let rooms: Vec<_> =
-        cards.iter().map(|card| format!("{} on {}", gigabytes(card.room()), card.name)).collect();
-    format!(
-        "even with every expert on the host, the model needs {} for weights and {} for a cache of {tokens} tokens, \
-         and there is room for {}",
-        gigabytes(sizes.without_experts()),
+        machine.cards.iter().map(|card| format!("{} on {}", gigabytes(card.room()), card.name)).collect();
+    let shortage = format!(
+        "the model needs {} for weights and {} for a cache of {tokens} tokens, and there is room for {}",
+        gigabytes(sizes.weights() - sizes.experts(cpu_moe)),
         gigabytes(sizes.cache(tokens)),
         rooms.join(" and ")
-    )
+    );
+    match machine.is_unified() {
+        true => format!("{shortage}, which shares its memory with other programs"),
+        false => format!("even with every expert on the host, {shortage}"),
+    }
 }

@@ -61,7 +61,14 @@ impl LoadOptions {
             rotated: config.qk_rope_head_dim,
             values: config.v_head_dim,
         });
-        ModelNeeds { ops, formats: self.formats(summary), matrices, experts, latent }
+        ModelNeeds {
+            ops,
+            formats: self.formats(summary),
+            matrices,
+            experts,
+            latent,
+            head_width: config.head_dim,
+        }
     }
 }
 

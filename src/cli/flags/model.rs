@@ -81,7 +81,7 @@ pub struct ModelArgs {
     #[arg(long, help_heading = "Cache")]
     append_changes: bool,
     /// Prompt tokens in one step; a quarter of that while other replies are being written
-    /// [default: 512, or 2048 on a GPU]
+    /// [default: 512, or 2048 on CUDA]
     #[arg(long, value_name = "N", help_heading = "Device")]
     prefill_chunk: Option<NonZeroUsize>,
     #[command(flatten)]

@@ -112,6 +112,37 @@ pub fn many_streams(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
     attend_to_latents(backend, &TestSequences::new(spans, rng), 3, 24, false, rng)
 }
 
+/// A decode and a short prefill. The queries are in two parts, and the values are as wide as the `front` one.
+pub fn of_width(
+    backend: &Backend,
+    front: usize,
+    back: usize,
+    is_latent: bool,
+    rng: &mut Rng,
+) -> Result<Vec<f32>> {
+    const HEADS: usize = 10;
+    let sequences = TestSequences::new([138..139, 62..66], rng);
+    let shape = RowShape { heads: 1, width: front + back };
+    let keys = sequences.random_rows(backend, shape, rng)?;
+    let values = sequences.random_rows(backend, shape, rng)?;
+    let queries = sequences.random_heads(backend, HEADS, shape.width, rng)?;
+    let step = StepMetadata::new(backend, &sequences.step)?;
+    let scale = 4.0 / (shape.width as f32).sqrt();
+    let attention = if is_latent {
+        Attention::latent(&keys, front, scale, None)
+    } else {
+        Attention::grouped(&keys, &values, scale)
+    };
+    let rotated = (back > 0).then(|| queries.narrow(2, front, back)).transpose()?;
+    attention.forward(&queries.narrow(2, 0, front)?, rotated.as_ref(), &step)?.to_vec()
+}
+
+/// Decodes whose keys end at each slot of a page. The slots after those were never written.
+pub fn last_pages(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
+    let spans = (PAGE_TOKENS / 2..3 * PAGE_TOKENS / 2).map(|position| position..position + 1);
+    attend_to_latents(backend, &TestSequences::new(spans, rng), 3, 24, false, rng)
+}
+
 /// The widths of latent attention: the latent's, the two parts of a query's, and a value's.
 #[derive(Clone, Copy)]
 pub struct LatentShape {

@@ -27,6 +27,8 @@ pub struct ModelNeeds {
     pub matrices: Vec<MatrixShape>,
     pub experts: Option<ExpertsShape>,
     pub latent: Option<LatentShape>,
+    /// The width of a cached head, where there are no latents.
+    pub head_width: usize,
 }
 
 pub(super) fn model_cases(backend: &Backend, needs: &ModelNeeds) -> Vec<Case> {
@@ -43,6 +45,7 @@ pub(super) fn model_cases(backend: &Backend, needs: &ModelNeeds) -> Vec<Case> {
         needs.experts.filter(|shape| (1..=MAX_CHOSEN).contains(&shape.top_k)).map(layer::experts_case),
     );
     all.extend(needs.latent.and_then(|shape| expansion_case(backend, shape, Format::Q8_0)));
+    all.extend(page_case(backend, needs));
     all
 }
 
@@ -67,6 +70,20 @@ fn expansion_case(backend: &Backend, shape: LatentShape, format: Format) -> Opti
     let widths = [shape.rank, shape.plain, shape.values];
     let is_expanded = widths.iter().all(|&width| (1..=512).contains(&width) && width.is_multiple_of(32));
     (expands && is_expanded && shape.rotated <= 128).then_some(case)
+}
+
+/// Attention by page is compiled for the model's own widths.
+fn page_case(backend: &Backend, needs: &ModelNeeds) -> Option<Case> {
+    let is_latent = needs.latent.is_some();
+    let (front, back) = needs.latent.map_or((needs.head_width, 0), |shape| (shape.rank, shape.rotated));
+    let has_kernel = backend.gpu.as_ref().is_some_and(|gpu| gpu.uses(FastPath::PageAttention))
+        && backend.kv_dtype == KvDtype::Auto
+        && (1..=if is_latent { 512 } else { 256 }).contains(&front)
+        && back <= 128;
+    let variant = format!("{} {front} + {back} wide", if is_latent { "latents" } else { "heads" });
+    has_kernel.then(|| {
+        Case::new(Op::Attention, &variant, move |b, rng| attention::of_width(b, front, back, is_latent, rng))
+    })
 }
 
 fn small_cases(formats: &[Format]) -> Vec<Case> {
@@ -118,6 +135,7 @@ fn matmul_cases() -> Vec<Case> {
         ]);
     }
     cases.extend([
+        Case::new(Op::Linear, "a tile of huge and tiny inputs", products::wide_range),
         Case::new(Op::Experts, "in host memory", products::offloaded),
         Case::new(Op::Experts, "limited and gated, few tokens", |b, rng| products::limited(b, 3, rng)),
         Case::new(Op::Experts, "limited and gated, a tile", |b, rng| products::limited(b, 9, rng)),
@@ -149,6 +167,7 @@ fn attention_cases() -> Vec<Case> {
         Case::new(Op::Attention, "a deep decode", |b, rng| attention::decode(b, 4500, 3, 24, rng)),
         Case::new(Op::Attention, "a wide decode", |b, rng| attention::decode(b, 200, 20, 512, rng)),
         Case::new(Op::Attention, "a decode with the widest heads", attention::widest_grouped),
+        Case::new(Op::Attention, "every length of the last page", attention::last_pages),
         Case::new(Op::Attention, "many streams", attention::many_streams),
         Case::new(Op::Indexer, "scores", attention::indexer_scores),
         Case::new(Op::Indexer, "choice", |b, rng| attention::indexer_choice(b, 300, 24, 35, rng)),

@@ -7,6 +7,7 @@ use crate::backend::Backend;
 use crate::check::random::{noise, random_matrix, random_stack, random_tensor};
 use crate::format::Format;
 use crate::ops::{Experts, GatedMlp, Gating, Linear, Mixture, RmsNorm, Router, RouterConfig};
+use crate::storage::Tensor;
 
 /// A limit below the size of a typical product.
 const LIMIT: f32 = 0.3;
@@ -44,6 +45,18 @@ pub fn after_add_norm(backend: &Backend, tokens: usize, rng: &mut Rng) -> Result
     let (sum, normed) = norm.add_norm(&x, &random_tensor(backend, &[tokens, cols], rng)?)?;
     let products = quantized.forward(&normed)?.join_columns(&float.forward(&normed)?)?;
     products.join_columns(&sum.narrow(1, 0, 32)?)?.to_vec()
+}
+
+/// Tokens whose inputs are far above and below what half can hold. Each result is scaled back.
+pub fn wide_range(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
+    const SIZES: [f32; 3] = [1e-12, 1.0, 1e12];
+    const TOKENS: usize = 12;
+    const WIDTH: usize = 64;
+    let size_at = |index: usize| SIZES[index / WIDTH % SIZES.len()];
+    let values = noise(TOKENS * WIDTH, rng).iter().enumerate().map(|(index, x)| x * size_at(index)).collect();
+    let linear = Linear::new(backend, random_matrix(Format::Q8_0, WIDTH, WIDTH, rng)?)?;
+    let products = linear.forward(&Tensor::from_rows(backend, values, WIDTH)?)?.to_vec()?;
+    Ok(products.iter().enumerate().map(|(index, product)| product / size_at(index)).collect())
 }
 
 fn random_router(

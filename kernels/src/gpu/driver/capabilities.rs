@@ -6,6 +6,11 @@ use super::tuning::Tuning;
 pub struct Capabilities {
     /// Whether the device's memory is its own, and not the host's too.
     pub has_dedicated_memory: bool,
+    /// Whether the system ends work that keeps the device busy for long.
+    pub has_watchdog: bool,
+    /// Whether independent jobs share one launch of a kernel that can do them all. Otherwise each job has a kernel of
+    /// its own, and each product one for its formats. The device then runs their launches at the same time.
+    pub joins_jobs: bool,
     /// The fast paths that the platform's file in `source/` has kernels for.
     pub fast_paths: &'static [FastPath],
     pub multiprocessors: usize,
@@ -13,8 +18,6 @@ pub struct Capabilities {
     pub page_bytes: usize,
     /// The most shared memory that a block may have.
     pub max_shared_bytes: usize,
-    /// The most tokens in a matmul tile that fits in shared memory.
-    pub max_tile_tokens: usize,
     pub attention_tiles: AttentionTiles,
     pub default_tuning: Tuning,
 }

@@ -10,12 +10,14 @@ pub const VARIABLE: &str = "RUMINATE_GPU_WITHOUT";
 pub enum FastPath {
     /// A decode step's launches are recorded once, and on CUDA run as a graph.
     Graphs,
-    /// The common weight formats have mat-vec kernels of their own.
+    /// Weight formats have kernels of their own: on CUDA the common ones, and on Metal all.
     FormatKernels,
     /// A product with few tiles is split among blocks by its columns.
     ColumnSplits,
     /// A long prefill attends to expanded keys and values, and not to the latents.
     Expansion,
+    /// Attention multiplies a page of keys where it lies, and not in shared memory.
+    PageAttention,
     /// The inputs to quantised weights are rounded to eight bits.
     Integers,
     /// More than eight tokens are multiplied on the matrix units.
@@ -24,8 +26,15 @@ pub enum FastPath {
 
 impl FastPath {
     /// The one that is missed least comes first.
-    pub const ALL: [Self; 6] =
-        [Self::Graphs, Self::FormatKernels, Self::ColumnSplits, Self::Expansion, Self::Integers, Self::Tiles];
+    pub const ALL: [Self; 7] = [
+        Self::Graphs,
+        Self::FormatKernels,
+        Self::ColumnSplits,
+        Self::Expansion,
+        Self::PageAttention,
+        Self::Integers,
+        Self::Tiles,
+    ];
 
     /// Those that the environment turns off.
     pub(in crate::gpu) fn unwanted() -> Result<Vec<Self>> {
@@ -46,6 +55,7 @@ impl FastPath {
             Self::FormatKernels => "format_kernels",
             Self::ColumnSplits => "column_splits",
             Self::Expansion => "expansion",
+            Self::PageAttention => "page_attention",
             Self::Integers => "integers",
             Self::Tiles => "tiles",
         }

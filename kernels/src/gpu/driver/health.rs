@@ -13,7 +13,6 @@ impl DeviceHealth {
     }
 
     /// Keeps the first cause, and gives it.
-    #[cfg(feature = "cuda")]
     pub(super) fn fail(&self, cause: String) -> &str {
         self.0.get_or_init(|| cause)
     }

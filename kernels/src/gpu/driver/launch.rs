@@ -1,6 +1,6 @@
 //! Kernel launches, and the lists in which they go to a driver.
 
-#![cfg_attr(not(feature = "cuda"), allow(dead_code, reason = "only CUDA has graphs to look up"))]
+#![cfg_attr(not(feature = "emulated-metal"), allow(dead_code, reason = "each driver reads only some fields"))]
 
 use std::sync::Arc;
 
@@ -13,6 +13,8 @@ pub struct KernelLaunch {
     pub shared_bytes: usize,
     /// The kernel's one parameter, a struct of `args.rs`.
     pub args: Vec<u8>,
+    /// Whether it may run at the same time as the launches since the last one that may not.
+    pub is_concurrent: bool,
 }
 
 /// Stands for some launches, with all their addresses.
@@ -28,7 +30,8 @@ impl LaunchList {
     pub fn new(launches: Vec<KernelLaunch>) -> Self {
         let mut bytes = Vec::new();
         for launch in &launches {
-            bytes.extend(bytemuck::bytes_of(&[launch.kernel as usize, launch.blocks, launch.shared_bytes]));
+            bytes.extend(launch.kernel.name().as_bytes());
+            bytes.extend(bytemuck::bytes_of(&[launch.blocks, launch.shared_bytes]));
             bytes.extend(&launch.args);
         }
         Self { launches, digest: blake3::hash(&bytes) }
@@ -43,6 +46,8 @@ impl LaunchList {
 pub struct Submission {
     pub lists: Vec<Arc<LaunchList>>,
     pub may_become_graph: bool,
+    /// Whether it copies rows into the cache. Unlike a step, that is not done again if it fails.
+    pub has_cache_copies: bool,
 }
 
 impl Submission {

@@ -13,15 +13,15 @@ mod graph_cache;
 mod health;
 mod kernel;
 mod launch;
-#[cfg(any(feature = "metal", feature = "emulated-metal"))]
+#[cfg(any(feature = "metal", feature = "emulated-metal", test))]
 pub mod metal;
 mod tuning;
 
 use candle_core::Result;
-pub use capabilities::Capabilities;
+pub use capabilities::{Capabilities, TileShape};
 pub use fast_path::{FastPath, VARIABLE as FAST_PATHS_VARIABLE};
 pub use health::DeviceHealth;
-pub use kernel::{Kernel, LANES, THREADS, WARPS};
+pub use kernel::{Kernel, LANES, ProductKernel, THREADS, WARPS};
 pub use launch::{KernelLaunch, LaunchList, Submission};
 pub use tuning::Tuning;
 

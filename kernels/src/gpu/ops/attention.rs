@@ -1,4 +1,4 @@
-//! Launches attention over the pages (`source/attention.h`).
+//! Launches attention over the pages (`source/attention.h`, and `source/metal/page_attention.metal`).
 //!
 //! A *row* is one query head of one token. A block takes some rows of one span that share a cached head, and
 //! one *split* of their keys. If there are several splits, a second kernel merges them.
@@ -8,7 +8,7 @@ use candle_core::{Result, bail};
 use super::attention_tile::{AttentionTile, splits};
 use super::select::DeviceSelection;
 use crate::gpu::args::{self, Cache, RowFormat};
-use crate::gpu::driver::{DeviceAddress, Kernel, LANES, THREADS, WARPS};
+use crate::gpu::driver::{DeviceAddress, FastPath, Kernel, LANES, THREADS, WARPS};
 use crate::gpu::queue::{Gpu, address_of};
 use crate::gpu::storage::{DeviceRows, DeviceStep, DeviceTensor};
 
@@ -57,6 +57,7 @@ impl DeviceAttention<'_> {
             // SAFETY: the pages were checked. Each token has keys of its own, so each is a span.
             unsafe { attention.launch(0, &vec![1; tokens])? };
         } else {
+            let attention = attention.by_page();
             for (spans, lengths) in step.span_groups(skipped) {
                 // SAFETY: the pages were checked, and these are the step's own spans.
                 unsafe { attention.launch(spans, &lengths)? };
@@ -122,6 +123,24 @@ impl<'a> AttentionLaunch<'a> {
         Ok(Self { gpu, kernel, shared_bytes, args })
     }
 
+    /// Takes the kernel that multiplies whole pages where they lie, if there is one for this cache. Each row must see
+    /// every earlier key.
+    fn by_page(self) -> Self {
+        let args::Attend { keys, values, value_width, .. } = self.args;
+        let kernel = Kernel::AttendPages { key_width: keys.width, value_width };
+        let tile = AttentionTile::of(kernel, self.gpu);
+        let own_values = if values.address == keys.address { 0 } else { value_width };
+        let has_matrices = keys.format == RowFormat::F16 as u32
+            && [keys.width, values.width, value_width].iter().all(|width| width.is_multiple_of(8));
+        match tile.shared_bytes_by_page(keys.width as usize, own_values as usize) {
+            Some(shared_bytes) if has_matrices && self.gpu.uses(FastPath::PageAttention) => {
+                let args = args::Attend { block_rows: tile.rows as u32, ..self.args };
+                Self { kernel, shared_bytes, args, ..self }
+            }
+            _ => self,
+        }
+    }
+
     /// For keys and values that lie in the order of their positions.
     pub fn unpaged(self) -> Self {
         Self { args: args::Attend { is_paged: 0, ..self.args }, ..self }
@@ -150,6 +169,7 @@ impl<'a> AttentionLaunch<'a> {
             partial: address_of(partial.as_ref()),
             splits: splits as u32,
             merge_teams: merge_teams as u32,
+            row_blocks: blocks as u32,
             ..self.args
         };
         // SAFETY: `new` checked the shapes, the caller vouches for the rest, and the blocks cover just these spans.

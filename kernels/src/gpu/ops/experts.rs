@@ -1,6 +1,6 @@
 //! Launches gated MLPs: a dense one, or routed experts.
 //!
-//! With few tokens, the experts' first product chooses the experts itself and the second sums them. With more,
+//! With few tokens the experts' second product sums them, and on CUDA the first chooses them. With more,
 //! the pairs of a token and an expert are grouped by expert, so that a tile of them shares its weights.
 
 use candle_core::{Result, bail};
@@ -193,6 +193,12 @@ impl DeviceExperts {
     }
 }
 
+/// Whether each block of the first mat-vec chooses the experts. That saves a launch, but on a GPU of few cores, each
+/// core would wait for the choice many times over.
+fn matvec_chooses(gpu: &Gpu) -> bool {
+    gpu.capabilities().joins_jobs
+}
+
 /// The buffers of one step's way through the routed experts.
 struct RoutedForward<'a> {
     x: &'a DeviceTensor,
@@ -219,6 +225,9 @@ impl<'a> RoutedForward<'a> {
             bail!("a routing is not for these {count} experts and {tokens} tokens");
         }
         let groups = routing.is_grouped().then(|| routing.group_by_expert()).transpose()?;
+        if groups.is_none() && !matvec_chooses(x.gpu()) {
+            routing.choose();
+        }
         let results = if groups.is_some() { routing.pairs() } else { tokens };
         let hidden = DeviceTensor::empty(x.gpu(), (routing.pairs(), hidden))?;
         let results = DeviceTensor::empty(x.gpu(), (results, width))?;
@@ -243,8 +252,12 @@ impl<'a> RoutedForward<'a> {
         let matmul =
             Matmul { gate: Some(gate), limit, ..Matmul::dense(up, self.x, &self.hidden, self.is_exact) };
         let mut matmul = self.routed(MatmulMode::RoutedUp, first, matmul);
-        matmul.extra_reads = [Some(self.routing.logits.buffer()), self.groups.as_ref(), None, None];
-        matmul.extra_writes = self.routing.choice();
+        if self.groups.is_none() && matvec_chooses(self.x.gpu()) {
+            matmul.extra_reads[0] = Some(self.routing.logits.buffer());
+            matmul.extra_writes = self.routing.choice();
+        } else {
+            matmul.extra_reads = [Some(&self.routing.experts), self.groups.as_ref(), None, None];
+        }
         // SAFETY: `x` was checked, and `new` made the rest to fit.
         unsafe { matmul.launch() }
     }

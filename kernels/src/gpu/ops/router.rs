@@ -102,7 +102,7 @@ impl DeviceRouting {
         [Some(&self.experts), Some(&self.weights)]
     }
 
-    fn choose(&self) {
+    pub(super) fn choose(&self) {
         let job = KernelJob::small(JobKind::Route, self.tokens().div_ceil(WARPS), self.args);
         // SAFETY: `DeviceRouter::forward` made the buffers to fit these arguments.
         unsafe { self.gpu().job(job, &[Some(self.logits.buffer())], &self.choice()) };

@@ -20,6 +20,8 @@ pub struct DeviceQueue {
     pub replays: LruCache<ReplayKey, Replay>,
     pub recording: Option<Recording>,
     pub uses_graphs: bool,
+    /// See [`Submission::has_cache_copies`].
+    pub has_cache_copies: bool,
     /// Every scratch buffer, oldest first, so that like steps get the same addresses.
     pool: Vec<ScratchBuffer>,
 }
@@ -34,11 +36,12 @@ impl DeviceQueue {
     pub fn new(driver: Box<dyn Driver>, capabilities: &Capabilities) -> Self {
         Self {
             driver,
-            recorder: LaunchRecorder::default(),
+            recorder: LaunchRecorder::new(capabilities.joins_jobs),
             slabs: Slabs::new(capabilities.page_bytes),
             replays: LruCache::new(MAX_REPLAYS),
             recording: None,
             uses_graphs: false,
+            has_cache_copies: false,
             pool: Vec::new(),
         }
     }
@@ -49,8 +52,11 @@ impl DeviceQueue {
         if lists.is_empty() {
             return Ok(());
         }
+        let has_cache_copies = std::mem::take(&mut self.has_cache_copies);
         // SAFETY: those who recorded the launches vouched for their ranges, and the invariant keeps them valid.
-        unsafe { self.driver.run(&Submission { lists, may_become_graph: self.uses_graphs }) }
+        unsafe {
+            self.driver.run(&Submission { lists, may_become_graph: self.uses_graphs, has_cache_copies })
+        }
     }
 
     /// Frees an allocation of the driver's, which the caller gives up.
@@ -65,9 +71,7 @@ impl DeviceQueue {
     pub fn take_scratch(&mut self, len: usize) -> Result<DeviceAddress> {
         let capacity = capacity_for(len);
         let is_usable = |scratch: &&mut ScratchBuffer| {
-            scratch.is_idle
-                && scratch.capacity == capacity
-                && !self.recorder.last_launch_uses(scratch.address)
+            scratch.is_idle && scratch.capacity == capacity && !self.recorder.last_stage_uses(scratch.address)
         };
         let address = match self.pool.iter_mut().find(is_usable) {
             Some(scratch) => {

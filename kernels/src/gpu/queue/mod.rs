@@ -1,7 +1,7 @@
 //! A GPU's memory, and the work that is queued on it.
 //!
 //! Launches are recorded, and go to the driver together when the host next needs the device. So a step is
-//! one graph on CUDA and one command buffer on Metal.
+//! one graph on CUDA, and on Metal a series of command buffers that the host never waits between.
 //!
 //! Invariant: memory goes back to the driver only after every recorded launch has gone to it, and the driver
 //! waits for those. So an address that a launch holds stays valid, even if its [`DeviceBuffer`] is dropped.
@@ -21,7 +21,7 @@ use device_queue::DeviceQueue;
 pub use recorder::KernelJob;
 pub use replays::{ReplayKey, ReplayOutput, StepLimits};
 
-use super::args::{MAX_JOBS, MAX_SPLIT_TILES};
+use super::args::{JobKind, MAX_JOBS, MAX_SPLIT_TILES};
 use super::driver::{
     Capabilities, DeviceAddress, DeviceHealth, DeviceInfo, Driver, FastPath, Kernel, KernelLaunch, Tuning,
 };
@@ -200,15 +200,18 @@ impl Gpu {
         let addresses = |buffers: &[Option<&DeviceBuffer>]| -> Vec<DeviceAddress> {
             buffers.iter().flatten().map(|buffer| buffer.address).collect()
         };
-        if !self.uses(FastPath::FormatKernels) {
+        if self.capabilities().joins_jobs && !self.uses(FastPath::FormatKernels) {
             job.kernel = job.kernel.joined_with(Kernel::GeneralJobsOfOneToken).unwrap_or(job.kernel);
         }
-        self.queue().recorder.add_job(job, &addresses(reads), &addresses(writes));
+        let is_lasting = |buffer: &&DeviceBuffer| matches!(buffer.origin, Origin::Driver);
+        let mut queue = self.queue();
+        queue.has_cache_copies |= job.kind == JobKind::Gather && writes.iter().flatten().any(is_lasting);
+        queue.recorder.add_job(job, &addresses(reads), &addresses(writes));
     }
 
-    /// Whether a job that reads this buffer would need a launch after the last one.
+    /// Whether a job that reads this buffer would need a stage after the last one.
     pub(in crate::gpu) fn is_being_written(&self, buffer: &DeviceBuffer) -> bool {
-        self.queue().recorder.last_launch_writes(buffer.address)
+        self.queue().recorder.last_stage_writes(buffer.address)
     }
 
     /// # Safety
@@ -221,7 +224,13 @@ impl Gpu {
         shared_bytes: usize,
         args: impl Pod,
     ) {
-        let launch = KernelLaunch { kernel, blocks, shared_bytes, args: bytes_of(&args).to_vec() };
+        let launch = KernelLaunch {
+            kernel,
+            blocks,
+            shared_bytes,
+            args: bytes_of(&args).to_vec(),
+            is_concurrent: false,
+        };
         self.queue().recorder.add_launch(launch);
     }
 

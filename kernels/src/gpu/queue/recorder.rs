@@ -1,6 +1,7 @@
-//! Collects launches, joining neighbouring jobs that do not depend on each other into one.
+//! Collects launches. Neighbouring jobs that do not depend on each other form a *stage*, and run at the same time: in
+//! one launch where the device joins jobs, and otherwise in concurrent ones.
 //!
-//! Invariant: no job of a launch writes a buffer that another job of it reads or writes.
+//! Invariant: no job of a stage writes a buffer that another job of it reads or writes.
 
 use std::sync::Arc;
 
@@ -9,7 +10,7 @@ use bytemuck::{Pod, bytes_of, bytes_of_mut};
 use crate::gpu::args::{JobKind, Jobs, MAX_JOBS, MAX_SPLIT_TILES};
 use crate::gpu::driver::{DeviceAddress, Kernel, KernelLaunch, LaunchList, WARPS};
 
-/// Work for some blocks of a kernel that takes [`Jobs`].
+/// Work for some blocks, which may share a launch.
 pub struct KernelJob<A> {
     /// The kernel that the job needs.
     pub kernel: Kernel,
@@ -22,76 +23,96 @@ pub struct KernelJob<A> {
 impl<A> KernelJob<A> {
     /// Any job but a matmul. It gets a float of shared memory for each warp.
     pub fn small(kind: JobKind, blocks: usize, args: A) -> Self {
-        Self { kernel: Kernel::JobsOfOneToken, kind, blocks, shared_bytes: WARPS * size_of::<f32>(), args }
+        Self { kernel: Kernel::SmallJob(kind), kind, blocks, shared_bytes: WARPS * size_of::<f32>(), args }
     }
 }
 
-/// The last launch, while jobs may still join it.
-struct OpenLaunch {
-    kernel: Kernel,
-    jobs: Jobs,
-    count: usize,
-    shared_bytes: usize,
+/// The last stage, while jobs may still join it.
+#[derive(Default)]
+struct Stage {
+    jobs: Vec<KernelJob<Vec<u8>>>,
     reads: Vec<DeviceAddress>,
     writes: Vec<DeviceAddress>,
 }
 
-#[derive(Default)]
 pub struct LaunchRecorder {
+    joins_jobs: bool,
     lists: Vec<Arc<LaunchList>>,
     /// The launches after the last list.
     launches: Vec<KernelLaunch>,
-    open: Option<OpenLaunch>,
+    stage: Stage,
     /// How many launches have ever been recorded. Those of a replayed list do not count again.
     pub recorded: usize,
 }
 
-impl OpenLaunch {
-    /// The kernel that would run both this launch's jobs and another, if they may share one.
-    fn kernel_with(
-        &self,
-        kernel: Kernel,
-        reads: &[DeviceAddress],
-        writes: &[DeviceAddress],
-    ) -> Option<Kernel> {
+impl Stage {
+    fn is_independent_of(&self, reads: &[DeviceAddress], writes: &[DeviceAddress]) -> bool {
         let overlap = |ours: &[DeviceAddress], theirs: &[DeviceAddress]| {
             ours.iter().any(|buffer| theirs.contains(buffer))
         };
-        let depends =
-            overlap(&self.writes, reads) || overlap(&self.writes, writes) || overlap(&self.reads, writes);
-        self.kernel.joined_with(kernel).filter(|_| !depends && self.count < MAX_JOBS)
+        !(overlap(&self.writes, reads) || overlap(&self.writes, writes) || overlap(&self.reads, writes))
+    }
+
+    /// The kernel that would run this stage's jobs and another's, if there is one.
+    fn kernel_with(&self, kernel: Kernel) -> Option<Kernel> {
+        self.jobs.iter().try_fold(kernel, |joined, job| joined.joined_with(job.kernel))
+    }
+
+    fn joined_launch(&self) -> Option<KernelLaunch> {
+        let mut packed = Jobs::default();
+        for (index, (job, packed)) in self.jobs.iter().zip(&mut packed.jobs).enumerate() {
+            packed.kind = job.kind as u32;
+            packed.blocks = job.blocks as u32;
+            // A matmul has the longest arguments.
+            bytes_of_mut(&mut packed.args)[..job.args.len()].copy_from_slice(&job.args);
+            if job.kind == JobKind::Matmul {
+                // The jobs of a launch run at once, so each has counters of its own.
+                packed.args.arrivals += (index * MAX_SPLIT_TILES * size_of::<u32>()) as DeviceAddress;
+            }
+        }
+        Some(KernelLaunch {
+            kernel: self.kernel_with(self.jobs.first()?.kernel)?,
+            blocks: self.jobs.iter().map(|job| job.blocks).sum(),
+            shared_bytes: self.jobs.iter().map(|job| job.shared_bytes).max()?,
+            args: bytes_of(&packed).to_vec(),
+            is_concurrent: false,
+        })
+    }
+
+    fn concurrent_launches(self) -> impl Iterator<Item = KernelLaunch> {
+        self.jobs.into_iter().enumerate().map(
+            |(index, KernelJob { kernel, blocks, shared_bytes, args, .. })| KernelLaunch {
+                kernel,
+                blocks,
+                shared_bytes,
+                args,
+                is_concurrent: index > 0,
+            },
+        )
     }
 }
 
 impl LaunchRecorder {
+    pub fn new(joins_jobs: bool) -> Self {
+        Self { joins_jobs, lists: Vec::new(), launches: Vec::new(), stage: Stage::default(), recorded: 0 }
+    }
+
     /// `reads` and `writes` name buffers by their first addresses.
     pub fn add_job<A: Pod>(&mut self, job: KernelJob<A>, reads: &[DeviceAddress], writes: &[DeviceAddress]) {
-        let shared_kernel = self.open.as_ref().and_then(|open| open.kernel_with(job.kernel, reads, writes));
-        if shared_kernel.is_none() {
+        let KernelJob { kernel, kind, blocks, shared_bytes, args } = job;
+        let has_kernel = !self.joins_jobs || self.stage.kernel_with(kernel).is_some();
+        if !has_kernel || self.stage.jobs.len() == MAX_JOBS || !self.stage.is_independent_of(reads, writes) {
             self.close();
         }
-        let open = self.open.get_or_insert_with(|| OpenLaunch {
-            kernel: job.kernel,
-            jobs: Jobs::default(),
-            count: 0,
-            shared_bytes: 0,
-            reads: Vec::new(),
-            writes: Vec::new(),
+        self.stage.jobs.push(KernelJob {
+            kernel,
+            kind,
+            blocks,
+            shared_bytes,
+            args: bytes_of(&args).to_vec(),
         });
-        let packed = &mut open.jobs.jobs[open.count];
-        packed.kind = job.kind as u32;
-        packed.blocks = job.blocks as u32;
-        // A matmul has the longest arguments.
-        bytes_of_mut(&mut packed.args)[..size_of::<A>()].copy_from_slice(bytes_of(&job.args));
-        if job.kind == JobKind::Matmul {
-            // The jobs of a launch run at once, so each has counters of its own.
-            packed.args.arrivals += (open.count * MAX_SPLIT_TILES * size_of::<u32>()) as DeviceAddress;
-        }
-        open.kernel = shared_kernel.unwrap_or(job.kernel);
-        open.count += 1;
-        open.shared_bytes = open.shared_bytes.max(job.shared_bytes);
-        open.reads.extend(reads);
-        open.writes.extend(writes);
+        self.stage.reads.extend(reads);
+        self.stage.writes.extend(writes);
     }
 
     pub fn add_launch(&mut self, launch: KernelLaunch) {
@@ -99,14 +120,14 @@ impl LaunchRecorder {
         self.launches.push(launch);
     }
 
-    /// Whether writing this buffer would keep a job out of the last launch.
-    pub fn last_launch_uses(&self, buffer: DeviceAddress) -> bool {
-        self.open.as_ref().is_some_and(|open| open.reads.contains(&buffer) || open.writes.contains(&buffer))
+    /// Whether writing this buffer would keep a job out of the last stage.
+    pub fn last_stage_uses(&self, buffer: DeviceAddress) -> bool {
+        self.stage.reads.contains(&buffer) || self.stage.writes.contains(&buffer)
     }
 
-    /// Whether a job that reads this buffer would have to wait for the last launch.
-    pub fn last_launch_writes(&self, buffer: DeviceAddress) -> bool {
-        self.open.as_ref().is_some_and(|open| open.writes.contains(&buffer))
+    /// Whether a job that reads this buffer would have to wait for the last stage.
+    pub fn last_stage_writes(&self, buffer: DeviceAddress) -> bool {
+        self.stage.writes.contains(&buffer)
     }
 
     pub fn add_list(&mut self, list: Arc<LaunchList>) {
@@ -132,9 +153,11 @@ impl LaunchRecorder {
     }
 
     fn close(&mut self) {
-        if let Some(OpenLaunch { kernel, jobs, shared_bytes, .. }) = self.open.take() {
-            let blocks = jobs.jobs.iter().map(|job| job.blocks as usize).sum();
-            self.launches.push(KernelLaunch { kernel, blocks, shared_bytes, args: bytes_of(&jobs).to_vec() });
+        let stage = std::mem::take(&mut self.stage);
+        if self.joins_jobs {
+            self.launches.extend(stage.joined_launch());
+        } else {
+            self.launches.extend(stage.concurrent_launches());
         }
     }
 }
@@ -144,15 +167,30 @@ mod tests {
     use super::*;
     use crate::gpu::driver::Submission;
 
-    /// The blocks of each launch, for jobs of one block that each read one buffer and write one.
-    fn launched(jobs: &[(Kernel, DeviceAddress, DeviceAddress)]) -> Vec<(Kernel, usize)> {
-        let mut recorder = LaunchRecorder::default();
+    /// Records jobs of one block that each read one buffer and write one.
+    fn submission(joins_jobs: bool, jobs: &[(Kernel, DeviceAddress, DeviceAddress)]) -> Submission {
+        let mut recorder = LaunchRecorder::new(joins_jobs);
         for &(kernel, read, write) in jobs {
             let job = KernelJob { kernel, kind: JobKind::Gather, blocks: 1, shared_bytes: 0, args: 0u64 };
             recorder.add_job(job, &[read], &[write]);
         }
-        let submission = Submission { lists: recorder.take(), may_become_graph: false };
-        submission.launches().map(|launch| (launch.kernel, launch.blocks)).collect()
+        Submission { lists: recorder.take(), may_become_graph: false, has_cache_copies: false }
+    }
+
+    /// The blocks of each launch, where jobs are joined.
+    fn launched(jobs: &[(Kernel, DeviceAddress, DeviceAddress)]) -> Vec<(Kernel, usize)> {
+        submission(true, jobs).launches().map(|launch| (launch.kernel, launch.blocks)).collect()
+    }
+
+    #[test]
+    fn jobs_with_kernels_of_their_own_are_concurrent_only_if_neither_depends_on_the_other() {
+        let [norm, gate] = [JobKind::Norm, JobKind::Gate].map(Kernel::SmallJob);
+        for (read, write, is_concurrent) in [(1, 3, true), (2, 3, false), (3, 2, false), (3, 1, false)] {
+            let submission = submission(false, &[(norm, 1, 2), (gate, read, write)]);
+            let launches: Vec<_> =
+                submission.launches().map(|launch| (launch.kernel, launch.is_concurrent)).collect();
+            assert_eq!(launches, [(norm, false), (gate, is_concurrent)]);
+        }
     }
 
     #[test]
@@ -170,6 +208,7 @@ mod tests {
         let few = Kernel::JobsOfFewTokens;
         let tiles = Kernel::SmallTiles;
         assert_eq!(launched(&[(few, 1, 2), (one, 1, 3), (tiles, 1, 4)]), [(few, 2), (tiles, 1)]);
+        assert_eq!(launched(&[(Kernel::SmallJob(JobKind::Norm), 1, 2)]), [(one, 1)]);
         let general = Kernel::GeneralJobsOfOneToken;
         assert_eq!(launched(&[(general, 1, 2), (few, 1, 3)]), [(Kernel::GeneralJobsOfFewTokens, 2)]);
         assert_eq!(launched(&[2, 3, 4, 5, 6].map(|write| (one, 1, write))), [(one, MAX_JOBS), (one, 1)]);

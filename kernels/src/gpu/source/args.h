@@ -1,4 +1,7 @@
 // The kernels' arguments, as `gpu/args.rs` has them. An address of zero stands for none.
+//
+// Safety: a kernel reads and writes only what its arguments describe, and the code that launches it checks
+// those against the buffers. The emulator checks bounds, races and unwritten memory in every test.
 
 // f32 `[tokens, heads, _]`, with strides in values.
 struct Rows { Address start; uint token_stride; uint head_stride; };
@@ -17,6 +20,8 @@ enum { PAGE_TOKENS = 64, NO_SLOT = 0x7fffffff };
 struct Token { uint position; uint slot; uint pages; uint in_span; uint from; uint save; };
 struct Span { uint first_token; uint tokens; };
 
+enum { MAX_CHOSEN = 16 };
+struct Choice { uint expert; float weight; };
 struct Route {
   Address logits;   // [tokens, count]
   Address bias;     // [count]
@@ -91,16 +96,6 @@ struct Gather { Address from, indexes, to; uint from_stride, to_stride, rows, ro
 // Each value of x times the sigmoid or the SiLU of its own gate, or of its row's.
 struct Gate { Rows x, gate; Address out; uint tokens, heads, width, is_per_value, is_silu, unused; };
 
-enum JobKind { MATMUL, NORM, ROTATE, ROUTE, WEIGHTED_SUM, GATHER, APPLY_GATE, ROUND };
-struct PackedJob {
-  uint kind, blocks;
-  union {
-    Matmul matmul; Norm norm; Rotate rotation; Route route; WeightedSum weighted_sum; Gather gather; Gate gate;
-    Round rounding;
-  };
-};
-struct Jobs { PackedJob jobs[4]; };
-
 struct Attend {
   Rows front, back;  // The two parts of the queries.
   Rows out;
@@ -114,7 +109,7 @@ struct Attend {
   uint buffers;       // The tiles of keys that shared memory holds: one or two.
   uint merge_teams;
   float scale;
-  uint unused;
+  uint row_blocks;    // The blocks that each split has.
 };
 
 // Writes the keys and values of some heads, in f16, for each position up to that of the step's `token`.

@@ -75,3 +75,5 @@ INLINE Address partial_row(CONSTANT Attend& args, uint block, uint row) {
 INLINE Address partial_values(CONSTANT Attend& args, uint block, uint row, uint split) {
   return advance<float>(partial_row(args, block, row), round_up(2 * args.splits, 4) + split * round_up(args.value_width, 4));
 }
+
+INLINE bool has_own_values(CONSTANT Attend& args) { return args.values.start != args.keys.start; }

@@ -1,6 +1,6 @@
 // Arithmetic and reductions that several kernels use.
 
-// Stands for minus infinity, which Metal's fast arithmetic does not have.
+// Stands for minus infinity. Unlike that, it can be subtracted from itself.
 #define LOWEST (-3e38f)
 
 INLINE uint min_of(uint a, uint b) { return a < b ? a : b; }
@@ -37,7 +37,11 @@ INLINE Address row_address(CONSTANT Rows& rows, uint token, uint head) {
 
 // Four values from `col` on. Those past `cols` are zero.
 INLINE float4 load_quad(Address row, uint col, uint cols) {
+#ifdef HAS_PACKED_LOADS
+  if (col + 4 <= cols) return load_packed_quad(row, col / 4);
+#else
   if (row % sizeof(float4) == 0 && col + 4 <= cols) return at<float4>(row)[col / 4];
+#endif
   float values[4];
   UNROLL for (uint i = 0; i < 4; i++) {
     values[i] = 0;

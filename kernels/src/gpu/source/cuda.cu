@@ -1,4 +1,4 @@
-// The kernels for CUDA: what `kernels.h` needs of its platform, for every card since Ampere.
+// The kernels for CUDA, for every card since Ampere: what the shared headers need of their platform, and then those.
 #include <cuda_fp16.h>
 
 // Metal wants each pointer's address space named.
@@ -85,9 +85,29 @@ INLINE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 // Asks for the bytes at an address to be brought into the L2 cache. It takes no register, and nothing waits for it.
 INLINE void prefetch(Address from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
-#include "tensor_cores.cuh"
-// The fast paths that only CUDA has.
 #define HAS_INTEGER_PRODUCTS
-#define HAS_COLUMN_SPLITS
-#define HAS_EXPANSION
-#include "kernels.h"
+// Each block of the experts' first mat-vec chooses the experts, which saves a launch.
+#define MATVEC_CHOOSES_EXPERTS
+
+#include "tensor_cores.cuh"
+#include "args.h"
+#include "common.h"
+#include "formats.h"
+#include "inputs.h"
+#include "norm.h"
+#include "routing.h"
+#include "matvec.h"
+#include "tiles.cuh"
+#include "rope.h"
+#include "rows.h"
+#include "jobs.cuh"
+#include "scores.h"
+#include "attention.h"
+#include "merge.h"
+#include "indexer.h"
+#include "select.h"
+#include "delta.h"
+#include "streams.h"
+#include "expansion.cuh"
+
+KERNEL(group_by_expert, Grouping, group_pairs, 1)

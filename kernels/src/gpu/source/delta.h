@@ -130,3 +130,6 @@ INLINE void advance_strip(CONSTANT Delta& args, ThreadId tid) {
     }
   }
 }
+
+KERNEL(delta_records, Delta, fill_records, 2)
+KERNEL(delta_strips, Delta, advance_strip, 2)

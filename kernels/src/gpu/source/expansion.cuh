@@ -69,3 +69,5 @@ INLINE void expand_latents(const Expand& args, ThreadId tid) {
     }
   }
 }
+
+KERNEL(expand_keys, Expand, expand_latents, 1)

@@ -31,6 +31,10 @@ struct Group {
   float offsets[2];
 };
 
+INLINE float weight_of(THREAD const Group& group, uint col) {
+  return fused(value_of(signed_bytes(group.codes[col / 4]), col % 4), group.scales[col / 16], group.offsets[col / 16]);
+}
+
 INLINE bool is_quantized(uint format) { return format > FP8; }
 INLINE bool has_unlike_halves(uint format) {
   return format == Q2_K || format == Q3_K || format == Q6_K || format == IQ1_M || format == IQ2_XS || format == IQ2_S;
@@ -42,7 +46,7 @@ INLINE float load_half(Address from) { return half_value(load_short(from)); }
 
 // Loads words from any address, eight bytes at a time. It reads only the aligned pairs of words that hold some of
 // the bytes, and uses none before it has asked for all. A `shift` below eight moves all the bits down at no cost.
-template <uint COUNT> INLINE void load_words(Address from, THREAD uint* words, uint shift = 0) {
+template <uint COUNT> INLINE void load_any_words(Address from, THREAD uint* words, uint shift = 0) {
   enum { PAIRS = (COUNT + 1) / 2 + 1, WORDS = 2 * PAIRS };
   const uint skipped = uint(from) & 7;
   uint loaded[WORDS];
@@ -53,6 +57,15 @@ template <uint COUNT> INLINE void load_words(Address from, THREAD uint* words, u
   UNROLL for (uint i = 0; i < WORDS; i++) loaded[i] = uint(pairs[i / 2] >> 32 * (i % 2));
   UNROLL for (uint i = 0; i <= COUNT; i++) loaded[i] = skipped < 4 ? loaded[i] : loaded[i + 1];
   UNROLL for (uint i = 0; i < COUNT; i++) words[i] = funnel_shift(loaded[i], loaded[i + 1], 8 * (skipped & 3) + shift);
+}
+
+// The same from an even address. The top `shift` bits of each word are undefined.
+template <uint COUNT> INLINE void load_words(Address from, THREAD uint* words, uint shift = 0) {
+#ifdef HAS_PACKED_LOADS
+  UNROLL for (uint i = 0; i < COUNT; i++) words[i] = load_packed_word(from, i) >> shift;
+#else
+  load_any_words<COUNT>(from, words, shift);
+#endif
 }
 
 // Loads words from an address that is a multiple of 16 bytes.
@@ -77,9 +90,10 @@ INLINE void set_scale(THREAD Group& group, float scale, float offset) {
 }
 
 // Sixteen bytes, whose low nibbles are the first half of the group and whose high ones the second.
-INLINE void read_nibbles(THREAD Group& group, Address from) {
+template <bool IS_EVEN = true> INLINE void read_nibbles(THREAD Group& group, Address from) {
   uint words[4];
-  load_words<4>(from, words);
+  if (IS_EVEN) load_words<4>(from, words);
+  else load_any_words<4>(from, words);
   UNROLL for (uint quad = 0; quad < QUADS; quad++) group.codes[quad] = words[quad % 4] >> 4 * (quad / 4) & LOW_NIBBLES;
 }
 
@@ -94,8 +108,8 @@ INLINE void read_five_bits(THREAD Group& group, Address from) {
   UNROLL for (uint quad = 0; quad < QUADS; quad++) group.codes[quad] |= spread_bits(fifth >> 4 * quad) << 4;
 }
 
-INLINE void read_looked_up(THREAD Group& group, Address from, Address table) {
-  read_nibbles(group, from);
+template <bool IS_EVEN = true> INLINE void read_looked_up(THREAD Group& group, Address from, Address table) {
+  read_nibbles<IS_EVEN>(group, from);
   const uint4 values = *at<uint4>(table);
   UNROLL for (uint quad = 0; quad < QUADS; quad++) group.codes[quad] = look_up(values, group.codes[quad]);
 }
@@ -126,7 +140,7 @@ template <uint FORMAT> INLINE void read_group(Known<FORMAT>, THREAD Group& group
                    : FORMAT == MXFP4 ? 17 : 18;
   const Address block = row + index * bytes;
   if (FORMAT == MXFP4) {
-    read_looked_up(group, block + 1, codebooks + FP4_DOUBLED);
+    read_looked_up<false>(group, block + 1, codebooks + FP4_DOUBLED);
     return set_scale(group, 0.5f * float_of(load_byte(block) << 23), 0);
   }
   const bool has_minimum = FORMAT == Q4_1 || FORMAT == Q5_1;
@@ -211,7 +225,7 @@ LARGE_BLOCKS(IQ3_S, read_iq3_s, 110)
 LARGE_BLOCKS(TQ1_0, read_tq1_0, 54)
 LARGE_BLOCKS(TQ2_0, read_tq2_0, 66)
 
-// The cases of a switch. The common formats are those of most GGUF files, and have kernels of their own.
+// The cases of a switch. The common formats are those of most GGUF files, and CUDA has lean code for them.
 #define COMMON_FORMATS(CASE) default: CASE(Q4_K) CASE(Q5_K) CASE(Q6_K) CASE(Q8_0)
 #define QUANTIZED_FORMATS(CASE)                                                                                \
   COMMON_FORMATS(CASE) CASE(Q4_0) CASE(Q4_1) CASE(Q5_0) CASE(Q5_1) CASE(Q2_K) CASE(Q3_K) CASE(IQ4_NL)          \
@@ -225,6 +239,19 @@ INLINE void read_groups(Known<FORMAT> known, THREAD Group* groups, uint, THREAD 
   UNROLL for (uint i = 0; i < COUNT; i++) read_group(known, groups[i], rows[i], index, codebooks);
 }
 
+#ifdef MAIN_FORMAT
+// Metal compiles its products for the formats that they meet. Without a gate, the two are the same.
+INLINE uint format_of(CONSTANT Weights& weights) { return weights.format == GATE_FORMAT ? GATE_FORMAT : MAIN_FORMAT; }
+
+template <uint COUNT>
+INLINE void read_groups(Known<ANY_FORMAT>, THREAD Group* groups, uint format, THREAD const Address* rows, uint index,
+                        Address codebooks) {
+  if (format == GATE_FORMAT) read_groups<COUNT>(Known<GATE_FORMAT>(), groups, format, rows, index, codebooks);
+  else read_groups<COUNT>(Known<MAIN_FORMAT>(), groups, format, rows, index, codebooks);
+}
+#else
+INLINE uint format_of(CONSTANT Weights& weights) { return weights.format; }
+
 // One branch serves all the rows, so that their loads overlap.
 template <uint COUNT>
 INLINE void read_groups(Known<ANY_FORMAT>, THREAD Group* groups, uint format, THREAD const Address* rows, uint index,
@@ -232,6 +259,10 @@ INLINE void read_groups(Known<ANY_FORMAT>, THREAD Group* groups, uint format, TH
 #define READ_GROUPS(FORMAT) case FORMAT: return read_groups<COUNT>(Known<FORMAT>(), groups, format, rows, index, codebooks);
   switch (format) { QUANTIZED_FORMATS(READ_GROUPS) }
 }
+#endif
+
+// A cached row in eight bits has its scales after its codes.
+INLINE uint q8_scales_offset(CONSTANT Cache& cache) { return round_up(cache.width, GROUP); }
 
 INLINE float sixteen_bit_value(uint format, uint bits) { return format == F16 ? half_value(bits) : float_of(bits << 16); }
 
@@ -267,16 +298,14 @@ INLINE void read_floats(THREAD float* values, uint format, Address row, uint col
   }
 }
 
-// The 32 weights of a group, in any format.
+// `COUNT` weights of a group from its column `FIRST` on, in any format.
+template <uint FIRST = 0, uint COUNT = GROUP>
 INLINE void read_weights(THREAD float* values, uint format, Address row, uint index, uint cols, Address codebooks) {
   if (!is_quantized(format)) {
-    UNROLL for (uint i = 0; i < GROUP; i += 8) read_floats(values + i, format, row, index * GROUP + i, cols);
+    UNROLL for (uint i = 0; i < COUNT; i += 8) read_floats(values + i, format, row, index * GROUP + FIRST + i, cols);
     return;
   }
   Group group;
   read_groups<1>(Known<ANY_FORMAT>(), &group, format, &row, index, codebooks);
-  UNROLL for (uint i = 0; i < GROUP; i++) {
-    const float code = value_of(signed_bytes(group.codes[i / 4]), i % 4);
-    values[i] = fused(code, group.scales[i / 16], group.offsets[i / 16]);
-  }
+  UNROLL for (uint i = 0; i < COUNT; i++) values[i] = weight_of(group, FIRST + i);
 }

@@ -82,3 +82,7 @@ INLINE void pool_channel(CONSTANT Pools& args, ThreadId tid) {
   }
   at<float>(args.out)[task] = sum * inverse(total);
 }
+
+KERNEL(index_scores, Index, score_keys<Wide>, 2)
+KERNEL(index_scores_exact, Index, score_keys<Exact>, 1)
+KERNEL(pool_keys, Pools, pool_channel, 2)

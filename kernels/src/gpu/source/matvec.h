@@ -3,43 +3,12 @@
 // A team of `lanes` lanes multiplies two rows, each lane a group at a time, so a pass of the block does `pass_rows`
 // rows. The block has `block_rows`. All three are powers of two.
 //
-// Code that `IS_GENERAL` takes every format. The rest takes floats and the common formats, each in a loop of its own,
-// and so needs few registers.
+// Code that `IS_GENERAL` takes every format that was compiled. The rest, which only CUDA has, takes floats and the
+// common formats, each in a loop of its own, and so needs few registers.
 
 #include "matvec_inputs.h"
 
 enum { TEAM_ROWS = 2 };
-
-INLINE float quad_dot(float4 a, float4 b, float sum) {
-  return fused(a.w, b.w, fused(a.z, b.z, fused(a.y, b.y, fused(a.x, b.x, sum))));
-}
-
-template <uint FORMAT> INLINE float group_dot(THREAD const Group& group, SHARED const FloatInputs* x) {
-  float total = 0;
-  UNROLL for (uint part = 0; part < 2; part++) {
-    float sum = 0;
-    UNROLL for (uint quad = 4 * part; quad < 4 * part + 4; quad++) {
-      sum = quad_dot(signed_bytes(group.codes[quad]), x->values[quad], sum);
-    }
-    total += group.scales[part] * sum + group.offsets[part] * x->sums[part];
-  }
-  return total;
-}
-
-#ifdef HAS_INTEGER_PRODUCTS
-template <uint FORMAT> INLINE float group_dot(const Group& group, const IntegerInputs* x) {
-  const int first = byte_dot(group.codes, x->codes[0], INTEGER_BIAS);
-  if (FORMAT != ANY_FORMAT && !has_unlike_halves(FORMAT)) {
-    const float codes = unbiased(byte_dot(group.codes + 4, x->codes[1], first));
-    return x->scale * group.scales[0] * codes + group.offsets[0] * x->total;
-  }
-  const int second = byte_dot(group.codes + 4, x->codes[1], INTEGER_BIAS);
-  const float codes = group.scales[0] * unbiased(first) + group.scales[1] * unbiased(second);
-  // The scale, the total and the two sums. One load has no bank conflicts, where three would.
-  const float4 factors = *reinterpret_cast<const float4*>(&x->scale);
-  return factors.x * codes + group.offsets[0] * factors.z + group.offsets[1] * factors.w;
-}
-#endif
 
 template <uint TOKENS> struct TeamSums { float of[TOKENS][TEAM_ROWS]; };
 
@@ -53,73 +22,9 @@ struct Segment {
   float weight;
 };
 
-// `inputs` is the first token's, for `segment.first_group`.
-template <uint FORMAT, uint TOKENS, class Inputs>
-INLINE void add_groups(CONSTANT Matmul& p, THREAD const Segment& segment, SHARED const Inputs* inputs,
-                       THREAD TeamSums<TOKENS>& sums) {
-  // A group of Q5_K or Q6_K takes twenty registers to load, which the kernel for one token has only once.
-  enum { AT_ONCE = TOKENS == 1 && (FORMAT == Q5_K || FORMAT == Q6_K) ? 1 : TEAM_ROWS };
-  UNROLL for (uint row = 0; row < TEAM_ROWS; row += AT_ONCE) {
-    SHARED const Inputs* x = inputs;
-    KEEP_ROLLED for (uint index = segment.first_group; index < segment.end_group; index += p.lanes, x += p.lanes) {
-      Group groups[AT_ONCE];
-      read_groups<AT_ONCE>(Known<FORMAT>(), groups, segment.format, segment.rows + row, index, p.codebooks);
-      UNROLL for (uint token = 0; token < TOKENS; token++) {
-        if (TOKENS > 1 && token >= segment.tokens) continue;
-        UNROLL for (uint i = 0; i < AT_ONCE; i++) {
-          sums.of[token][row + i] += segment.weight * group_dot<FORMAT>(groups[i], x + token * p.window);
-        }
-      }
-    }
-  }
-}
-
-template <bool IS_GENERAL, uint TOKENS, class Inputs>
-INLINE void add_quantized(CONSTANT Matmul& p, THREAD const Segment& segment, SHARED const Inputs* x,
-                          THREAD TeamSums<TOKENS>& sums) {
-  if (IS_GENERAL) return add_groups<ANY_FORMAT>(p, segment, x, sums);
-#define ADD_GROUPS(FORMAT) case FORMAT: return add_groups<FORMAT>(p, segment, x, sums);
-  switch (segment.format) { COMMON_FORMATS(ADD_GROUPS) }
-}
-
-template <uint TOKENS>
-INLINE void add_unquantized(CONSTANT Matmul& p, THREAD const Segment& segment, SHARED const FloatInputs* x,
-                            THREAD TeamSums<TOKENS>& sums) {
-  KEEP_ROLLED for (uint index = segment.first_group; index < segment.end_group; index += p.lanes, x += p.lanes) {
-    KEEP_ROLLED for (uint quad = 0; quad < QUADS; quad += 2) {
-      float weights[TEAM_ROWS][8];
-      UNROLL for (uint row = 0; row < TEAM_ROWS; row++) {
-        read_floats(weights[row], segment.format, segment.rows[row], index * GROUP + 4 * quad, p.cols);
-      }
-      UNROLL for (uint token = 0; token < TOKENS; token++) {
-        if (TOKENS > 1 && token >= segment.tokens) continue;
-        SHARED const float4* values = x[token * p.window].values + quad;
-        UNROLL for (uint row = 0; row < TEAM_ROWS; row++) {
-          THREAD const float* w = weights[row];
-          const float first = quad_dot(make_float4(w[0], w[1], w[2], w[3]), values[0], 0);
-          sums.of[token][row] += segment.weight * quad_dot(make_float4(w[4], w[5], w[6], w[7]), values[1], first);
-        }
-      }
-    }
-  }
-}
-
-template <bool IS_GENERAL, uint TOKENS>
-INLINE void add_segment(CONSTANT Matmul& p, THREAD const Segment& segment, SHARED const FloatInputs* x,
-                        THREAD TeamSums<TOKENS>& sums) {
+#include "float_segments.h"
 #ifdef HAS_INTEGER_PRODUCTS
-  // Quantised weights seldom meet float inputs here, so only the general code multiplies them.
-  if (!IS_GENERAL) return add_unquantized(p, segment, x, sums);
-#endif
-  if (is_quantized(segment.format)) add_quantized<IS_GENERAL>(p, segment, x, sums);
-  else add_unquantized(p, segment, x, sums);
-}
-
-#ifdef HAS_INTEGER_PRODUCTS
-template <bool IS_GENERAL, uint TOKENS>
-INLINE void add_segment(const Matmul& p, const Segment& segment, const IntegerInputs* x, TeamSums<TOKENS>& sums) {
-  add_quantized<IS_GENERAL>(p, segment, x, sums);
-}
+#include "integer_segments.cuh"
 #endif
 
 // Whether the code takes inputs that are longer than a window. Without that, it stages them before its loops.
@@ -149,7 +54,7 @@ INLINE void multiply_rows(CONSTANT Matmul& p, uint which, uint unit, uint row, T
         const Address index = Address(header->matrices[part]) * p.rows + min_of(row + i, p.rows - 1);
         segment.rows[i] = weights.start + index * weights.row_bytes;
       }
-      segment.format = weights.format;
+      segment.format = format_of(weights);
       segment.first_group = first + member;
       segment.end_group = min_of(groups, first + p.window);
       segment.tokens = tokens_of(p);

@@ -28,10 +28,14 @@ INLINE Address vector_address(CONSTANT Matmul& p, uint unit, uint vector) {
 INLINE uint choose_matrices(CONSTANT Matmul& p, SHARED Header* header, uint unit, bool is_first_block, uint lane) {
   Choice choice = {unit, 1};
   if (p.mode == ROUTED_UP) {
+#ifdef MATVEC_CHOOSES_EXPERTS
     const uint token = unit / p.route.top_k;
     const Choice all = choose_experts(p.route, token, lane);
     if (is_first_block && unit % p.route.top_k == 0) store_choice(p.route, token, lane, all);
     choice.expert = from_lane(all.expert, unit % p.route.top_k);
+#else
+    choice.expert = at<uint>(p.route.experts)[unit];
+#endif
   } else if (p.mode == ROUTED_DOWN && lane < p.route.top_k) {
     choice.expert = at<uint>(p.route.experts)[unit * p.route.top_k + lane];
     choice.weight = at<float>(p.route.weights)[unit * p.route.top_k + lane];

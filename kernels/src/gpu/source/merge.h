@@ -51,3 +51,5 @@ INLINE void merge_row(CONSTANT Attend& args, ThreadId tid) {
   for (uint other = 1; other < args.merge_teams; other++) sum = added(sum, space->sums[other * team_threads + tid.index]);
   store_quad(output_of(args, block, row), col, args.value_width, times(sum, all_four(factor)));
 }
+
+KERNEL(merge_splits, Attend, merge_row, 2)

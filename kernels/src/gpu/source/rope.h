@@ -19,8 +19,6 @@ INLINE float rotated_value(CONSTANT Rotate& args, DEVICE const float* x, uint co
   return args.magnitude * (own * cosine(angle) + (is_second ? partner : -partner) * sine(angle));
 }
 
-INLINE uint q8_scales_offset(CONSTANT Cache& cache) { return round_up(cache.width, GROUP); }
-
 // A warp stores 32 values from `col - lane` on. Those past the row's end are zero.
 INLINE void store_values(CONSTANT Cache& cache, Address row, uint col, float value) {
   if (cache.format == ROWS_Q8) {

@@ -1,8 +1,6 @@
 // Chooses each token's experts, and groups the pairs by expert.
 
-enum { MAX_EXPERTS = 512, MAX_CHOSEN = 16 };
-
-struct Choice { uint expert; float weight; };
+enum { MAX_EXPERTS = 512 };
 
 // One warp does a token. Lane i gets its i-th expert, which is a valid one whatever the logits are.
 INLINE Choice choose_experts(CONSTANT Route& route, uint token, uint lane) {

@@ -116,7 +116,7 @@ INLINE void select_highest(CONSTANT Select& args, ThreadId tid) {
   const uint row = tid.block / args.parts;
   const uint part = tid.block % args.parts;
   const bool is_last_round = args.parts == 1;
-  const uint positions = args.step ? keys_up_to(args.step, args.first_token + row, 1).count : args.length;
+  const uint positions = args.step ? at<Token>(args.step)[args.first_token + row].position + 1 : args.length;
   uint length = positions / args.pool;
   for (uint i = 0; i < args.earlier_rounds; i++) {
     length = length / PART_VALUES * args.top_k + min_of(args.top_k, length % PART_VALUES);
@@ -166,3 +166,5 @@ INLINE void select_highest(CONSTANT Select& args, ThreadId tid) {
     masses[args.first_mass + part].rest = mass.rest;
   }
 }
+
+KERNEL(select_best, Select, select_highest, 1)

@@ -62,3 +62,6 @@ INLINE void mix_rows(CONSTANT Mix& args, ThreadId tid) {
     at<float>(args.out)[(token * args.sums + sum) * args.width + col] = total;
   }
 }
+
+KERNEL(stream_shares, Shares, find_shares, 2)
+KERNEL(mix_streams, Mix, mix_rows, 2)

@@ -1,4 +1,4 @@
-// Products of many tokens, on the matrix units.
+// Products of many tokens, on the matrix units: what `tiles.cuh` and `metal/tiles.h` have in common.
 //
 // A block multiplies `TOKENS` inputs, its *slots*, by 128 rows of one matrix; or by 64 rows of GATE and the same
 // 64 of MAIN. A warp has 32 of the rows, and every other strip of `MATRIX_ROWS` slots. With several
@@ -18,6 +18,12 @@ template <uint TOKENS> struct TileSums {
   enum { STRIPS = TOKENS / MATRIX_ROWS / 2 };
   Sum of[STRIPS][WARP_COLUMNS];
 };
+
+template <uint TOKENS> INLINE void clear_sums(THREAD TileSums<TOKENS>& sums) {
+  UNROLL for (uint strip = 0; strip < TileSums<TOKENS>::STRIPS; strip++) {
+    UNROLL for (uint column = 0; column < WARP_COLUMNS; column++) sums.of[strip][column] = zero_sum();
+  }
+}
 
 INLINE bool is_gated(CONSTANT Matmul& p) { return p.weights[GATE].start != 0; }
 INLINE uint rows_in_tile(CONSTANT Matmul& p) { return is_gated(p) ? TILE_ROWS / 2 : TILE_ROWS; }
@@ -55,11 +61,9 @@ INLINE uint input_row(CONSTANT Matmul& p, Tile tile, uint slot) {
   return p.mode == ROUTED_UP ? row / p.route.top_k : row;
 }
 
-// Four inputs of a slot. A slot that is not in use has zeros.
-INLINE float4 slot_quad(CONSTANT Matmul& p, Tile tile, uint slot, uint col) {
-  if (slot >= tile.count) return make_float4(0, 0, 0, 0);
-  if (p.mode == DENSE) return load_quad(row_address(p.x, tile.first + slot, tile.matrix), col, p.cols);
-  return load_quad(row_address(p.x, input_row(p, tile, slot), 0), col, p.cols);
+INLINE Address slot_address(CONSTANT Matmul& p, Tile tile, uint slot) {
+  if (p.mode == DENSE) return row_address(p.x, tile.first + slot, tile.matrix);
+  return row_address(p.x, input_row(p, tile, slot), 0);
 }
 
 struct WeightRow { Address start; uint format; uint bytes; };
@@ -68,86 +72,17 @@ struct WeightRow { Address start; uint format; uint bytes; };
 INLINE WeightRow weight_row(CONSTANT Matmul& p, Tile tile, uint row) {
   CONSTANT Weights& weights = p.weights[is_gated(p) && row < TILE_ROWS / 2 ? GATE : MAIN];
   const Address index = Address(tile.matrix) * p.rows + min_of(tile.first_row + row % rows_in_tile(p), p.rows - 1);
-  const WeightRow found = {weights.start + index * weights.row_bytes, weights.format, weights.row_bytes};
+  const WeightRow found = {weights.start + index * weights.row_bytes, format_of(weights), weights.row_bytes};
   return found;
 }
 
-INLINE void expand_group(CONSTANT Matmul& p, WeightRow row, uint index, SHARED float4* out) {
-  float w[GROUP];
-  read_weights(w, row.format, row.start, index, p.cols, p.codebooks);
-  UNROLL for (uint i = 0; i < GROUP; i += 4) out[i / 4] = make_float4(w[i], w[i + 1], w[i + 2], w[i + 3]);
-}
-
-// A group at a time: half of the block expands the weights to f32, and the other half brings the inputs.
-template <uint TOKENS> INLINE void add_floats(CONSTANT Matmul& p, Tile tile, THREAD TileSums<TOKENS>& sums, ThreadId tid) {
-  const uint stride = GROUP + 4;
-  SHARED float* weights = shared_at<float>(tid, 0);
-  SHARED float* inputs = weights + TILE_ROWS * stride;
-  const WeightRow row = weight_row(p, tile, tid.index % TILE_ROWS);
-  KEEP_ROLLED for (uint index = tile.first_group; index < tile.end_group; index++) {
-    if (tid.index < TILE_ROWS) {
-      expand_group(p, row, index, reinterpret_cast<SHARED float4*>(weights + tid.index * stride));
-    } else {
-      for (uint i = tid.index - TILE_ROWS; i < round_up(tile.count, MATRIX_ROWS) * QUADS; i += THREADS - TILE_ROWS) {
-        const float4 x = slot_quad(p, tile, i / QUADS, index * GROUP + i % QUADS * 4);
-        reinterpret_cast<SHARED float4*>(inputs + i / QUADS * stride)[i % QUADS] = x;
-      }
-    }
-    barrier();
-    KEEP_ROLLED for (uint depth = 0; depth < GROUP; depth += Depth<float>::VALUE) {
-      UNROLL for (uint strip = 0; strip < TileSums<TOKENS>::STRIPS; strip++) {
-        if (first_slot_of(strip, tid) >= tile.count) continue;
-        const Left<float> left = load_left(inputs + first_slot_of(strip, tid) * stride + depth, stride, tid.lane);
-        UNROLL for (uint column = 0; column < WARP_COLUMNS; column++) {
-          const Right<float> right = load_transposed(weights + first_row_of(column, tid) * stride + depth, stride, tid.lane);
-          if (p.precision == EXACT) multiply(sums.of[strip][column], left, right);
-          else multiply_roughly(sums.of[strip][column], left, right);
-        }
-      }
-    }
-    barrier();
-  }
-}
-
-#ifdef HAS_INTEGER_PRODUCTS
-#include "integer_tiles.cuh"
-#endif
-#ifdef HAS_COLUMN_SPLITS
-#include "column_splits.cuh"
-#endif
-
-template <uint TOKENS> INLINE void multiply_tile(CONSTANT Matmul& p, ThreadId tid) {
-  const Tile tile = find_tile<TOKENS>(p, tid.block);
-  if (tile.count == 0) return;
-  TileSums<TOKENS> sums;
-  UNROLL for (uint strip = 0; strip < TileSums<TOKENS>::STRIPS; strip++) {
-    UNROLL for (uint column = 0; column < WARP_COLUMNS; column++) sums.of[strip][column] = zero_sum();
-  }
-#ifdef HAS_INTEGER_PRODUCTS
-  if (p.precision == INTEGER) add_integers(p, tile, sums, tid);
-#endif
-  if (p.precision != INTEGER) add_floats(p, tile, sums, tid);
-
-  SHARED float* results = shared_at<float>(tid, 0);
-  UNROLL for (uint strip = 0; strip < TileSums<TOKENS>::STRIPS; strip++) {
-    UNROLL for (uint column = 0; column < WARP_COLUMNS; column++) {
-      SHARED float* corner = results + first_slot_of(strip, tid) * RESULT_STRIDE + first_row_of(column, tid);
-      store_sum(sums.of[strip][column], corner, RESULT_STRIDE, tid.lane);
-    }
-  }
-  barrier();
-#ifdef HAS_COLUMN_SPLITS
-  if (p.splits > 1 && !join_splits<TOKENS>(p, tile.count, results, tid)) return;
-#endif
+// A warp writes one slot's row of the output, from its `TILE_ROWS` sums times `factor`.
+INLINE void write_results(CONSTANT Matmul& p, Tile tile, uint slot, SHARED const float* sums, float factor, uint lane) {
   const uint rows = min_of(rows_in_tile(p), p.rows - tile.first_row);
-  for (uint slot = tid.warp; slot < tile.count; slot += WARPS) {
-    DEVICE float* out = at<float>(p.out) + output_row(p, tile, slot) * p.rows + tile.first_row;
-    for (uint row = tid.lane; row < rows; row += LANES) {
-      float result = results[slot * RESULT_STRIDE + row];
-      if (is_gated(p)) {
-        result = silu(capped(result, p.limit)) * clamped(results[slot * RESULT_STRIDE + TILE_ROWS / 2 + row], p.limit);
-      }
-      out[row] = p.bias ? result + at<float>(p.bias)[tile.first_row + row] : result;
-    }
+  DEVICE float* out = at<float>(p.out) + output_row(p, tile, slot) * p.rows + tile.first_row;
+  for (uint row = lane; row < rows; row += LANES) {
+    float result = factor * sums[row];
+    if (is_gated(p)) result = silu(capped(result, p.limit)) * clamped(factor * sums[TILE_ROWS / 2 + row], p.limit);
+    out[row] = p.bias ? result + at<float>(p.bias)[tile.first_row + row] : result;
   }
 }

@@ -32,11 +32,19 @@ pub fn find(ordinal: usize) -> Result<(sys::CUdevice, DeviceInfo)> {
     // The sizes are those of `source/cuda.cu`.
     let capabilities = Capabilities {
         has_dedicated_memory: attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? == 0,
-        fast_paths: &FastPath::ALL,
+        has_watchdog: false,
+        joins_jobs: true,
+        fast_paths: &[
+            FastPath::Graphs,
+            FastPath::FormatKernels,
+            FastPath::ColumnSplits,
+            FastPath::Expansion,
+            FastPath::Integers,
+            FastPath::Tiles,
+        ],
         multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
         page_bytes: 2 << 20,
         max_shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
-        max_tile_tokens: 64,
         attention_tiles: AttentionTiles {
             narrow: TileShape { rows: 64, keys: 64, slices: 1 },
             medium: TileShape { rows: 64, keys: 32, slices: 1 },

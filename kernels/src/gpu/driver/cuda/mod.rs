@@ -3,29 +3,25 @@
 //! Invariant: graphs only ever save time. When one cannot be made, or memory runs out, they are destroyed, and the
 //! kernels are launched directly.
 
+mod context;
 mod device;
 mod error;
 mod module;
 
-use std::ffi::OsStr;
-
 use candle_core::{Error, Result};
+pub(super) use context::Context;
 use cudarc::driver::result::{self as cu, DriverError};
 use cudarc::driver::sys;
 pub use device::count;
-use error::{DriverResult, explain, is_out_of_memory};
+pub(super) use device::find;
+pub(super) use error::explain;
+use error::{DriverResult, is_out_of_memory};
 use module::KernelModule;
 
 use super::graph_cache::{GraphCache, GraphUse};
 use super::launch::LaunchDigest;
-use super::{DeviceAddress, DeviceHealth, DeviceInfo, Driver, Submission, THREADS};
+use super::{DeviceAddress, DeviceHealth, DeviceInfo, Driver, KernelLaunch, Submission, THREADS};
 use crate::host_memory::available_host_memory;
-
-/// A card's primary context, retained until this is dropped.
-struct Context {
-    device: sys::CUdevice,
-    handle: sys::CUcontext,
-}
 
 pub struct Cuda {
     id: String,
@@ -40,38 +36,16 @@ pub struct Cuda {
 // SAFETY: the driver's handles may be used on any thread whose context is theirs, and each method binds it first.
 unsafe impl Send for Cuda {}
 
-impl Context {
-    fn retain(device: sys::CUdevice) -> DriverResult<Self> {
-        // SAFETY: `device` came from the driver, and `drop` releases the context.
-        Ok(Self { device, handle: unsafe { cu::primary_ctx::retain(device) }? })
-    }
-
-    fn bind(&self) -> DriverResult<()> {
-        // SAFETY: the context is retained until `drop`.
-        unsafe { cu::ctx::set_current(self.handle) }
-    }
-}
-
-impl Drop for Context {
-    fn drop(&mut self) {
-        // SAFETY: `retain` retained the context once.
-        if let Err(error) = unsafe { cu::primary_ctx::release(self.device) } {
-            tracing::debug!("the CUDA context was not released: {}", explain(error));
-        }
-    }
-}
-
 impl Cuda {
-    /// With a `ptx_file`, the kernels are that file's.
-    pub fn open(ordinal: usize, ptx_file: Option<&OsStr>) -> Result<(DeviceInfo, Self)> {
-        let (device, info) = device::find(ordinal)?;
+    pub fn open(ordinal: usize) -> Result<(DeviceInfo, Self)> {
+        let (device, info) = find(ordinal)?;
         let context = Context::retain(device).map_err(explain)?;
         context.bind().map_err(explain)?;
         let cuda = Self {
             id: info.id.clone(),
             health: info.health.clone(),
             has_dedicated_memory: info.capabilities.has_dedicated_memory,
-            module: KernelModule::load(ptx_file, info.capabilities.max_shared_bytes)?,
+            module: KernelModule::load(info.capabilities.max_shared_bytes)?,
             stream: cu::stream::create(cu::stream::StreamKind::NonBlocking).map_err(explain)?,
             graphs: GraphCache::new(),
             context,
@@ -109,13 +83,8 @@ impl Cuda {
     unsafe fn launch_each(&mut self, submission: &Submission) -> DriverResult<()> {
         for launch in submission.launches() {
             let function = self.module.function(launch.kernel)?;
-            let grid = (launch.blocks as u32, 1, 1);
-            let block = (THREADS as u32, 1, 1);
-            let parameters = &mut [launch.args.as_ptr().cast_mut().cast()];
-            // SAFETY: the kernel takes one struct, which the driver only copies. The caller vouches for the rest.
-            unsafe {
-                cu::launch_kernel(function, grid, block, launch.shared_bytes as u32, self.stream, parameters)?
-            };
+            // SAFETY: the caller vouches for the launch.
+            unsafe { launch_kernel(function, launch, self.stream) }?;
         }
         Ok(())
     }
@@ -163,6 +132,21 @@ impl Cuda {
         );
         destroy_graphs(self.graphs.shrink())
     }
+}
+
+/// # Safety
+///
+/// As for [`Driver::run`]. The function must be the launch's kernel.
+pub(super) unsafe fn launch_kernel(
+    function: sys::CUfunction,
+    launch: &KernelLaunch,
+    stream: sys::CUstream,
+) -> DriverResult<()> {
+    let grid = (launch.blocks as u32, 1, 1);
+    let block = (THREADS as u32, 1, 1);
+    let parameters = &mut [launch.args.as_ptr().cast_mut().cast()];
+    // SAFETY: the kernel takes one struct, which the driver only copies. The caller vouches for the rest.
+    unsafe { cu::launch_kernel(function, grid, block, launch.shared_bytes as u32, stream, parameters) }
 }
 
 /// The graphs must have left their cache.

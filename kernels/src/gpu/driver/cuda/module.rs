@@ -1,7 +1,7 @@
 //! Loads the kernels: machine code where the build has it for the card, and otherwise PTX, which the driver compiles.
 
 use std::collections::HashMap;
-use std::ffi::{CString, OsStr};
+use std::ffi::CString;
 use std::path::Path;
 
 use candle_core::{Error, Result};
@@ -31,10 +31,9 @@ pub struct KernelModule {
 }
 
 impl KernelModule {
-    /// `ptx_file` takes the place of the file that the environment may name.
-    pub fn load(ptx_file: Option<&OsStr>, max_shared_bytes: usize) -> Result<Self> {
+    pub fn load(max_shared_bytes: usize) -> Result<Self> {
         let named = std::env::var_os(VARIABLE).filter(|path| !path.is_empty());
-        if let Some(path) = ptx_file.or(named.as_deref()).map(Path::new) {
+        if let Some(path) = named.as_deref().map(Path::new) {
             let loaded =
                 read_ptx(path).and_then(|ptx| Self::from_image(ptx.as_bytes_with_nul(), max_shared_bytes));
             return loaded.map_err(|error| {

@@ -1,26 +1,28 @@
-//! Forwards to Metal. A list of launches is one command buffer, and all memory is shared with the host.
-//!
-//! This is the only part of the Metal path that the emulator does not run.
+//! Forwards to Metal. This is the only part of the Metal path that no test runs.
 
-use std::collections::{BTreeMap, HashMap};
 use std::ptr::NonNull;
 
-use candle_core::{Error, Result, bail};
+use candle_core::{Error, bail};
+use objc2::available;
 use objc2::rc::{Retained, autoreleasepool};
 use objc2::runtime::ProtocolObject;
+use objc2_core_foundation::{CFNumber, CFRetained, CFString};
 use objc2_foundation::NSString;
+use objc2_io_kit::{
+    IOObjectRelease, IORegistryEntryCreateCFProperty, IOServiceGetMatchingService, IOServiceMatching,
+};
 use objc2_metal::*;
 
-use super::capabilities;
-use crate::gpu::driver::{
-    DeviceAddress, DeviceHealth, DeviceInfo, Driver, Kernel, LANES, Submission, THREADS,
-};
+use super::Metal;
+use super::api::{CommandError, MetalApi, ResidencySet, Result};
+use crate::gpu::driver::{DeviceAddress, DeviceInfo, KernelLaunch, LANES, THREADS};
 use crate::weights::Blob;
 
-const SOURCE: &str = include_str!(concat!(env!("OUT_DIR"), "/kernels.metal"));
 const PAGE: usize = 16 << 10;
-/// Metal does not tell how many cores a GPU has. This is the count of a Max chip.
-const CORES: usize = 32;
+/// A Pro chip's cores, for a GPU that does not tell its own.
+const USUAL_CORES: usize = 16;
+/// Makes the GPU's driver give a busy kernel longer to yield to the display, before it ends the command buffer.
+const RELAXED_WATCHDOG: &str = "AGX_RELAX_CDM_CTXSTORE_TIMEOUT";
 
 // Without CoreGraphics there is no default device.
 #[link(name = "CoreGraphics", kind = "framework")]
@@ -28,100 +30,110 @@ unsafe extern "C" {}
 
 type Object<T> = Retained<ProtocolObject<T>>;
 
-pub struct Metal {
+/// A Metal object that one thread uses at a time.
+pub struct Movable<T: ?Sized>(Object<T>);
+
+// SAFETY: Metal's objects may move between threads. This is not `Sync`, so two never use one at once.
+unsafe impl<T: ?Sized> Send for Movable<T> {}
+
+pub struct Native {
     device: Object<dyn MTLDevice>,
     queue: Object<dyn MTLCommandQueue>,
-    /// The compiled source. A failure shows at the first launch, where the start-up check logs it and turns to
-    /// the CPU.
-    library: std::result::Result<Object<dyn MTLLibrary>, String>,
-    pipelines: HashMap<Kernel, Object<dyn MTLComputePipelineState>>,
-    /// The buffers by the address that was handed out, each with the mapped bytes that it lies on, if it does.
-    buffers: BTreeMap<DeviceAddress, (Object<dyn MTLBuffer>, Option<Blob>)>,
-    running: Vec<Object<dyn MTLCommandBuffer>>,
+    /// Metal sees no hazards between buffers that are reached by address, so this orders the command buffers.
+    fence: Object<dyn MTLFence>,
 }
 
-// SAFETY: Metal's objects may move between threads, and `&mut self` keeps two from using them at once.
-unsafe impl Send for Metal {}
+pub struct Buffer {
+    object: Movable<dyn MTLBuffer>,
+    _mapped: Option<Blob>,
+}
 
-impl Metal {
-    pub fn open() -> Result<(DeviceInfo, Self)> {
+pub fn open() -> Result<(DeviceInfo, Metal<Native>)> {
+    if !available!(macos = 15.0) {
+        bail!("it needs macOS 15 or later");
+    }
+    if std::env::var_os(RELAXED_WATCHDOG).is_none() {
+        // SAFETY: macOS's C library takes a lock in both `getenv` and `setenv`.
+        unsafe { std::env::set_var(RELAXED_WATCHDOG, "1") };
+    }
+    autoreleasepool(|_| {
+        let Some(device) = MTLCreateSystemDefaultDevice() else { bail!("this Mac has none") };
+        // Apple7 brings SIMD-group matrices, and Metal 3 the addresses of buffers.
+        if !device.supportsFamily(MTLGPUFamily::Apple7) || !device.supportsFamily(MTLGPUFamily::Metal3) {
+            bail!("the kernels need Apple silicon, and this is {}", device.name());
+        }
+        let Some(queue) = device.newCommandQueue() else { bail!("it has no command queue") };
+        let Some(fence) = device.newFence() else { bail!("it has no fence") };
+        let set = device
+            .newResidencySetWithDescriptor_error(&MTLResidencySetDescriptor::new())
+            .map_err(Error::msg)?;
+        queue.addResidencySet(&set);
+        let name = device.name().to_string();
+        Metal::new(Native { device, queue, fence }, Movable(set), name, gpu_cores().unwrap_or(USUAL_CORES))
+    })
+}
+
+fn gpu_cores() -> Option<usize> {
+    let key = CFString::from_static_str("gpu-core-count");
+    // SAFETY: the name ends in a zero, a mutable dictionary is a dictionary, and port zero is the main one. Where no
+    // service matches, its handle is zero, which both later calls refuse.
+    let cores = unsafe {
+        let matching = CFRetained::cast_unchecked(IOServiceMatching(c"AGXAccelerator".as_ptr())?);
+        let service = IOServiceGetMatchingService(0, Some(matching));
+        let cores = IORegistryEntryCreateCFProperty(service, Some(&key), None, 0);
+        IOObjectRelease(service);
+        cores?
+    };
+    usize::try_from(cores.downcast_ref::<CFNumber>()?.as_i64()?).ok().filter(|&cores| cores > 0)
+}
+
+impl Buffer {
+    fn on_host(&self, address: DeviceAddress) -> *mut u8 {
+        let Movable(buffer) = &self.object;
+        buffer.contents().as_ptr().cast::<u8>().wrapping_add((address - buffer.gpuAddress()) as usize)
+    }
+}
+
+impl MetalApi for Native {
+    type Buffer = Buffer;
+    type Library = Object<dyn MTLLibrary>;
+    type Pipeline = Object<dyn MTLComputePipelineState>;
+    type CommandBuffer = Movable<dyn MTLCommandBuffer>;
+    type ResidencySet = Movable<dyn MTLResidencySet>;
+
+    fn new_library(&self, source: &str) -> Result<Self::Library, String> {
         autoreleasepool(|_| {
-            let Some(device) = MTLCreateSystemDefaultDevice() else { bail!("this Mac has none") };
-            // Apple7 brings SIMD-group matrices, and Metal 3 the addresses of buffers.
-            if !device.supportsFamily(MTLGPUFamily::Apple7) || !device.supportsFamily(MTLGPUFamily::Metal3) {
-                bail!("the kernels need Apple silicon and macOS 13, and this is {}", device.name());
-            }
             let options = MTLCompileOptions::new();
             options.setLanguageVersion(MTLLanguageVersion::Version3_0);
-            #[allow(deprecated, reason = "its successor needs macOS 15")]
-            options.setFastMathEnabled(false);
+            options.setMathMode(MTLMathMode::Safe);
+            options.setMathFloatingPointFunctions(MTLMathFloatingPointFunctions::Precise);
             let library =
-                device.newLibraryWithSource_options_error(&NSString::from_str(SOURCE), Some(&options));
-            let info = DeviceInfo {
-                id: "metal".into(),
-                name: device.name().to_string(),
-                capabilities: capabilities(CORES, device.maxThreadgroupMemoryLength()),
-                health: DeviceHealth::default(),
-            };
-            let metal = Self {
-                queue: device.newCommandQueue().ok_or_else(|| Error::msg("it has no command queue"))?,
-                device,
-                library: library.map_err(|error| error.to_string().replace('\n', " ")),
-                pipelines: HashMap::new(),
-                buffers: BTreeMap::new(),
-                running: Vec::new(),
-            };
-            Ok((info, metal))
+                self.device.newLibraryWithSource_options_error(&NSString::from_str(source), Some(&options));
+            library.map_err(|error| error.to_string())
         })
     }
 
-    fn compile(&mut self, kernel: Kernel) -> Result<()> {
-        if self.pipelines.contains_key(&kernel) {
-            return Ok(());
-        }
-        let name = kernel.name();
-        let refused =
-            |cause: &dyn std::fmt::Display| Error::msg(format!("Metal cannot compile {name}: {cause}"));
-        let library = self.library.as_ref().map_err(|cause| refused(cause))?;
-        let function = library
-            .newFunctionWithName(&NSString::from_str(name))
-            .ok_or_else(|| refused(&"it is missing"))?;
-        let pipeline = self
-            .device
-            .newComputePipelineStateWithFunction_error(&function)
-            .map_err(|cause| refused(&cause))?;
-        if pipeline.threadExecutionWidth() != LANES || pipeline.maxTotalThreadsPerThreadgroup() < THREADS {
-            return Err(refused(&"this GPU's threadgroups are of another size"));
-        }
-        self.pipelines.insert(kernel, pipeline);
-        Ok(())
+    fn new_pipeline(&self, library: &Self::Library, name: &str) -> Result<Self::Pipeline, String> {
+        autoreleasepool(|_| {
+            let function = library.newFunctionWithName(&NSString::from_str(name)).ok_or("it is missing")?;
+            let pipeline = self
+                .device
+                .newComputePipelineStateWithFunction_error(&function)
+                .map_err(|error| error.to_string())?;
+            if pipeline.threadExecutionWidth() != LANES || pipeline.maxTotalThreadsPerThreadgroup() < THREADS
+            {
+                return Err("this GPU's threadgroups are of another size".into());
+            }
+            Ok(pipeline)
+        })
     }
 
-    /// Where the host sees an address, once the GPU is done with it.
-    fn on_host(&mut self, address: DeviceAddress) -> Result<*mut u8> {
-        self.wait()?;
-        let Some((_, (buffer, _))) = self.buffers.range(..=address).next_back() else {
-            bail!("no buffer holds {address:#x}")
-        };
-        Ok(buffer.contents().as_ptr().cast::<u8>().wrapping_add((address - buffer.gpuAddress()) as usize))
-    }
-}
-
-impl Driver for Metal {
-    fn allocate(&mut self, bytes: usize) -> Result<DeviceAddress> {
-        let Some(buffer) =
-            self.device.newBufferWithLength_options(bytes, MTLResourceOptions::StorageModeShared)
-        else {
-            bail!(
-                "Metal has no room for {bytes} bytes; lower `--cache-tokens`, or use a smaller quantisation"
-            )
-        };
-        let address = buffer.gpuAddress();
-        self.buffers.insert(address, (buffer, None));
-        Ok(address)
+    fn new_buffer(&self, bytes: usize) -> Option<(DeviceAddress, Buffer)> {
+        let buffer = self.device.newBufferWithLength_options(bytes, MTLResourceOptions::StorageModeShared)?;
+        Some((buffer.gpuAddress(), Buffer { object: Movable(buffer), _mapped: None }))
     }
 
-    fn map(&mut self, bytes: &Blob) -> Option<DeviceAddress> {
+    fn map(&self, bytes: &Blob) -> Option<(DeviceAddress, Buffer)> {
         let before = bytes.as_ptr().addr() % PAGE;
         let pages = NonNull::new(bytes.as_ptr().wrapping_sub(before).cast_mut().cast())?;
         let len = (before + bytes.len()).next_multiple_of(PAGE);
@@ -130,52 +142,40 @@ impl Driver for Metal {
         let buffer = unsafe {
             self.device.newBufferWithBytesNoCopy_length_options_deallocator(pages, len, shared, None)
         }?;
-        let address = buffer.gpuAddress() + before as u64;
-        // The same bytes twice could get one address, and then the first to be freed would take both.
-        (!self.buffers.contains_key(&address)).then(|| {
-            self.buffers.insert(address, (buffer, Some(bytes.clone())));
-            address
-        })
+        Some((
+            buffer.gpuAddress() + before as u64,
+            Buffer { object: Movable(buffer), _mapped: Some(bytes.clone()) },
+        ))
     }
 
-    unsafe fn free(&mut self, address: DeviceAddress) -> Result<()> {
-        let waited = self.wait();
-        self.buffers.remove(&address);
-        waited
-    }
-
-    unsafe fn upload(&mut self, to: DeviceAddress, bytes: &[u8]) -> Result<()> {
-        // SAFETY: the caller vouches for the range, and the GPU is idle.
-        unsafe { self.on_host(to)?.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+    unsafe fn write(&self, buffer: &Buffer, to: DeviceAddress, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the range, and that the GPU is idle.
+        unsafe { buffer.on_host(to).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
         Ok(())
     }
 
-    unsafe fn download(&mut self, from: DeviceAddress, out: &mut [u8]) -> Result<()> {
-        // SAFETY: the caller vouches for the range, and the GPU is idle.
-        unsafe { self.on_host(from)?.copy_to_nonoverlapping(out.as_mut_ptr(), out.len()) };
+    unsafe fn read(&self, buffer: &Buffer, from: DeviceAddress, out: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the range, and that the GPU is idle.
+        unsafe { buffer.on_host(from).copy_to_nonoverlapping(out.as_mut_ptr(), out.len()) };
         Ok(())
     }
 
-    unsafe fn run(&mut self, submission: &Submission) -> Result<()> {
+    unsafe fn commit(&self, launches: &[(&Self::Pipeline, &KernelLaunch)]) -> Result<Self::CommandBuffer> {
         autoreleasepool(|_| {
-            submission.launches().try_for_each(|launch| self.compile(launch.kernel))?;
-            let commands =
-                self.queue.commandBuffer().ok_or_else(|| Error::msg("Metal gave no command buffer"))?;
-            // The encoder is serial: each dispatch sees all that the one before it wrote.
-            let encoder =
-                commands.computeCommandEncoder().ok_or_else(|| Error::msg("Metal gave no encoder"))?;
-            // Kernels reach buffers by address, so Metal must be told of them.
-            for (buffer, mapped) in self.buffers.values() {
-                let writes =
-                    if mapped.is_some() { MTLResourceUsage::empty() } else { MTLResourceUsage::Write };
-                encoder
-                    .useResource_usage(ProtocolObject::from_ref(&**buffer), MTLResourceUsage::Read | writes);
-            }
+            let Some(commands) = self.queue.commandBuffer() else { bail!("Metal gave no command buffer") };
+            let Some(encoder) = commands.computeCommandEncoderWithDispatchType(MTLDispatchType::Concurrent)
+            else {
+                bail!("Metal gave no encoder")
+            };
+            encoder.waitForFence(&self.fence);
             let along_x = |width| MTLSize { width, height: 1, depth: 1 };
-            for launch in submission.launches() {
-                encoder.setComputePipelineState(&self.pipelines[&launch.kernel]);
-                // SAFETY: the arguments are copied, and every kernel has these two slots. The caller vouches
-                // for the rest.
+            for (pipeline, launch) in launches {
+                if !launch.is_concurrent {
+                    encoder.memoryBarrierWithScope(MTLBarrierScope::Buffers);
+                }
+                encoder.setComputePipelineState(pipeline);
+                // SAFETY: the arguments are copied, and every kernel has these two slots. The caller vouches for the
+                // rest.
                 unsafe {
                     encoder.setBytes_length_atIndex(
                         NonNull::from(&launch.args[..]).cast(),
@@ -190,28 +190,46 @@ impl Driver for Metal {
                 }
                 encoder.dispatchThreadgroups_threadsPerThreadgroup(along_x(launch.blocks), along_x(THREADS));
             }
+            encoder.updateFence(&self.fence);
             encoder.endEncoding();
             commands.commit();
-            self.running.push(commands);
-            Ok(())
+            Ok(Movable(commands))
         })
     }
 
-    fn wait(&mut self) -> Result<()> {
+    fn wait(&self, Movable(commands): Self::CommandBuffer) -> Result<(), CommandError> {
         autoreleasepool(|_| {
-            let mut outcome = Ok(());
-            for commands in self.running.drain(..) {
-                commands.waitUntilCompleted();
-                if let Some(error) = commands.error() {
-                    outcome = Err(Error::msg(format!("Metal failed: {error}")));
-                }
-            }
-            outcome
+            commands.waitUntilCompleted();
+            let Some(error) = commands.error() else { return Ok(()) };
+            Err(CommandError { code: error.code(), description: error.to_string() })
         })
     }
 
-    fn available_memory(&mut self) -> Result<usize> {
-        let taken: usize = self.buffers.values().map(|(buffer, _)| buffer.length()).sum();
-        Ok((self.device.recommendedMaxWorkingSetSize() as usize).saturating_sub(taken))
+    fn working_set_bytes(&self) -> usize {
+        self.device.recommendedMaxWorkingSetSize() as usize
+    }
+}
+
+impl ResidencySet for Movable<dyn MTLResidencySet> {
+    type Buffer = Buffer;
+
+    fn add(&mut self, buffer: &Buffer) {
+        self.0.addAllocation(ProtocolObject::from_ref(&*buffer.object.0));
+    }
+
+    fn remove(&mut self, buffer: &Buffer) {
+        self.0.removeAllocation(ProtocolObject::from_ref(&*buffer.object.0));
+    }
+
+    fn commit(&mut self) {
+        autoreleasepool(|_| self.0.commit());
+    }
+
+    fn request(&mut self) {
+        autoreleasepool(|_| self.0.requestResidency());
+    }
+
+    fn end(&mut self) {
+        autoreleasepool(|_| self.0.endResidency());
     }
 }

@@ -10,7 +10,7 @@ use crate::cli::commands::bench::args::Args;
 use crate::cli::commands::bench::hooks::depth_probe::DepthProbe;
 use crate::cli::commands::bench::progress::Progress;
 use crate::cli::commands::bench::session::Session;
-use crate::runtime::load::GPU_PREFILL_CHUNK;
+use crate::runtime::load::LONG_PREFILL_CHUNK;
 
 /// So many characters of the session give the steps their tokens.
 const TEXT_CHARS: usize = 40_000;
@@ -19,7 +19,7 @@ const TEXT_CHARS: usize = 40_000;
 pub fn load(args: &Args, options: &Options, session: &Session, context_length: usize) -> Result<DepthProbe> {
     let deepest = args.depths.iter().copied().max().unwrap_or(0);
     let chunk =
-        options.prefill_chunk.unwrap_or(GPU_PREFILL_CHUNK).max(args.decode_tokens as usize).max(PAGE_TOKENS);
+        options.prefill_chunk.unwrap_or(LONG_PREFILL_CHUNK).max(args.decode_tokens as usize).max(PAGE_TOKENS);
     let needed = deepest.max(chunk).saturating_add(chunk).min(context_length);
     let text: String = session.texts().flat_map(|text| text.chars().chain(['.'])).take(TEXT_CHARS).collect();
     DepthProbe::load(args.model.name.get(), options, needed, &text)

@@ -1,4 +1,4 @@
-// The kernels for Metal: what `kernels.h` needs of its platform, for Apple silicon.
+// What the shared headers need of their platform, for Apple silicon. Each `.metal` file is a library that starts here.
 //
 // Metal's names stay qualified, as many of them (`step`, `select`, `address`) are words of ours too.
 #include <metal_stdlib>
@@ -14,7 +14,7 @@
 typedef ulong Address;
 typedef metal::atomic_uint Counter;
 
-#include "thread_id.h"
+#include "../thread_id.h"
 
 #ifndef KERNEL
 #define KERNEL(name, Args, body, blocks)                                                          \
@@ -25,7 +25,8 @@ typedef metal::atomic_uint Counter;
   }
 #endif
 
-// The rows, keys and slices of attention's tiles, which must fit in 32 KB. `gpu/driver/metal/mod.rs` has the same.
+// The rows, keys and slices of the tiles in `attention.h`, which must fit in 32 KB. `gpu/driver/metal/capabilities.rs`
+// has the same.
 #define NARROW_TILE 16, 32, 1
 #define MEDIUM_TILE 8, 16, 4
 #define WIDE_TILE 8, 16, 4
@@ -85,9 +86,21 @@ INLINE float exponential(float x) { return metal::precise::exp(x); }
 INLINE float sine(float angle) { return metal::precise::sin(angle); }
 INLINE float cosine(float angle) { return metal::precise::cos(angle); }
 
+// A load needs only the alignment of its elements.
+#define HAS_PACKED_LOADS
+INLINE uint load_packed_word(Address from, uint index) {
+  const packed_ushort2 halves = reinterpret_cast<device const packed_ushort2*>(from)[index];
+  return as_type<uint>(ushort2(halves[0], halves[1]));
+}
+INLINE float4 load_packed_quad(Address from, uint index) {
+  const packed_float4 values = reinterpret_cast<device const packed_float4*>(from)[index];
+  return float4(values[0], values[1], values[2], values[3]);
+}
+
 INLINE void start_copy(threadgroup void* to, Address from) { *static_cast<threadgroup uint4*>(to) = *at<uint4>(from); }
 INLINE void finish_copies() {}
 INLINE void prefetch(Address) {}
 
 #include "simdgroup_matrices.h"
-#include "kernels.h"
+#include "../args.h"
+#include "../common.h"

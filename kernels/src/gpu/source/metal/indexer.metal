@@ -1,0 +1,6 @@
+// Sparse attention's indexer.
+
+#include "platform.h"
+#include "../formats.h"
+#include "../scores.h"
+#include "../indexer.h"
