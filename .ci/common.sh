@@ -23,8 +23,8 @@ use_cuda_toolkit() {
   export PATH=$PATH:$cuda/bin CUDA_HOME=$cuda NVCC_CCBIN=/usr/bin/g++
 }
 
-# The clang that compiles Metal source to PTX.
+# The clang that checks the Metal source, compiles it to PTX, and counts its registers. Their limit is for version 19.
 use_clang() {
-  [ -x "$tools/clang/bin/clang" ] || micromamba create -q -y -p "$tools/clang" -c conda-forge clang=20 >&2
-  export PATH=$tools/clang/bin:$PATH
+  [ -x "$tools/clang-19/bin/clang" ] || micromamba create -q -y -p "$tools/clang-19" -c conda-forge clang=19 >&2
+  export PATH=$tools/clang-19/bin:$PATH
 }

@@ -24,9 +24,13 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: rustup update stable
-      - run: xcrun -sdk macosx metal -std=metal3.0 -fno-fast-math -c kernels/src/gpu/source/metal.metal -o kernels.air
+      - name: Compile each Metal library with Apple's compiler
+        run: |
+          compile() { xcrun -sdk macosx metal -std=metal3.0 -fno-fast-math -c "$@" -o kernels.air; }
+          for library in kernels/src/gpu/source/metal/*.metal; do compile "$library"; done
+          compile -DGATE_FORMAT=Q4_K -DMAIN_FORMAT=Q6_K kernels/src/gpu/source/metal/products.metal
       - run: cargo test --release
         env:
           RUMINATE_DEVICE: cpu
-      # On the runner's GPU if that can run the kernels, and otherwise on its CPU.
-      - run: target/release/ruminate doctor --checkpoints tests/checkpoints
+      # A hosted runner's virtual GPU is too old for the kernels, so this checks the CPU's only.
+      - run: target/release/ruminate doctor --device cpu --checkpoints tests/checkpoints

@@ -17,8 +17,12 @@ from .setup import ROOT, Failure, Setup, require, run_program
 # What the command that builds llama.cpp leaves in the working folder.
 PEER_LOG = "peer.log"
 PEER_STATUS = "peer.status"
-TILES = ["matvec_blocks=2", "matvec_blocks=32", "attention_blocks=2", "attention_blocks=4", "tile_tokens=32"]
-CUDA_FAST_PATHS = ["graphs", "format_kernels", "column_splits", "expansion"]
+TILES = ["matvec_blocks=2", "matvec_blocks=32", "attention_blocks=2"]
+DEVICE_TILES = {"cuda": ["attention_blocks=4", "tile_tokens=32"], "metal": ["attention_blocks=8"]}
+FAST_PATHS = {
+    "cuda": ["graphs", "format_kernels", "column_splits", "expansion"],
+    "metal": ["format_kernels", "page_attention"],
+}
 # The first runs of a shape record it, and make its graph.
 WARM_UPS = 2
 
@@ -96,9 +100,8 @@ def sweep(setup: Setup) -> str:
     """Times steps of each shape, with each setting in turn."""
     sizes = setup.sizes
     model = setup.flash(sizes.race_layers)
-    settings = [{"RUMINATE_GPU_TILES": tiles} for tiles in TILES]
-    if setup.device == "cuda":
-        settings += [{"RUMINATE_GPU_WITHOUT": path} for path in CUDA_FAST_PATHS]
+    settings = [{"RUMINATE_GPU_TILES": tiles} for tiles in TILES + DEVICE_TILES[setup.device]]
+    settings += [{"RUMINATE_GPU_WITHOUT": path} for path in FAST_PATHS[setup.device]]
     settings = [{}, *settings[: sizes.most_settings], *({"RUMINATE_CUDA_PTX": file} for file in setup.ptx_files)]
     runs = [shape for shape in sizes.shapes() for _ in range(sizes.runs)]
     lines = [f"milliseconds for a step of {sizes.race_layers} layers", "".join(f"{s:>14}" for s in sizes.shapes())]

@@ -19,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from . import budgets, card, card_faults, kernel_faults, machine_code, product
+from . import budgets, card, card_faults, kernel_faults, machine_code, metal_faults, metal_rules, product
 from .deadline import Outcome, RunningCheck
 from .setup import EMULATED_BINARY, REHEARSAL, ROOT, Check, Setup
 
@@ -48,7 +48,7 @@ EMULATED_SECONDS = 1800
 def emulated_checks(device: str) -> list[Check]:
     on_any = [check for check in CORRECTNESS if check.__module__ == product.__name__ and check not in ONLY_CUDA]
     if device == "metal":
-        return on_any + budgets.CHECKS + [kernel_faults.miscompiled_metal]
+        return on_any + budgets.CHECKS + metal_faults.CHECKS + [metal_rules.planted_metal_faults, card_faults.lost_card]
     on_cuda = [product.long_chunk, product.two_cards, machine_code.machine_code]
     return on_any + budgets.CHECKS + kernel_faults.ON_CUDA + card_faults.CHECKS + on_cuda
 

@@ -1,17 +1,17 @@
-"""Plants faults in the kernels under the emulator, and expects each to be caught."""
+"""Plants faults in CUDA's kernels under the emulator, and expects each to be caught."""
 
 import os
 import re
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from subprocess import CompletedProcess
 
 from .machine_code import built_in_ptx
 from .setup import ERROR_LINE, ROOT, Check, Setup, require
 
 SOURCE = ROOT / "kernels/src/gpu/source"
-# The files where `barrier` and `warp_barrier` are defined, and not used.
-PLATFORMS = {"cuda.cu", "metal.metal"}
+# Here `barrier` and `warp_barrier` are defined, and not used.
+PLATFORM = "cuda.cu"
 # For each file with barriers, the checks that run it.
 CASES = {
     "attention.h": "decode",
@@ -24,15 +24,20 @@ CASES = {
     "merge.h": "decode",
     "routing.h": "with a shared one, a small tile",
     "select.h": "logits",
-    "tiles.h": "dense, a small tile",
+    "softmax.h": "decode",
+    "tiles.cuh": "dense, a small tile",
 }
 QUESTION = ("chat", "demo", "Say tiger.", "--cache-tokens", "1024")
 
 
 def barriers_in_source() -> list[tuple[str, int]]:
-    files = sorted(file for file in SOURCE.iterdir() if file.name not in PLATFORMS)
+    files = sorted(file for file in SOURCE.iterdir() if file.is_file() and file.name != PLATFORM)
     lines = ((file.name, *line) for file in files for line in enumerate(file.read_text().splitlines(), 1))
     return [(name, number) for name, number, line in lines if re.search(r"\b(warp_)?barrier\(\)", line)]
+
+
+def is_race(result: CompletedProcess[str]) -> bool:
+    return result.returncode != 0 and re.search(r"^emulator: (race|unwritten)", result.stdout, re.M) is not None
 
 
 def barriers(setup: Setup) -> str:
@@ -40,8 +45,7 @@ def barriers(setup: Setup) -> str:
 
     def is_missed(place: tuple[str, int]) -> bool:
         file, line = place
-        result = setup.run("doctor", "--only", CASES.get(file, ""), EMULATOR_SKIP_BARRIER=f"{file}:{line}")
-        return result.returncode != 0 and re.search(r"^emulator: (race|unwritten)", result.stdout, re.M) is not None
+        return is_race(setup.run("doctor", "--only", CASES.get(file, ""), EMULATOR_SKIP_BARRIER=f"{file}:{line}"))
 
     places = barriers_in_source()
     require(len(places) > 0, "no barrier was found in the source")
@@ -56,13 +60,13 @@ def require_right_reply(output: str, *texts: str) -> None:
         require(text in output, f"`{text}` is not in:\n{output}")
 
 
-def ask_with(setup: Setup, variable: str, ptx: str, old: str, new: str) -> str:
+def ask_with(setup: Setup, ptx: str, old: str, new: str) -> str:
     """Asks the demo model its question, with `old` replaced in the kernels."""
     require(old in ptx, f"the kernels have no `{old}`")
     with tempfile.NamedTemporaryFile("w") as wrong:
         wrong.write(ptx.replace(old, new))
         wrong.flush()
-        return setup.run(*QUESTION, **{variable: wrong.name, "RUST_LOG": "warn"}).stdout
+        return setup.run(*QUESTION, RUMINATE_CUDA_PTX=wrong.name, RUST_LOG="warn").stdout
 
 
 def miscompiled_cuda(setup: Setup) -> str:
@@ -77,10 +81,10 @@ def miscompiled_cuda(setup: Setup) -> str:
         ("sin.approx", "cos.approx", "ops will run on the CPU"),
     ]
     for old, new, outcome in corruptions:
-        output = ask_with(setup, "RUMINATE_CUDA_PTX", ptx, old, new)
+        output = ask_with(setup, ptx, old, new)
         require_right_reply(output, "kernel is wrong", "please report", outcome)
         require("CPU" in outcome or "CPU" not in output, f"without `{old}`, work went to the CPU:\n{output}")
-    output = ask_with(setup, "RUMINATE_CUDA_PTX", ptx, ".entry index_scores", ".entry missing")
+    output = ask_with(setup, ptx, ".entry index_scores", ".entry missing")
     require_right_reply(output)
     require(not ERROR_LINE.search(output), f"a kernel that the model does not use was checked:\n{output}")
     return f"right answers with each of {len(corruptions) + 1} faults"
@@ -94,19 +98,6 @@ def faulting_kernel(setup: Setup) -> str:
     automatic = setup.on("auto").run(*QUESTION, EMULATOR_SKIP_BARRIER=f"{file}:{line}")
     require_right_reply(automatic.stdout, "using the CPU", "please report")
     return "refused, or answered on the CPU"
-
-
-def miscompiled_metal(setup: Setup) -> str:
-    """A wrong kernel is named, and the answer is right all the same."""
-    right = Path(os.environ["RUMINATE_METAL_PTX"]).read_text()
-    corruptions = [
-        ("sin.approx", "cos.approx", "Rope (halves)", "ops will run on the CPU"),
-        # No such instruction: the first launch fails, and the check goes no further.
-        ("%tid.x", "%nonsense", "Linear (F32, few tokens)", "using the CPU"),
-    ]
-    for old, new, case, outcome in corruptions:
-        require_right_reply(ask_with(setup, "RUMINATE_METAL_PTX", right, old, new), f"{case} kernel is wrong", outcome)
-    return "right answers with one op on the CPU, and with all"
 
 
 ON_CUDA: list[Check] = [barriers, miscompiled_cuda, faulting_kernel]
