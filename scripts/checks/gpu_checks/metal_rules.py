@@ -79,7 +79,8 @@ def faults_of_node(line: str, kind: str) -> list[str]:
     if kind == "FunctionDecl":
         type_ = type_.split("(")[0]
     is_typed = kind in VARIABLES | CASTS or kind == "FunctionDecl"
-    pointee = re.match(r"(.*?)[*&]", type_)
+    # With a space after it, the sign is an operator in a size.
+    pointee = re.match(r"(.*?)[*&](?! )", type_)
     is_variable = kind == "VarDecl"
     rules = {
         f"`{name}` of type `{type_}` names no address space": (

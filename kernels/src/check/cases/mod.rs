@@ -96,7 +96,11 @@ fn small_cases(formats: &[Format]) -> Vec<Case> {
 fn format_cases(formats: &[Format]) -> Vec<Case> {
     let mut cases = Vec::new();
     for &format in formats {
-        for (size, min, max) in [("few", 1, 7), ("many", 33, 49)] {
+        // On Metal, each of the three sizes has a kernel for each format.
+        cases.push(Case::new(Op::Linear, &format!("{format}, one token"), move |b, rng| {
+            products::linear(b, format, 1, 1, rng)
+        }));
+        for (size, min, max) in [("few", 2, 7), ("many", 33, 49)] {
             let variant = format!("{format}, {size} tokens");
             cases.push(Case::new(Op::Linear, &variant, move |b, rng| {
                 products::linear(b, format, rng.usize(min..=max), 1, rng)

@@ -4,7 +4,8 @@
 // of threads does a row, which sees the first `seen` keys of the tile. The last tile's weights and factor also divide
 // by the total.
 template <class Shape>
-INLINE void update_softmax(THREAD const Workspace<Shape>& space, THREAD Softmax& softmax, uint seen, bool is_last, ThreadId tid) {
+INLINE void update_softmax(THREAD const Workspace<Shape>& space, THREAD Softmax& softmax, uint seen, bool is_last,
+                           ThreadId tid) {
   enum { KEYS = Shape::KEYS, TEAM = THREADS / Shape::ROWS, EACH = (KEYS + TEAM - 1) / TEAM };
   const uint row = tid.index / TEAM;
   const uint member = tid.index % TEAM;
@@ -84,7 +85,8 @@ INLINE void write_outputs(CONSTANT Attend& args, THREAD const Outputs<Shape>& ou
 template <class Shape> INLINE void write_softmax(CONSTANT Attend& args, Softmax softmax, RowBlock block, ThreadId tid) {
   enum { TEAM = THREADS / Shape::ROWS };
   if (!args.partial || tid.index / TEAM >= block.rows || tid.index % TEAM != 0) return;
-  DEVICE Softmax& partial = at<Softmax>(partial_row(args, tid.block / args.splits, tid.index / TEAM))[tid.block % args.splits];
+  const Address row = partial_row(args, tid.block / args.splits, tid.index / TEAM);
+  DEVICE Softmax& partial = at<Softmax>(row)[tid.block % args.splits];
   partial.max_score = softmax.max_score;
   partial.total = softmax.total;
 }

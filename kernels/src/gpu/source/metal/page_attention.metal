@@ -21,8 +21,10 @@ enum : uint {
   KEY_SLICES = PAGE_KEY_WIDTH > 256 ? 4 : PAGE_KEY_WIDTH > 128 ? 2 : 1,
   SLICE_MATRICES = (PAGE_KEY_WIDTH / 8 + KEY_SLICES - 1) / KEY_SLICES,
   WARP_KEYS = KEY_SLICES * PAGE_TOKENS / WARPS,
+  PADDED_KEY_WIDTH = (PAGE_KEY_WIDTH + 127) / 128 * 128,
+  PADDED_VALUE_WIDTH = (PAGE_VALUE_WIDTH + 63) / 64 * 64,
 };
-typedef TileShape<half, 16, PAGE_TOKENS, KEY_SLICES, (PAGE_KEY_WIDTH + 127) / 128 * 128, (PAGE_VALUE_WIDTH + 63) / 64 * 64> Page;
+typedef TileShape<half, 16, PAGE_TOKENS, KEY_SLICES, PADDED_KEY_WIDTH, PADDED_VALUE_WIDTH> Page;
 static_assert(Page::KEY_WIDTH + 8 <= 2 * KEY_SLICES * Page::SCORE_STRIDE + Page::SHARE_STRIDE, "The queries must fit");
 
 // Each matrix is [column, row].
@@ -34,9 +36,11 @@ INLINE DEVICE const half* first_row_of_page(CONSTANT Cache& cache, uint head, ui
 
 // Copies the list's last rows, which are fewer than eight, and zeros after them. A slot that was never written may hold
 // a NaN, and no share is small enough to hide that.
-template <uint WIDTH> INLINE void copy_last(CONSTANT Cache& cache, uint head, KeyList list, SHARED half* to, ThreadId tid) {
+template <uint WIDTH>
+INLINE void copy_last(CONSTANT Cache& cache, uint head, KeyList list, SHARED half* to, ThreadId tid) {
   const uint key = list.count / 8 * 8 + tid.warp;
-  const Address row = cache.start + (Address(slot_of(list, min_of(key, list.count - 1))) * cache.heads + head) * cache.row_bytes;
+  const Address slot = slot_of(list, min_of(key, list.count - 1));
+  const Address row = cache.start + (slot * cache.heads + head) * cache.row_bytes;
   KEEP_ROLLED for (uint i = tid.lane; i < WIDTH / 8; i += LANES) {
     const uint4 values = at<uint4>(row)[i];
     reinterpret_cast<SHARED uint4*>(to + tid.warp * WIDTH)[i] = key < list.count ? values : make_uint4(0, 0, 0, 0);
@@ -53,20 +57,24 @@ template <class Pointer> INLINE Left<half> load_matrix(Pointer rows, uint stride
 INLINE uint slice_col(uint i, ThreadId tid) { return (tid.warp % KEY_SLICES * SLICE_MATRICES + i) * 8; }
 
 // Whether a column exists. This is known when it is compiled, unless the warps share the width unevenly.
-template <uint WIDTH, uint WARP_COUNT> INLINE bool is_within(uint col) { return WIDTH % (8 * WARP_COUNT) == 0 || col < WIDTH; }
+template <uint WIDTH, uint WARP_COUNT> INLINE bool is_within(uint col) {
+  return WIDTH % (8 * WARP_COUNT) == 0 || col < WIDTH;
+}
 
-INLINE void take_slice(THREAD SliceOfQueries& queries, SHARED const half* staged, uint stride, uint rows, ThreadId tid) {
-  UNROLL for (uint strip = 0; strip < Page::STRIPS; strip++) {
+template <uint STRIPS>
+INLINE void take_slice(THREAD SliceOfQueries& queries, SHARED const half* staged, uint stride, ThreadId tid) {
+  UNROLL for (uint strip = 0; strip < STRIPS; strip++) {
     UNROLL for (uint i = 0; i < SLICE_MATRICES; i++) {
-      queries.of[strip][i] = metal::make_filled_simdgroup_matrix<half, 8, 8>(half(0.0f));
-      if (strip * MATRIX_ROWS >= rows || !is_within<PAGE_KEY_WIDTH, KEY_SLICES>(slice_col(i, tid))) continue;
-      queries.of[strip][i] = load_transposed(staged + strip * MATRIX_ROWS * stride + slice_col(i, tid), stride, tid.lane);
+      // A matrix that is not needed repeats the first, so that it has a value.
+      const uint col = is_within<PAGE_KEY_WIDTH, KEY_SLICES>(slice_col(i, tid)) ? slice_col(i, tid) : 0;
+      queries.of[strip][i] = load_transposed(staged + strip * MATRIX_ROWS * stride + col, stride, tid.lane);
     }
   }
 }
 
 template <uint STRIPS, class Pointer>
-INLINE void score_eight_keys(THREAD const SliceOfQueries& queries, Pointer keys, uint stride, SHARED float* scores, ThreadId tid) {
+INLINE void score_eight_keys(THREAD const SliceOfQueries& queries, Pointer keys, uint stride, SHARED float* scores,
+                             ThreadId tid) {
   keys += slice_col(0, tid);
   Sum sums[STRIPS];
   UNROLL for (uint strip = 0; strip < STRIPS; strip++) sums[strip] = zero_sum();
@@ -81,7 +89,8 @@ INLINE void score_eight_keys(THREAD const SliceOfQueries& queries, Pointer keys,
 }
 
 template <uint STRIPS, class Pointer>
-INLINE void mix_eight_values(THREAD Outputs<Page>& outputs, Pointer values, uint stride, SHARED const half* shares, ThreadId tid) {
+INLINE void mix_eight_values(THREAD Outputs<Page>& outputs, Pointer values, uint stride, SHARED const half* shares,
+                             ThreadId tid) {
   values += first_value_of<Page>(0, tid);
   Left<half> weights[STRIPS];
   UNROLL for (uint strip = 0; strip < STRIPS; strip++) {
@@ -116,7 +125,7 @@ template <uint STRIPS> INLINE void attend_with(CONSTANT Attend& args, RowBlock b
   stage_queries(args, block, space, shared_at<half>(tid, 0), tid);
   barrier();
   SliceOfQueries queries;
-  take_slice(queries, shared_at<half>(tid, 0), space.stride, STRIPS * MATRIX_ROWS, tid);
+  take_slice<STRIPS>(queries, shared_at<half>(tid, 0), space.stride, tid);
   barrier();
 
   SHARED float* scores = space.scores + tid.warp % KEY_SLICES * Page::ROWS * Page::SCORE_STRIDE;
@@ -134,7 +143,7 @@ template <uint STRIPS> INLINE void attend_with(CONSTANT Attend& args, RowBlock b
     KEEP_ROLLED for (uint key = first_warp_key; key < min_of(whole, first_warp_key + WARP_KEYS); key += 8) {
       score_eight_keys<STRIPS>(queries, keys + key * key_stride, key_stride, scores + key, tid);
     }
-    if (whole < count && whole - first_warp_key < WARP_KEYS) {
+    if (whole < count && whole / WARP_KEYS == tid.warp / KEY_SLICES) {
       score_eight_keys<STRIPS>(queries, last_keys, PAGE_KEY_WIDTH, scores + whole, tid);
     }
     barrier();

@@ -92,7 +92,9 @@ INLINE void multiply_operands(SHARED const Operands<T>* operands, uint slots, TH
     UNROLL for (uint strip = 0; strip < TileSums<TILE_TOKENS>::STRIPS; strip++) {
       if (first_slot_of(strip, tid) >= slots) continue;
       const Right<T> inputs = load_right(&operands->inputs[first_slot_of(strip, tid) / 8][depth][0], 8, tid.lane);
-      UNROLL for (uint column = 0; column < WARP_COLUMNS; column++) multiply(sums.of[strip][column], weights[column], inputs);
+      UNROLL for (uint column = 0; column < WARP_COLUMNS; column++) {
+        multiply(sums.of[strip][column], weights[column], inputs);
+      }
     }
   }
 }
@@ -105,7 +107,8 @@ INLINE void write_tile(CONSTANT Matmul& p, Tile tile, THREAD const TileSums<TILE
     if (first >= tile.count) continue;
     if (strip > 0) barrier();
     UNROLL for (uint column = 0; column < WARP_COLUMNS; column++) {
-      store_transposed(sums.of[strip][column], &results->sums[first_slot_of(0, tid)][first_row_of(column, tid)], RESULT_STRIDE);
+      SHARED float* corner = &results->sums[first_slot_of(0, tid)][first_row_of(column, tid)];
+      store_transposed(sums.of[strip][column], corner, RESULT_STRIDE);
     }
     barrier();
     KEEP_ROLLED for (uint slot = first + tid.warp; slot < min_of(tile.count, first + RESULT_SLOTS); slot += WARPS) {
