@@ -4,6 +4,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::driver::DeviceAddress;
+pub use super::driver::JobKind;
 
 macro_rules! arguments {
     ($($name:ident { $($field:ident: $type:ty),+ $(,)? })+) => {$(
@@ -103,19 +104,6 @@ arguments! {
         x: Rows, update: Rows, shares: Rows, out: DeviceAddress,
         tokens: u32, streams: u32, sums: u32, width: u32,
     }
-}
-
-/// `PackedJob::kind`
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum JobKind {
-    Matmul,
-    Norm,
-    Rotate,
-    Route,
-    WeightedSum,
-    Gather,
-    Gate,
-    Round,
 }
 
 /// `Matmul::mode`

@@ -1,7 +1,6 @@
 //! The kernels, and the size of their blocks.
 
 use crate::format::Format;
-use crate::gpu::args::JobKind;
 
 /// Threads in a block, for every kernel.
 pub const THREADS: usize = 256;
@@ -41,6 +40,19 @@ pub enum Kernel {
     DeltaStrips,
     StreamShares,
     MixStreams,
+}
+
+/// In the order of `JobKind` in `source/jobs.cuh`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum JobKind {
+    Matmul,
+    Norm,
+    Rotate,
+    Route,
+    WeightedSum,
+    Gather,
+    Gate,
+    Round,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

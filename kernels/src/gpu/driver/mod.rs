@@ -21,7 +21,7 @@ use candle_core::Result;
 pub use capabilities::{Capabilities, TileShape};
 pub use fast_path::{FastPath, VARIABLE as FAST_PATHS_VARIABLE};
 pub use health::DeviceHealth;
-pub use kernel::{Kernel, LANES, ProductKernel, THREADS, WARPS};
+pub use kernel::{JobKind, Kernel, LANES, ProductKernel, THREADS, WARPS};
 pub use launch::{KernelLaunch, LaunchList, Submission};
 pub use tuning::Tuning;
 
