@@ -77,9 +77,9 @@ fn the_report_counts_traffic() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let mut gpu =
         counting_gpu(EmulatorSettings { report: Some(file.path().into()), ..EmulatorSettings::default() });
-    // Both warps of each block read one sector. The store puts two words in each even bank.
+    // Both warps of each block read one sector. The store and the load each have two words in each even bank.
     let body = "ld.global.u32 %r0, [%input]; mad.lo.u32 %r1, %t, 4, %own; st.shared.u32 [%r1], 0;
-                bar.sync 0; ld.shared.u16 %r0, [%own];";
+                bar.sync 0; ld.shared.u16 %r0, [%r1];";
     gpu.run(body, 3, 64).unwrap();
     let text = fs::read_to_string(file.path()).unwrap();
     let events: Vec<Value> = text.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
@@ -88,7 +88,7 @@ fn the_report_counts_traffic() {
     let launch = json!({
         "event": "launch", "kernel": "test", "grid": [3, 1, 1], "block": [64, 1, 1], "shared_bytes": 1280,
         "warp_instructions": 6 * 13, "bytes_read": 6 * 128, "block_bytes_read": 3 * 32,
-        "distinct_bytes_read": 32, "bank_conflicts": 6, "in_graph": false,
+        "distinct_bytes_read": 32, "bank_conflicts": 2 * 6, "in_graph": false,
         "matrix_instructions": 0, "matrix_blocks": 0, "most_loads": 1, "load_rounds": {},
         "barriers": 3, "shared_bytes_read": 6 * 64,
     });
