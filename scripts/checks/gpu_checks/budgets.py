@@ -23,7 +23,7 @@ LAYER_BYTES = (
 KV_BYTES_PER_TOKEN = 576 * 2
 # A layer's launches for one token, and for more than eight. CUDA joins jobs that Metal launches side by side.
 DECODE_LAUNCHES = {"cuda": 10, "metal": 20}
-TILE_LAUNCHES = {"cuda": 20, "metal": 24}
+TILE_LAUNCHES = {"cuda": 20, "metal": 22}
 
 
 def transfer_figures(setup: Setup, events: list[Json]) -> list[tuple[str, float, float]]:

@@ -124,14 +124,13 @@ pub fn of_width(
     let sequences = TestSequences::new([138..139, 62..66], rng);
     let shape = RowShape { heads: 1, width: front + back };
     let keys = sequences.random_rows(backend, shape, rng)?;
-    let values = sequences.random_rows(backend, shape, rng)?;
+    let values = (!is_latent).then(|| sequences.random_rows(backend, shape, rng)).transpose()?;
     let queries = sequences.random_heads(backend, HEADS, shape.width, rng)?;
     let step = StepMetadata::new(backend, &sequences.step)?;
     let scale = 4.0 / (shape.width as f32).sqrt();
-    let attention = if is_latent {
-        Attention::latent(&keys, front, scale, None)
-    } else {
-        Attention::grouped(&keys, &values, scale)
+    let attention = match &values {
+        Some(values) => Attention::grouped(&keys, values, scale),
+        None => Attention::latent(&keys, front, scale, None),
     };
     let rotated = (back > 0).then(|| queries.narrow(2, front, back)).transpose()?;
     attention.forward(&queries.narrow(2, 0, front)?, rotated.as_ref(), &step)?.to_vec()

@@ -129,10 +129,10 @@ impl<'a> AttentionLaunch<'a> {
         let args::Attend { keys, values, value_width, .. } = self.args;
         let kernel = Kernel::AttendPages { key_width: keys.width, value_width };
         let tile = AttentionTile::of(kernel, self.gpu);
-        let own_values = if values.address == keys.address { 0 } else { value_width };
+        let own_values = own_value_width(keys, values, value_width as usize);
         let has_matrices = keys.format == RowFormat::F16 as u32
             && [keys.width, values.width, value_width].iter().all(|width| width.is_multiple_of(8));
-        match tile.shared_bytes_by_page(keys.width as usize, own_values as usize) {
+        match tile.shared_bytes_by_page(keys.width as usize, own_values) {
             Some(shared_bytes) if has_matrices && self.gpu.uses(FastPath::PageAttention) => {
                 let args = args::Attend { block_rows: tile.rows as u32, ..self.args };
                 Self { kernel, shared_bytes, args, ..self }
@@ -185,6 +185,11 @@ impl<'a> AttentionLaunch<'a> {
     }
 }
 
+/// The values that need room beside the keys: none, where they are the front of the keys.
+fn own_value_width(keys: Cache, values: Cache, value_width: usize) -> usize {
+    if values.address == keys.address { 0 } else { value_width }
+}
+
 /// The narrowest kernel for these rows, its buffers, and its shared memory.
 fn choose_kernel(
     gpu: &Gpu,
@@ -192,7 +197,7 @@ fn choose_kernel(
     values: Cache,
     value_width: usize,
 ) -> Option<(Kernel, usize, usize)> {
-    let own_values = if values.address == keys.address { 0 } else { value_width };
+    let own_values = own_value_width(keys, values, value_width);
     let kernels: &[_] = match keys.format == RowFormat::F32 as u32 {
         true => &[Kernel::AttendExact],
         false => &[Kernel::AttendNarrow, Kernel::AttendMedium, Kernel::AttendWide],
