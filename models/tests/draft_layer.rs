@@ -61,6 +61,7 @@ impl ComputedText {
             next_tokens: self.tokens[start + 1..known].to_vec(),
             start,
             pages: &PAGES,
+            sequence: &[],
             chain,
         };
         let mut rows = Vec::new();
@@ -135,6 +136,7 @@ fn a_chunk_finds_its_hidden_states_among_other_rows_and_passes() {
             next_tokens: texts[index][1..KNOWN].to_vec(),
             start: 0,
             pages: &PAGES[index..=index],
+            sequence: &[],
             chain: 1,
         };
         let mut together = Vec::new();

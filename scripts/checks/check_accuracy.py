@@ -2,9 +2,11 @@
 
 Usage: check_accuracy.py types BINARY LLAMA_QUANTIZE WIDE_CHECKPOINT
        check_accuracy.py real BINARY MODEL TEXT_FILE
+       check_accuracy.py deep BINARY MODEL TEXT_FILE [FLAG...]
 
 `types` quantises the folder's model.gguf (from fixtures/make_checkpoints.py --wide) to each GGUF type, and
 compares ruminate with the same weights expanded to f32 by llama.cpp. `real` compares a real model with transformers.
+`deep` compares `--kv-dtype q8` with the default cache on 8,192 tokens, and asks for a fact that was planted early.
 """
 
 import json
@@ -15,6 +17,8 @@ import subprocess
 import sys
 import tempfile
 import urllib.request
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,23 +29,31 @@ TYPES = "Q2_K Q3_K_M Q4_0 Q4_1 Q4_K_M Q5_0 Q5_1 Q5_K_M Q6_K Q8_0 IQ4_NL IQ4_XS M
 LOW_BIT_TYPES = "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S TQ1_0 TQ2_0".split()
 EXACT = ("--dtype", "f32")
 SETTINGS = {"default": (), "--kv-dtype q8": ("--kv-dtype", "q8"), "--dtype f32": EXACT}
+DEPTH = 8192
+PLANTED = "582917"
+
+Post = Callable[[str, dict[str, Any]], Any]
 
 
-def serve_one_request(binary: str, model: object, flags: tuple[str, ...], path: str, body: dict[str, Any]) -> Any:
+@contextmanager
+def serve(binary: str, model: object, flags: tuple[str, ...]) -> Iterator[Post]:
     command = [binary, "serve", "--port", "0", "--model", str(model), *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             url = next(line.split()[-1] for line in server.stderr or [] if "listening on" in line)
-            return json.load(urllib.request.urlopen(url + path, json.dumps(body).encode()))
+            yield lambda path, body: json.load(urllib.request.urlopen(url + path, json.dumps(body).encode()))
         finally:
             server.kill()
 
 
-def score(binary: str, model: object, flags: tuple[str, ...], tokens: list[int]) -> list[float]:
-    reply = serve_one_request(
-        binary, model, flags, "/v1/completions", {"prompt": tokens, "max_tokens": 0, "echo": True, "logprobs": 0}
-    )
+def logprobs(post: Post, tokens: list[int]) -> list[float]:
+    reply = post("/v1/completions", {"prompt": tokens, "max_tokens": 0, "echo": True, "logprobs": 0})
     return list(reply["choices"][0]["logprobs"]["token_logprobs"][1:])
+
+
+def score(binary: str, model: object, flags: tuple[str, ...], tokens: list[int]) -> list[float]:
+    with serve(binary, model, flags) as post:
+        return logprobs(post, tokens)
 
 
 def compare(ours: list[float], reference: list[float]) -> str:
@@ -90,7 +102,8 @@ def real(binary: str, model: str, text_file: str) -> None:
     tokenizer, text = PreTrainedTokenizerFast.from_pretrained(model), Path(text_file).read_text()
     tokens, messages = tokenizer.encode(text, add_special_tokens=False), [{"role": "user", "content": text}]
     chat = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-    our_chat = serve_one_request(binary, model, (), "/tokenize", {"messages": messages})["tokens"]
+    with serve(binary, model, ()) as post:
+        our_chat = post("/tokenize", {"messages": messages})["tokens"]
     print("same chat tokens:", our_chat == chat)
     tokens = tokens[:3000]
     with torch.no_grad():
@@ -102,5 +115,24 @@ def real(binary: str, model: str, text_file: str) -> None:
         print(f"{name}: perplexity {math.exp(-statistics.mean(ours)):.4f}, {compare(ours, reference)}")
 
 
+def deep(binary: str, model: str, text_file: str, *flags: str) -> None:
+    text = Path(text_file).read_text()
+    text = f"{text[:1000]}\n\nThe code of the safe in the attic is {PLANTED}.\n\n{text[1000:]}"
+    scores = []
+    for name in ("default", "--kv-dtype q8"):
+        with serve(binary, model, flags + SETTINGS[name]) as post:
+            tokens = post("/tokenize", {"prompt": text})["tokens"][:DEPTH]
+            if len(tokens) < DEPTH:
+                sys.exit(f"{text_file} has {len(tokens)} tokens; give a text of {DEPTH} or more")
+            scores.append(logprobs(post, tokens))
+            question = post("/tokenize", {"prompt": "\n\nAs was said above, the code of the safe in the attic is"})
+            request = {"prompt": tokens + question["tokens"], "max_tokens": 8, "temperature": 0}
+            answer = post("/v1/completions", request)["choices"][0]["text"]
+        perplexity = math.exp(-statistics.mean(scores[-1]))
+        print(f"{name}: perplexity {perplexity:.4f}, {'recalled' if PLANTED in answer else 'lost'}: {answer!r}")
+    print("difference:", compare(*scores))
+
+
 if __name__ == "__main__":
-    {"types": types, "real": real}[sys.argv[1]](*sys.argv[2:])
+    modes: dict[str, Callable[..., None]] = {"types": types, "real": real, "deep": deep}
+    modes[sys.argv[1]](*sys.argv[2:])

@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use candle_core::{Result, bail};
 use fastrand::Rng;
 
-use crate::backend::{Backend, Op};
+use crate::backend::{Backend, Implementation, Op};
 use crate::options::KvDtype;
 
 type CaseFn = dyn Fn(&Backend, &mut Rng) -> Result<Vec<f32>>;
@@ -98,11 +98,14 @@ impl Case {
             Ok(result) => result.map_err(|error| error.to_string()),
             Err(_) => Err("it panicked".to_owned()),
         };
+        let is_on_cpu = backend.implementation(self.op) == Implementation::Cpu;
         // The tolerance is what rounding the activations, or the cache, to eight or sixteen bits can explain.
         let tolerance = match self.op {
             _ if self.has_rounded_inputs => 0.03,
             Op::Linear if !backend.exact => 0.02,
             Op::Experts if !backend.exact => 0.04,
+            // The CPU rounds the queries and the softmax's weights too.
+            Op::Attention if backend.kv_dtype == KvDtype::Q8 && is_on_cpu => 0.04,
             Op::Attention | Op::Indexer if backend.kv_dtype == KvDtype::Q8 => 0.02,
             Op::Attention | Op::Indexer if backend.kv_dtype == KvDtype::Auto => 2e-3,
             _ => 2e-5,

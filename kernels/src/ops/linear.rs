@@ -1,5 +1,6 @@
 //! Matrix products.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{Device, Result};
@@ -68,6 +69,16 @@ impl Linear {
             Some(bias) => Ok(y.broadcast_add(bias)?.into()),
             None => Ok(y.into()),
         }
+    }
+
+    /// As [`Self::forward`] on `[tokens, cols]`, where only some runs of each token's outputs are wanted. The CPU
+    /// skips the weights of most others, and gives minus infinity for them.
+    pub fn forward_outputs(&self, x: &Tensor, wanted: &[Vec<Range<usize>>]) -> Result<Tensor> {
+        let (LinearImpl::Cpu(cpu, panels), 1, None) = (&self.weights, self.heads, &self.bias) else {
+            return self.forward(x);
+        };
+        let outputs = with_view(&x.on_host()?, |x| cpu.linear_outputs(panels, x, wanted))?;
+        Ok(on_host(outputs, self.output_dims(x))?.into())
     }
 
     pub(super) fn on_device(&self) -> Option<&DeviceLinear> {

@@ -7,6 +7,7 @@
 use ruminate_kernels::{Step, Tensor};
 
 use super::Model;
+use super::shortlist::shortlist;
 use crate::error::{Error, Result};
 use crate::kv_cache::KvCache;
 
@@ -20,6 +21,8 @@ pub struct DraftChunk<'a> {
     pub start: usize,
     /// The page table, which must cover the chunk, and all of its chain but the last token.
     pub pages: &'a [u32],
+    /// The sequence so far, whose latest tokens are among those that may be drafted.
+    pub sequence: &'a [u32],
     /// How many tokens to draft after the last of `next_tokens`.
     pub chain: usize,
 }
@@ -68,7 +71,9 @@ impl Model {
             let rows: Vec<u32> = open.iter().map(|&(_, row)| row).collect();
             let selected = inputs.select_rows(&rows)?;
             let draft_states = stage.run_extra_layer(&step, cache, |pass| layer.forward(selected, pass))?;
-            let logits = self.lm_head.forward(&draft_states)?.to_vec()?;
+            let listed = |&(index, _): &(usize, u32)| shortlist(self.vocab_size, chunks[index].sequence);
+            let shortlists: Vec<_> = open.iter().map(listed).collect();
+            let logits = self.lm_head.forward_outputs(&draft_states, &shortlists)?.to_vec()?;
             let tokens: Vec<u32> = logits.chunks(self.vocab_size).map(&mut choose).collect();
             for (row, (index, input_row)) in open.iter_mut().enumerate() {
                 chains[*index].push(tokens[row]);

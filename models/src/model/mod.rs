@@ -1,6 +1,7 @@
 //! The decoder that every architecture shares: an embedding, a stack of blocks, and a head.
 
 mod draft;
+mod shortlist;
 mod stage;
 
 use std::ops::Range;

@@ -97,12 +97,19 @@ impl CostModel {
         self.measured(replies, CostItem::LayerToken).unwrap_or(DEFAULT_COST)
     }
 
-    /// The cost of each row in a draft of 1, 2 and so on tokens. One that is not measured is as the one before.
-    pub fn row_costs(&self, replies: usize, most: usize) -> Vec<f32> {
-        let mut cost = DEFAULT_COST;
+    /// The cost of all the rows of a draft of 1, 2 and so on tokens.
+    ///
+    /// A row past the lengths that are measured is never taken to be free, though a dense model's first few are.
+    pub fn draft_costs(&self, replies: usize, most: usize) -> Vec<f32> {
+        let mut total = 0.0;
+        let mut next_row = DEFAULT_COST;
         let of_count = |count| {
-            cost = self.measured(replies, CostItem::Row(count)).unwrap_or(cost);
-            cost
+            total += next_row;
+            if let Some(row) = self.measured(replies, CostItem::Row(count)) {
+                total = row * count as f32;
+                next_row = row.max(DEFAULT_COST);
+            }
+            total
         };
         (1..=most).map(of_count).collect()
     }

@@ -10,6 +10,8 @@ use crate::engine::job::{Drafter, ReplyHandler};
 pub const MAX_DRAFT: usize = 32;
 /// A draft must promise this much more speed than none, as both its chances and its cost are estimates.
 const MIN_SPEEDUP: f32 = 1.04;
+/// A token that is less likely than this to be accepted is not drafted, even where noise has made its row seem free.
+const MIN_CHANCE: f32 = 0.08;
 
 pub struct DraftPolicy {
     /// If set, replies draft this many tokens whenever they can, whether that pays or not.
@@ -28,8 +30,8 @@ pub struct DraftChoice {
 /// What drafts cost in one step.
 pub struct StepCosts {
     fixed_length: Option<usize>,
-    /// The cost of each row in a draft of 1, 2 and so on tokens. There are none if the step is not to draft.
-    row_costs: Vec<f32>,
+    /// The cost of the rows of a draft of 1, 2 and so on tokens. There are none if the step is not to draft.
+    draft_costs: Vec<f32>,
     /// The cost of a token from the draft layer.
     layer_cost: f32,
 }
@@ -45,7 +47,7 @@ impl DraftPolicy {
         let most = self.fixed_length.unwrap_or(if is_timed { MAX_DRAFT } else { 0 });
         StepCosts {
             fixed_length: self.fixed_length,
-            row_costs: self.cost_model.row_costs(load.replies, most),
+            draft_costs: self.cost_model.draft_costs(load.replies, most),
             layer_cost: self.cost_model.layer_cost(load.replies),
         }
     }
@@ -60,7 +62,7 @@ impl StepCosts {
         handler: &mut dyn ReplyHandler,
     ) -> Option<DraftChoice> {
         // A step yields one token beyond its draft.
-        let most = self.row_costs.len().min(handler.tokens_left().saturating_sub(1));
+        let most = self.draft_costs.len().min(handler.tokens_left().saturating_sub(1));
         let mut best = None;
         let mut best_speed = if self.fixed_length.is_some() { 0.0 } else { MIN_SPEEDUP };
         for (index, drafter) in drafters.iter_mut().enumerate() {
@@ -68,10 +70,13 @@ impl StepCosts {
             let drafter_cost = if drafter.uses_layer() { self.layer_cost } else { 0.0 };
             let mut all_right = 1.0;
             let mut expected = 1.0;
-            for (count, (chance, row_cost)) in (1..).zip(chances.iter().zip(&self.row_costs)) {
+            for (count, (chance, rows_cost)) in (1..).zip(chances.iter().zip(&self.draft_costs)) {
                 all_right *= chance;
+                if all_right < MIN_CHANCE && self.fixed_length.is_none() {
+                    break;
+                }
                 expected += all_right;
-                let speed = expected / (1.0 + count as f32 * (row_cost + drafter_cost));
+                let speed = expected / (1.0 + rows_cost + count as f32 * drafter_cost);
                 let is_allowed = self.fixed_length.is_none() || count == chances.len();
                 if is_allowed && speed > best_speed {
                     best = Some(DraftChoice { drafter: index, count });

@@ -91,6 +91,7 @@ fn run_draft_layer(
             next_tokens: range.positions.clone().map(next).collect(),
             start: range.positions.start,
             pages: sequence.path.pages(),
+            sequence: &sequence.tokens,
             chain,
         });
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::fake::FakeRequest;
-use crate::engine::draft::{DecodeLoad, DraftPolicy, MtpDrafter};
+use crate::engine::draft::{DecodeLoad, DraftPolicy, MtpDrafter, NgramDrafter, PromptIndex};
 use crate::engine::job::Drafter;
 
 /// In units of a plain step of one reply.
@@ -91,4 +91,44 @@ fn what_pays_alone_is_not_done_in_a_batch_where_it_loses() {
     // Here a draft for each makes a step 2.4 times as long.
     assert!(DENSE.speedup(&mut policy, 8, |_| 0.5) > 0.98);
     assert!(DENSE.speedup(&mut policy, 1, |_| 0.5) > 1.4);
+}
+
+/// In a story, pairs of tokens recur and seldom go on alike. An earlier reply has found one more row to be free.
+#[test]
+fn a_free_first_row_does_not_make_long_lookups_seem_free() {
+    const TOKENS: usize = 400;
+    let step = |rows: usize| 1.0 + 0.3 * rows.saturating_sub(2) as f64;
+    for seed in 0..20 {
+        let mut policy = DraftPolicy::new(None);
+        for drafts in [&[][..], &[1], &[1], &[1]] {
+            policy.cost_model.record_step(
+                DecodeLoad { replies: 1, context: 1 },
+                drafts,
+                Duration::from_secs(1),
+            );
+        }
+        let mut rng = Rng::with_seed(seed);
+        let story: Vec<u32> = (0..TOKENS).map(|_| rng.u32(..40)).collect();
+        let mut handler = FakeRequest::new(vec![0], 2 * TOKENS).job().0.handler;
+        let mut drafters: [Box<dyn Drafter>; 1] =
+            [Box::new(NgramDrafter::new(PromptIndex::new(Vec::new()), 0))];
+        let mut known = 1;
+        let mut total = 0.0;
+        while known < TOKENS {
+            let load = DecodeLoad { replies: 1, context: known };
+            let choice = policy.step_costs(load).choose(&mut drafters, &story[..known], &mut *handler);
+            let count = choice.map_or(0, |choice| choice.count);
+            let draft = drafters[0].draft(count, Vec::new());
+            total += step(1 + count);
+            policy.cost_model.record_step(
+                load,
+                &[count][..count.min(1)],
+                Duration::from_secs_f64(step(1 + count)),
+            );
+            known +=
+                1 + draft.iter().zip(&story[known..]).take_while(|(guess, token)| guess == token).count();
+        }
+        let speedup = (known - 1) as f64 / total;
+        assert!(speedup > 0.99, "{speedup} with seed {seed}");
+    }
 }

@@ -177,7 +177,7 @@ fn the_benchmark_holds_acceptance_where_it_is_told_to() {
     let flags =
         ["bench", path_str(&model), "--draft", "mtp", "--draft-tokens", "1", "--draft-acceptance", "0.5"];
     let output = ruminate(&flags).output().unwrap();
-    // 256 tokens follow the first, at one and a half a step.
-    assert_contains(&String::from_utf8_lossy(&output.stdout), &["85 of 170 accepted", "median ratio"]);
+    // 256 tokens follow the first. Four steps with drafts give six, and four without give four.
+    assert_contains(&String::from_utf8_lossy(&output.stdout), &["52 of 103 accepted", "median ratio"]);
     assert_contains(&failure(&mut ruminate(&["bench", "--draft-acceptance", "0.5"])), &["draft (MTP) layer"]);
 }

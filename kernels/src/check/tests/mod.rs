@@ -1,6 +1,7 @@
 //! The CPU kernels against the portable ops, and against themselves in other batches and thread counts.
 
 mod delta;
+mod q8_cache;
 
 use std::ops::Range;
 
@@ -85,12 +86,18 @@ fn weights_left_in_their_files_agree() {
     assert_agrees(&default_backend().without_repacking(), &[Op::Linear]);
 }
 
-/// Integer activations with a 127 in each group round to themselves, so only the weights are under
-/// test, tightly. Constant rows of extreme codes would overflow a 16-bit sum that is widened late.
+/// Integer activations round to themselves if each group has a 127 and, against eight-bit codes, no two neighbours add
+/// up to more. So only the weights are under test, tightly. Constant rows of extreme codes would overflow a 16-bit sum
+/// that is widened late.
 fn product_without_rounding(backend: &Backend, format: Format, rng: &mut Rng) -> Result<Vec<f32>> {
     let mut x: Vec<f32> =
         (0..13 * 512).map(|i| if i % 32 == 0 { 127.0 } else { rng.i8(-127..).into() }).collect();
     x[..512].fill(127.0);
+    if matches!(format, Format::Q8_0 | Format::IQ4_NL | Format::IQ4_XS) {
+        for [first, second] in x.as_chunks_mut().0 {
+            *second = (*first + *second).clamp(-127.0, 127.0) - *first;
+        }
+    }
     let x = Tensor::from_rows(backend, x, 512)?;
     let extreme: Vec<f32> = (0..40 * 512).map(|i| if i % 32 == 0 { -1.0 } else { 0.99 }).collect();
     let extreme =
@@ -109,6 +116,38 @@ fn quantised_products_are_exact_on_inputs_that_need_no_rounding() {
             assert!(error < 1e-5, "{format} on {isa}: {error}");
         }
     }
+}
+
+/// Two such products would overflow the 16 bits that some instruction sets first add them in.
+#[test]
+fn the_largest_eight_bit_codes_meet_constant_inputs() -> Result<()> {
+    for isa in Isa::available() {
+        let backend = cpu(isa, KvDtype::Auto);
+        let linear = Linear::new(&backend, Matrix::from_values(Format::Q8_0, 64, &[127.0; 64])?)?;
+        for input in [1.0, -1.0] {
+            let product = linear.forward(&Tensor::from_rows(&backend, vec![input; 64], 64)?)?.to_vec()?[0];
+            assert!((product / (64.0 * 127.0 * input) - 1.0).abs() < 0.01, "{product} on {isa}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_token_gets_the_outputs_that_it_wants_and_not_those_of_another() -> Result<()> {
+    const ROWS: usize = 150;
+    let backend = default_backend();
+    let rng = &mut Rng::with_seed(0);
+    let linear = Linear::new(&backend, random_matrix(Format::Q6_K, ROWS, 256, rng)?)?;
+    let x = random_tensor(&backend, &[2, 256], rng)?;
+    let all = linear.forward(&x)?.to_vec()?;
+    let some = linear.forward_outputs(&x, &[vec![0..40, 5..6, 149..150], vec![3..4, 70..71]])?.to_vec()?;
+    // Outputs come in bands of 32.
+    let computed = [0..64, 128..ROWS, ROWS..ROWS + 32, ROWS + 64..ROWS + 96];
+    for (index, (&output, &expected)) in some.iter().zip(&all).enumerate() {
+        let is_computed = computed.iter().any(|run| run.contains(&index));
+        assert_eq!(output, if is_computed { expected } else { f32::NEG_INFINITY }, "output {index}");
+    }
+    Ok(())
 }
 
 #[test]
@@ -159,7 +198,9 @@ fn on_every_instruction_set_a_token_attends_the_same_in_any_chunk() -> Result<()
         step
     };
     for isa in Isa::available() {
-        for (kv_dtype, heads) in [(KvDtype::Auto, 20), (KvDtype::Q8, 3), (KvDtype::F32, 18)] {
+        for (kv_dtype, heads) in
+            [(KvDtype::Auto, 20), (KvDtype::Q8, 3), (KvDtype::Q8, 20), (KvDtype::F32, 18)]
+        {
             let backend = cpu_backend(2, isa, kv_dtype);
             let rng = &mut Rng::with_seed(0);
             let mut rows = KvRows::new(&backend, RowShape { heads: 1, width: 40 }, pages.len())?;

@@ -2,15 +2,17 @@
 
 use std::ops::Range;
 
-use bytemuck::{cast, zeroed_vec};
+use bytemuck::{Zeroable, cast};
 
 use super::prefetch::Prefetcher;
 use super::problem::{AttentionProblem, QueryBlock, TILE};
 use super::queries::Queries;
 use super::scores::Scorer;
-use super::tile::{KvTile, uses_shorts};
+use super::tile::KvTile;
+use super::word::{Word, with_word};
 use crate::cpu::kv_rows::HostRows;
-use crate::cpu::simd::{LANES, Simd, Vector, with_simd};
+use crate::cpu::simd::{LANES, Simd};
+use crate::cpu::vectors::padded;
 use crate::cpu::view::View;
 use crate::spec::Span;
 
@@ -56,11 +58,7 @@ pub fn index_scores(
         let block = &blocks[index];
         let queries = &queries[index];
         let weights = weights.row(block.tokens.start);
-        with_simd!(cpu.isa, s => if uses_shorts(s, keys) {
-            score_run(Scorer::<_, true> { s, queries }, keys, block, weights, run)
-        } else {
-            score_run(Scorer::<_, false> { s, queries }, keys, block, weights, run)
-        })
+        with_word!(keys, s, W => score_run::<_, W>(s, queries, keys, block, weights, run))
     });
 
     let mut scores: Vec<_> = blocks.iter().map(|block| Vec::with_capacity(block.key_count())).collect();
@@ -71,36 +69,33 @@ pub fn index_scores(
 }
 
 #[inline(always)]
-fn score_run<S: Simd, const SHORT: bool>(
-    scorer: Scorer<S, SHORT>,
+fn score_run<S: Simd, W: Word>(
+    s: S,
+    queries: &Queries,
     store: &HostRows,
     block: &QueryBlock,
     weights: &[f32],
     run: Range<usize>,
 ) -> Vec<f32> {
-    let s = scorer.s;
-    // Scales are never negative, so they can be applied after the relu.
-    let mut factors = scorer.queries.scales.clone();
-    for (factor, weight) in factors.iter_mut().zip(weights) {
-        *factor *= weight;
-    }
-    let mut products: Vec<Vector> = zeroed_vec(scorer.queries.vectors() * TILE);
+    let mut scorer = Scorer::<S, W>::new(s, queries);
+    let mut products: [S::Floats; TILE] = Zeroable::zeroed();
     let mut scratch = Vec::new();
     let mut prefetcher = Prefetcher::new(s, &[store], block, run.clone());
     let mut scores = Vec::with_capacity(run.len());
     for start in run.clone().step_by(TILE) {
         let tile = start..run.end.min(start + TILE);
-        let keys = KvTile::load::<SHORT>(store, block, tile.clone(), &mut scratch);
-        scorer.score(&keys, &mut prefetcher, 16, &mut products);
-        let scales = keys.scales();
-        for key in 0..tile.len() {
-            let mut sums = s.splat(0.0);
-            for (vector, factors) in factors.as_chunks::<LANES>().0.iter().enumerate() {
-                let relu = s.max(s.splat(0.0), cast(products[vector * TILE + key]));
-                sums = s.mul_add(relu, cast(*factors), sums);
+        scorer.multiply(&KvTile::load::<S, W>(store, block, tile.clone(), &mut scratch), &mut prefetcher, 16);
+        let mut sums: [S::Floats; TILE] = Zeroable::zeroed();
+        for (vector, weights) in weights.chunks(LANES).enumerate() {
+            scorer.scores(vector, &mut products);
+            let weights = cast(padded::<LANES>(weights));
+            for key in 0..TILE {
+                sums[key] = s.mul_add(s.max(s.splat(0.0), products[key]), weights, sums[key]);
             }
-            scores.push(cast::<_, [f32; LANES]>(sums).iter().sum::<f32>() * scales[key]);
         }
+        scores.extend(
+            sums[..tile.len()].iter().map(|&lanes| cast::<_, [f32; LANES]>(lanes).iter().sum::<f32>()),
+        );
     }
     scores
 }

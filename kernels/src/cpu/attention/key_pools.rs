@@ -1,9 +1,6 @@
 //! Pools an indexer's cached keys.
 
-use bytemuck::cast_slice;
-
-use crate::cpu::kv_rows::{HostRows, padded};
-use crate::options::KvDtype;
+use crate::cpu::kv_rows::HostRows;
 
 /// For each pool, given as its tokens' slots, the sum of the keys under a softmax of `gate + bias` in each channel.
 pub fn pooled_keys(
@@ -15,8 +12,8 @@ pub fn pooled_keys(
     let width = keys.shape.width;
     let mut out = vec![0.0; pools.len() * width];
     keys.cpu.pool.chunks(&mut out, width, |pool, out| {
-        let keys: Vec<_> = pools[pool].iter().map(|&slot| values(keys, slot)).collect();
-        let gates: Vec<_> = pools[pool].iter().map(|&slot| values(gates, slot)).collect();
+        let keys: Vec<_> = pools[pool].iter().map(|&slot| keys.values(slot, 0)).collect();
+        let gates: Vec<_> = pools[pool].iter().map(|&slot| gates.values(slot, 0)).collect();
         for (channel, out) in out.iter_mut().enumerate() {
             let logit = |token: usize| gates[token][channel] + position_bias[token * width + channel];
             let max = (0..keys.len()).map(logit).fold(f32::MIN, f32::max);
@@ -30,17 +27,4 @@ pub fn pooled_keys(
         }
     });
     out
-}
-
-fn values(rows: &HostRows, slot: usize) -> Vec<f32> {
-    let (scale, row) = rows.row(slot, 0);
-    let mut values = vec![0.0; padded(rows.shape.width)];
-    match rows.dtype {
-        KvDtype::F32 => values.copy_from_slice(cast_slice(row)),
-        KvDtype::Auto | KvDtype::Q8 => rows.expand(row, &mut values),
-    }
-    for value in &mut values {
-        *value *= scale;
-    }
-    values
 }

@@ -7,6 +7,7 @@
 mod flash;
 mod indexer;
 mod key_pools;
+mod mixer;
 mod partial;
 mod prefetch;
 mod problem;
@@ -14,6 +15,7 @@ mod queries;
 mod scores;
 mod tasks;
 mod tile;
+mod word;
 
 pub use indexer::index_scores;
 pub use key_pools::pooled_keys;

@@ -6,27 +6,31 @@
 use bytemuck::{cast, zeroed_vec};
 
 use super::problem::{MASKED, QUERY_STEP};
-use crate::cpu::simd::{LANES, Vector};
+use super::word::{Word, unzip};
+use crate::cpu::kv_rows::hadamard::STRETCH;
+use crate::cpu::simd::{LANES, Simd, Vector};
 
 /// Values that the second product takes at a time.
 pub const CHUNK: usize = 2 * LANES;
 
+/// How far a score may rise above its query's base before the base moves. Moving it rescales all the output so far.
+const HEADROOM: f32 = 16.0;
+
 /// Scores are in units of log 2.
 pub struct PartialSoftmax {
-    /// By lane: the highest score, and the sum of the exponentials relative to it.
-    pub maxima: Vec<f32>,
-    pub totals: Vec<f32>,
-    /// `[chunk][query]`. With `short`, a chunk's values go to its two vectors in turns of four.
+    /// By lane: a score within [`HEADROOM`] of the highest, and the sum of the exponentials relative to it.
+    bases: Vec<f32>,
+    totals: Vec<f32>,
+    /// `[chunk][query]`, with the values in the order that [`Word::zip`] gives them.
     pub output: Vec<[Vector; 2]>,
     /// The number of queries, padded to a multiple of [`QUERY_STEP`].
     pub queries: usize,
-    short: bool,
 }
 
 /// One query's part of a [`PartialSoftmax`], apart from its values.
 #[derive(Clone, Copy)]
 struct Normalizer {
-    max: f32,
+    base: f32,
     total: f32,
 }
 
@@ -40,9 +44,9 @@ struct Rescaling {
 impl Normalizer {
     #[inline(always)]
     fn join(&mut self, later: Self) -> Rescaling {
-        let max = self.max.max(later.max);
-        let factors = Rescaling { earlier: (self.max - max).exp2(), later: (later.max - max).exp2() };
-        *self = Self { max, total: self.total * factors.earlier + later.total * factors.later };
+        let base = self.base.max(later.base);
+        let factors = Rescaling { earlier: (self.base - base).exp2(), later: (later.base - base).exp2() };
+        *self = Self { base, total: self.total * factors.earlier + later.total * factors.later };
         factors
     }
 }
@@ -61,16 +65,48 @@ impl Rescaling {
 
 impl PartialSoftmax {
     /// A softmax over no keys yet.
-    pub fn new(queries: usize, value_width: usize, short: bool) -> Self {
+    pub fn new(queries: usize, chunks: usize) -> Self {
         let lanes = queries.next_multiple_of(LANES);
         let queries = queries.next_multiple_of(QUERY_STEP);
-        let output = zeroed_vec(value_width.div_ceil(CHUNK) * queries);
-        Self { maxima: vec![MASKED; lanes], totals: vec![0.0; lanes], output, queries, short }
+        Self {
+            bases: vec![MASKED; lanes],
+            totals: vec![0.0; lanes],
+            output: zeroed_vec(chunks * queries),
+            queries,
+        }
     }
 
     #[inline(always)]
     fn normalizer(&self, query: usize) -> Normalizer {
-        Normalizer { max: self.maxima[query], total: self.totals[query] }
+        Normalizer { base: self.bases[query], total: self.totals[query] }
+    }
+
+    /// Takes in a tile's highest scores for one vector of queries, and the sums of the exponentials relative to those.
+    /// Returns the factors that make the tile's exponentials relative to the bases.
+    #[inline(always)]
+    pub fn add_tile<S: Simd>(&mut self, s: S, vector: usize, max: S::Floats, total: S::Floats) -> S::Floats {
+        let maxima: [f32; LANES] = cast(max);
+        for (query, max) in (vector * LANES..self.queries).zip(maxima) {
+            if max > self.bases[query] + HEADROOM {
+                self.move_base(query, max);
+            }
+        }
+        let scale = s.exp2(s.sub(max, cast(self.bases.as_chunks::<LANES>().0[vector])));
+        let totals = &mut self.totals.as_chunks_mut::<LANES>().0[vector];
+        *totals = cast(s.mul_add(total, scale, cast(*totals)));
+        scale
+    }
+
+    fn move_base(&mut self, query: usize, base: f32) {
+        let old = std::mem::replace(&mut self.bases[query], base);
+        if old == MASKED {
+            return;
+        }
+        let factor = (old - base).exp2();
+        self.totals[query] *= factor;
+        for chunk in self.output[query..].iter_mut().step_by(self.queries) {
+            *chunk = cast(cast::<_, [f32; CHUNK]>(*chunk).map(|value| value * factor));
+        }
     }
 
     /// Takes in the next segment's sums, and leaves that partial as new.
@@ -80,7 +116,7 @@ impl PartialSoftmax {
         for query in 0..self.queries {
             let mut normalizer = self.normalizer(query);
             factors.push(normalizer.join(later.normalizer(query)));
-            self.maxima[query] = normalizer.max;
+            self.bases[query] = normalizer.base;
             self.totals[query] = normalizer.total;
         }
         let chunks = self.output.chunks_mut(self.queries).zip(later.output.chunks_mut(self.queries));
@@ -90,29 +126,31 @@ impl PartialSoftmax {
                 *theirs = bytemuck::Zeroable::zeroed();
             }
         }
-        later.maxima.fill(MASKED);
+        later.bases.fill(MASKED);
         later.totals.fill(0.0);
     }
 
     /// Writes one query's result from value `first` on, over this partial's keys and then those of the `later`
-    /// segments. `first` must begin a chunk.
+    /// segments. `first` must begin a stretch, in rows of `padded` values.
     #[inline(always)]
-    pub fn write(&self, later: &[Self], query: usize, first: usize, out: &mut [f32]) {
+    pub fn write<W: Word>(&self, later: &[Self], query: usize, first: usize, padded: usize, out: &mut [f32]) {
         let mut normalizer = self.normalizer(query);
         let factors: Vec<_> = later.iter().map(|later| normalizer.join(later.normalizer(query))).collect();
         let scale = normalizer.total.recip();
-        for (chunk, out) in (first / CHUNK..).zip(out.chunks_mut(CHUNK)) {
-            let index = chunk * self.queries + query;
-            let mut output = self.output[index];
-            for (later, factors) in later.iter().zip(&factors) {
-                output = factors.blend(output, later.output[index]);
+        let mut zipped = [0.0; STRETCH];
+        let mut values = [0.0; STRETCH];
+        for (start, out) in (first..).step_by(STRETCH).zip(out.chunks_mut(STRETCH)) {
+            let indices = (start / CHUNK * self.queries + query..self.output.len()).step_by(self.queries);
+            for (index, chunk) in indices.zip(zipped.as_chunks_mut::<CHUNK>().0) {
+                let mut output = self.output[index];
+                for (later, factors) in later.iter().zip(&factors) {
+                    output = factors.blend(output, later.output[index]);
+                }
+                *chunk = cast(output);
             }
-            let mut values: [f32; CHUNK] = cast(output);
-            if self.short {
-                let [first, second]: [[[f32; 4]; 4]; 2] = cast(values);
-                values = cast(std::array::from_fn::<_, 4, _>(|four| [first[four], second[four]]));
-            }
-            for (out, value) in out.iter_mut().zip(values) {
+            unzip::<W>(&zipped, &mut values);
+            W::rotate(&mut values[..STRETCH.min(padded - start)]);
+            for (out, value) in out.iter_mut().zip(&values) {
                 *out = value * scale;
             }
         }

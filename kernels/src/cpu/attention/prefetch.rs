@@ -54,6 +54,9 @@ impl<'a> Prefetcher<'a> {
 
     #[inline(always)]
     pub fn step<S: Simd>(&mut self, s: S) {
+        if self.bytes == 0 {
+            return;
+        }
         let mut bytes = self.bytes_per_step.min(self.bytes);
         self.bytes -= bytes;
         while bytes > self.run.len() {

@@ -1,11 +1,15 @@
 //! A block's queries as words, one query in each lane, so that the softmax has no horizontal step.
 
-use bytemuck::{cast_slice, cast_slice_mut, zeroed_vec};
+use std::f32::consts::LOG2_E;
+use std::ops::Range;
+
+use bytemuck::{cast_slice, zeroed_vec};
 
 use super::problem::{AttentionProblem, QUERY_STEP, QueryBlock};
-use super::tile::{uses_shorts, values_per_word};
-use crate::cpu::kv_rows::round_row;
-use crate::cpu::simd::{LANES, Simd, Vector, with_simd};
+use super::word::{Word, with_word};
+use crate::cpu::kv_rows::{padded, q8};
+use crate::cpu::simd::{LANES, Simd, Vector};
+use crate::options::KvDtype;
 
 pub struct Queries {
     pub count: usize,
@@ -18,56 +22,81 @@ pub struct Queries {
     /// The tail's words once more, as `[four words][four queries]`. Only for integers, whose sums are the same in any
     /// order.
     pub tail_words: Vec<Vector>,
-    /// By lane: what one unit of a score is worth, in units of log 2.
-    pub scales: Vec<f32>,
+    pub parts: Vec<QueryPart>,
     /// By lane: the position of the query's token.
-    pub positions: Vec<f32>,
+    pub positions: Vec<Vector>,
+}
+
+/// The words that meet one of a key's scales.
+pub struct QueryPart {
+    /// In sixteens.
+    pub lines: Range<usize>,
+    /// By lane: what one unit of a sum is worth, in units of log 2.
+    pub scales: Vec<Vector>,
+    /// By lane: what takes the bias of unsigned codes out of a sum again.
+    pub corrections: Vec<Vector>,
 }
 
 impl Queries {
     pub fn new(problem: &AttentionProblem, block: &QueryBlock) -> Self {
-        with_simd!(problem.keys.cpu.isa, s => Self::gather(s, problem, block))
+        with_word!(problem.keys, s, W => Self::gather::<_, W>(s, problem, block))
     }
 
-    #[inline(always)]
-    fn gather<S: Simd>(s: S, problem: &AttentionProblem, block: &QueryBlock) -> Self {
-        let short = uses_shorts(s, problem.keys);
-        let count = problem.query_count(block);
+    fn zeros(count: usize, tail: usize, lines: &[Range<usize>]) -> Self {
         let vectors = count.div_ceil(LANES);
-        let width = problem.keys.shape.width.div_ceil(values_per_word(short)).next_multiple_of(LANES);
-        let tail = match count {
-            // With registers for them all, these take one pass over the keys instead of two.
-            9..=12 | 17..=20 if short && S::MANY_REGISTERS => count,
-            _ if count % LANES <= 2 * QUERY_STEP => count % LANES,
-            _ => 0,
-        };
-        let tail_vectors = if short { tail.div_ceil(QUERY_STEP) } else { 0 };
-        let mut queries = Self {
+        let width = lines[lines.len() - 1].end * LANES;
+        let part = |lines| QueryPart { lines, scales: zeroed_vec(vectors), corrections: zeroed_vec(vectors) };
+        Self {
             count,
             width,
             words: zeroed_vec(vectors * width),
             tail,
-            tail_words: zeroed_vec(tail_vectors * width / 4),
-            scales: vec![0.0; vectors * LANES],
-            positions: vec![0.0; vectors * LANES],
+            tail_words: zeroed_vec(tail.div_ceil(QUERY_STEP) * width / 4),
+            parts: lines.iter().cloned().map(part).collect(),
+            positions: zeroed_vec(vectors),
+        }
+    }
+
+    #[inline(always)]
+    fn gather<S: Simd, W: Word>(_: S, problem: &AttentionProblem, block: &QueryBlock) -> Self {
+        let count = problem.query_count(block);
+        let padded = padded(problem.keys.shape.width);
+        let tail = match count {
+            // With registers for them all, these take one pass over the keys instead of two.
+            9..=12 | 17..=20 if W::DTYPE != KvDtype::F32 && S::MANY_REGISTERS => count,
+            _ if count % LANES <= 2 * QUERY_STEP => count % LANES,
+            _ => 0,
         };
-        let mut values = Vec::with_capacity(problem.keys.shape.width);
-        let mut rounded = vec![0u32; width];
+        let line = W::VALUES * LANES;
+        let lines: Vec<_> = W::parts(padded).map(|part| part.start / line..part.end.div_ceil(line)).collect();
+        let mut queries = Self::zeros(count, tail, &lines);
+        let mut values = Vec::with_capacity(padded);
+        let mut words = vec![0u32; queries.width];
         for query in 0..count {
+            let vector = query / LANES;
+            let lane = query % LANES;
             values.clear();
-            for part in problem.queries {
-                values.extend_from_slice(part.row(problem.row(block, query)));
+            for view in problem.queries {
+                values.extend_from_slice(view.row(problem.row(block, query)));
             }
-            let unit = if short { round_row(&values, cast_slice_mut(&mut rounded)) } else { 1.0 };
-            queries.set_words(query, if short { &rounded } else { cast_slice(&values) });
-            queries.scales[query] = unit * problem.scale * std::f32::consts::LOG2_E;
-            queries.positions[query] =
-                block.span.position(block.tokens.start + query / problem.group()) as f32;
+            values.resize(padded, 0.0);
+            W::rotate(&mut values);
+            for (range, part) in W::parts(padded).zip(&mut queries.parts) {
+                let words = &mut words[range.start / W::VALUES..range.end / W::VALUES];
+                let unit = W::round_query::<S>(&values[range], words);
+                part.scales[vector].0[lane] = (unit * problem.scale * LOG2_E).to_bits();
+                if W::DTYPE == KvDtype::Q8 && S::UNSIGNED_CODES {
+                    let sum: i32 = cast_slice::<_, i8>(words).iter().map(|&code| i32::from(code)).sum();
+                    part.corrections[vector].0[lane] = (-sum * i32::from(q8::CODE_BIAS)) as u32;
+                }
+            }
+            queries.set_words(query, &words);
+            let position = block.span.position(block.tokens.start + query / problem.group());
+            queries.positions[vector].0[lane] = (position as f32).to_bits();
         }
         queries
     }
 
-    #[inline(always)]
     fn set_words(&mut self, query: usize, words: &[u32]) {
         let lane = query % LANES;
         for (vector, word) in self.words[query / LANES * self.width..].iter_mut().zip(words) {

@@ -6,11 +6,13 @@
 use std::ops::Range;
 
 use super::flash::attend;
-use super::partial::{CHUNK, PartialSoftmax};
+use super::partial::PartialSoftmax;
 use super::problem::{AttentionProblem, QueryBlock, segments};
 use super::queries::Queries;
+use super::word::with_word;
+use crate::cpu::kv_rows::hadamard::STRETCH;
+use crate::cpu::kv_rows::padded;
 use crate::cpu::pool::UninitVec;
-use crate::cpu::simd::with_simd;
 use crate::spec::{HostSelection, Span, Step};
 
 /// Queries in a block: enough to pay for loading a tile, few enough to stay in the second-level cache.
@@ -19,8 +21,6 @@ const BLOCK_QUERIES: usize = 160;
 const TASKS_PER_THREAD: usize = 4;
 /// Segments for each thread between two merges, which bounds the memory that their sums take.
 const SEGMENTS_PER_THREAD: usize = 16;
-/// Values of one query in a task of the merge.
-const MERGED_VALUES: usize = 4 * CHUNK;
 
 enum Task<'a> {
     Whole(&'a QueryBlock<'a>),
@@ -68,7 +68,8 @@ impl AttentionProblem<'_> {
             // block's only task if it is whole, and else by the merge.
             let out =
                 unsafe { out.zeroed(self.row(block, query) * self.value_width + values.start, values.len()) };
-            with_simd!(self.keys.cpu.isa, _s => partials[0].write(&partials[1..], query, values.start, out));
+            let padded = padded(self.values.shape.width);
+            with_word!(self.keys, s, W => partials[0].write::<W>(&partials[1..], query, values.start, padded, out));
         };
 
         let split_queries = pool.map(split.len(), |index| Queries::new(self, split[index]));
@@ -93,11 +94,11 @@ impl AttentionProblem<'_> {
         for (index, queries) in split_queries.iter().enumerate() {
             merges.extend((0..queries.count).map(|query| (index, query)));
         }
-        let parts = self.value_width.div_ceil(MERGED_VALUES);
+        let parts = self.value_width.div_ceil(STRETCH);
         pool.run(parts * merges.len(), |task| {
             let (index, query) = merges[task % merges.len()];
-            let first = task / merges.len() * MERGED_VALUES;
-            finish(split[index], &partials[index], query, first..self.value_width.min(first + MERGED_VALUES));
+            let first = task / merges.len() * STRETCH;
+            finish(split[index], &partials[index], query, first..self.value_width.min(first + STRETCH));
         });
     }
 

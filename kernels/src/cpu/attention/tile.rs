@@ -1,83 +1,74 @@
-//! A tile of cached rows, as the 32-bit *words* that both of attention's products work on.
-//!
-//! With `SHORT`, a word is two i16 and one instruction does twice the work; otherwise it is an f32.
+//! A tile of cached rows, as the words that attention multiplies.
 
 use std::ops::Range;
 
-use bytemuck::{cast, cast_slice, cast_slice_mut};
+use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::problem::{QueryBlock, TILE};
-use crate::cpu::kv_rows::{HostRows, padded};
+use super::word::Word;
+use crate::cpu::kv_rows::{HostRows, padded, q8};
 use crate::cpu::simd::{LANES, Simd};
 use crate::options::KvDtype;
 
-/// Whether these rows are multiplied as pairs of i16.
-#[inline(always)]
-pub fn uses_shorts<S: Simd>(_: S, rows: &HostRows) -> bool {
-    S::FAST_SHORTS && rows.dtype != KvDtype::F32
-}
-
-pub const fn values_per_word(short: bool) -> usize {
-    if short { 2 } else { 1 }
-}
-
-#[inline(always)]
-pub fn multiply_add<S: Simd, const SHORT: bool>(s: S, sums: S::Ints, a: S::Ints, b: S::Ints) -> S::Ints {
-    if SHORT { s.dot_shorts(sums, a, b) } else { cast(s.mul_add(cast(a), cast(b), cast(sums))) }
-}
-
-#[inline(always)]
-pub fn to_floats<S: Simd, const SHORT: bool>(s: S, sums: S::Ints) -> S::Floats {
-    if SHORT { s.to_floats(sums) } else { cast(sums) }
-}
-
 /// [`TILE`] evenly spaced rows.
 pub struct KvTile<'a> {
-    /// As in the cache, a row's words come after one for its scale.
+    /// As in the cache, a row's values begin at its second word.
     rows: &'a [u32],
     stride: usize,
+    /// The word of a row that has the scale of its first part.
+    first_scale: usize,
     count: usize,
 }
 
 impl<'a> KvTile<'a> {
     /// Borrows the rows from their page if they are stored there as these words, else gathers them.
     #[inline(always)]
-    pub fn load<const SHORT: bool>(
+    pub fn load<S: Simd, W: Word>(
         store: &'a HostRows,
         block: &QueryBlock,
         keys: Range<usize>,
         scratch: &'a mut Vec<u32>,
     ) -> Self {
-        let stride = 1 + padded(store.shape.width) / values_per_word(SHORT);
-        let is_as_stored = store.dtype == if SHORT { KvDtype::Auto } else { KvDtype::F32 };
+        let words = padded(store.shape.width) / W::VALUES;
+        let stored = HostRows::row_bytes(W::DTYPE, store.shape.width) / 4;
+        let stride = stored.max(1 + words.next_multiple_of(LANES));
+        let first_scale = if W::DTYPE == KvDtype::Q8 { 1 + words } else { 0 };
+        let needs_signs = W::DTYPE == KvDtype::Q8 && !S::UNSIGNED_CODES;
+        let is_as_stored = store.dtype == W::DTYPE && stride == stored && !needs_signs;
         // Whatever else is in the page adds nothing if it is an integer, but a float might be a NaN.
-        let rows = if is_as_stored && block.selected.is_none() && (SHORT || keys.len() == TILE) {
-            cast_slice(store.rows(block.slot(keys.start), TILE, block.kv_head))
-        } else {
-            scratch.resize(TILE * stride, 0);
-            for (key, out) in keys.clone().zip(scratch.chunks_exact_mut(stride)) {
-                let (scale, words) = store.row(block.slot(key), block.kv_head);
-                out[0] = scale.to_bits();
-                if is_as_stored {
-                    out[1..].copy_from_slice(words);
-                } else if SHORT {
-                    store.expand::<i16>(words, cast_slice_mut(&mut out[1..]));
-                } else {
-                    store.expand::<f32>(words, cast_slice_mut(&mut out[1..]));
+        let is_harmless = W::DTYPE != KvDtype::F32 || keys.len() == TILE;
+        if is_as_stored && is_harmless && block.selected.is_none() {
+            let rows = cast_slice(store.rows(block.slot(keys.start), TILE, block.kv_head));
+            return Self { rows, stride, first_scale, count: keys.len() };
+        }
+
+        scratch.resize(TILE * stride, 0);
+        for (key, out) in keys.clone().zip(scratch.chunks_exact_mut(stride)) {
+            let row: &[u32] = cast_slice(store.rows(block.slot(key), 1, block.kv_head));
+            if store.dtype == W::DTYPE {
+                out[..stored].copy_from_slice(row);
+            } else {
+                out[0] = row[0];
+                for (out, &value) in out[1..].iter_mut().zip(cast_slice::<_, i16>(&row[1..])) {
+                    *out = f32::from(value).to_bits();
                 }
             }
-            scratch[keys.len() * stride..].fill(0);
-            &scratch[..]
-        };
-        Self { rows, stride, count: keys.len() }
+            if needs_signs {
+                for code in cast_slice_mut::<_, u8>(&mut out[1..][..words]) {
+                    *code ^= q8::CODE_BIAS;
+                }
+            }
+        }
+        scratch[keys.len() * stride..].fill(0);
+        Self { rows: scratch, stride, first_scale, count: keys.len() }
     }
 
-    /// What one unit of each row is worth. Rows past the end are worth nothing.
+    /// What one unit of this part of each row is worth. Rows past the end are worth nothing.
     #[inline(always)]
-    pub fn scales(&self) -> [f32; TILE] {
+    pub fn scales(&self, part: usize) -> [f32; TILE] {
         let mut scales = [0.0; TILE];
-        for key in 0..self.count {
-            scales[key] = f32::from_bits(self.rows[key * self.stride]);
+        for (scale, row) in scales.iter_mut().zip(self.rows.chunks_exact(self.stride)).take(self.count) {
+            *scale = f32::from_bits(row[self.first_scale + part]);
         }
         scales
     }

@@ -5,6 +5,7 @@ use bytemuck::{Pod, Zeroable, cast};
 use crate::cpu::context::{Cpu, TASK_VALUES};
 use crate::cpu::simd::{LANES, Simd, with_simd};
 use crate::cpu::view::View;
+use crate::format::Format;
 
 /// Columns that share one scale.
 pub const GROUP: usize = 2 * LANES;
@@ -23,6 +24,29 @@ pub struct Group {
     pub negated_sums: [i32; 3],
     /// For each half, what Q6_K's zero point adds to the first two columns of its quads, and to the last two.
     pub six_bit_starts: [[i16; 2]; 2],
+    /// What takes the bias of unsigned eight-bit codes out of a sum again.
+    pub eight_bit_start: i32,
+}
+
+/// How the input of some weights is rounded. The later ones suit more formats.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rounding {
+    None,
+    /// A group's largest value becomes 127.
+    Values,
+    /// Where products are first added in 16 bits, the sum of two neighbours stays within 128 too. Otherwise codes of
+    /// eight bits could overflow there.
+    Pairs,
+}
+
+impl Rounding {
+    pub fn for_weights(format: Format) -> Self {
+        match format {
+            Format::Q8_0 | Format::IQ4_NL | Format::IQ4_XS => Self::Pairs,
+            _ if format.is_quantized() => Self::Values,
+            _ => Self::None,
+        }
+    }
 }
 
 pub struct Activations<'a> {
@@ -31,15 +55,15 @@ pub struct Activations<'a> {
 }
 
 impl<'a> Activations<'a> {
-    pub fn new(cpu: &Cpu, floats: View<'a>, quantize: bool) -> Self {
+    pub fn new(cpu: &Cpu, floats: View<'a>, rounding: Rounding) -> Self {
         let per_row = floats.cols / GROUP;
-        let count = if quantize { floats.rows * per_row } else { 0 };
+        let count = if rounding != Rounding::None { floats.rows * per_row } else { 0 };
         let rows_per_task = TASK_VALUES.div_ceil(floats.cols);
         let groups = cpu.pool.fill(count, rows_per_task * per_row.max(1), |task, groups| {
             with_simd!(cpu.isa, s => for (row, groups) in groups.chunks_mut(per_row).enumerate() {
                 let values = floats.row(task * rows_per_task + row);
                 for (group, values) in groups.iter_mut().zip(values.as_chunks().0) {
-                    *group = round_group(s, values);
+                    *group = round_group(s, values, rounding);
                 }
             })
         });
@@ -59,11 +83,16 @@ impl<'a> Activations<'a> {
 }
 
 #[inline(always)]
-pub fn round_group<S: Simd>(s: S, values: &[f32; GROUP]) -> Group {
+pub fn round_group<S: Simd>(s: S, values: &[f32; GROUP], rounding: Rounding) -> Group {
     // Compared as bits, a NaN is the largest, so it reaches the scale and is not rounded away.
     let mut max = 0;
     for value in values {
         max = max.max(value.abs().to_bits());
+    }
+    if S::SHORT_SUMS && rounding == Rounding::Pairs {
+        for [first, second] in values.as_chunks().0 {
+            max = max.max((first + second).abs().to_bits());
+        }
     }
     let scale = f32::from_bits(max) / 127.0;
     let inverse = s.splat(1.0 / scale.max(f32::MIN_POSITIVE));
@@ -89,5 +118,6 @@ pub fn round_group<S: Simd>(s: S, values: &[f32; GROUP]) -> Group {
         total: -scale * sum as f32,
         negated_sums: [sums[0], sums[1], sum],
         six_bit_starts,
+        eight_bit_start: sum.wrapping_mul(128),
     }
 }

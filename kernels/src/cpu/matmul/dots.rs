@@ -57,7 +57,6 @@ fn part_dots<S: Simd, B: Quant, const P: usize, const T: usize, const PART: usiz
 ) -> [[S::Ints; P]; T] {
     let s = fields[0].0;
     let quads = 8 / B::PARTS;
-    let zero_point = if B::BITS == 8 { S::SIGNED_BIAS } else { B::ZERO };
     let mut totals: [[S::Ints; P]; T] = Zeroable::zeroed();
     let mut starts: [[S::Ints; P]; T] = Zeroable::zeroed();
     // Less their zero point, a part's six-bit products fit 16 bits, however the sums wrap on the way.
@@ -66,10 +65,14 @@ fn part_dots<S: Simd, B: Quant, const P: usize, const T: usize, const PART: usiz
         each!(t in T, up to 8, {
             fill(&mut starts[t], s.splat_bits(cast(x[t].six_bit_starts[PART])));
         });
-    } else if zero_point != 0 {
+    } else if B::BITS == 8 && S::UNSIGNED_CODES {
+        each!(t in T, up to 8, {
+            fill(&mut totals[t], s.splat_bits(x[t].eight_bit_start as u32));
+        });
+    } else if B::ZERO != 0 {
         each!(t in T, up to 8, {
             let negated_sum = x[t].negated_sums[if B::PARTS == 1 { 2 } else { PART }];
-            fill(&mut totals[t], s.shl(s.splat_bits(negated_sum as u32), zero_point.trailing_zeros()));
+            fill(&mut totals[t], s.shl(s.splat_bits(negated_sum as u32), B::ZERO.trailing_zeros()));
         });
     }
     if const { S::MATRIX_UNIT && T.is_multiple_of(2) } {
@@ -111,11 +114,7 @@ fn add_quad<S: Simd, B: Quant, const P: usize, const T: usize>(
     });
     each!(t in T, up to 8, {
         each!(p in P, up to 2, {
-            sums[t][p] = if const { B::BITS == 8 } {
-                s.dot_signed(sums[t][p], codes[p], x[t].quads[quad])
-            } else {
-                s.dot(sums[t][p], codes[p], x[t].quads[quad])
-            };
+            sums[t][p] = s.dot(sums[t][p], codes[p], x[t].quads[quad]);
             if S::SHORT_SUMS && ends_run {
                 totals[t][p] = s.widen_sums(totals[t][p], sums[t][p]);
                 sums[t][p] = Zeroable::zeroed();

@@ -4,7 +4,7 @@
 
 use bytemuck::cast;
 
-use super::activations::{Activations, round_group};
+use super::activations::{Activations, Rounding, round_group};
 use super::panels::{BAND, Panels};
 use super::tasks::{PRODUCTS, RowBlock, write_band};
 use crate::cpu::context::{Cpu, TASK_VALUES};
@@ -63,7 +63,8 @@ impl Cpu {
         let width = down.rows;
         let tokens_per_task = TASK_VALUES.div_ceil(width);
         let mut out = self.pool.fill(x.rows * width, tokens_per_task * width, |_, _| {});
-        let x = Activations::new(self, x, gate.format.is_quantized() || up.format.is_quantized());
+        let rounding = Rounding::for_weights(gate.format).max(Rounding::for_weights(up.format));
+        let x = Activations::new(self, x, rounding);
 
         let pairs_per_wave = experts.len().div_ceil((experts.len() * width).div_ceil(WAVE_VALUES));
         let wave_of = |block: &RowBlock| block.rows.start / pairs_per_wave;
@@ -106,7 +107,8 @@ impl Cpu {
             "blocks cover the pairs"
         );
         // A band of the hidden values is a group, so the task that computes it rounds it too.
-        let rounds = down.format.is_quantized();
+        let rounding = Rounding::for_weights(down.format);
+        let rounds = rounding != Rounding::None;
         let bands = gate.bands();
         let groups = UninitVec::new(if rounds { tokens.len() * bands } else { 0 });
         let floats = UninitVec::new(if rounds { 0 } else { tokens.len() * gate.rows });
@@ -120,7 +122,7 @@ impl Cpu {
                     // SAFETY: each pair is in one block, as was asserted, so this task alone has this band of it.
                     unsafe {
                         if rounds {
-                            groups.write(pair * bands + band, &[round_group(s, &hidden)]);
+                            groups.write(pair * bands + band, &[round_group(s, &hidden, rounding)]);
                         } else {
                             write_band(&floats, gate.rows, pair, band, &hidden);
                         }

@@ -46,6 +46,17 @@ fn five_bits<S: Simd>(b: PanelBlock<S>, offset: usize, quad: usize) -> S::Ints {
     s.or(nibbles(b, offset + 4, quad), s.bits(spread, 0, 0x1010_1010))
 }
 
+/// Signed bytes, as the multiplier takes them.
+#[inline(always)]
+fn eight_bits<S: Simd>(s: S, signed: S::Ints) -> S::Ints {
+    if S::UNSIGNED_CODES { s.flip_signs(signed) } else { signed }
+}
+
+#[inline(always)]
+fn iq4_codes<S: Simd>() -> [i8; 16] {
+    cast(cast::<_, u128>(IQ4_VALUES) ^ if S::UNSIGNED_CODES { u128::from_ne_bytes([0x80; 16]) } else { 0 })
+}
+
 /// `low | high << bits`
 #[inline(always)]
 fn join<S: Simd>(s: S, low: S::Ints, high: S::Ints, bits: u32) -> S::Ints {
@@ -103,7 +114,7 @@ block! { Q51: Q5_1, BITS: u32 = 5, HAS_OFFSET: bool = true;
 }
 
 block! { Q80: Q8_0, BITS: u32 = 8;
-    codes(b, _, quad) { b.word(2 + 4 * quad) }
+    codes(b, _, quad) { eight_bits(b.0, b.word(2 + 4 * quad)) }
 }
 
 block! { Q2K: Q2_K, BITS: u32 = 2, HAS_OFFSET: bool = true, PARTS: usize = 2;
@@ -148,11 +159,11 @@ block! { Q6K: Q6_K, BITS: u32 = 6, ZERO: u32 = 32, PARTS: usize = 2;
 }
 
 block! { Iq4Nl: IQ4_NL, BITS: u32 = 8;
-    codes(b, _, quad) { b.0.look_up(IQ4_VALUES, nibbles(b, 2, quad)) }
+    codes(b, _, quad) { b.0.look_up(iq4_codes::<S>(), nibbles(b, 2, quad)) }
 }
 
 block! { Iq4Xs: IQ4_XS, BITS: u32 = 8;
-    codes(b, group, quad) { b.0.look_up(IQ4_VALUES, nibbles(b, 8 + 16 * group, quad)) }
+    codes(b, group, quad) { b.0.look_up(iq4_codes::<S>(), nibbles(b, 8 + 16 * group, quad)) }
     scale(b, group) {
         let low = b.0.bits(b.word(4), 4 * group as u32, 15);
         let high = b.0.bits(b.short(2), 2 * group as u32, 3);

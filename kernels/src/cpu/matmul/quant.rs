@@ -17,7 +17,7 @@ pub trait Quant {
     /// The bytes of one row's block, and the groups in it.
     const BYTES: usize;
     const GROUPS: usize;
-    /// Bits in a code. Eight-bit codes are signed.
+    /// Bits in a code. Eight-bit codes are signed, or 128 higher where the multiplier takes them as unsigned.
     const BITS: u32;
     /// The zero point, which is zero or a power of two.
     const ZERO: u32 = 0;

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use super::activations::Activations;
+use super::activations::{Activations, Rounding};
 use super::panels::{BAND, Panels};
 use super::{low_bit, tiles};
 use crate::cpu::context::Cpu;
@@ -33,7 +33,7 @@ impl Cpu {
     /// Row `i` of `x` times matrix `i % count` of the stack.
     pub fn linear(&self, stack: &Panels, x: View) -> Vec<f32> {
         let tokens = x.rows / stack.count;
-        let x = Activations::new(self, x, stack.format.is_quantized());
+        let x = Activations::new(self, x, Rounding::for_weights(stack.format));
         let mut rows = Vec::with_capacity(tokens * stack.count);
         let mut whole = Vec::new();
         for matrix in 0..stack.count {
@@ -41,6 +41,38 @@ impl Cpu {
             rows.extend((0..tokens).map(|token| (token * stack.count + matrix) as u32));
         }
         self.products(stack, &self.split_blocks(stack, &whole), &x, &rows)
+    }
+
+    /// Each row of `x` times the bands of one matrix that hold its `wanted` outputs. The others are minus infinity.
+    pub fn linear_outputs(&self, stack: &Panels, x: View, wanted: &[Vec<Range<usize>>]) -> Vec<f32> {
+        let mut rows_of_band: Vec<Vec<u32>> = vec![Vec::new(); stack.bands()];
+        for (row, runs) in (0..).zip(wanted) {
+            for run in runs {
+                for rows in &mut rows_of_band[run.start / BAND..run.end.div_ceil(BAND)] {
+                    if rows.last() != Some(&row) {
+                        rows.push(row);
+                    }
+                }
+            }
+        }
+        let is_wanted = |(_, rows): &(usize, Vec<u32>)| !rows.is_empty();
+        let with_products = |(band, rows)| (band, rows, Products::new());
+        let mut tasks: Vec<_> =
+            rows_of_band.into_iter().enumerate().filter(is_wanted).map(with_products).collect();
+
+        let mut out = vec![f32::NEG_INFINITY; x.rows * stack.rows];
+        let x = Activations::new(self, x, Rounding::for_weights(stack.format));
+        self.pool.chunks(&mut tasks, 1, |_, tasks| {
+            let (band, rows, products) = &mut tasks[0];
+            self.multiply(stack, 0, *band, &x, rows, products);
+        });
+        for (band, rows, products) in tasks {
+            let outputs = band * BAND..stack.rows.min((band + 1) * BAND);
+            for (row, product) in rows.into_iter().zip(products) {
+                out[row as usize * stack.rows..][outputs.clone()].copy_from_slice(&product[..outputs.len()]);
+            }
+        }
+        out
     }
 
     /// Cuts blocks until their activations fit in the cache, and there are tasks for every thread.

@@ -28,7 +28,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type Ints = Ints;
 
     const SHORT_SUMS: bool = !VNNI;
-    const SIGNED_BIAS: u32 = if VNNI { 128 } else { 0 };
+    const UNSIGNED_CODES: bool = true;
     const FAST_SHORTS: bool = true;
 
     #[inline(always)]
@@ -66,6 +66,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         mul_ints(a: Ints, b: Ints) -> Ints = _mm256_mullo_epi32(a, b);
         and(a: Ints, b: Ints) -> Ints = _mm256_and_si256(a, b);
         or(a: Ints, b: Ints) -> Ints = _mm256_or_si256(a, b);
+        xor(a: Ints, b: Ints) -> Ints = _mm256_xor_si256(a, b);
         shl(a: Ints; bits: u32) -> Ints = _mm256_sllv_epi32(a, cast([bits; 8]));
         shr(a: Ints; bits: u32) -> Ints = _mm256_srlv_epi32(a, cast([bits; 8]));
         widen_sums(totals: Ints, sums: Ints) -> Ints =
@@ -73,8 +74,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
-    fn dot(self, mut sums: Ints, codes: Ints, x: u32) -> Ints {
-        let x = self.splat_bits(x);
+    fn dot_bytes(self, mut sums: Ints, codes: Ints, x: Ints) -> Ints {
         each!(half in 2, {
             // SAFETY: `self` proves that the CPU has AVX2, and AVX-VNNI if `VNNI`.
             sums[half] = unsafe {
@@ -86,24 +86,6 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             };
         });
         sums
-    }
-
-    /// The multiplier takes one unsigned side. So the codes are raised, or else their signs move over to `x`.
-    #[inline(always)]
-    fn dot_signed(self, mut sums: Ints, mut codes: Ints, x: u32) -> Ints {
-        each!(half in 2, {
-            // SAFETY: `self` proves that the CPU has AVX2.
-            unsafe {
-                if VNNI {
-                    codes[half] = _mm256_xor_si256(codes[half], _mm256_set1_epi8(i8::MIN));
-                } else {
-                    let x = _mm256_sign_epi8(self.splat_bits(x)[half], codes[half]);
-                    sums[half] =
-                        _mm256_add_epi16(sums[half], _mm256_maddubs_epi16(_mm256_abs_epi8(codes[half]), x));
-                }
-            }
-        });
-        if VNNI { self.dot(sums, codes, x) } else { sums }
     }
 
     #[inline(always)]
@@ -152,6 +134,15 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
+    fn zip_bytes(self, a: Self::Ints, b: Self::Ints) -> [Self::Ints; 2] {
+        // SAFETY: `self` proves that the CPU has AVX2.
+        unsafe {
+            let first = [_mm256_unpacklo_epi8(a[0], b[0]), _mm256_unpacklo_epi8(a[1], b[1])];
+            [first, [_mm256_unpackhi_epi8(a[0], b[0]), _mm256_unpackhi_epi8(a[1], b[1])]]
+        }
+    }
+
+    #[inline(always)]
     fn splat_four(self, words: [u32; 4]) -> Self::Ints {
         // SAFETY: `self` proves that the CPU has AVX2.
         let words = unsafe { _mm256_broadcastsi128_si256(cast(words)) };
@@ -159,19 +150,24 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
-    fn sum_fours(self, [low, high]: Self::Ints) -> [u32; 4] {
-        // SAFETY: `self` proves that the CPU has AVX2.
-        unsafe {
-            let pairs = _mm256_hadd_epi32(low, high);
-            let [even, odd]: [__m128i; 2] = cast(_mm256_hadd_epi32(pairs, pairs));
-            cast(_mm_unpacklo_epi32(even, odd))
-        }
+    fn sum_fours(self, vectors: [Self::Ints; 4]) -> Self::Ints {
+        let mut sums = vectors[0];
+        each!(half in 2, {
+            let [a, b] = vectors[2 * half];
+            let [c, d] = vectors[2 * half + 1];
+            // SAFETY: `self` proves that the CPU has AVX2.
+            sums[half] = unsafe {
+                let mixed = _mm256_hadd_epi32(_mm256_hadd_epi32(a, b), _mm256_hadd_epi32(c, d));
+                _mm256_permutevar8x32_epi32(mixed, cast([0, 4, 1, 5, 2, 6, 3, 7]))
+            };
+        });
+        sums
     }
 
     #[inline(always)]
     fn prefetch(self, address: *const u8) {
         // SAFETY: a prefetch never faults.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
     }
 }
 
@@ -193,7 +189,7 @@ fn fused_dot_shorts(mut sums: __m256i, a: __m256i, b: __m256i) -> __m256i {
     unsafe {
         std::arch::asm!(
             "{{vex}} vpdpwssd {0}, {1}, {2}", inout(ymm_reg) sums, in(ymm_reg) a, in(ymm_reg) b,
-            options(pure, nomem, nostack, preserves_flags),
+            options(nomem, nostack, preserves_flags),
         );
     }
     sums

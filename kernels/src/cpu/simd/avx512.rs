@@ -28,7 +28,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
 
     const MANY_REGISTERS: bool = true;
     const SHORT_SUMS: bool = !VNNI;
-    const SIGNED_BIAS: u32 = if VNNI { 128 } else { 0 };
+    const UNSIGNED_CODES: bool = true;
     const FAST_SHORTS: bool = true;
 
     #[inline(always)]
@@ -66,34 +66,20 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         mul_ints(a: Ints, b: Ints) -> Ints = _mm512_mullo_epi32(a, b);
         and(a: Ints, b: Ints) -> Ints = _mm512_and_si512(a, b);
         or(a: Ints, b: Ints) -> Ints = _mm512_or_si512(a, b);
+        xor(a: Ints, b: Ints) -> Ints = _mm512_xor_si512(a, b);
         shl(a: Ints; bits: u32) -> Ints = _mm512_sllv_epi32(a, cast([bits; LANES]));
         shr(a: Ints; bits: u32) -> Ints = _mm512_srlv_epi32(a, cast([bits; LANES]));
     }
 
     #[inline(always)]
-    fn dot(self, [sums]: Ints, [codes]: Ints, x: u32) -> Ints {
-        let [x] = self.splat_bits(x);
+    fn dot_bytes(self, [sums]: Ints, [codes]: Ints, [x]: Ints) -> Ints {
         // SAFETY: `self` proves that the CPU has AVX-512BW, and VNNI if `VNNI`.
         unsafe {
             if VNNI {
-                [_mm512_dpbusd_epi32(sums, codes, x)]
+                [keep_order(_mm512_dpbusd_epi32(sums, codes, x))]
             } else {
                 [keep_order(_mm512_add_epi16(sums, _mm512_maddubs_epi16(codes, x)))]
             }
-        }
-    }
-
-    /// The multiplier takes one unsigned side. So the codes are raised, or else their signs move over to `x`.
-    #[inline(always)]
-    fn dot_signed(self, sums: Ints, [codes]: Ints, x: u32) -> Ints {
-        // SAFETY: `self` proves that the CPU has AVX-512BW.
-        unsafe {
-            if VNNI {
-                return self.dot(sums, [_mm512_xor_si512(codes, _mm512_set1_epi8(i8::MIN))], x);
-            }
-            let [x] = self.splat_bits(x);
-            let x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(codes), _mm512_setzero_si512(), x);
-            [_mm512_add_epi16(sums[0], _mm512_maddubs_epi16(_mm512_abs_epi8(codes), x))]
         }
     }
 
@@ -162,25 +148,40 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     }
 
     #[inline(always)]
+    fn zip_bytes(self, [a]: Self::Ints, [b]: Self::Ints) -> [Self::Ints; 2] {
+        // SAFETY: `self` proves that the CPU has AVX-512BW.
+        unsafe { [[_mm512_unpacklo_epi8(a, b)], [_mm512_unpackhi_epi8(a, b)]] }
+    }
+
+    #[inline(always)]
     fn splat_four(self, words: [u32; 4]) -> Self::Ints {
         // SAFETY: `self` proves that the CPU has AVX-512F.
         unsafe { [_mm512_broadcast_i32x4(cast(words))] }
     }
 
     #[inline(always)]
-    fn sum_fours(self, [a]: Self::Ints) -> [u32; 4] {
-        // SAFETY: `self` proves that the CPU has AVX-512F.
-        unsafe {
-            let pairs = _mm512_add_epi32(a, _mm512_shuffle_epi32::<0b01_00_11_10>(a));
-            let fours = _mm512_add_epi32(pairs, _mm512_shuffle_epi32::<0b10_11_00_01>(pairs));
-            cast(_mm512_castsi512_si128(_mm512_permutexvar_epi32(cast([[0, 4, 8, 12]; 4]), fours)))
-        }
+    fn sum_fours(self, [[a], [b], [c], [d]]: [Self::Ints; 4]) -> Self::Ints {
+        [sum_pairs(self, sum_pairs(self, a, b), sum_pairs(self, c, d))]
     }
 
     #[inline(always)]
     fn prefetch(self, address: *const u8) {
         // SAFETY: a prefetch never faults.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    }
+}
+
+/// The sum of each two neighbouring lanes, of `a` and then of `b`.
+#[inline(always)]
+fn sum_pairs<const VNNI: bool>(_: Avx512<VNNI>, a: __m512i, b: __m512i) -> __m512i {
+    const EVEN: [u32; LANES] = [0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30];
+    const ODD: [u32; LANES] = [1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31];
+    // SAFETY: the first argument proves that the CPU has AVX-512F.
+    unsafe {
+        _mm512_add_epi32(
+            _mm512_permutex2var_epi32(a, cast(EVEN), b),
+            _mm512_permutex2var_epi32(a, cast(ODD), b),
+        )
     }
 }
 
@@ -192,7 +193,7 @@ fn fused_dot_shorts(mut sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
     unsafe {
         std::arch::asm!(
             "vpdpwssd {0}, {1}, {2}", inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b,
-            options(pure, nomem, nostack, preserves_flags),
+            options(nomem, nostack, preserves_flags),
         );
     }
     sums

@@ -28,8 +28,8 @@ pub trait Simd: Copy + Send + Sync {
     const UNROLLS: bool = true;
     /// Whether byte products pile up in 16-bit halves, which [`Self::widen_sums`] must widen in time.
     const SHORT_SUMS: bool = false;
-    /// What [`Self::dot_signed`] adds to each code.
-    const SIGNED_BIAS: u32 = 0;
+    /// Whether [`Self::dot_bytes`] reads its codes as unsigned. Otherwise they are signed.
+    const UNSIGNED_CODES: bool = false;
     /// Whether [`Self::dot_shorts`] beats f32 arithmetic.
     const FAST_SHORTS: bool = false;
     /// Whether [`Self::dot_two_by_two`] is a single instruction.
@@ -58,6 +58,7 @@ pub trait Simd: Copy + Send + Sync {
     fn mul_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn and(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn xor(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn shl(self, a: Self::Ints, bits: u32) -> Self::Ints;
     /// Shifts zeros in.
     fn shr(self, a: Self::Ints, bits: u32) -> Self::Ints;
@@ -74,12 +75,19 @@ pub trait Simd: Copy + Send + Sync {
         cast(halves)
     }
 
-    /// Adds each lane's four codes, all below 128, times the four signed bytes of `x`.
-    fn dot(self, sums: Self::Ints, codes: Self::Ints, x: u32) -> Self::Ints;
-    /// The same for signed codes, each raised by [`Self::SIGNED_BIAS`].
+    /// Adds each lane's four codes times that lane's four signed bytes of `x`.
+    ///
+    /// With [`Self::SHORT_SUMS`], the first two products and the last two must each have a sum that fits 16 bits.
+    fn dot_bytes(self, sums: Self::Ints, codes: Self::Ints, x: Self::Ints) -> Self::Ints;
+    /// The same with one word of `x` for all lanes.
     #[inline(always)]
-    fn dot_signed(self, sums: Self::Ints, codes: Self::Ints, x: u32) -> Self::Ints {
-        self.dot(sums, codes, x)
+    fn dot(self, sums: Self::Ints, codes: Self::Ints, x: u32) -> Self::Ints {
+        self.dot_bytes(sums, codes, self.splat_bits(x))
+    }
+    /// Turns signed bytes into unsigned ones that are 128 higher, or back.
+    #[inline(always)]
+    fn flip_signs(self, bytes: Self::Ints) -> Self::Ints {
+        self.xor(bytes, self.splat_bits(0x8080_8080))
     }
     /// Adds what [`Self::dot`] has piled up to 32-bit totals.
     #[inline(always)]
@@ -116,26 +124,15 @@ pub trait Simd: Copy + Send + Sync {
     }
 
     /// Pairs each i16 of `a` with that of `b`. In each four lanes, the first result has those of the first two.
-    #[inline(always)]
-    fn zip_shorts(self, a: Self::Ints, b: Self::Ints) -> [Self::Ints; 2] {
-        let a: [[u16; 8]; 4] = cast(a);
-        let b: [[u16; 8]; 4] = cast(b);
-        let mut pairs = [[[[0; 2]; 4]; 4]; 2];
-        for four in 0..4 {
-            for index in 0..8 {
-                pairs[index / 4][four][index % 4] = [a[four][index], b[four][index]];
-            }
-        }
-        cast(pairs)
-    }
+    fn zip_shorts(self, a: Self::Ints, b: Self::Ints) -> [Self::Ints; 2];
+    /// The same for bytes.
+    fn zip_bytes(self, a: Self::Ints, b: Self::Ints) -> [Self::Ints; 2];
 
     /// The sum of each four neighbouring lanes.
-    #[inline(always)]
-    fn sum_fours(self, a: Self::Ints) -> [u32; 4] {
-        cast::<_, [[u32; 4]; 4]>(a).map(|four| four.into_iter().fold(0, u32::wrapping_add))
-    }
+    fn sum_fours(self, vectors: [Self::Ints; 4]) -> Self::Ints;
 
-    /// A hint; any address will do.
+    /// A hint; any address will do. On x86 it fills the second-level cache, which can wait for more lines at once
+    /// than the first.
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}
 

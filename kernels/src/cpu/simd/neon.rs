@@ -60,9 +60,10 @@ impl<const I8MM: bool> Simd for Neon<I8MM> {
         mul_ints(a: Ints, b: Ints) -> Ints = vmulq_u32(a, b);
         and(a: Ints, b: Ints) -> Ints = vandq_u32(a, b);
         or(a: Ints, b: Ints) -> Ints = vorrq_u32(a, b);
+        xor(a: Ints, b: Ints) -> Ints = veorq_u32(a, b);
         shl(a: Ints; bits: u32) -> Ints = vshlq_u32(a, vdupq_n_s32(bits as i32));
         shr(a: Ints; bits: u32) -> Ints = vshlq_u32(a, vdupq_n_s32(-(bits as i32)));
-        dot(sums: Ints, codes: Ints; x: u32) -> Ints = sdot(sums, codes, vdupq_n_u32(x));
+        dot_bytes(sums: Ints, codes: Ints, x: Ints) -> Ints = sdot(sums, codes, x);
     }
 
     #[inline(always)]
@@ -124,6 +125,32 @@ impl<const I8MM: bool> Simd for Neon<I8MM> {
             sums[1][register] = cast([low[1], high[1]]);
         });
         sums
+    }
+
+    #[inline(always)]
+    fn zip_shorts(self, mut a: Self::Ints, mut b: Self::Ints) -> [Self::Ints; 2] {
+        each!(register in 4, {
+            // SAFETY: base NEON instructions that touch only their registers.
+            let zipped = unsafe { vzipq_u16(cast(a[register]), cast(b[register])) };
+            [a[register], b[register]] = cast(zipped);
+        });
+        [a, b]
+    }
+
+    #[inline(always)]
+    fn zip_bytes(self, mut a: Self::Ints, mut b: Self::Ints) -> [Self::Ints; 2] {
+        each!(register in 4, {
+            // SAFETY: base NEON instructions that touch only their registers.
+            let zipped = unsafe { vzipq_u8(cast(a[register]), cast(b[register])) };
+            [a[register], b[register]] = cast(zipped);
+        });
+        [a, b]
+    }
+
+    #[inline(always)]
+    fn sum_fours(self, vectors: [Self::Ints; 4]) -> Self::Ints {
+        // SAFETY: base NEON instructions that touch only their registers.
+        vectors.map(|[a, b, c, d]| unsafe { vpaddq_u32(vpaddq_u32(a, b), vpaddq_u32(c, d)) })
     }
 
     #[inline(always)]

@@ -38,6 +38,7 @@ impl Simd for Scalar {
         mul_ints(a: Ints, b: Ints) -> Ints = a.wrapping_mul(b);
         and(a: Ints, b: Ints) -> Ints = a & b;
         or(a: Ints, b: Ints) -> Ints = a | b;
+        xor(a: Ints, b: Ints) -> Ints = a ^ b;
         shl(a: Ints; bits: u32) -> Ints = a << bits;
         shr(a: Ints; bits: u32) -> Ints = a >> bits;
     }
@@ -60,12 +61,37 @@ impl Simd for Scalar {
     }
 
     #[inline(never)]
-    fn dot(self, mut sums: Self::Ints, codes: Self::Ints, x: u32) -> Self::Ints {
+    fn dot_bytes(self, mut sums: Self::Ints, codes: Self::Ints, x: Self::Ints) -> Self::Ints {
         let codes: [[i8; 4]; LANES] = cast(codes);
-        let x: [i8; 4] = cast(x);
-        for (sum, codes) in sums.iter_mut().zip(codes) {
+        let x: [[i8; 4]; LANES] = cast(x);
+        for ((sum, codes), x) in sums.iter_mut().zip(codes).zip(x) {
             *sum = sum.wrapping_add_signed((0..4).map(|i| i32::from(codes[i]) * i32::from(x[i])).sum());
         }
         sums
     }
+
+    fn zip_shorts(self, a: Self::Ints, b: Self::Ints) -> [Self::Ints; 2] {
+        cast(zip::<u16, 8>(cast(a), cast(b)))
+    }
+
+    fn zip_bytes(self, a: Self::Ints, b: Self::Ints) -> [Self::Ints; 2] {
+        cast(zip::<u8, 16>(cast(a), cast(b)))
+    }
+
+    #[inline(never)]
+    fn sum_fours(self, vectors: [Self::Ints; 4]) -> Self::Ints {
+        cast::<_, [[u32; 4]; LANES]>(vectors).map(|four| four.into_iter().fold(0, u32::wrapping_add))
+    }
+}
+
+/// Each four lanes have `N` values.
+#[inline(never)]
+fn zip<T: Copy, const N: usize>(a: [[T; N]; 4], b: [[T; N]; 4]) -> [[[T; N]; 4]; 2] {
+    let mut zipped = [a, b];
+    for four in 0..4 {
+        for index in 0..2 * N {
+            zipped[index / N][four][index % N] = [a, b][index % 2][four][index / 2];
+        }
+    }
+    zipped
 }

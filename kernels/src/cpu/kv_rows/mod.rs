@@ -4,12 +4,15 @@
 //!
 //! A row is an f32 scale and its values, padded to a multiple of 32. Sixteen-bit rows are integers
 //! scaled to a Euclidean length of [`ROW_NORM`], so by Cauchy-Schwarz the dot product of two of them
-//! fits in an i32. Eight-bit rows are those integers divided by one byte-sized step per 16 values.
+//! fits in an i32. Eight-bit rows have a layout of their own, in [`q8`].
+
+pub mod hadamard;
+pub mod q8;
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::{cast_slice, cast_slice_mut, pod_read_unaligned};
 use memmap2::{MmapMut, MmapOptions};
 
 use super::context::{Cpu, TASK_VALUES};
@@ -36,15 +39,19 @@ pub fn padded(width: usize) -> usize {
     width.next_multiple_of(2 * LANES)
 }
 
+/// The low bits of the nearest integer, which adding 1.5 * 2^23 leaves in the sum's.
+#[inline(always)]
+pub fn nearest(value: f32) -> u32 {
+    (value + 12_582_912.0).to_bits()
+}
+
 /// Rounds `values` to integers of length [`ROW_NORM`], and returns what one of them is worth.
 #[inline(always)]
 pub fn round_row(values: &[f32], out: &mut [i16]) -> f32 {
-    // Adding 1.5 * 2^23 leaves the nearest integer in the low bits of the sum.
-    const ROUNDER: f32 = 12_582_912.0;
     let scale = sum_of_squares(values).sqrt() / ROW_NORM;
     let inverse = 1.0 / scale.max(1e-20);
     for (out, value) in out.iter_mut().zip(values) {
-        *out = (value * inverse + ROUNDER).to_bits() as i16;
+        *out = nearest(value * inverse) as i16;
     }
     scale
 }
@@ -52,10 +59,10 @@ pub fn round_row(values: &[f32], out: &mut [i16]) -> f32 {
 impl HostRows {
     pub fn row_bytes(dtype: KvDtype, width: usize) -> usize {
         let width = padded(width);
-        4 + match dtype {
-            KvDtype::F32 => 4 * width,
-            KvDtype::Auto => 2 * width,
-            KvDtype::Q8 => width + (width / LANES).next_multiple_of(4),
+        match dtype {
+            KvDtype::F32 => 4 + 4 * width,
+            KvDtype::Auto => 4 + 2 * width,
+            KvDtype::Q8 => q8::row_bytes(width),
         }
     }
 
@@ -84,11 +91,21 @@ impl HostRows {
         &self.memory[self.place(slot, count, head)]
     }
 
-    /// A row's scale, and the rest of it.
-    #[inline(always)]
-    pub fn row(&self, slot: usize, head: usize) -> (f32, &[u32]) {
-        let words: &[u32] = cast_slice(self.rows(slot, 1, head));
-        (f32::from_bits(words[0]), &words[1..])
+    /// A row's padded values.
+    pub fn values(&self, slot: usize, head: usize) -> Vec<f32> {
+        let row = self.rows(slot, 1, head);
+        let mut values = vec![0.0; padded(self.shape.width)];
+        match self.dtype {
+            KvDtype::F32 => values.copy_from_slice(cast_slice(&row[4..])),
+            KvDtype::Auto => {
+                let scale: f32 = pod_read_unaligned(&row[..4]);
+                for (value, &short) in values.iter_mut().zip(cast_slice::<_, i16>(&row[4..])) {
+                    *value = scale * f32::from(short);
+                }
+            }
+            KvDtype::Q8 => q8::decode(row, &mut values),
+        }
+        values
     }
 
     /// Appends the rows of these slots, token after token.
@@ -102,10 +119,15 @@ impl HostRows {
 
     /// The reverse of [`Self::export`].
     pub fn import(&mut self, slots: Range<usize>, bytes: &[u8]) {
+        let mut scratch = vec![0.0; padded(self.shape.width)];
         for (slot, rows) in slots.zip(bytes.chunks(self.shape.heads * self.row_bytes)) {
             for (head, row) in rows.chunks(self.row_bytes).enumerate() {
                 let place = self.place(slot, 1, head);
-                self.memory[place].copy_from_slice(row);
+                let stored = &mut self.memory[place];
+                stored.copy_from_slice(row);
+                if self.dtype == KvDtype::Q8 {
+                    q8::upgrade(stored, &mut scratch);
+                }
             }
         }
     }
@@ -139,64 +161,29 @@ impl HostRows {
         let cpu = &self.cpu;
         let memory = DisjointSlice::new(&mut self.memory);
         cpu.pool.chunks(&mut places, TASK_VALUES.div_ceil(heads * width), |_, places| {
-            let mut values = vec![0.0; width];
-            let mut shorts = vec![0i16; padded(width)];
+            let mut values = vec![0.0; padded(width)];
             for &(start, token) in &*places {
                 for head in 0..heads {
-                    fill(token, head, &mut values);
+                    fill(token, head, &mut values[..width]);
+                    values[width..].fill(0.0);
                     // SAFETY: slots differ, as was just asserted, and each is in one task.
                     let out = unsafe { memory.part(start + head * head_bytes, row_bytes) };
-                    with_simd!(cpu.isa, _s => encode(dtype, &values, &mut shorts, out));
+                    with_simd!(cpu.isa, _s => encode(dtype, &mut values, out));
                 }
             }
         });
     }
-
-    /// Spreads a row's values, unscaled, over `out`.
-    #[inline(always)]
-    pub fn expand<T: Copy + From<i16>>(&self, row: &[u32], out: &mut [T]) {
-        if self.dtype == KvDtype::Q8 {
-            let (codes, steps) = cast_slice::<_, u8>(row).split_at(padded(self.shape.width));
-            let runs = out.as_chunks_mut::<LANES>().0.iter_mut().zip(codes.as_chunks::<LANES>().0);
-            for ((out, codes), &step) in runs.zip(steps) {
-                for lane in 0..LANES {
-                    out[lane] = T::from(i16::from(codes[lane] as i8).wrapping_mul(i16::from(step)));
-                }
-            }
-        } else {
-            for (out, &value) in out.iter_mut().zip(cast_slice::<_, i16>(row)) {
-                *out = T::from(value);
-            }
-        }
-    }
 }
 
-/// `shorts` is scratch space for a padded row.
 #[inline(always)]
-fn encode(dtype: KvDtype, values: &[f32], shorts: &mut [i16], out: &mut [u8]) {
-    let (scale_out, out) = out.split_at_mut(4);
+fn encode(dtype: KvDtype, values: &mut [f32], row: &mut [u8]) {
     let scale = match dtype {
         KvDtype::F32 => {
-            cast_slice_mut(out)[..values.len()].copy_from_slice(values);
+            row[4..].copy_from_slice(cast_slice(values));
             1.0
         }
-        KvDtype::Auto => round_row(values, cast_slice_mut(out)),
-        KvDtype::Q8 => {
-            let scale = round_row(values, shorts);
-            quantize_to_bytes(shorts, out);
-            scale
-        }
+        KvDtype::Auto => round_row(values, cast_slice_mut(&mut row[4..])),
+        KvDtype::Q8 => return q8::encode(values, row),
     };
-    scale_out.copy_from_slice(&scale.to_ne_bytes());
-}
-
-fn quantize_to_bytes(shorts: &[i16], out: &mut [u8]) {
-    let (codes, steps) = out.split_at_mut(shorts.len());
-    for ((shorts, codes), step) in shorts.chunks(LANES).zip(codes.chunks_mut(LANES)).zip(steps) {
-        let max = shorts.iter().map(|value| value.unsigned_abs()).max().unwrap_or(0);
-        *step = max.div_ceil(127).clamp(1, 255) as u8;
-        for (code, &value) in codes.iter_mut().zip(shorts) {
-            *code = (f32::from(value) / f32::from(*step)).round() as i8 as u8;
-        }
-    }
+    row[..4].copy_from_slice(&scale.to_ne_bytes());
 }
