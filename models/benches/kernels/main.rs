@@ -1,6 +1,7 @@
 //! The CPU kernels at GLM-4.7-Flash's sizes. After `cargo bench --bench kernels --`:
 //!
-//! - `[ISA] [WORD]` times each kernel whose name has WORD in it, as a share of this machine's peak.
+//! - `[ISA] [q8] [WORD]` times each kernel whose name has WORD in it, as a share of this machine's peak. With `q8`,
+//!   the KV cache has eight bits.
 //! - `[ISA] threads [MODEL]` times whole steps on 1, 2, 4 and more threads.
 //!
 //! Without a model, `threads` writes 3.2 GB of random weights to a temporary folder.
@@ -11,7 +12,7 @@ mod timing;
 
 use std::error::Error;
 
-use ruminate_kernels::{BackendOptions, DeviceChoice, Isa};
+use ruminate_kernels::{BackendOptions, DeviceChoice, Isa, KvDtype};
 use ruminate_models::{Checkpoint, write_synthetic_gguf};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -25,6 +26,7 @@ fn main() -> Result<()> {
     for arg in std::env::args().skip(1).filter(|arg| arg != "--bench") {
         match arg.parse::<Isa>() {
             Ok(isa) => options.isa = Some(isa),
+            Err(_) if arg == "q8" => options.kv_dtype = KvDtype::Q8,
             Err(_) => words.push(arg),
         }
     }

@@ -6,7 +6,7 @@ use ruminate_kernels::check::random_matrix;
 use ruminate_kernels::ops::{Attention, Experts, Gating, Linear, Mixture, Router, RouterConfig};
 use ruminate_kernels::peak::Operands;
 use ruminate_kernels::{
-    Backend, BackendOptions, Format, KvRows, PAGE_TOKENS, RowShape, Step, StepMetadata, Tensor,
+    Backend, BackendOptions, Format, KvDtype, KvRows, PAGE_TOKENS, RowShape, Step, StepMetadata, Tensor,
 };
 
 use crate::timing::{fastest, peak_arithmetic, peak_bandwidth};
@@ -57,6 +57,7 @@ const EXPERTS_SIZES: [ExpertsSizes; 2] = [
 struct Roofline {
     backend: Backend,
     words: String,
+    kv_dtype: KvDtype,
 }
 
 impl Roofline {
@@ -158,7 +159,8 @@ impl Roofline {
         let step = StepMetadata::new(&self.backend, &step)?;
         let queries = random_tensor(&self.backend, &[tokens, heads, shape.width], rng)?;
         let products = layers.len() * tokens * (DEPTH - tokens / 2) * heads * (shape.width + value_width);
-        self.report(&name, products, Operands::Shorts, copies * bytes, || {
+        let operands = if self.kv_dtype == KvDtype::Q8 { Operands::Bytes } else { Operands::Shorts };
+        self.report(&name, products, operands, copies * bytes, || {
             layers.iter().try_for_each(|layer| layer.forward(&queries, None, &step).map(drop))
         })
     }
@@ -182,7 +184,7 @@ pub fn run(options: &BackendOptions, words: String) -> Result<()> {
         bandwidth / 1e9
     );
     println!("| {:36} |  GMAC/s | share |  GB/s | share |\n|---|--:|--:|--:|--:|", "kernel");
-    let bench = Roofline { backend, words };
+    let bench = Roofline { backend, words, kv_dtype: options.kv_dtype };
     for tokens in [1, 4, 512] {
         for format in Format::ALL {
             bench.linear(format, tokens)?;

@@ -59,7 +59,7 @@ pub struct ModelArgs {
     /// For a hybrid model, how many snapshots of its recurrent state to hold in memory [default: from free memory]
     #[arg(long, value_name = "N", help_heading = "Cache")]
     cache_snapshots: Option<usize>,
-    /// How the KV cache stores a value; q8 halves its size
+    /// How the KV cache stores a value; q8 halves its size, and speeds long contexts up on a CPU
     #[arg(long, default_value = "auto", ignore_case = true, help_heading = "Cache")]
     kv_dtype: CacheDtype,
     /// Keep the cache in this folder too, so that it outlasts eviction and restarts

@@ -238,6 +238,26 @@ fn on_every_instruction_set_a_token_attends_the_same_in_any_chunk() -> Result<()
     Ok(())
 }
 
+/// Each tile's scores are far above the last one's, so all that was summed before must be scaled down.
+fn rising_scores(backend: &Backend, _: &mut Rng) -> Result<Vec<f32>> {
+    const LEN: usize = 2 * PAGE_TOKENS;
+    let mut step = Step::default();
+    step.push(&[0; LEN], 0, &[0, 1], 0);
+    let step = StepMetadata::new(backend, &step)?;
+    let mut rows = KvRows::new(backend, RowShape { heads: 1, width: 1 }, 2)?;
+    rows.write(&Tensor::new(backend, (0..LEN).map(|key| key as f32).collect(), (LEN, 1, 1))?, &step)?;
+    let queries = Tensor::new(backend, vec![1.0; LEN], (LEN, 1, 1))?;
+    Attention::grouped(&rows, &rows, 0.5).forward(&queries, None, &step)?.to_vec()
+}
+
+#[test]
+fn attention_follows_scores_that_keep_rising() {
+    for isa in Isa::available() {
+        let result = Case::new(Op::Attention, "rising", rising_scores).check(&cpu(isa, KvDtype::Auto), 0);
+        assert!(result.passed(), "{isa}: {result}");
+    }
+}
+
 /// Moving an op to the CPU needs a GPU to move it from; `scripts/check-gpu` tests that.
 #[test]
 fn a_device_with_no_correct_implementation_is_refused() {

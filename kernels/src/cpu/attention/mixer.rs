@@ -179,9 +179,8 @@ impl ValuePart {
         let output = &mut output[first..][..Q];
         for half in 0..2 / V {
             let mut sums: [[S::Ints; V]; Q] = Zeroable::zeroed();
-            for (columns, weights) in
-                columns[..steps].as_chunks::<RUN>().0.iter().zip(weights.as_chunks::<RUN>().0)
-            {
+            let runs = columns[..steps].as_chunks::<RUN>().0.iter().zip(weights.as_chunks::<RUN>().0);
+            for (columns, weights) in runs {
                 prefetcher.step(s);
                 unrolled!(step in RUN / words_at_once::<S, W>(), if is_unrolled::<S, W>(), {
                     let one = step * at_once;
@@ -191,9 +190,10 @@ impl ValuePart {
                         values[v] = [columns[one][half + v], columns[other][half + v]];
                     }
                     for q in 0..Q {
-                        let weight = [s.splat_bits(weights[one].0[lane + q]), s.splat_bits(weights[other].0[lane + q])];
+                        let weight = s.splat_bits(weights[one].0[lane + q]);
+                        let other_weight = s.splat_bits(weights[other].0[lane + q]);
                         for v in 0..V {
-                            sums[q][v] = W::multiply_add(s, sums[q][v], weight, values[v]);
+                            sums[q][v] = W::multiply_add(s, sums[q][v], [weight, other_weight], values[v]);
                         }
                     }
                 });

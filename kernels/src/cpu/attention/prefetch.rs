@@ -1,8 +1,5 @@
 //! Prefetches cached rows a few lines at a time, in the order in which they will be read, so that memory and
 //! arithmetic work at once.
-//!
-//! The prefetcher keeps only a little ahead. Rows that arrive too early leave the first-level cache again, and the loads that
-//! bring them back queue behind the requests to memory.
 
 use std::ops::Range;
 

@@ -95,7 +95,7 @@ impl Word for Float {
     }
 }
 
-/// Keeps a division by the weights of a tile that a query does not see finite.
+/// What is divided by where a query sees none of a tile, and so all its weights are zero.
 const LEAST_WEIGHT: f32 = 1e-12;
 
 impl Word for Shorts {
@@ -129,8 +129,9 @@ impl Word for Shorts {
     }
 }
 
-/// A 16-bit sum takes four products: two neighbours from each of two words. Queries and weights are scaled so that it
-/// cannot overflow, whatever the cache holds. Each limit leaves 2 for the rounding of those four.
+/// Without VNNI, x86 adds four products in 16 bits: two neighbours from each of two words. That cannot overflow,
+/// whatever the cache holds, if a query's four of one sign add up to 128 at most, and four weights to 255. Each limit
+/// below leaves 2 for their rounding.
 impl Word for Bytes {
     const DTYPE: KvDtype = KvDtype::Q8;
     const VALUES: usize = 4;

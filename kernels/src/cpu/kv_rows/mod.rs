@@ -2,7 +2,7 @@
 //!
 //! Within a page, the rows of one head lie together, so that attention reads them as one stream.
 //!
-//! A row is an f32 scale and its values, padded to a multiple of 32. Sixteen-bit rows are integers
+//! Values are padded to a multiple of 32. A row is an f32 scale and its values. Sixteen-bit rows are integers
 //! scaled to a Euclidean length of [`ROW_NORM`], so by Cauchy-Schwarz the dot product of two of them
 //! fits in an i32. Eight-bit rows have a layout of their own, in [`q8`].
 

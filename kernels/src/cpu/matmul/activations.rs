@@ -34,8 +34,8 @@ pub enum Rounding {
     None,
     /// A group's largest value becomes 127.
     Values,
-    /// Where products are first added in 16 bits, the sum of two neighbours stays within 128 too. Otherwise codes of
-    /// eight bits could overflow there.
+    /// The sum of two neighbours stays within 128 too, on CPUs that first add their products in 16 bits. Unsigned codes
+    /// of eight bits could overflow there.
     Pairs,
 }
 

@@ -83,7 +83,9 @@ fn play(runtime: &Runtime, share: f64, seed: u64) -> Result<(Vec<StepStart>, Usa
     let needed = PROMPT_TOKENS + 1 + DECODED_TOKENS;
     ensure!(runtime.context_length() >= needed, "the context is too short; set `--ctx {needed}` or more");
     let mut rng = fastrand::Rng::with_seed(seed);
-    let script: Arc<[u32]> = (0..needed).map(|_| rng.u32(..runtime.vocabulary.size() as u32)).collect();
+    // Zipf's law: as in text, a token's frequency is in inverse proportion to its rank.
+    let token = |_| (runtime.vocabulary.size() as f64).powf(rng.f64()) as u32 - 1;
+    let script: Arc<[u32]> = (0..needed).map(token).collect();
     let (prompt, reply) = script.split_at(PROMPT_TOKENS);
     let sampling = Sampling { max_tokens: Some(reply.len()), ignore_eos: true, ..scripted::sampling() };
     let request = CompletionRequest { sampling, ..CompletionRequest::new(prompt) };
