@@ -105,7 +105,7 @@ impl Case {
             Op::Linear if !backend.exact => 0.02,
             Op::Experts if !backend.exact => 0.04,
             // The CPU rounds the queries and the softmax's weights too.
-            Op::Attention if backend.kv_dtype == KvDtype::Q8 && is_on_cpu => 0.04,
+            Op::Attention | Op::Indexer if backend.kv_dtype == KvDtype::Q8 && is_on_cpu => 0.04,
             Op::Attention | Op::Indexer if backend.kv_dtype == KvDtype::Q8 => 0.02,
             Op::Attention | Op::Indexer if backend.kv_dtype == KvDtype::Auto => 2e-3,
             _ => 2e-5,
