@@ -2,15 +2,19 @@
 //!
 //! Each sum runs from the first column to the last in every tile, so batching changes no bit.
 
-use bytemuck::{cast, pod_read_unaligned};
+use std::ops::Range;
+
+use bytemuck::{Zeroable, cast, pod_read_unaligned};
 
 use super::activations::Activations;
 use super::panels::{BAND, PREFETCH, PanelBlock};
 use crate::cpu::simd::{CACHE_LINE, Isa, LANES, Simd, scoped, with_simd};
 use crate::format::Format;
 
-/// Columns that are located at a time. They share any scale.
+/// Columns that are located at a time.
 const RUN: usize = 8;
+/// FP8 takes too long to convert for its loads to run ahead. So they are fetched once more, this many bytes early.
+const NEAR: usize = 1024;
 
 pub trait Float {
     const FORMAT: Format;
@@ -23,10 +27,10 @@ pub trait Float {
         col * Self::SIZE
     }
 
-    /// What a column's values are multiplied by.
+    /// What the products of the block at this column are multiplied by, if the format has blocks.
     #[inline(always)]
-    fn scale<S: Simd>(_panel: PanelBlock<S>, _col: usize) -> Option<S::Floats> {
-        None
+    fn scale<S: Simd>(panel: PanelBlock<S>, _col: usize) -> S::Floats {
+        panel.0.splat(1.0)
     }
 
     /// Reads the column that `fields` begins with.
@@ -79,9 +83,9 @@ impl Float for Fp8 {
     }
 
     #[inline(always)]
-    fn scale<S: Simd>(panel: PanelBlock<S>, col: usize) -> Option<S::Floats> {
+    fn scale<S: Simd>(panel: PanelBlock<S>, col: usize) -> S::Floats {
         let s = panel.0;
-        Some(s.mul(cast(panel.word(col / FP8_LEN * FP8_BYTES)), s.splat(256.0)))
+        s.mul(cast(panel.word(col / FP8_LEN * FP8_BYTES)), s.splat(256.0))
     }
 
     #[inline(always)]
@@ -108,7 +112,9 @@ fn tiled<S: Simd, F: Float>(s: S, band: &[u8], x: &Activations, all: &[u32], all
         let out = &mut all_out[done..];
         done += match tokens.len() {
             // Each product waits for the last, so a few tokens need two panels to keep busy.
-            1 if S::MANY_REGISTERS => scoped!(s, tile::<S, F, 2, 1>(s, band, x, tokens, out)),
+            1 if const { S::MANY_REGISTERS || F::SIZE == 1 } => {
+                scoped!(s, tile::<S, F, 2, 1>(s, band, x, tokens, out))
+            }
             2 if S::MANY_REGISTERS => scoped!(s, tile::<S, F, 2, 2>(s, band, x, tokens, out)),
             3 | 4 if S::MANY_REGISTERS => scoped!(s, tile::<S, F, 2, 4>(s, band, x, tokens, out)),
             7 | 8 if S::MANY_REGISTERS => scoped!(s, tile::<S, F, 1, 8>(s, band, x, tokens, out)),
@@ -142,11 +148,19 @@ fn tile<S: Simd, F: Float, const P: usize, const T: usize>(
             panels[p].1 = &band[(first + p) * panel_bytes..][..panel_bytes];
         }
         let mut sums = [[s.splat(0.0); P]; T];
-        for run in 0..cols / RUN {
-            add_columns::<S, F, P, T, RUN>(panels, &inputs, run * RUN, &mut sums);
-        }
-        for col in cols / RUN * RUN..cols {
-            add_columns::<S, F, P, T, 1>(panels, &inputs, col, &mut sums);
+        if const { F::FORMAT.block_len() == 1 } {
+            sums = block_sums::<S, F, P, T>(panels, &inputs, 0..cols);
+        } else {
+            for start in (0..cols).step_by(F::FORMAT.block_len()) {
+                let end = cols.min(start + F::FORMAT.block_len());
+                let block = block_sums::<S, F, P, T>(panels, &inputs, start..end);
+                for p in 0..P {
+                    let scale = F::scale(panels[p], start);
+                    for t in 0..T {
+                        sums[t][p] = s.mul_add(block[t][p], scale, sums[t][p]);
+                    }
+                }
+            }
         }
         for t in 0..T {
             for p in 0..if t < count { P } else { 0 } {
@@ -155,6 +169,23 @@ fn tile<S: Simd, F: Float, const P: usize, const T: usize>(
         }
     }
     count
+}
+
+/// The unscaled products of these columns, which begin a run.
+#[inline(always)]
+fn block_sums<S: Simd, F: Float, const P: usize, const T: usize>(
+    panels: [PanelBlock<S>; P],
+    inputs: &[&[f32]; T],
+    cols: Range<usize>,
+) -> [[S::Floats; P]; T] {
+    let mut sums = Zeroable::zeroed();
+    for run in cols.start / RUN..cols.end / RUN {
+        add_columns::<S, F, P, T, RUN>(panels, inputs, run * RUN, &mut sums);
+    }
+    for col in cols.end / RUN * RUN..cols.end {
+        add_columns::<S, F, P, T, 1>(panels, inputs, col, &mut sums);
+    }
+    sums
 }
 
 #[inline(always)]
@@ -171,12 +202,13 @@ fn add_columns<S: Simd, F: Float, const P: usize, const T: usize, const COLS: us
     // What follows a panel's end is the same panel of the next band.
     let distance = PREFETCH + if start + PREFETCH >= panel_bytes { (P - 1) * panel_bytes } else { 0 };
     let mut runs: [&[u8]; P] = [&[]; P];
-    let mut scales = [None; P];
     for p in 0..P {
         runs[p] = &panels[p].1[start..][..len];
-        scales[p] = F::scale(panels[p], first);
         for line in 0..len.div_ceil(CACHE_LINE) {
             s.prefetch(runs[p].as_ptr().wrapping_add(distance + line * CACHE_LINE));
+            if F::SIZE == 1 {
+                s.prefetch_near(runs[p].as_ptr().wrapping_add(NEAR + line * CACHE_LINE));
+            }
         }
     }
     let mut x: [&[f32]; T] = [&[]; T];
@@ -187,9 +219,6 @@ fn add_columns<S: Simd, F: Float, const P: usize, const T: usize, const COLS: us
         let mut weights = [s.splat(0.0); P];
         for p in 0..P {
             weights[p] = F::column(PanelBlock(s, &runs[p][LANES * col * F::SIZE..]));
-            if let Some(scale) = scales[p] {
-                weights[p] = s.mul(weights[p], scale);
-            }
         }
         for t in 0..T {
             for p in 0..P {

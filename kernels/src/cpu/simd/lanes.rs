@@ -136,6 +136,10 @@ pub trait Simd: Copy + Send + Sync {
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}
 
+    /// On x86, brings a line that [`Self::prefetch`] has asked for on into the first-level cache.
+    #[inline(always)]
+    fn prefetch_near(self, _address: *const u8) {}
+
     #[inline(always)]
     fn prefetch_all(self, start: *const u8, len: usize) {
         let mut offset = 0;
