@@ -99,3 +99,15 @@ pub fn sum_of_squares(values: &[f32]) -> f32 {
     }
     sums.iter().sum::<f32>() + rest.iter().map(|value| value * value).sum::<f32>()
 }
+
+/// The largest magnitude. Compared as bits, a NaN is the largest, so it reaches a scale and is not rounded away.
+#[inline(always)]
+pub fn largest(values: &[f32]) -> f32 {
+    f32::from_bits(values.iter().fold(0, |max, value| max.max(value.abs().to_bits())))
+}
+
+/// The low bits of the nearest integer, which adding 1.5 * 2^23 leaves in the sum's.
+#[inline(always)]
+pub fn nearest(value: f32) -> u32 {
+    (value + 12_582_912.0).to_bits()
+}

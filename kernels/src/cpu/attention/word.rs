@@ -8,8 +8,9 @@ use std::ops::Range;
 use bytemuck::{Zeroable, cast, cast_slice, cast_slice_mut};
 
 use super::problem::TILE;
-use crate::cpu::kv_rows::{HostRows, ROW_NORM, hadamard, nearest, q8, round_row};
+use crate::cpu::kv_rows::{HostRows, ROW_NORM, hadamard, q8, round_row};
 use crate::cpu::simd::{LANES, Simd, each};
+use crate::cpu::vectors::{largest, nearest};
 use crate::options::KvDtype;
 
 pub trait Word {
@@ -148,7 +149,7 @@ impl Word for Bytes {
 
     #[inline(always)]
     fn round_query<S: Simd>(values: &[f32], words: &mut [u32]) -> f32 {
-        let mut reach = q8::largest(values);
+        let mut reach = largest(values);
         if S::SHORT_SUMS {
             for [first, second] in cast_slice::<_, [[[f32; 2]; 2 * PAIR_DISTANCE]; 2]>(values) {
                 for (&[a, b], &[c, d]) in first.iter().zip(second) {

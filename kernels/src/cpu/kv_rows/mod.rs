@@ -18,7 +18,7 @@ use memmap2::{MmapMut, MmapOptions};
 use super::context::{Cpu, TASK_VALUES};
 use super::pool::DisjointSlice;
 use super::simd::{LANES, with_simd};
-use super::vectors::sum_of_squares;
+use super::vectors::{nearest, sum_of_squares};
 use crate::options::KvDtype;
 use crate::spec::{PAGE_TOKENS, RowShape};
 
@@ -37,12 +37,6 @@ pub struct HostRows {
 
 pub fn padded(width: usize) -> usize {
     width.next_multiple_of(2 * LANES)
-}
-
-/// The low bits of the nearest integer, which adding 1.5 * 2^23 leaves in the sum's.
-#[inline(always)]
-pub fn nearest(value: f32) -> u32 {
-    (value + 12_582_912.0).to_bits()
 }
 
 /// Rounds `values` to integers of length [`ROW_NORM`], and returns what one of them is worth.

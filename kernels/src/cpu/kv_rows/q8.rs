@@ -13,7 +13,7 @@ use std::ops::Range;
 use bytemuck::pod_read_unaligned;
 
 use super::hadamard::rotate;
-use super::nearest;
+use crate::cpu::vectors::{largest, nearest};
 
 /// What is added to each code. Most multipliers take one unsigned side.
 pub const CODE_BIAS: u8 = 128;
@@ -34,12 +34,6 @@ pub fn row_bytes(padded: usize) -> usize {
 pub fn parts(padded: usize) -> impl Iterator<Item = Range<usize>> {
     let split = SHORTEST_PART.max(1 << padded.ilog2()).min(padded);
     [0..split, split..padded].into_iter().filter(|part| !part.is_empty())
-}
-
-/// The largest magnitude. Compared as bits, a NaN is the largest, so it reaches the scale and is not rounded away.
-#[inline(always)]
-pub fn largest(values: &[f32]) -> f32 {
-    f32::from_bits(values.iter().fold(0, |max, value| max.max(value.abs().to_bits())))
 }
 
 /// Leaves the padded `values` rotated.
