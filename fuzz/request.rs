@@ -8,8 +8,8 @@ use axum::Router;
 use axum::body::{Body, to_bytes};
 use axum::http::Request;
 use clap::{Args, FromArgMatches};
-use ruminate::server::{App, ServerSettings, router};
-use ruminate::{Options, Runtime};
+use ruminate::Options;
+use ruminate::server::{App, Catalog, Models, ServerSettings, router};
 use serde_json::{Value, json};
 use tower::ServiceExt;
 
@@ -28,13 +28,14 @@ static EXECUTOR: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| {
 static SERVER: LazyLock<Router> = LazyLock::new(|| {
     let flags = ["fuzz", "--max-choices", "2", "--response-store", "1MB"];
     let matches = ServerSettings::augment_args(clap::Command::new("fuzz")).get_matches_from(flags);
-    let app = App::new(ServerSettings::from_arg_matches(&matches).unwrap());
     let mut options = Options::default();
     options.threads = Some(1);
     options.context_length = Some(2048);
     options.cache_tokens = Some(16384);
     options.prewarm = false;
-    app.open(Runtime::load("demo", &options).unwrap());
+    let models = Models::new(Catalog::new(&["demo".into()], &[]).unwrap(), options, None);
+    let app = App::new(ServerSettings::from_arg_matches(&matches).unwrap(), models);
+    app.open().unwrap();
     router(Arc::new(app))
 });
 

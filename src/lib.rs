@@ -67,6 +67,7 @@ pub mod server;
 pub use api::{
     Choices, CompletionRequest, Draft, Info, Options, Progress, ProgressWatch, ReplyStream, Stats,
 };
+pub use cache::CacheLock;
 pub use chat::parser::{CallSyntax, Parser, Phase};
 pub use chat::{
     AppendedChange, CacheMiss, Change, ChatRequest, Effort, Event, Finish, Grammar, Message, MissCause,
@@ -74,7 +75,7 @@ pub use chat::{
 };
 pub use error::{Error, Result};
 pub use ruminate_kernels::{DeviceChoice, KvDtype};
-pub use ruminate_models::Quantize;
+pub use ruminate_models::{LoadObserver, LoadProgress, LoadStage, Quantize};
 pub use runtime::Runtime;
 
 fn random_id() -> String {

@@ -257,6 +257,13 @@ impl Backend {
         Matrix::new(format, matrix.rows(), matrix.cols(), bytes.into())
     }
 
+    /// A hash of the bytes, made on every thread. It does not depend on their number.
+    pub fn checksum(&self, bytes: &[u8]) -> blake3::Hash {
+        let pieces: Vec<_> = bytes.chunks(1 << 18).collect();
+        let hashes = self.cpu.pool.map(pieces.len(), |index| *blake3::hash(pieces[index]).as_bytes());
+        blake3::hash(hashes.as_flattened())
+    }
+
     /// Packs weights into the layout that the CPU kernels read.
     pub(crate) fn panels(&self, stack: Vec<Matrix>) -> Result<Panels> {
         Panels::new(&self.cpu, stack, Packing { exact: self.exact, repack: self.repack })

@@ -1,4 +1,4 @@
-//! How much memory the host has left.
+//! How much memory the host has left, and how to give some back.
 
 /// Host memory that can be had without swapping, within the cgroup's limit.
 pub fn available_host_memory() -> usize {
@@ -25,4 +25,13 @@ pub fn available_host_memory() -> usize {
 /// Wired memory cannot give way, so a tenth is left for other programs to grow.
 pub fn wirable_memory(working_set: usize, host: usize) -> usize {
     working_set.min(host - host / 10)
+}
+
+/// Hands the allocator's free pages back to the system. glibc keeps them otherwise; other allocators need no call.
+pub fn return_free_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: the call takes no pointer, and touches no memory that is in use.
+    unsafe {
+        libc::malloc_trim(0)
+    };
 }

@@ -3,7 +3,8 @@
 //! A model loads in this order: `hub` turns its name into files, `checkpoint` reads their headers into a `config`,
 //! `placement` chooses the devices, and its `arch` builds `layers` from `weights`.
 //!
-//! This crate is internal to ruminate and makes no promise of a stable API, apart from [`Quantize`].
+//! This crate is internal to ruminate and makes no promise of a stable API, apart from [`Quantize`] and the
+//! reports of a [`LoadObserver`].
 
 #![forbid(unsafe_code)]
 
@@ -16,6 +17,7 @@ mod kv_cache;
 mod layers;
 mod model;
 pub mod placement;
+mod progress;
 mod weights;
 
 pub use checkpoint::gguf::header as gguf_header;
@@ -23,7 +25,8 @@ pub use checkpoint::gguf::synthetic::write_synthetic_gguf;
 pub use checkpoint::tokenizer::{AddedToken, Tokenizer};
 pub use checkpoint::{Checkpoint, DraftLayerUse, GenerationConfig, ModelSummary};
 pub use error::{Error, Result};
-pub use hub::{DownloadedModel, list_downloaded, pull, remove_downloaded};
+pub use hub::{StoredModel, list_stored, pull, remove_stored};
 pub use kv_cache::KvCache;
 pub use model::{DeviceShare, DraftChunk, Model};
-pub use weights::{LoadOptions, Quantize, machine_memory};
+pub use progress::{LoadObserver, LoadProgress, LoadStage};
+pub use weights::{LoadOptions, Quantize, QuantizedCopy, machine_memory};

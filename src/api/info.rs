@@ -16,6 +16,12 @@ pub struct Info {
     pub context_length: usize,
     /// The mode of requests that name none.
     pub mode: ThinkingMode,
+    /// Whether the model's chat format has reasoning.
+    pub thinks: bool,
+    /// Whether a request can turn that reasoning off.
+    pub can_skip_thinking: bool,
+    /// Whether the two thinking modes give the model different prompts.
+    pub has_modes: bool,
     /// The folder of the disk cache, if there is one.
     pub cache_dir: Option<PathBuf>,
     /// The most that the disk cache may take, if there is one.

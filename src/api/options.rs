@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use ruminate_kernels::{Backend, BackendOptions, DeviceChoice, Isa, KvDtype};
-use ruminate_models::{LoadOptions, Quantize};
+use ruminate_models::{LoadObserver, LoadOptions, Quantize};
 
 use crate::{Error, Result, ThinkingMode};
 
@@ -50,6 +50,10 @@ pub struct Options {
     pub kv_dtype: KvDtype,
     /// Rounds a 16-bit or FP8 checkpoint while it loads.
     pub quantize: Option<Quantize>,
+    /// Keeps the rounded weights beside the hub's cache, so that the next load takes them from there.
+    pub keep_quantized: bool,
+    /// Is told how far the download and the load have got.
+    pub load_observer: LoadObserver,
     /// On a GPU, the routed experts of this many leading layers stay in host memory, or of more if need be.
     pub cpu_moe: usize,
     /// The CPU threads that compute. By default the physical cores, within the cgroup's quota.
@@ -98,6 +102,8 @@ impl Default for Options {
             full_precision: false,
             kv_dtype: KvDtype::Auto,
             quantize: None,
+            keep_quantized: true,
+            load_observer: LoadObserver::default(),
             cpu_moe: 0,
             threads: None,
             context_length: None,

@@ -15,7 +15,7 @@ mod tree;
 
 pub use blake3::Hash;
 pub use byte_lru::ByteLru;
-pub use disk::{DiskCache, RecordHeader};
+pub use disk::{CacheLock, DiskCache, RecordHeader};
 pub use hash::{common_prefix, derive, page_hash};
 pub use priority::{Priority, Reuse};
 pub use registry::{RootRegistry, RootUse};

@@ -1,6 +1,6 @@
 //! The list of commands, and how this process's arguments become one of them.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{CommandFactory, FromArgMatches};
 
 use super::commands::{bench, chat, doctor, launch, pull, rm, serve};
@@ -39,9 +39,9 @@ pub enum CommandLine {
     /// Download a model from the Hugging Face hub
     #[command(after_help = pull::EXAMPLES)]
     Pull(pull::Args),
-    /// List the downloaded models
+    /// List the downloaded models and their quantised copies
     List,
-    /// Delete a downloaded model
+    /// Delete a downloaded model or a quantised copy
     Rm(rm::Args),
     /// Check that the kernels give right answers on this machine, or that a model fits
     #[command(after_help = doctor::EXAMPLES)]
@@ -82,6 +82,12 @@ impl CommandLine {
             Self::Pull(_) | Self::List | Self::Rm(_) | Self::Completions { .. } => return Ok(()),
         };
         model.name.resolve(has_model_flag, has_url)?;
-        model.mode.resolve(matches)
+        model.mode.resolve(matches)?;
+        let has_several = has_model_flag && model.name.all().len() > 1;
+        match self {
+            Self::Serve(args) => args.model.name.extend(&mut args.further_models),
+            _ => ensure!(!has_several, "only `serve` takes several models; give `--model` once"),
+        }
+        Ok(())
     }
 }

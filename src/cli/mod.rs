@@ -36,7 +36,7 @@ fn run() -> anyhow::Result<ExitCode> {
             serve::run(*args)?;
         }
         CommandLine::Chat(args) => {
-            log::start(QUIET);
+            log::start_quiet(QUIET);
             chat::run(*args)?;
         }
         CommandLine::Launch(args) => {

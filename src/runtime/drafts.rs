@@ -1,7 +1,7 @@
 //! Turns the `--draft` options into a model with or without its draft layer, and into each reply's drafters.
 
 use ruminate_kernels::Backend;
-use ruminate_models::{Checkpoint, DraftLayerUse, LoadOptions, Model};
+use ruminate_models::{Checkpoint, DraftLayerUse, Model, QuantizedCopy};
 
 use crate::chat::Turn;
 use crate::engine::Drafter;
@@ -35,10 +35,15 @@ pub fn find_layer(checkpoint: &mut Checkpoint, draft: Draft) -> Result<()> {
 pub fn load_model(
     checkpoint: &mut Checkpoint,
     backend: &Backend,
-    options: LoadOptions,
+    options: &Options,
+    copy: Option<&QuantizedCopy>,
 ) -> Result<(Backend, Model)> {
-    let load = |checked: Backend| Model::load(checkpoint, &checked, options).map(|model| (checked, model));
-    match options.checked_backend(checkpoint, backend).and_then(load) {
+    let load_options = options.for_loading();
+    let load = |checked: Backend| {
+        let model = Model::load_with(checkpoint, &checked, load_options, copy, &options.load_observer)?;
+        Ok((checked, model))
+    };
+    match load_options.checked_backend(checkpoint, backend).and_then(load) {
         Err(ruminate_models::Error::DoesNotFit(_)) if checkpoint.draft_layer() == DraftLayerUse::IfUsable => {
             // `ruminate doctor` quiets the runtime's own target, and should still say this.
             tracing::info!(
@@ -46,7 +51,7 @@ pub fn load_model(
                 "the draft layer is left out, as the model does not fit with it"
             );
             find_layer(checkpoint, Draft::Off)?;
-            load_model(checkpoint, backend, options)
+            load_model(checkpoint, backend, options, copy)
         }
         loaded => loaded.map_err(Error::load),
     }

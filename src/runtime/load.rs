@@ -4,11 +4,10 @@ use std::sync::Arc;
 
 use ruminate_kernels::{Backend, FileWatcher, PAGE_TOKENS};
 use ruminate_models::placement::CacheSize;
-use ruminate_models::{Checkpoint, Model};
+use ruminate_models::{Checkpoint, Model, QuantizedCopy};
 
-use super::Runtime;
 use super::drafts::{self, DrafterFactory};
-use super::sizing;
+use super::{MemoryReturn, Runtime, sizing};
 use crate::cache::{DiskCache, RootRegistry, SaveBudget, derive};
 use crate::chat::{ChatPipeline, Encoder, Ledger, MissTracker, Renderer, Template};
 use crate::decode::{Vocabulary, sampling_defaults};
@@ -25,12 +24,14 @@ impl Runtime {
     ///
     /// The call blocks, for a download too; in async code, make it on a blocking thread.
     pub fn load(model: &str, options: &Options) -> Result<Self> {
+        let _scratch = MemoryReturn;
         let (files, weights) = ModelFiles::load(model, options)?;
         let size = sizing::choose(options, files.checkpoint.max_positions(), &weights)?;
         let (info, config) = files.describe(model, options, Footprint::of(&weights), size);
         files.log(&info, config);
         let drafts = DrafterFactory::new(options.draft, weights.has_draft_layer());
-        let watcher = FileWatcher::start(files.checkpoint.files()).map_err(Error::load)?;
+        let copy = files.copy.as_ref().and_then(QuantizedCopy::file);
+        let watcher = FileWatcher::start(files.checkpoint.files().chain(copy)).map_err(Error::load)?;
         let start_engine = |disk| Engine::start(weights, watcher, disk, config);
         files.into_runtime(info, drafts, options, start_engine)
     }
@@ -41,6 +42,7 @@ pub struct ModelFiles {
     pub backend: Backend,
     pub disk: Option<Arc<DiskCache>>,
     pub checkpoint: Checkpoint,
+    pub copy: Option<QuantizedCopy>,
     pub template: Template,
 }
 
@@ -69,13 +71,15 @@ impl ModelFiles {
         let backend = options.backend()?;
         let open_disk = |folder| DiskCache::open(folder, options.cache_disk_bytes).map(Arc::new);
         let disk = options.cache_dir.as_deref().map(open_disk).transpose()?;
-        let load = options.for_loading();
-        let mut checkpoint = Checkpoint::open_for(name, &backend, load).map_err(Error::load)?;
+        let opened = Checkpoint::open_for(name, &backend, options.for_loading(), &options.load_observer);
+        let mut checkpoint = opened.map_err(Error::load)?;
         sizing::check(options, checkpoint.max_positions())?;
         let template = Template::choose(&checkpoint, options.chat_template.as_deref())?;
         drafts::find_layer(&mut checkpoint, options.draft)?;
-        let (backend, model) = drafts::load_model(&mut checkpoint, &backend, load)?;
-        Ok((Self { backend, disk, checkpoint, template }, model))
+        let kept = options.quantize.filter(|_| options.keep_quantized);
+        let copy = kept.and_then(|quantize| checkpoint.quantized_copy(quantize));
+        let (backend, model) = drafts::load_model(&mut checkpoint, &backend, options, copy.as_ref())?;
+        Ok((Self { backend, disk, checkpoint, copy, template }, model))
     }
 
     pub fn describe(
@@ -93,6 +97,9 @@ impl ModelFiles {
             device,
             context_length,
             mode: options.mode.unwrap_or(self.template.format.mode),
+            thinks: self.template.format.thinks,
+            can_skip_thinking: self.template.can_skip_thinking(),
+            has_modes: self.template.format.thinks && self.template.shows_past_reasoning,
             cache_dir: options.cache_dir.clone(),
             cache_disk_bytes: self.disk.is_some().then_some(options.cache_disk_bytes),
             cache_pages,
@@ -149,7 +156,7 @@ impl ModelFiles {
         options: &Options,
         start_engine: impl FnOnce(Option<Arc<DiskCache>>) -> Result<Engine>,
     ) -> Result<Runtime> {
-        let Self { backend, disk, checkpoint, template } = self;
+        let Self { backend, disk, checkpoint, template, .. } = self;
         let settings = format!("{KV_LAYOUT_VERSION} {}", options.for_loading().kv_identity(&backend));
         let vocabulary =
             Arc::new(Vocabulary::new(checkpoint.tokenizer.clone(), &checkpoint.stop_tokens, &template));
@@ -188,6 +195,7 @@ impl ModelFiles {
             generation,
             drafts,
             identity: derive(&fingerprint.into(), settings.as_bytes()),
+            _memory: MemoryReturn,
         })
     }
 }

@@ -24,8 +24,8 @@ use crate::{ChatRequest, Choices, CompletionRequest, Info, Prompt, ReplyStream, 
 
 /// A loaded model with its cache. Share it between threads: their requests are batched together.
 ///
-/// Dropping a runtime ends open replies with [`Error::Stopped`](crate::Error::Stopped), and brings the disk cache up
-/// to date.
+/// Dropping a runtime ends open replies with [`Error::Stopped`](crate::Error::Stopped), brings the disk cache up to
+/// date, and gives the memory of the weights and the cache back to the system.
 pub struct Runtime {
     pub(crate) engine: Engine,
     pub(crate) chat: Arc<ChatPipeline>,
@@ -37,6 +37,17 @@ pub struct Runtime {
     /// Names the weights, and all settings that decide a page's bytes.
     identity: Hash,
     roots: RootRegistry,
+    /// The last field, and so the last to be dropped.
+    _memory: MemoryReturn,
+}
+
+/// Gives freed memory back to the system when it is dropped.
+struct MemoryReturn;
+
+impl Drop for MemoryReturn {
+    fn drop(&mut self) {
+        ruminate_kernels::return_free_memory();
+    }
 }
 
 impl Runtime {

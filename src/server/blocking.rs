@@ -35,8 +35,12 @@ pub struct BlockingPools {
     large: BlockingPool,
     /// Grammar threads mostly wait for the library's compiler. There are many, so that a cached grammar gets past.
     grammar: BlockingPool,
-    /// Forgetting waits for work in the other pools, so it must take none of their threads.
+    /// For the wait until earlier requests are in the engine. They need the other pools, and perhaps a switch.
+    pub arrivals: BlockingPool,
+    /// Forgetting holds a lease, which that switch waits for, so it must not queue behind such a wait.
     pub forgetting: BlockingPool,
+    /// Colouring an answer's code may take a second.
+    pub page: BlockingPool,
 }
 
 impl Default for BlockingPools {
@@ -45,7 +49,9 @@ impl Default for BlockingPools {
             plain: BlockingPool::new(4),
             large: BlockingPool::new(2),
             grammar: BlockingPool::new(16),
+            arrivals: BlockingPool::new(4),
             forgetting: BlockingPool::new(4),
+            page: BlockingPool::new(2),
         }
     }
 }

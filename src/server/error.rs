@@ -8,7 +8,7 @@ use axum::{Extension, Json};
 use serde_json::{Value, json};
 use tracing::Level;
 
-use crate::Error;
+use crate::{Error, LoadProgress};
 
 pub const IMAGE_NOT_SUPPORTED: &str = "image_not_supported";
 
@@ -21,6 +21,8 @@ pub struct ApiError {
     pub message: String,
     pub param: Option<String>,
     pub code: &'static str,
+    /// How far the load has got that the request was refused for.
+    pub progress: Option<LoadProgress>,
 }
 
 /// What the log may say of an error.
@@ -49,7 +51,7 @@ impl From<Error> for ApiError {
 
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl ToString) -> Self {
-        Self { status, code, message: message.to_string(), param: None }
+        Self { status, code, message: message.to_string(), param: None, progress: None }
     }
 
     pub fn invalid(param: &str, problem: impl Display) -> Self {
@@ -83,7 +85,12 @@ impl ApiError {
     }
 
     pub fn openai(&self) -> Value {
-        json!({"error": {"message": self.message, "type": self.kind(), "param": self.param, "code": self.code}})
+        let mut error =
+            json!({"message": self.message, "type": self.kind(), "param": self.param, "code": self.code});
+        if let Some(progress) = self.progress {
+            error["progress"] = progress_json(progress);
+        }
+        json!({"error": error})
     }
 
     pub fn anthropic(&self) -> Value {
@@ -102,6 +109,10 @@ impl ApiError {
         }
         response
     }
+}
+
+pub fn progress_json(progress: LoadProgress) -> Value {
+    json!({"text": progress.to_string(), "done_bytes": progress.done_bytes, "total_bytes": progress.total_bytes})
 }
 
 /// OpenAI's shape, for the routes that have no other.

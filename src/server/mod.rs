@@ -1,8 +1,8 @@
 //! The HTTP server: one thin adapter for each wire protocol, onto the library's requests and events.
 //!
-//! `http` receives a body and picks an adapter in `protocols`. The adapter reads the body, with the shared parts in
-//! `request`, into a `RouteAction`. Starting that gives events, which `reply` has the adapter's `Protocol` write as a
-//! stream or as one body.
+//! `http` receives a body and picks an adapter in `protocols`. Once `models` has the request's model in memory, the
+//! adapter reads the body, with the shared parts in `request`, into a `RouteAction`. Starting that gives events, which
+//! `reply` has the adapter's `Protocol` write as a stream or as one body.
 //!
 //! Invariant: this module uses only what the library exports. `tests/public_api.rs` compiles it from outside.
 
@@ -14,6 +14,7 @@ mod blocking;
 mod error;
 mod http;
 mod json;
+pub(crate) mod models;
 mod observe;
 mod page;
 mod private_files;
@@ -26,6 +27,7 @@ mod store;
 
 pub use app::App;
 pub use http::{router, serve};
+pub use models::{Catalog, ModelLease, Models};
 pub use observe::watcher::{ChatWatcher, ReplyWatcher};
 pub use recording::Recorder;
 pub use settings::ServerSettings;

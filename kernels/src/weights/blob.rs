@@ -5,7 +5,7 @@ use std::ops::{Deref, Range};
 use std::path::Path;
 use std::sync::Arc;
 
-use super::mapped::Mapping;
+use super::mapped::{FileStamp, Mapping};
 
 enum BlobOwner {
     Mapped(Arc<Mapping>),
@@ -32,6 +32,20 @@ impl Blob {
             BlobOwner::Mapped(mapping) => Some(mapping),
             BlobOwner::Static(_) | BlobOwner::Heap(_) => None,
         }
+    }
+
+    /// The file that the bytes are mapped from.
+    pub fn path(&self) -> Option<&Path> {
+        self.mapping().map(|mapping| mapping.path.as_path())
+    }
+
+    /// Whether nothing at all has been done to that file since it was mapped.
+    pub fn is_untouched(&self) -> bool {
+        self.mapping().is_none_or(|mapping| {
+            let has_first_stamp =
+                FileStamp::of(&mapping.file).is_ok_and(|stamp| stamp == mapping.first_stamp);
+            has_first_stamp && !mapping.has_faulted()
+        })
     }
 
     /// A part of these bytes, or `None` if the range does not lie within them.

@@ -91,10 +91,7 @@ impl Checkpoint {
 
     /// A hash that changes whenever the weights or the config do.
     pub fn fingerprint(&self) -> [u8; 32] {
-        let mut hasher = blake3::Hasher::new();
-        hasher.update(self.tensors.config_bytes());
-        self.tensors.hash_files(&mut hasher);
-        hasher.finalize().into()
+        self.tensors.fingerprint()
     }
 
     /// The bytes of each file that has tensors.

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::Path;
+use std::sync::OnceLock;
 use std::time::SystemTime;
 
 use ruminate_kernels::{Blob, Format, Matrix};
@@ -16,6 +17,13 @@ struct TensorFile {
     name: String,
     bytes: Blob,
     modified: Option<SystemTime>,
+}
+
+impl TensorFile {
+    fn modified_nanos(&self) -> u128 {
+        let since_epoch = self.modified.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
+        since_epoch.unwrap_or_default().as_nanos()
+    }
 }
 
 struct StoredTensor {
@@ -34,12 +42,20 @@ pub struct Tensors {
     files: Vec<TensorFile>,
     /// How many of the files the fingerprint covers, if not all.
     fingerprinted: Option<usize>,
+    fingerprint: OnceLock<[u8; 32]>,
     by_name: HashMap<String, StoredTensor>,
 }
 
 impl Tensors {
     pub fn new(location: String, config_bytes: Vec<u8>) -> Self {
-        Self { location, config_bytes, files: Vec::new(), fingerprinted: None, by_name: HashMap::new() }
+        Self {
+            location,
+            config_bytes,
+            files: Vec::new(),
+            fingerprinted: None,
+            fingerprint: OnceLock::new(),
+            by_name: HashMap::new(),
+        }
     }
 
     /// The tensors that follow are in this file.
@@ -154,22 +170,37 @@ impl Tensors {
         self.files.iter().map(|file| &file.bytes)
     }
 
-    pub fn config_bytes(&self) -> &[u8] {
-        &self.config_bytes
+    pub fn fingerprint(&self) -> [u8; 32] {
+        *self.fingerprint.get_or_init(|| {
+            let mut hasher = blake3::Hasher::new();
+            hasher.update(&self.config_bytes);
+            self.hash_files(&mut hasher);
+            hasher.finalize().into()
+        })
+    }
+
+    /// Together with the fingerprint, identifies a tensor's values. A file that it leaves out goes by size and time.
+    pub fn identity(&self, name: &str) -> String {
+        let file = self.by_name.get(name).map(|tensor| tensor.file);
+        let Some(file) = file.filter(|&file| file >= self.fingerprinted.unwrap_or(usize::MAX)) else {
+            return name.to_owned();
+        };
+        let file = &self.files[file];
+        format!("{name} {} {}", file.bytes.len(), file.modified_nanos())
     }
 
     /// A large file is identified by its size, its modification time, and a thousand samples of its bytes.
-    pub fn hash_files(&self, hasher: &mut blake3::Hasher) {
+    fn hash_files(&self, hasher: &mut blake3::Hasher) {
         let files = &self.files[..self.fingerprinted.unwrap_or(self.files.len())];
         let is_fully_hashed =
             files.iter().map(|file| file.bytes.len()).sum::<usize>() <= MAX_FULLY_HASHED_BYTES;
-        for TensorFile { bytes, modified, .. } in files {
+        for file in files {
+            let bytes = &file.bytes;
             hasher.update(&(bytes.len() as u64).to_le_bytes());
             if is_fully_hashed {
                 hasher.update(bytes);
             } else {
-                let since_epoch = modified.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
-                hasher.update(&since_epoch.unwrap_or_default().as_nanos().to_le_bytes());
+                hasher.update(&file.modified_nanos().to_le_bytes());
                 for piece in bytes.chunks(bytes.len().div_ceil(1000)) {
                     hasher.update(&piece[..piece.len().min(1024)]);
                     // Each read maps the pages around it too, which would add up to much of the file.

@@ -29,6 +29,11 @@ pub fn cache() -> PathBuf {
     path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE")).unwrap_or_else(|| home().join("hub"))
 }
 
+/// The hub's clients leave `assets` to the files that a library derives from a model.
+pub fn quantized_copies() -> PathBuf {
+    path("HF_ASSETS_CACHE").unwrap_or_else(|| home().join("assets")).join("ruminate").join("quantized")
+}
+
 /// The hub's address, without a slash at its end.
 pub fn endpoint() -> String {
     text("HF_ENDPOINT").as_deref().unwrap_or(DEFAULT_ENDPOINT).trim_end_matches('/').to_owned()

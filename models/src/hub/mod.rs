@@ -12,5 +12,5 @@ mod repository;
 mod resolve;
 mod selection;
 
-pub use cache::inventory::DownloadedModel;
-pub use resolve::{list_downloaded, pull, remove_downloaded};
+pub use cache::inventory::StoredModel;
+pub use resolve::{list_stored, pull, remove_stored};

@@ -6,6 +6,7 @@ use super::repository::Repository;
 use crate::checkpoint::{ModelSummary, SupportedArchs};
 use crate::error::Result;
 use crate::placement::MachineMemory;
+use crate::progress::LoadObserver;
 
 const NO_HUB: &str = "it is neither a local path nor in the hub's cache, and this build cannot download; \
                       enable ruminate's `hub` feature, or run `ruminate pull` first";
@@ -14,6 +15,7 @@ pub fn model(
     repository: &Repository,
     _: &MachineMemory,
     _: SupportedArchs,
+    _: &LoadObserver,
     _: impl FnOnce(&ModelSummary) -> Result<()>,
 ) -> Result<PathBuf> {
     Err(repository.error(NO_HUB))

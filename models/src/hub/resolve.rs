@@ -4,22 +4,29 @@ use std::path::{Path, PathBuf};
 
 use ruminate_kernels::Backend;
 
-use super::cache::inventory::{self, DownloadedModel};
+use super::cache::copies;
+use super::cache::inventory::{self, StoredModel};
 use super::cache::layout::RepoCache;
-use super::download;
 use super::repository::{Repository, accepted_names};
+use super::{download, env};
 use crate::arch::supported;
 use crate::checkpoint::{self, Checkpoint, DraftLayerUse, ModelSummary, safetensors};
 use crate::error::{Error, Result};
 use crate::placement::MachineMemory;
-use crate::weights::{LoadOptions, machine_memory};
+use crate::progress::LoadObserver;
+use crate::weights::{LoadOptions, Quantize, QuantizedCopy, machine_memory};
 
 impl Checkpoint {
     /// Opens `demo`, a folder, a GGUF file, or a model on the hub, which is downloaded if need be and if it can be
     /// loaded with these options.
     ///
     /// If the name gives no quantisation, the best one that fits the machine is taken.
-    pub fn open_for(model: &str, backend: &Backend, options: LoadOptions) -> Result<Self> {
+    pub fn open_for(
+        model: &str,
+        backend: &Backend,
+        options: LoadOptions,
+        observer: &LoadObserver,
+    ) -> Result<Self> {
         // Only the choice of a file, and the check before a download, need the memory of further cards.
         let is_file_named =
             Path::new(model).exists() || Repository::parse(model).is_none_or(|named| named.quant.is_some());
@@ -28,13 +35,16 @@ impl Checkpoint {
         }
         let backend = &backend.with_every_gpu();
         let machine = machine_memory(backend)?;
-        Self::open_with_check(model, &machine, |summary| options.place(summary, backend, &machine).map(drop))
+        Self::open_with_check(model, &machine, observer, |summary| {
+            options.place(summary, backend, &machine).map(drop)
+        })
     }
 
     /// Opens a model as [`Self::open_for`] does, but for the CPU, and without checking that it fits.
     pub fn open(model: &str) -> Result<Self> {
         let host = ruminate_kernels::available_host_memory() as u64;
-        Self::open_with_check(model, &MachineMemory { cards: Vec::new(), host }, |_| Ok(()))
+        let machine = MachineMemory { cards: Vec::new(), host };
+        Self::open_with_check(model, &machine, &LoadObserver::default(), |_| Ok(()))
     }
 
     /// Opens a folder or a GGUF file. A program that opens no other kind of model is linked without the downloader.
@@ -42,16 +52,22 @@ impl Checkpoint {
         checkpoint::open_path(path, &supported())
     }
 
+    /// Where these weights are kept once they are quantised. A model that is in no file has no such place.
+    pub fn quantized_copy(&self, quantize: Quantize) -> Option<QuantizedCopy> {
+        QuantizedCopy::open(&env::quantized_copies(), self, quantize)
+    }
+
     fn open_with_check(
         model: &str,
         machine: &MachineMemory,
+        observer: &LoadObserver,
         check: impl FnOnce(&ModelSummary) -> Result<()>,
     ) -> Result<Self> {
         match resolve(model, machine)? {
             Resolved::Local(checkpoint) => Ok(*checkpoint),
             Resolved::OnHub(repository) => {
                 let supported = supported();
-                let path = download::model(&repository, machine, &supported, check)?;
+                let path = download::model(&repository, machine, &supported, observer, check)?;
                 checkpoint::open_path(&path, &supported)
             }
         }
@@ -101,19 +117,33 @@ fn resolve(model: &str, machine: &MachineMemory) -> Result<Resolved> {
 }
 
 /// Downloads what the cache lacks of a model's latest version. Returns its folder, or its first GGUF file.
-pub fn pull(model: &str, machine: &MachineMemory) -> Result<PathBuf> {
+pub fn pull(model: &str, machine: &MachineMemory, observer: &LoadObserver) -> Result<PathBuf> {
     // The fit is not checked: the model may be for another machine, or for flags that are not known here.
-    download::model(&repository(model)?, machine, &supported(), |_| Ok(()))
+    download::model(&repository(model)?, machine, &supported(), observer, |_| Ok(()))
 }
 
-/// The models in the hub cache.
-pub fn list_downloaded() -> Vec<DownloadedModel> {
-    inventory::list(&supported())
+/// The models in the hub cache, and the quantised copies.
+pub fn list_stored() -> Vec<StoredModel> {
+    let mut all = inventory::list(&supported());
+    all.extend(copies::list());
+    all.sort_by_key(|model| model.name.to_lowercase());
+    all
 }
 
-/// Removes a model from the hub cache. Returns what was removed, with the bytes that this freed.
-pub fn remove_downloaded(model: &str) -> Result<Vec<DownloadedModel>> {
-    inventory::remove(&repository(model)?, &supported())
+/// Removes a downloaded model with its quantised copies, or only copies. Returns what was removed, with the bytes that
+/// this freed.
+pub fn remove_stored(model: &str) -> Result<Vec<StoredModel>> {
+    let named = copies::remove_named(model)?;
+    if !named.is_empty() {
+        return Ok(named);
+    }
+    let downloads = repository(model).and_then(|repository| inventory::remove(&repository, &supported()));
+    let copies = copies::remove_of_model(model)?;
+    match downloads {
+        Ok(downloads) => Ok(downloads.into_iter().chain(copies).collect()),
+        Err(error) if copies.is_empty() => Err(error),
+        Err(_) => Ok(copies),
+    }
 }
 
 fn repository(model: &str) -> Result<Repository> {

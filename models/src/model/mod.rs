@@ -17,7 +17,8 @@ use crate::checkpoint::{Checkpoint, DraftLayerUse};
 use crate::error::{Error, Result};
 use crate::kv_cache::{KvCache, KvLayout};
 use crate::layers::{DraftLayer, Residual};
-use crate::weights::{LoadOptions, Loader, Weights};
+use crate::progress::LoadObserver;
+use crate::weights::{LoadOptions, Loader, QuantizedCopy, Weights};
 
 /// A device in use, with its part of the cache.
 #[derive(Clone, Copy)]
@@ -45,8 +46,19 @@ pub struct Model {
 impl Model {
     /// The weights are on their device when this returns, so another thread may use them straight away.
     pub fn load(checkpoint: &Checkpoint, backend: &Backend, options: LoadOptions) -> Result<Self> {
+        Self::load_with(checkpoint, backend, options, None, &LoadObserver::default())
+    }
+
+    /// As [`Self::load`], with the quantised weights read from `copy` or else kept there.
+    pub fn load_with(
+        checkpoint: &Checkpoint,
+        backend: &Backend,
+        options: LoadOptions,
+        copy: Option<&QuantizedCopy>,
+        observer: &LoadObserver,
+    ) -> Result<Self> {
         let config = &checkpoint.config;
-        let loader = Loader::new(checkpoint, backend, options)?;
+        let loader = Loader::new(checkpoint, backend, options, copy, observer)?;
         let root = Weights::root(&loader);
         let mut layout = KvLayout::default();
         let load_stage =
@@ -79,6 +91,7 @@ impl Model {
             added.or_else(|error| checkpoint.draft_layer().tolerate(error))?;
         }
         model.backend.synchronize()?;
+        loader.quantizer.save_copy(checkpoint);
         Ok(model)
     }
 

@@ -4,25 +4,35 @@ use std::ops::Range;
 
 use ruminate_kernels::Backend;
 
+use super::copy::QuantizedCopy;
 use super::options::{LoadOptions, machine_memory};
+use super::quantizer::Quantizer;
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::placement::{LayerPlacement, MappedWeights, Placement, gigabytes};
+use crate::progress::LoadObserver;
 
 pub struct Loader<'a> {
     pub(super) checkpoint: &'a Checkpoint,
-    pub(super) options: LoadOptions,
+    pub quantizer: Quantizer<'a>,
     pub(super) placement: Placement,
     /// The cards that the placement's indices refer to, or just the CPU.
     devices: Vec<Backend>,
 }
 
 impl<'a> Loader<'a> {
-    pub fn new(checkpoint: &'a Checkpoint, backend: &Backend, options: LoadOptions) -> Result<Self> {
+    pub fn new(
+        checkpoint: &'a Checkpoint,
+        backend: &Backend,
+        options: LoadOptions,
+        copy: Option<&'a QuantizedCopy>,
+        observer: &LoadObserver,
+    ) -> Result<Self> {
         let summary = checkpoint.summary();
         let machine = machine_memory(backend)?;
         let placement = options.place(&summary, backend, &machine)?;
-        let on_host = gigabytes(placement.usage(&options.sizes(&summary, backend), None).weights);
+        let sizes = options.sizes(&summary, backend);
+        let on_host = gigabytes(placement.usage(&sizes, None).weights);
         let spilled = placement.layers.iter().filter(|layer| layer.experts != layer.attention).count();
         if spilled > 0 {
             tracing::info!("the experts of {spilled} layers ({on_host}) stay on the host");
@@ -39,7 +49,8 @@ impl<'a> Loader<'a> {
         } else {
             backend.clone()
         };
-        Ok(Self { checkpoint, options, placement, devices: backend.devices() })
+        let quantizer = Quantizer::new(options, copy, observer, sizes.weights());
+        Ok(Self { checkpoint, quantizer, placement, devices: backend.devices() })
     }
 
     /// Each device in use, with its run of layers.

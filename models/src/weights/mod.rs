@@ -2,9 +2,11 @@
 //!
 //! Layers ask by the safetensors name and state the shape that they expect.
 
+mod copy;
 mod devices;
 mod loader;
 mod options;
+mod quantizer;
 
 use std::fmt::Display;
 use std::ops::Range;
@@ -12,6 +14,7 @@ use std::ops::Range;
 use ruminate_kernels::ops::{Experts, GatedMlp, Linear, RmsNorm};
 use ruminate_kernels::{Backend, Matrix};
 
+pub use copy::{CopyFile, QuantizedCopy};
 pub use loader::Loader;
 pub use options::{LoadOptions, Quantize, machine_memory};
 
@@ -105,13 +108,14 @@ impl<'a> Weights<'a> {
         Ok(self.tensor(&format!("{module}.weight"), &[count, rows, cols])?.chunks(rows).collect())
     }
 
-    fn quantized(&self, matrix: Matrix, is_head: bool) -> Result<Matrix> {
-        let format = self.loader.options.format(matrix.format(), matrix.cols(), is_head);
-        Ok(if format == matrix.format() { matrix } else { self.backend().convert(&matrix, format)? })
+    /// Names a tensor in the quantised copy.
+    fn key(&self, name: &str) -> String {
+        self.loader.checkpoint.tensors.identity(&self.full_name(name))
     }
 
-    fn all_quantized(&self, stack: Vec<Matrix>) -> Result<Vec<Matrix>> {
-        stack.into_iter().map(|matrix| self.quantized(matrix, false)).collect()
+    /// A tensor by its whole name, after `--quantize`.
+    fn quantized(&self, name: &str, dims: &[usize]) -> Result<Matrix> {
+        self.loader.quantizer.matrix(&self.key(name), false, self.backend(), || self.tensor(name, dims))
     }
 
     pub fn norm(&self, module: &str, len: usize) -> Result<RmsNorm> {
@@ -140,7 +144,9 @@ impl<'a> Weights<'a> {
 
     /// One projection of a fused module, by its rows.
     fn linear_part(&self, module: &str, rows: usize, cols: usize, part: Range<usize>) -> Result<Linear> {
-        let weight = self.quantized(self.stored(module, rows, cols)?.slice(part.clone()), false)?;
+        let key = format!("{} {part:?}", self.key(&format!("{module}.weight")));
+        let read = || Ok(self.stored(module, rows, cols)?.slice(part.clone()));
+        let weight = self.loader.quantizer.matrix(&key, false, self.backend(), read)?;
         let bias = format!("{module}.bias");
         let bias = self.has(&bias).then(|| self.vector(&bias, rows)).transpose()?;
         Ok(Linear::with_bias(self.backend(), vec![weight], bias.as_ref().map(|bias| &bias[part]))?)
@@ -181,20 +187,25 @@ impl<'a> Weights<'a> {
     }
 
     pub fn head(&self, module: &str) -> Result<Linear> {
-        let weight = self.stored(module, self.config().vocab_size, self.config().hidden_size)?;
-        Ok(Linear::new(self.backend(), self.quantized(weight, true)?)?)
+        let key = self.key(&format!("{module}.weight"));
+        let read = || self.stored(module, self.config().vocab_size, self.config().hidden_size);
+        Ok(Linear::new(self.backend(), self.loader.quantizer.matrix(&key, true, self.backend(), read)?)?)
     }
 
-    pub fn per_head(&self, stack: Vec<Matrix>) -> Result<Linear> {
-        Ok(Linear::per_head(self.backend(), self.all_quantized(stack)?)?)
+    /// A matrix for each head, made from the weight of `module`. `part` tells two stacks of one weight apart.
+    pub fn per_head(&self, module: &str, part: &str, stack: Vec<Matrix>) -> Result<Linear> {
+        let weight = self.key(&format!("{module}.weight"));
+        let quantized = stack.into_iter().enumerate().map(|(head, matrix)| {
+            let key = format!("{weight} {part} {head} {}", matrix.format());
+            self.loader.quantizer.matrix(&key, false, self.backend(), || Ok(matrix))
+        });
+        Ok(Linear::per_head(self.backend(), quantized.collect::<Result<_>>()?)?)
     }
 
     /// A gated MLP, whose gate and up projections may be fused, gate first.
     pub fn gated_mlp(&self, module: &str, hidden: usize) -> Result<GatedMlp> {
         let width = self.config().hidden_size;
-        let part = |name: &str, rows, cols| {
-            self.quantized(self.stored(&format!("{module}.{name}"), rows, cols)?, false)
-        };
+        let part = |name: &str, rows, cols| self.quantized(&format!("{module}.{name}.weight"), &[rows, cols]);
         let has = |name: &str| self.has(&format!("{module}.{name}.weight"));
         let (gate, up) = if !has("gate_proj") && has("gate_up_proj") {
             let both = part("gate_up_proj", 2 * hidden, width)?;
@@ -214,18 +225,16 @@ impl<'a> Weights<'a> {
             true => format!("experts.{part}.weight"),
             false => format!("{}.{part}_proj", names.experts),
         };
-        let stack = |part: &str, rows, cols| {
-            self.all_quantized(self.tensor(&stack_name(part), &[count, rows, cols])?.chunks(rows).collect())
+        let stack = |part: &str, rows, cols| -> Result<Vec<Matrix>> {
+            Ok(self.quantized(&stack_name(part), &[count, rows, cols])?.chunks(rows).collect())
         };
         let part = |index: usize, rows, cols| {
             let part = ["gate", "up", "down"][index];
             if self.is_gguf() || self.has(&stack_name(part)) {
                 return stack(part, rows, cols);
             }
-            let module = |expert| format!("{}.{expert}.{}", names.experts, names.parts[index]);
-            (0..count)
-                .map(|expert| self.quantized(self.stored(&module(expert), rows, cols)?, false))
-                .collect()
+            let name = |expert| format!("{}.{expert}.{}.weight", names.experts, names.parts[index]);
+            (0..count).map(|expert| self.quantized(&name(expert), &[rows, cols])).collect()
         };
         let (gate, up) = if self.has(&stack_name("gate_up")) {
             let both = stack("gate_up", 2 * hidden, width)?;

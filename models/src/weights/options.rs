@@ -1,5 +1,6 @@
 //! The options for loading a model: its quantisation and placement, and whether it then fits.
 
+use std::fmt;
 use std::str::FromStr;
 
 use ruminate_kernels::{Backend, Format, PAGE_TOKENS, StateShape, available_host_memory};
@@ -30,6 +31,15 @@ impl FromStr for Quantize {
             "q4_k" => Ok(Self::Q4K),
             _ => Err(format!("cannot quantise to `{name}`; use q8_0 or q4_k")),
         }
+    }
+}
+
+impl fmt::Display for Quantize {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Q8_0 => "q8_0",
+            Self::Q4K => "q4_k",
+        })
     }
 }
 

@@ -25,11 +25,30 @@ use super::priority::{Priority, Reuse};
 use super::roots::Roots;
 use crate::{Error, Result};
 
+const VERSION_FOLDER: &str = "v1";
 /// A ledger entry is thousands of times smaller than its pages, so with this share it outlives them.
 const LEDGER_SHARE: u64 = 16;
 const MAX_BACKLOG_BYTES: usize = 64 << 20;
 /// Past this many waiting commands, those that a later request would repeat anyway are dropped.
 const MAX_COMMANDS: usize = 16_384;
+
+/// Keeps other processes out of a cache folder while no runtime has it open. Drop it before the next load.
+pub struct CacheLock {
+    _held: FolderLock,
+}
+
+impl CacheLock {
+    /// Fails if a runtime or another lock has the folder.
+    pub fn take(folder: &Path) -> Result<Self> {
+        let held =
+            FolderLock::take(&folder.join(VERSION_FOLDER)).map_err(|cause| unusable(folder, &cause))?;
+        Ok(Self { _held: held })
+    }
+}
+
+fn unusable(folder: &Path, cause: &io::Error) -> Error {
+    Error::load(format_args!("{}: {cause}; choose another `--cache-dir`", folder.display()))
+}
 
 pub struct DiskCache {
     /// The pages, and the snapshots of recurrent state.
@@ -46,9 +65,7 @@ pub struct DiskCache {
 impl DiskCache {
     /// Opening deletes no record, even over the budget. That waits for [`Self::trim`] or the first write.
     pub fn open(folder: &Path, budget: u64) -> Result<Self> {
-        Self::open_version(&folder.join("v1"), budget).map_err(|cause| {
-            Error::load(format_args!("{}: {cause}; choose another `--cache-dir`", folder.display()))
-        })
+        Self::open_version(&folder.join(VERSION_FOLDER), budget).map_err(|cause| unusable(folder, &cause))
     }
 
     fn open_version(home: &Path, budget: u64) -> io::Result<Self> {

@@ -117,11 +117,16 @@ impl Template {
     }
 
     fn thinks_only_on_request(&self) -> bool {
-        let starts_answering = |enable_thinking| {
-            let prompt = self.probe(probes::question(enable_thinking));
-            prompt.is_ok_and(|prompt| Phase::after(&prompt) == Phase::Answer)
-        };
-        starts_answering(None) && !starts_answering(Some(true))
+        self.starts_answering(None) && !self.starts_answering(Some(true))
+    }
+
+    pub fn can_skip_thinking(&self) -> bool {
+        self.format.thinks && self.starts_answering(Some(false))
+    }
+
+    fn starts_answering(&self, enable_thinking: Option<bool>) -> bool {
+        let prompt = self.probe(probes::question(enable_thinking));
+        prompt.is_ok_and(|prompt| Phase::after(&prompt) == Phase::Answer)
     }
 
     fn new(format: ChatFormat, source: &str, checkpoint: &Checkpoint) -> Result<Self, minijinja::Error> {

@@ -27,9 +27,10 @@ pub struct Args {
 
 /// Prints each model's path, for other programs to take.
 pub fn run(args: &Args) -> Result<()> {
-    let machine = ruminate_models::machine_memory(&args.device.options().backend()?.with_every_gpu())?;
+    let options = args.device.options();
+    let machine = ruminate_models::machine_memory(&options.backend()?.with_every_gpu())?;
     for model in &args.models {
-        let path = ruminate_models::pull(model, &machine)?;
+        let path = ruminate_models::pull(model, &machine, &options.load_observer)?;
         writeln!(stdout(), "{}", printable(&path.to_string_lossy()))?;
     }
     Ok(())

@@ -2,6 +2,7 @@
 
 use ruminate_kernels::Isa;
 
+use crate::cli::shared::progress;
 use crate::{DeviceChoice, Options};
 
 #[derive(clap::Args)]
@@ -25,6 +26,7 @@ impl DeviceArgs {
             devices: self.device.clone(),
             threads: self.threads.map(usize::from),
             isa: self.isa,
+            load_observer: progress::observer(),
             ..Options::default()
         }
     }

@@ -3,9 +3,9 @@
 mod config_file;
 mod device;
 mod model;
-mod paths;
+pub mod paths;
 pub mod sources;
 mod spellings;
 
 pub use device::DeviceArgs;
-pub use model::ModelArgs;
+pub use model::{ModelArgs, demo_hints};

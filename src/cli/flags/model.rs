@@ -28,9 +28,12 @@ enum CacheDtype {
 pub struct ModelArgs {
     #[command(flatten)]
     pub name: ModelName,
-    /// Shrink a 16-bit or FP8 model while it loads: q8_0 to 8 bits a weight, or q4_k to about 4
+    /// Shrink a 16-bit or FP8 model: q8_0 to 8 bits a weight, or q4_k to about 4. The result is kept for the next start
     #[arg(long, value_name = "FORMAT")]
     quantize: Option<Quantize>,
+    /// Do not keep the result of --quantize on disk, nor use one that was kept
+    #[arg(long)]
+    no_keep_quantized: bool,
     /// f32 keeps activations and the cache at full precision, for comparing with a reference
     #[arg(long, default_value = "auto", ignore_case = true)]
     dtype: Dtype,
@@ -94,6 +97,7 @@ impl ModelArgs {
             full_precision: self.dtype == Dtype::F32,
             kv_dtype: if self.kv_dtype == CacheDtype::Q8 { KvDtype::Q8 } else { KvDtype::Auto },
             quantize: self.quantize,
+            keep_quantized: !self.no_keep_quantized,
             cpu_moe: self.cpu_moe.map_or(0, |layers| layers.unwrap_or(usize::MAX)),
             context_length: self.ctx,
             cache_tokens: self.cache_tokens,
@@ -113,22 +117,40 @@ impl ModelArgs {
         }
     }
 
-    /// `command` is the running command, which the demo's hint about real models repeats.
-    pub fn load(&self, options: &Options, command: &str) -> crate::Result<Runtime> {
-        if self.cache_disk.is_some() && self.cache_dir.is_none() {
+    /// Warns of a flag that these options leave without effect.
+    pub fn check_cache_flags(&self, options: &Options) {
+        if self.cache_disk.is_some() && options.cache_dir.is_none() {
             tracing::warn!("`--cache-disk` has no effect without `--cache-dir`");
         }
-        let runtime = Runtime::load(self.name.get(), options)?;
-        if self.name.get().eq_ignore_ascii_case("demo") {
-            tracing::warn!(
-                "the demo model is a toy that knows a few dialogues; \
-                 try \"Pick a secret number.\", then \"What was the secret?\""
-            );
-            tracing::warn!(
-                "for a real model, run `ruminate {command} HuggingFaceTB/SmolLM3-3B --quantize q4_k` (6 GB), \
-                 or `ruminate {command} ggml-org/GLM-4.7-Flash-GGUF:Q4_K` (18 GB)"
-            );
-        }
-        Ok(runtime)
     }
+
+    pub fn load(&self, options: &Options) -> crate::Result<Runtime> {
+        self.check_cache_flags(options);
+        Runtime::load(self.name.get(), options)
+    }
+
+    pub fn is_demo(&self) -> bool {
+        self.name.get().eq_ignore_ascii_case("demo")
+    }
+
+    /// `command` is the running command, which the hint about real models repeats.
+    pub fn warn_of_demo(&self, command: &str) {
+        if self.is_demo() {
+            for hint in demo_hints(command) {
+                tracing::warn!("{hint}");
+            }
+        }
+    }
+}
+
+pub fn demo_hints(command: &str) -> [String; 2] {
+    [
+        "the demo model is a toy that knows a few dialogues; \
+         try \"Pick a secret number.\", then \"What was the secret?\""
+            .into(),
+        format!(
+            "for a real model, run `ruminate {command} HuggingFaceTB/SmolLM3-3B --quantize q4_k` (6 GB), \
+             or `ruminate {command} ggml-org/GLM-4.7-Flash-GGUF:Q4_K` (18 GB)"
+        ),
+    ]
 }

@@ -21,19 +21,29 @@ pub struct ModelName {
     positional_model: Option<String>,
     /// The same as MODEL
     #[arg(long, short, default_value = "demo", value_parser = paths::expand_text)]
-    model: String,
+    model: Vec<String>,
     #[arg(skip)]
     is_typed: bool,
 }
 
 impl ModelName {
+    /// Of several, as in a server's `--config`, this is the first.
     pub fn get(&self) -> &str {
+        &self.model[0]
+    }
+
+    pub fn all(&self) -> &[String] {
         &self.model
     }
 
-    /// Whether the command line itself named the model, and not the environment or the config file.
-    pub fn is_typed(&self) -> bool {
-        self.is_typed
+    /// Adds the models that follow `MODEL` on the command line.
+    pub fn extend(&mut self, further: &mut Vec<String>) {
+        self.model.append(further);
+    }
+
+    /// The model, if the command line itself named it, and not the environment or the config file.
+    pub fn typed(&self) -> Option<&str> {
+        self.is_typed.then(|| self.get())
     }
 
     /// Takes the argument in `MODEL`'s place, if it cannot be the model and so must be `chat`'s question.
@@ -48,8 +58,11 @@ impl ModelName {
         self.is_typed = has_model_flag || self.positional_model.is_some();
         if let Some(name) = self.positional_model.take() {
             ensure!(!has_model_flag, "the model is named twice; leave out {name:?} or `--model`");
-            ensure!(!has_url, "the server at `--url` has its own model; leave out {name:?} or `--url`");
-            self.model = paths::expand_text(&name).map_err(|problem| anyhow!("MODEL: {problem}"))?;
+            ensure!(
+                !has_url,
+                "the server at `--url` has its own models; leave out {name:?}, or pick one with `--model`"
+            );
+            self.model = vec![paths::expand_text(&name).map_err(|problem| anyhow!("MODEL: {problem}"))?];
         }
         Ok(())
     }

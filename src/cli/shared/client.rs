@@ -5,10 +5,15 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use serde_json::Value;
+use serde_json::{Value, json};
 use ureq::Body;
 use ureq::http::{Response, Uri};
 
+use super::progress::WaitLine;
+use super::terminal::printable;
+use crate::server::Catalog;
+
+const LOADING_POLL: Duration = Duration::from_millis(200);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const LISTING_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -53,16 +58,48 @@ impl ApiClient {
             .with_context(|| self.no_server_message())
     }
 
-    /// The first entry of the server's list of models.
-    pub fn first_model(&self) -> Result<Value> {
-        let mut listing: Value =
-            require_success(self.list_models()?)?.body_mut().read_json().unwrap_or_default();
-        let model = listing.pointer_mut("/data/0").map(Value::take);
-        model.with_context(|| format!("the server at {} lists no model; check `--url`", self.root))
+    /// The server's models, of which there is at least one. While the server starts, this waits and shows its progress.
+    pub fn wait_for_models(&self) -> Result<Vec<Value>> {
+        let mut response = self.list_models()?;
+        if response.status() == 503 {
+            self.wait_while_loading()?;
+            response = self.list_models()?;
+        }
+        let listing: Value = require_success(response)?.body_mut().read_json().unwrap_or_default();
+        let models = listing["data"].as_array().filter(|models| !models.is_empty());
+        models.cloned().with_context(|| format!("the server at {} lists no model; check `--url`", self.root))
+    }
+
+    fn wait_while_loading(&self) -> Result<()> {
+        let mut line = WaitLine::new();
+        loop {
+            let health: Value = self.get("/health")?.body_mut().read_json().unwrap_or_default();
+            let error = &health["error"];
+            if error["code"] != "loading" {
+                return Ok(());
+            }
+            let message = error["message"].as_str().unwrap_or_default();
+            line.show(&format!("waiting, as {}", printable(message.split(';').next().unwrap_or_default())));
+            std::thread::sleep(LOADING_POLL);
+        }
+    }
+
+    /// Has the server load a model, which knows its context only then.
+    pub fn context_once_loaded(&self, model: &str) -> Option<u64> {
+        let mut line = WaitLine::new();
+        line.show(&format!("waiting for the server to load {}", printable(model)));
+        let response =
+            self.post("/tokenize", &json!({"model": model, "prompt": ""})).and_then(require_success);
+        let mut response = response.inspect_err(|error| tracing::warn!("{error:#}")).ok()?;
+        response.body_mut().read_json::<Value>().ok()?["max_model_len"].as_u64()
     }
 
     pub fn chat(&self, body: &Value) -> Result<Response<Body>> {
-        let request = self.agent.post(format!("{}/v1/chat/completions", self.root));
+        self.post("/v1/chat/completions", body)
+    }
+
+    fn post(&self, route: &str, body: &Value) -> Result<Response<Body>> {
+        let request = self.agent.post(format!("{}{route}", self.root));
         request
             .header("authorization", &self.authorization)
             .send_json(body)
@@ -72,6 +109,16 @@ impl ApiClient {
     fn no_server_message(&self) -> String {
         format!("no server answers at {}/v1; start one with `ruminate serve`, or check `--url`", self.root)
     }
+}
+
+/// The model that `--model` names, or else the first. The only model answers to any name.
+pub fn choose_model<'a>(models: &'a [Value], name: Option<&str>) -> Result<&'a Value> {
+    let Some(name) = name.filter(|_| models.len() > 1) else { return Ok(&models[0]) };
+    let ids: Vec<String> =
+        models.iter().map(|model| model["id"].as_str().unwrap_or_default().into()).collect();
+    let index = Catalog::new(&ids, &[]).ok().and_then(|catalog| catalog.pick(name));
+    let advice = || format!("the server has no model {name:?}; give `--model` one of: {}", ids.join(", "));
+    Ok(&models[index.with_context(advice)?])
 }
 
 fn is_loopback(uri: &Uri) -> bool {

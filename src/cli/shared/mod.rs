@@ -4,6 +4,7 @@ pub mod client;
 pub mod executor;
 pub mod log;
 pub mod own_server;
+pub mod progress;
 pub mod proxies;
 pub mod signals;
 pub mod state_dir;

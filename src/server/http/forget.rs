@@ -12,11 +12,11 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::upload;
+use crate::Error;
 use crate::server::app::App;
 use crate::server::error::{ApiError, Result};
 use crate::server::settings::keys::Tenant;
 use crate::server::store::{StoreOwner, StoreScope};
-use crate::{Error, Runtime};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -35,32 +35,35 @@ pub async fn forget(
     if !upload::receive(body, &app.settings.limits).await?.is_empty() {
         return Err(refuse("goes in the query, as this route takes no body"));
     }
-    app.runtime()?;
+    app.models.check_open()?;
 
     // Once the work has begun, it goes on to its end even if the client hangs up.
-    let shared = app.clone();
-    let work = move || {
-        let salt = query.cache_salt.and_then(|asked| tenant.salt(Some(&asked)));
-        forget_everywhere(&shared, shared.runtime()?, tenant, salt.as_deref()).map_err(not_deleted)
-    };
-    app.pools.forgetting.run(work).await??;
+    let salt = query.cache_salt.and_then(|asked| tenant.salt(Some(&asked)));
+    tokio::spawn(forget_everywhere(app, tenant, salt)).await.map_err(ApiError::internal)??;
     Ok(Json(json!({"object": "cache", "deleted": true})))
 }
 
-fn forget_everywhere(app: &App, runtime: &Runtime, tenant: Tenant, salt: Option<&str>) -> io::Result<()> {
-    let scope =
-        salt.map_or(StoreScope::of_tenant(tenant), |salt| StoreScope::Salt(StoreOwner::new(Some(salt))));
-    // A request that is being read may have taken a stored history. No later one can, and it is forgotten below.
-    _ = app.store.forget(scope);
-    app.arrivals.wait_for_earlier(tenant);
+async fn forget_everywhere(app: Arc<App>, tenant: Tenant, salt: Option<String>) -> Result<()> {
+    let of_salt = |salt: &str| StoreScope::Salt(StoreOwner::new(Some(salt)));
+    let scope = salt.as_deref().map_or(StoreScope::of_tenant(tenant), of_salt);
+    let shared = app.clone();
+    let forget_stored = move || {
+        // A request that is being read may have taken a stored history. No later one can, and it is forgotten below.
+        _ = shared.store.forget(scope);
+        shared.arrivals.wait_for_earlier(tenant);
+        shared.store.forget(scope)
+    };
+    let stored = app.pools.arrivals.run(forget_stored).await?;
 
-    let stored = app.store.forget(scope);
-    let cached = match (salt, tenant.name()) {
-        (Some(salt), _) => runtime.forget_salt(salt),
+    // The lease comes only now, as one of those requests may have waited for a switch. Any model's runtime forgets
+    // what the others stored.
+    let runtime = app.models.lease(None).await?;
+    let forget_cached = move || match (salt, tenant.name()) {
+        (Some(salt), _) => runtime.forget_salt(&salt),
         (None, Some(owner)) => runtime.forget_owner(&owner),
         (None, None) => runtime.forget_all(),
     };
-    stored.and(cached)
+    stored.and(app.pools.forgetting.run(forget_cached).await?).map_err(not_deleted)
 }
 
 fn not_deleted(cause: io::Error) -> ApiError {

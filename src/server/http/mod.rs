@@ -1,7 +1,9 @@
-//! The way in: connections, the table of routes, uploads, and the routes that report on the server or clear it.
+//! The way in: connections, the table of routes, a request's way to its adapter, and the routes that have no adapter.
 
 mod connections;
+mod dispatch;
 mod forget;
+mod markdown;
 mod routes;
 mod status;
 mod upload;

@@ -1,31 +1,23 @@
-//! The routes, and the way of a request from its body to its response.
+//! The table of routes.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::{StatusCode, Uri};
 use axum::middleware::{self, Next};
 use axum::response::Response;
-use axum::routing::{MethodRouter, delete, get, post};
-use axum::{Extension, Router};
+use axum::routing::{delete, get, post};
 
-use super::{forget, status, upload};
+use super::dispatch::{adapt, adapt_streaming};
+use super::{forget, markdown, status};
 use crate::server::app::App;
-use crate::server::error::{ApiError, Result};
-use crate::server::observe::request_log::{self, RequestLog};
+use crate::server::error::ApiError;
+use crate::server::observe::request_log;
 use crate::server::page;
 use crate::server::protocols::openai::{chat, completions, tokenize};
 use crate::server::protocols::{anthropic, responses};
-use crate::server::reply::action::RouteAction;
-use crate::server::reply::writer::{self, json_response};
-use crate::server::request::caller::Caller;
-use crate::server::request::field::{BodyContext, JsonField};
-use crate::server::request::warning::{Warning, log_warnings};
-use crate::server::settings::keys::Tenant;
-
-/// A route's reader of bodies. An adapter may block, so it runs off the async threads.
-type Adapter = fn(&App, &JsonField) -> Result<RouteAction>;
+use crate::server::reply::early::StreamDialect;
 
 pub fn router(app: Arc<App>) -> Router {
     let refuse = |status, code, hint: &'static str| {
@@ -39,18 +31,18 @@ pub fn router(app: Arc<App>) -> Router {
         .route("/metrics", get(status::metrics))
         .route("/status", get(status::live))
         .route("/cache", delete(forget::forget))
-        .route("/page/markdown", adapt(page::render))
+        .route("/page/markdown", post(markdown::render))
         .route("/v1/models", get(status::models))
         .route("/v1/models/{*name}", get(status::model))
-        .route("/v1/chat/completions", adapt(chat::create))
+        .route("/v1/chat/completions", adapt_streaming(chat::create, StreamDialect::OpenAi))
         .route("/v1/chat/completions/render", adapt(tokenize::render))
-        .route("/v1/completions", adapt(completions::create))
+        .route("/v1/completions", adapt_streaming(completions::create, StreamDialect::OpenAi))
         .route("/tokenize", adapt(tokenize::tokenize))
         .route("/detokenize", adapt(tokenize::detokenize))
         .route("/tokenizer_info", get(status::tokenizer))
-        .route("/v1/messages", adapt(anthropic::create))
+        .route("/v1/messages", adapt_streaming(anthropic::create, StreamDialect::Anthropic))
         .route("/v1/messages/count_tokens", adapt(anthropic::count_tokens))
-        .route("/v1/responses", adapt(responses::create))
+        .route("/v1/responses", adapt_streaming(responses::create, StreamDialect::Responses))
         .route("/v1/responses/input_tokens", adapt(responses::count_tokens))
         .route("/v1/responses/{id}", get(responses::retrieve).delete(responses::delete))
         .fallback(refuse(
@@ -77,59 +69,4 @@ async fn check_access(State(app): State<Arc<App>>, mut request: Request, next: N
         Err(error) => return error.respond(request.uri().path()),
     }
     next.run(request).await
-}
-
-fn adapt(adapter: Adapter) -> MethodRouter<Arc<App>> {
-    post(move |State(app), Extension(log), Extension(tenant), request: Request| async move {
-        let uri = request.uri().clone();
-        handle(app, log, tenant, adapter, request).await.unwrap_or_else(|error| error.respond(uri.path()))
-    })
-}
-
-/// When the client hangs up, this future is dropped wherever it stands.
-async fn handle(
-    app: Arc<App>,
-    log: Arc<RequestLog>,
-    tenant: Tenant,
-    adapter: Adapter,
-    request: Request,
-) -> Result<Response> {
-    let (head, body) = request.into_parts();
-    let body = upload::receive(body, &app.settings.limits).await?;
-    let caller = Caller::new(tenant, &head.headers)?;
-    let size = body.len();
-    let arrival = app.arrivals.add(tenant);
-
-    let shared = app.clone();
-    let reading = arrival.during(move || read(&shared, adapter, &body, caller));
-    let (action, warnings) = app.pools.choose(size, false).run(reading).await??;
-    let (generation, delivery) = match action {
-        RouteAction::Json(answer) => return Ok(json_response(answer)),
-        RouteAction::Generate(generation, delivery) => (generation, delivery),
-    };
-    log_warnings(&warnings);
-
-    let _cancel = generation.cancel_flag().map(SetOnDrop);
-    let shared = app.clone();
-    let pool = app.pools.choose(size, generation.needs_grammar());
-    let (choices, watcher) = pool.run(arrival.during(move || generation.start(&shared))).await??;
-    drop(arrival);
-    app.open_requests.track(tenant, &log, &choices.streams, app.settings.keep_alive);
-    writer::deliver(app, log, choices, watcher, delivery, warnings).await
-}
-
-fn read(app: &App, adapter: Adapter, body: &[u8], caller: Caller) -> Result<(RouteAction, Vec<Warning>)> {
-    app.runtime()?;
-    let (body, token_lists) = app.settings.limits.parse(body)?;
-    let context = BodyContext::new(caller, token_lists);
-    let action = adapter(app, &context.body(&body))?;
-    Ok((action, context.into_warnings(&body)))
-}
-
-struct SetOnDrop(Arc<AtomicBool>);
-
-impl Drop for SetOnDrop {
-    fn drop(&mut self) {
-        self.0.store(true, Relaxed);
-    }
 }

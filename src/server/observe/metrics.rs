@@ -7,6 +7,7 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
+use crate::server::models::ModelsStatus;
 use crate::{Reply, Stats};
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -47,10 +48,16 @@ impl ServerMetrics {
         self.broken_calls.inc_by(reply.broken_calls as u64);
     }
 
-    pub fn encode(&self, stats: &Stats, page_tokens: usize) -> String {
+    pub fn encode(&self, models: &ModelsStatus) -> String {
         let mut registry = Registry::with_prefix("ruminate");
-        register_counters(&mut registry, stats);
-        register_gauges(&mut registry, stats, page_tokens);
+        register_counters(&mut registry, &models.stats);
+        register_gauges(&mut registry, &models.stats, models.latest_info().page_tokens);
+        registry.register("model_loads", "Times that a model was loaded", ConstCounter::new(models.loads));
+        registry.register(
+            "model_loaded",
+            "1 while a model is in memory",
+            ConstGauge::new(i64::from(models.is_loaded)),
+        );
         registry.register(
             "broken_calls",
             "Tool calls that were cut off or beyond repair",

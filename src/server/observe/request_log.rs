@@ -21,7 +21,7 @@ use crate::{Progress, ProgressWatch, ReplyStream, ThinkingMode, Usage};
 
 /// nginx's status for a client that left before it was answered.
 const CLIENT_CLOSED_REQUEST: u16 = 499;
-/// Paths that monitors and the page poll. While they succeed, they are logged at the debug level.
+/// Paths that monitors and the page poll. While they succeed or the model loads, they are logged at the debug level.
 const POLLED_PATHS: [&str; 4] = ["/health", "/metrics", "/status", "/page/"];
 
 /// The requests that have replies in the engine.
@@ -161,7 +161,7 @@ impl Drop for RequestLog {
         let id = &self.id;
         let route = self.route.as_str();
         let status = state.status.map_or(CLIENT_CLOSED_REQUEST, |status| status.as_u16());
-        if self.is_polled && state.error.is_none() {
+        if self.is_polled && state.error.as_ref().is_none_or(|error| error.code == "loading") {
             tracing::debug!(target: "requests", %id, route, status, "request");
             return;
         }

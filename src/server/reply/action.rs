@@ -9,10 +9,10 @@ use crate::server::error::Result;
 use crate::server::json::RawJson;
 use crate::server::observe::watcher::ReplyWatcher;
 use crate::server::request::field::JsonField;
-use crate::{ChatRequest, Choices, CompletionRequest, Sampling};
+use crate::{ChatRequest, Choices, CompletionRequest, Runtime, Sampling};
 
 pub enum RouteAction {
-    /// An answer that needs no model.
+    /// An answer that needs no generating.
     Json(RawJson),
     Generate(GenerationRequest, Delivery),
 }
@@ -33,11 +33,12 @@ pub struct Delivery {
 impl RouteAction {
     pub fn generate(
         app: &App,
+        runtime: &Runtime,
         body: &JsonField,
         generation: GenerationRequest,
         protocol: impl Protocol + 'static,
     ) -> Result<Self> {
-        let (sampling, tokens) = generation.max_scored_tokens(app.runtime()?.context_length());
+        let (sampling, tokens) = generation.max_scored_tokens(runtime.context_length());
         app.settings.limits.check_logprobs(sampling, tokens)?;
         let is_streamed = body.get("stream").is_set()?;
         Ok(Self::Generate(generation, Delivery { protocol: Box::new(protocol), is_streamed }))
@@ -57,8 +58,7 @@ impl GenerationRequest {
     }
 
     /// Blocks while the prompt is rendered and any grammar is compiled.
-    pub fn start(self, app: &App) -> Result<(Choices, Option<ReplyWatcher>)> {
-        let runtime = app.runtime()?;
+    pub fn start(self, app: &App, runtime: &Runtime) -> Result<(Choices, Option<ReplyWatcher>)> {
         Ok(match self {
             Self::Chat(mut request, count) => {
                 let watcher = app.watcher.lock().clone();

@@ -2,5 +2,6 @@
 
 pub mod action;
 pub mod blocks;
+pub mod early;
 pub mod protocol;
 pub mod writer;

@@ -16,6 +16,7 @@ use super::protocol::{Frames, Protocol, finish_reason};
 use crate::server::app::App;
 use crate::server::error::Result;
 use crate::server::json::RawJson;
+use crate::server::models::ModelLease;
 use crate::server::observe::request_log::RequestLog;
 use crate::server::observe::watcher::ReplyWatcher;
 use crate::server::request::warning::Warning;
@@ -32,6 +33,7 @@ pub fn json_response(body: RawJson) -> Response {
 pub async fn deliver(
     app: Arc<App>,
     log: Arc<RequestLog>,
+    model: ModelLease,
     choices: Choices,
     watcher: Option<ReplyWatcher>,
     delivery: Delivery,
@@ -44,8 +46,16 @@ pub async fn deliver(
     if let Some(watcher) = watcher {
         events = watched(events, watcher);
     }
-    let writer =
-        ReplyWriter { app, log, events: Some(events), protocol, frames, warnings, report: Value::Null };
+    let writer = ReplyWriter {
+        app,
+        log,
+        events: Some(events),
+        _model: model,
+        protocol,
+        frames,
+        warnings,
+        report: Value::Null,
+    };
     if is_streamed { Ok(writer.streamed()) } else { writer.whole().await }
 }
 
@@ -79,6 +89,7 @@ struct ReplyWriter {
     log: Arc<RequestLog>,
     /// The events to come, or `None` after the end. Dropping them cancels the replies.
     events: Option<Events>,
+    _model: ModelLease,
     protocol: Box<dyn Protocol>,
     frames: Frames,
     warnings: Vec<Warning>,

@@ -11,7 +11,7 @@ use super::tools::{CallDelivery, ClientTools, ToolChanges, ToolSet};
 use super::{sampling, thinking};
 use crate::server::app::App;
 use crate::server::error::Result;
-use crate::{ChatRequest, ToolChoice};
+use crate::{ChatRequest, Runtime, ToolChoice};
 
 /// The library's request, and what is needed to send its calls back.
 pub struct ParsedRequest {
@@ -75,8 +75,8 @@ impl ParsedRequest {
         Ok(Self { request, client_tools: Arc::new(tool_set.client_tools), delivery })
     }
 
-    pub fn count_tokens(self, app: &App) -> Result<usize> {
-        Ok(app.runtime()?.render(self.request)?.tokens.len())
+    pub fn count_tokens(self, runtime: &Runtime) -> Result<usize> {
+        Ok(runtime.render(self.request)?.tokens.len())
     }
 }
 

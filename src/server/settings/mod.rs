@@ -20,9 +20,9 @@ const MAX_MODEL_NAME_BYTES: usize = 256;
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Replies")]
 pub struct ServerSettings {
-    /// What the API calls the model; requests may still name any [default: the model as it was given]
+    /// What the API calls the model; repeat it for several, in their order [default: the model as it was given]
     #[arg(long, value_name = "NAME", value_parser = parse_name)]
-    pub model_name: Option<String>,
+    pub model_name: Vec<String>,
     /// Hold every call to its tool's schema, as if each tool had `strict: true`
     #[arg(long)]
     pub strict_tools: bool,

@@ -19,29 +19,39 @@ use crate::hub::selection::{self, GgufCandidate};
 /// Stands for a quantisation in the name of a repository's incomplete blobs, which belong to no file yet.
 const UNFINISHED: &str = "unfinished";
 
-/// A model in the cache, or the unfinished downloads of a repository.
+/// A model in the cache, the unfinished downloads of a repository, or a quantised copy.
 #[non_exhaustive]
-pub struct DownloadedModel {
-    /// The name, as `--model` and `rm` take it.
+pub struct StoredModel {
+    /// The name that `rm` takes. For a download, `--model` takes it too.
     pub name: String,
     pub bytes: u64,
     pub is_whole: bool,
     pub is_damaged: bool,
     /// The model's files, in every snapshot.
     files: Vec<PathBuf>,
-    kind: DownloadKind,
+    kind: StoredKind,
 }
 
 #[derive(PartialEq)]
-enum DownloadKind {
+enum StoredKind {
     Safetensors,
     /// A GGUF model, by its first file.
     Gguf(String),
     Unfinished,
+    QuantizedCopy,
 }
 
-/// The models in the cache, sorted by name.
-pub fn list(supported: SupportedArchs) -> Vec<DownloadedModel> {
+impl StoredModel {
+    pub(super) fn of_copy(name: String, bytes: u64, is_whole: bool) -> Self {
+        Self { name, bytes, is_whole, is_damaged: false, files: Vec::new(), kind: StoredKind::QuantizedCopy }
+    }
+
+    pub fn is_quantized_copy(&self) -> bool {
+        self.kind == StoredKind::QuantizedCopy
+    }
+}
+
+pub fn list(supported: SupportedArchs) -> Vec<StoredModel> {
     let mut all = Vec::new();
     for entry in env::cache().read_dir().into_iter().flatten().flatten() {
         let name = entry.file_name().to_string_lossy().into_owned();
@@ -51,12 +61,11 @@ pub fn list(supported: SupportedArchs) -> Vec<DownloadedModel> {
             all.extend(models_of(&repository, supported));
         }
     }
-    all.sort_by_key(|model| model.name.to_lowercase());
     all
 }
 
 /// Removes the model, and returns what was removed, with the bytes that this freed.
-pub fn remove(repository: &Repository, supported: SupportedArchs) -> Result<Vec<DownloadedModel>> {
+pub fn remove(repository: &Repository, supported: SupportedArchs) -> Result<Vec<StoredModel>> {
     if repository.pinned.is_some() {
         return Err(
             repository.error("a model is removed in all its revisions; name it as `ruminate list` does")
@@ -69,7 +78,7 @@ pub fn remove(repository: &Repository, supported: SupportedArchs) -> Result<Vec<
         |error| repository.error(format!("cannot remove it from {} ({error})", folder.path.display()));
     let mut locks = Vec::new();
     for blob in
-        chosen.iter().filter(|model| model.kind == DownloadKind::Unfinished).flat_map(|model| &model.files)
+        chosen.iter().filter(|model| model.kind == StoredKind::Unfinished).flat_map(|model| &model.files)
     {
         let lock =
             folder.try_lock(&blob.file_stem().unwrap_or_default().to_string_lossy()).map_err(failed)?;
@@ -90,27 +99,27 @@ pub fn remove(repository: &Repository, supported: SupportedArchs) -> Result<Vec<
     Ok(chosen)
 }
 
-fn select(downloaded: Vec<DownloadedModel>, quant: Option<&str>) -> Result<Vec<DownloadedModel>, String> {
+fn select(downloaded: Vec<StoredModel>, quant: Option<&str>) -> Result<Vec<StoredModel>, String> {
     if downloaded.is_empty() {
         return Err("the hub cache has no such model; `ruminate list` shows what it has".into());
     }
     let names = downloaded.iter().map(|model| model.name.as_str()).collect::<Vec<_>>().join(", ");
     let wanted = match quant {
-        Some(quant) if quant.eq_ignore_ascii_case(UNFINISHED) => Some(DownloadKind::Unfinished),
+        Some(quant) if quant.eq_ignore_ascii_case(UNFINISHED) => Some(StoredKind::Unfinished),
         Some(quant) => selection::find_named(&ggufs(&downloaded), quant)
-            .map(|found| DownloadKind::Gguf(found.first.to_owned())),
-        None if downloaded.iter().filter(|model| model.kind != DownloadKind::Unfinished).count() <= 1 => {
+            .map(|found| StoredKind::Gguf(found.first.to_owned())),
+        None if downloaded.iter().filter(|model| model.kind != StoredKind::Unfinished).count() <= 1 => {
             return Ok(downloaded);
         }
-        None => Some(DownloadKind::Safetensors),
+        None => Some(StoredKind::Safetensors),
     };
     let found = downloaded.into_iter().find(|model| Some(&model.kind) == wanted.as_ref());
     found.map(|model| vec![model]).ok_or(format!("name one of what the cache has of it: {names}"))
 }
 
-fn ggufs(downloaded: &[DownloadedModel]) -> Vec<GgufCandidate<'_>> {
+fn ggufs(downloaded: &[StoredModel]) -> Vec<GgufCandidate<'_>> {
     let firsts = downloaded.iter().filter_map(|model| match &model.kind {
-        DownloadKind::Gguf(first) => Some(GgufCandidate { first, bytes: model.bytes }),
+        StoredKind::Gguf(first) => Some(GgufCandidate { first, bytes: model.bytes }),
         _ => None,
     });
     firsts.collect()
@@ -148,7 +157,7 @@ pub fn models_in(snapshot: &RepoSnapshot, supported: SupportedArchs) -> BTreeMap
     models
 }
 
-fn models_of(repository: &Repository, supported: SupportedArchs) -> Vec<DownloadedModel> {
+fn models_of(repository: &Repository, supported: SupportedArchs) -> Vec<StoredModel> {
     let cache = RepoCache::of(repository);
     let mut models: BTreeMap<Option<String>, ModelFiles> = BTreeMap::new();
     for (first, found) in cache.snapshots().iter().flat_map(|snapshot| models_in(snapshot, supported)) {
@@ -165,34 +174,27 @@ fn models_of(repository: &Repository, supported: SupportedArchs) -> Vec<Download
     let mut downloaded = Vec::new();
     for (first, ModelFiles { files, is_whole, is_damaged }) in models {
         let (name, kind) = match first {
-            None => (repository.to_string(), DownloadKind::Safetensors),
+            None => (repository.to_string(), StoredKind::Safetensors),
             Some(first) => {
                 let label = selection::label(&first);
                 let is_unique = labels.iter().filter(|other| **other == label).count() == 1;
                 let quant = if is_unique { label } else { selection::stem(&first) };
-                (format!("{repository}:{quant}"), DownloadKind::Gguf(first))
+                (format!("{repository}:{quant}"), StoredKind::Gguf(first))
             }
         };
-        downloaded.push(DownloadedModel {
-            name,
-            bytes: size_of_all(&files),
-            is_whole,
-            is_damaged,
-            files,
-            kind,
-        });
+        downloaded.push(StoredModel { name, bytes: size_of_all(&files), is_whole, is_damaged, files, kind });
     }
     let mut files = files_below(&cache.blobs());
     files.retain(|blob| blob.extension().is_some_and(|extension| extension == INCOMPLETE));
     if !files.is_empty() {
         let name = format!("{repository}:{UNFINISHED}");
-        downloaded.push(DownloadedModel {
+        downloaded.push(StoredModel {
             name,
             bytes: size_of_all(&files),
             is_whole: false,
             is_damaged: false,
             files,
-            kind: DownloadKind::Unfinished,
+            kind: StoredKind::Unfinished,
         });
     }
     downloaded

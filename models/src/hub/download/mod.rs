@@ -17,15 +17,17 @@ use super::repository::Repository;
 use crate::checkpoint::{ModelSummary, SupportedArchs};
 use crate::error::Result;
 use crate::placement::MachineMemory;
+use crate::progress::LoadObserver;
 
 /// Downloads a model unless `check` refuses it. Returns its folder, or its first GGUF file.
 pub fn model(
     repository: &Repository,
     machine: &MachineMemory,
     supported: SupportedArchs,
+    observer: &LoadObserver,
     check: impl FnOnce(&ModelSummary) -> Result<()>,
 ) -> Result<PathBuf> {
-    RemoteModel::open(repository, machine, supported)?.download(check)
+    RemoteModel::open(repository, machine, supported)?.download(observer, check)
 }
 
 /// Reads only a model's headers.

@@ -21,6 +21,7 @@ use crate::hub::env;
 use crate::hub::repository::Repository;
 use crate::hub::selection::{self, FileListing};
 use crate::placement::MachineMemory;
+use crate::progress::LoadObserver;
 
 /// How much of a GGUF to read in search of the end of its header. A vocabulary takes about 10 MB.
 const HEADER_GUESSES: [u64; 3] = [256 << 10, 16 << 20, 128 << 20];
@@ -71,7 +72,11 @@ impl<'a> RemoteModel<'a> {
     /// Downloads the model, and returns its folder or its first GGUF file.
     ///
     /// What cannot be run, or what `check` refuses, is refused before any weights come.
-    pub fn download(&self, check: impl FnOnce(&ModelSummary) -> Result<()>) -> Result<PathBuf> {
+    pub fn download(
+        &self,
+        observer: &LoadObserver,
+        check: impl FnOnce(&ModelSummary) -> Result<()>,
+    ) -> Result<PathBuf> {
         let summary = self.summary()?;
         check(&summary)?;
         if let Some(first) = &self.gguf {
@@ -80,12 +85,12 @@ impl<'a> RemoteModel<'a> {
                 // The draft layer's file comes last, as the model runs without it.
                 files.extend(self.usable_draft_file(first));
             }
-            return Ok(self.fetch(files)?.join(first));
+            return Ok(self.fetch(files, observer)?.join(first));
         }
         let index = self.index()?;
         let small = safetensors::SMALL_FILES.into_iter().filter(|file| self.listing.contains_key(*file));
         let files = small.chain(safetensors::weight_files(&index)).map(str::to_owned).collect();
-        self.fetch(files)
+        self.fetch(files, observer)
     }
 
     /// Reads only headers, and keeps nothing.
@@ -105,7 +110,7 @@ impl<'a> RemoteModel<'a> {
     }
 
     /// Fetches these files from one commit, in place of their earlier versions, and returns their snapshot.
-    fn fetch(&self, files: Vec<String>) -> Result<PathBuf> {
+    fn fetch(&self, files: Vec<String>, observer: &LoadObserver) -> Result<PathBuf> {
         let revision = self.transport.revision();
         let mut commit = revision.to_owned();
         let mut versions: Vec<FileVersion> = Vec::new();
@@ -124,7 +129,7 @@ impl<'a> RemoteModel<'a> {
         if self.repository.pinned.is_none() {
             folder.record_main(&commit).map_err(unwritable)?;
         }
-        transfer::fetch_all(&self.transport, &folder, &versions).map_err(in_repository)?;
+        transfer::fetch_all(&self.transport, &folder, &versions, observer).map_err(in_repository)?;
         // The ref moves only now, so that a download that stops leaves the earlier version in use.
         folder.set_ref(revision, &commit).map_err(unwritable)?;
         let snapshot = folder.snapshot(&commit);

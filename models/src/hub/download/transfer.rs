@@ -6,22 +6,21 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use indicatif::{DecimalBytes, ProgressBar, ProgressStyle};
+use indicatif::DecimalBytes;
 
 use super::retry::HubError;
 use super::transport::{FileVersion, Transport};
 use crate::hub::cache::digest::{self, BlobHasher};
 use crate::hub::cache::layout::{INCOMPLETE, RepoCache};
 use crate::placement::gigabytes;
+use crate::progress::{LoadObserver, LoadStage, StageMeter};
 
 /// A cached file up to this size is hashed again at every pull. Hashing all weights would take minutes.
 const MAX_REHASHED_BYTES: u64 = 100 << 20;
 /// Smaller downloads are not worth a line in the log.
 const MIN_LOGGED_BYTES: u64 = 10 << 20;
-/// The time between lines of progress, where there is no terminal for a bar.
-const LOG_INTERVAL: Duration = Duration::from_secs(30);
 const LOCK_POLL: Duration = Duration::from_millis(200);
 
 /// What the cache has of a file.
@@ -72,15 +71,19 @@ pub fn explain(file: &str, failure: &HubError) -> String {
 }
 
 /// Fetches the files in order, if the disk has room for all of them. A cached one that is damaged comes again.
-pub fn fetch_all(transport: &Transport, folder: &RepoCache, files: &[FileVersion]) -> Result<(), String> {
+pub fn fetch_all(
+    transport: &Transport,
+    folder: &RepoCache,
+    files: &[FileVersion],
+    observer: &LoadObserver,
+) -> Result<(), String> {
     let missing = files.iter().map(|file| missing_bytes(folder, file)).fold(0, u64::saturating_add);
     check_room(&folder.blobs(), missing)?;
     if missing > MIN_LOGGED_BYTES {
         tracing::info!("downloading {} into {}", DecimalBytes(missing), folder.path.display());
     }
-    let mut progress = DownloadProgress::new(missing);
+    let mut progress = StageMeter::begin(observer, LoadStage::Downloading, missing);
     for version in files {
-        progress.bar.set_message(version.file.rsplit('/').next().unwrap_or_default().to_owned());
         fetch(transport, folder, version, &mut progress).map_err(|error| match error {
             FetchError::Hub(failure) => explain(&version.file, &failure),
             FetchError::Damaged => format!(
@@ -129,7 +132,7 @@ fn fetch(
     transport: &Transport,
     folder: &RepoCache,
     version: &FileVersion,
-    progress: &mut DownloadProgress,
+    progress: &mut StageMeter,
 ) -> Result<(), FetchError> {
     let _lock = wait_for_lock(folder, version)?;
     match cache_status(folder, version) {
@@ -195,7 +198,7 @@ impl PartialFile {
         &mut self,
         transport: &Transport,
         version: &FileVersion,
-        progress: &mut DownloadProgress,
+        progress: &mut StageMeter,
     ) -> Result<io::Result<()>, HubError> {
         let start = self.len;
         let mut written = Ok(());
@@ -203,7 +206,7 @@ impl PartialFile {
             written = self.file.write_all(bytes);
             self.hasher.update(bytes);
             self.len += bytes.len() as u64;
-            progress.advance(bytes.len() as u64);
+            progress.advance(bytes.len());
             written.is_ok()
         });
         if self.len > start {
@@ -217,30 +220,6 @@ impl PartialFile {
     fn finish(self) -> io::Result<BlobHasher> {
         self.file.sync_all()?;
         Ok(self.hasher)
-    }
-}
-
-/// A bar on a terminal, or else a line in the log now and then.
-struct DownloadProgress {
-    bar: ProgressBar,
-    last_line: Instant,
-}
-
-impl DownloadProgress {
-    fn new(total: u64) -> Self {
-        let template = "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec} {eta}";
-        let style = ProgressStyle::with_template(template).expect("the template is valid");
-        // Dropping the bar clears it.
-        Self { bar: ProgressBar::new(total).with_style(style), last_line: Instant::now() }
-    }
-
-    fn advance(&mut self, bytes: u64) {
-        self.bar.inc(bytes);
-        if self.bar.is_hidden() && self.last_line.elapsed() >= LOG_INTERVAL {
-            self.last_line = Instant::now();
-            let total = DecimalBytes(self.bar.length().unwrap_or(0));
-            tracing::info!("downloaded {} of {total}", DecimalBytes(self.bar.position()));
-        }
     }
 }
 

@@ -92,14 +92,17 @@ fn up_projections(w: &Weights) -> error::Result<(Linear, Linear)> {
     let nope_dim = c.qk_nope_head_dim;
     let value_dim = c.v_head_dim;
     if w.has("self_attn.k_b_proj.weight") {
-        let keys = w.per_head(w.stack("self_attn.k_b_proj", heads, kv_lora_rank, nope_dim)?)?;
-        return Ok((keys, w.per_head(w.stack("self_attn.v_b_proj", heads, value_dim, kv_lora_rank)?)?));
+        let stored = |module, rows, cols| w.per_head(module, "all", w.stack(module, heads, rows, cols)?);
+        let keys = stored("self_attn.k_b_proj", kv_lora_rank, nope_dim)?;
+        return Ok((keys, stored("self_attn.v_b_proj", value_dim, kv_lora_rank)?));
     }
-    let both = w.stored("self_attn.kv_b_proj", heads * (nope_dim + value_dim), kv_lora_rank)?;
+    let module = "self_attn.kv_b_proj";
+    let both = w.stored(module, heads * (nope_dim + value_dim), kv_lora_rank)?;
     let fallback = if w.backend().is_exact() { Format::F32 } else { Format::F16 };
     let keys = both.chunks(nope_dim + value_dim).map(|head| head.slice(0..nope_dim).transposed(fallback));
     let values = both.chunks(nope_dim + value_dim).map(|head| head.slice(nope_dim..nope_dim + value_dim));
-    Ok((w.per_head(keys.collect::<Result<_>>()?)?, w.per_head(values.collect())?))
+    let keys = w.per_head(module, "keys", keys.collect::<Result<_>>()?)?;
+    Ok((keys, w.per_head(module, "values", values.collect())?))
 }
 
 impl SelfAttention for LatentAttention {

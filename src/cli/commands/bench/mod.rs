@@ -125,22 +125,22 @@ impl Bench {
 
     fn measure_model(&self, trace: Option<Session>) -> Result<()> {
         let args = &self.args;
+        args.model.warn_of_demo("bench");
         // The replies are scripted, so drafts would tell nothing of the model.
         let undrafted = Options { draft: Draft::Off, ..args.model.options() };
         if args.counts_only || !args.depths.is_empty() {
             self.count_and_predict(trace, &undrafted)?;
         } else if args.has_session() {
-            let runtime = args.model.load(&undrafted, "bench")?;
+            let runtime = args.model.load(&undrafted)?;
             self.findings.lock().subject = Subject::of_model(runtime.info());
             self.play(&mut LocalPlayer::new(runtime, args.decode_tokens), trace, Costing::Timed)?;
         }
         if args.cache_test || !args.task.is_empty() {
-            let app = own_server::prepare(args.server_settings()?)?;
-            let runtime = args.model.load(&args.model.options(), "bench")?;
+            let (app, runtime) =
+                own_server::open(args.server_settings()?, args.model.name.get(), args.model.options())?;
             self.findings.lock().subject = Subject::of_model(runtime.info());
-            app.open(runtime);
             let outcome = self.measure_own_server(&app);
-            app.close();
+            app.models.close();
             outcome?;
         }
         Ok(())

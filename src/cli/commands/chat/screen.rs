@@ -8,7 +8,9 @@ use console::{Style, Term};
 use futures_util::StreamExt;
 
 use super::target::{ReplyDelta, ReplyDeltas, ReplySummary};
+use super::wrap::WordWrap;
 use crate::Message;
+use crate::cli::shared::progress::WaitLine;
 use crate::cli::shared::terminal::printable;
 
 /// A terminal that shows a chat. The answer always goes to standard output.
@@ -16,69 +18,148 @@ pub struct Screen {
     /// Where reasoning and notes go.
     side_output: Term,
     has_colours: bool,
+    executor: tokio::runtime::Runtime,
 }
 
 impl Screen {
-    pub fn for_conversation() -> Self {
-        Self { side_output: Term::stdout(), has_colours: console::colors_enabled() }
+    pub fn for_conversation() -> io::Result<Self> {
+        Self::new(Term::stdout(), console::colors_enabled())
     }
 
-    pub fn for_one_answer() -> Self {
-        Self { side_output: Term::stderr(), has_colours: console::colors_enabled_stderr() }
+    pub fn for_one_answer() -> io::Result<Self> {
+        Self::new(Term::stderr(), console::colors_enabled_stderr())
+    }
+
+    fn new(side_output: Term, has_colours: bool) -> io::Result<Self> {
+        let executor = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        Ok(Self { side_output, has_colours, executor })
     }
 
     pub fn note(&self, text: &str) -> io::Result<()> {
         self.write_to_side(&format!("[{text}]\n"), Style::new().cyan())
     }
 
+    /// A note that always goes to standard error.
+    pub fn warn(&self, text: &str) -> io::Result<()> {
+        Passage::new(Term::stderr(), Style::new().for_stderr().yellow()).end_with(&format!("[{text}]\n"))
+    }
+
     pub fn write_to_side(&self, text: &str, style: Style) -> io::Result<()> {
-        let styled = style.force_styling(self.has_colours).apply_to(printable(text));
-        self.side_output.write_str(&styled.to_string())
+        self.side_passage(style).end_with(text)
+    }
+
+    fn side_passage(&self, style: Style) -> Passage {
+        Passage::new(self.side_output.clone(), style.force_styling(self.has_colours))
     }
 
     /// Returns what was shown, and whether Ctrl-C stopped the reply.
-    pub async fn show(&self, mut deltas: ReplyDeltas) -> Result<(Message, bool)> {
-        let mut shown = Message::assistant("");
+    pub fn show(&self, deltas: ReplyDeltas) -> Result<(Message, bool)> {
+        let mut reply = ShownReply {
+            screen: self,
+            message: Message::assistant(""),
+            waiting: None,
+            reasoning: None,
+            answer: Passage::new(Term::stdout(), Style::new()),
+        };
+        let summary = self.executor.block_on(reply.follow(deltas));
+        reply.waiting = None;
+        reply.end_reasoning()?;
+        if summary.is_ok() || !reply.message.content.is_empty() {
+            reply.answer.end_with("\n")?;
+        }
+        let summary = summary?;
+        self.note(&summary.as_ref().map_or("stopped".into(), summary_line))?;
+        Ok((reply.message, summary.is_none()))
+    }
+}
+
+/// A run of text in one style. On a terminal its lines break between words; in a file or a pipe it stays as it is.
+struct Passage {
+    output: Term,
+    style: Style,
+    wrap: Option<WordWrap>,
+}
+
+impl Passage {
+    fn new(output: Term, style: Style) -> Self {
+        let size = output.size_checked().filter(|_| output.is_term());
+        Self { wrap: size.map(|(_, columns)| WordWrap::new(usize::from(columns).max(1))), output, style }
+    }
+
+    fn write(&mut self, text: &str) -> io::Result<()> {
+        let text = printable(text);
+        let ready = self.wrap.as_mut().map(|wrap| wrap.push(&text)).unwrap_or(text);
+        self.print(&ready)
+    }
+
+    fn end_with(mut self, text: &str) -> io::Result<()> {
+        self.write(text)?;
+        let rest = self.wrap.take().map(WordWrap::finish).unwrap_or_default();
+        self.print(&rest)
+    }
+
+    fn print(&mut self, text: &str) -> io::Result<()> {
+        if text.is_empty() {
+            return Ok(());
+        }
+        self.output.write_all(self.style.apply_to(text).to_string().as_bytes())
+    }
+}
+
+struct ShownReply<'a> {
+    screen: &'a Screen,
+    message: Message,
+    waiting: Option<WaitLine>,
+    /// The reasoning, while it is being written.
+    reasoning: Option<Passage>,
+    answer: Passage,
+}
+
+impl ShownReply<'_> {
+    /// Gives `None` after Ctrl-C.
+    async fn follow(&mut self, mut deltas: ReplyDeltas) -> Result<Option<ReplySummary>> {
         let mut interrupt = pin!(tokio::signal::ctrl_c());
-        let mut out = io::stdout();
-        // Without colours, tags tell the reasoning from the answer.
-        let (open, close) = if self.has_colours { ("", "") } else { ("<think>", "</think>") };
         loop {
             let delta = tokio::select! {
-                delta = deltas.next() => Some(delta.context("the reply broke off")??),
-                _ = &mut interrupt => None,
+                delta = deltas.next() => delta.context("the reply broke off")??,
+                _ = &mut interrupt => return Ok(None),
             };
-            let open_reasoning = shown.reasoning.as_ref().filter(|_| shown.content.is_empty());
-            if let Some(reasoning) = open_reasoning
-                && !matches!(delta, Some(ReplyDelta::Reasoning(_)))
-            {
-                let is_at_line_start = reasoning.ends_with('\n') && close.is_empty();
-                let newline = if is_at_line_start { "" } else { "\n" };
-                self.side_output.write_str(&format!("{close}{newline}"))?;
-            }
             match delta {
-                Some(ReplyDelta::Reasoning(text)) => {
-                    let tag = if open_reasoning.is_none() { open } else { "" };
-                    self.write_to_side(&format!("{tag}{text}"), Style::new().dim())?;
-                    *shown.reasoning.get_or_insert_default() += &text;
+                ReplyDelta::Loading(text)
+                    if self.message.reasoning.is_none() && self.message.content.is_empty() =>
+                {
+                    self.waiting.get_or_insert_with(WaitLine::new).show(&printable(&text));
                 }
-                Some(ReplyDelta::Content(text)) => {
-                    write!(out, "{}", printable(&text))?;
-                    out.flush()?;
-                    shown.content += &text;
+                ReplyDelta::Loading(_) => {}
+                ReplyDelta::Reasoning(text) => self.add_reasoning(&text)?,
+                ReplyDelta::Content(text) => {
+                    self.waiting = None;
+                    self.end_reasoning()?;
+                    self.answer.write(&text)?;
+                    self.message.content += &text;
                 }
-                Some(ReplyDelta::Done(summary)) => {
-                    writeln!(out)?;
-                    self.note(&summary_line(&summary))?;
-                    return Ok((shown, false));
-                }
-                None => {
-                    writeln!(out)?;
-                    self.note("stopped")?;
-                    return Ok((shown, true));
-                }
+                ReplyDelta::Done(summary) => return Ok(Some(summary)),
             }
         }
+    }
+
+    fn add_reasoning(&mut self, text: &str) -> io::Result<()> {
+        self.waiting = None;
+        // Without colours, tags tell the reasoning from the answer.
+        let tag = if self.reasoning.is_none() && !self.screen.has_colours { "<think>" } else { "" };
+        let passage = self.reasoning.get_or_insert_with(|| self.screen.side_passage(Style::new().dim()));
+        *self.message.reasoning.get_or_insert_default() += text;
+        passage.write(&format!("{tag}{text}"))
+    }
+
+    fn end_reasoning(&mut self) -> io::Result<()> {
+        let Some(passage) = self.reasoning.take() else { return Ok(()) };
+        let is_at_line_start = self.message.reasoning.as_ref().is_some_and(|text| text.ends_with('\n'));
+        passage.end_with(match (self.screen.has_colours, is_at_line_start) {
+            (false, _) => "</think>\n",
+            (true, false) => "\n",
+            (true, true) => "",
+        })
     }
 }
 

@@ -1,5 +1,6 @@
 //! Where the replies come from: a model in this process, or a running server.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -11,12 +12,20 @@ use crate::server::protocols::openai::message;
 use crate::server::settings::defaults::mode_name;
 use crate::{ChatRequest, Event, Finish, Reply, Runtime, ThinkingMode};
 
+const LOADING_POLL: Duration = Duration::from_millis(500);
+
 pub enum ChatTarget {
     Local(Box<Runtime>),
-    Remote { client: ApiClient, model: Value },
+    /// `model` is the entry in the server's list.
+    Remote {
+        client: Arc<ApiClient>,
+        model: Value,
+    },
 }
 
 pub enum ReplyDelta {
+    /// The server is loading a model, as this text says.
+    Loading(String),
     Reasoning(String),
     Content(String),
     Done(ReplySummary),
@@ -37,10 +46,17 @@ pub struct ReplySummary {
 pub type ReplyDeltas = BoxStream<'static, Result<ReplyDelta>>;
 
 impl ChatTarget {
-    pub fn connect(url: &str, api_key: Option<&str>) -> Result<Self> {
+    pub fn connect(url: &str, api_key: Option<&str>, name: Option<&str>) -> Result<Self> {
         let client = ApiClient::new(url, api_key)?;
-        let model = client.first_model()?["id"].clone();
-        Ok(Self::Remote { client, model })
+        let model = client::choose_model(&client.wait_for_models()?, name)?.clone();
+        Ok(Self::Remote { client: Arc::new(client), model })
+    }
+
+    pub fn is_demo(&self) -> bool {
+        match self {
+            Self::Local(runtime) => runtime.info().model.eq_ignore_ascii_case("demo"),
+            Self::Remote { model, .. } => model["is_demo"] == true,
+        }
     }
 
     pub fn reply(&self, request: &ChatRequest) -> Result<ReplyDeltas> {
@@ -52,15 +68,44 @@ impl ChatTarget {
                     .boxed())
             }
             Self::Remote { client, model } => {
-                let response = client::require_success(client.chat(&request_body(request, model))?)?;
+                let body = request_body(request, &model["id"]);
                 let (sender, deltas) = flume::unbounded();
+                let (not_begun, begun) = flume::bounded::<()>(0);
+                if model["owned_by"] == "ruminate" {
+                    let (client, sender) = (client.clone(), sender.clone());
+                    std::thread::spawn(move || report_loading(&client, &begun, &sender));
+                }
+                let client = client.clone();
                 std::thread::spawn(move || {
-                    let summary = relay(client::chunks(response), &sender);
+                    let mut not_begun = Some(not_begun);
+                    let summary = client.chat(&body).and_then(client::require_success).and_then(|response| {
+                        let chunks = client::chunks(response).inspect(|chunk| {
+                            not_begun.take_if(|_| !matches!(chunk, Ok(Value::Null)));
+                        });
+                        relay(chunks, &sender)
+                    });
                     _ = sender.send(summary.map(ReplyDelta::Done));
                 });
                 Ok(deltas.into_stream().boxed())
             }
         }
+    }
+}
+
+/// Passes on the progress of the server's load, until `begun` is closed by the reply's first chunk.
+fn report_loading(
+    client: &ApiClient,
+    begun: &flume::Receiver<()>,
+    sender: &flume::Sender<Result<ReplyDelta>>,
+) {
+    while begun.recv_timeout(LOADING_POLL) == Err(flume::RecvTimeoutError::Timeout)
+        && !sender.is_disconnected()
+    {
+        let Ok(mut response) = client.get("/status") else { return };
+        let status: Value = response.body_mut().read_json().unwrap_or_default();
+        let Some(model) = status["loading"]["model"].as_str() else { continue };
+        let progress = status["loading"]["progress"]["text"].as_str().unwrap_or("opening its files");
+        _ = sender.send(Ok(ReplyDelta::Loading(format!("the server is loading {model}: {progress}"))));
     }
 }
 

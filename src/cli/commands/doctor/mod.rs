@@ -45,10 +45,10 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let model = &args.model.name;
     // A model from the environment or a config file does not replace the checks.
-    if !model.is_typed() || args.checkpoints.is_some() || args.speed.is_some() {
+    if model.typed().is_none() || args.checkpoints.is_some() || args.speed.is_some() {
         check_machine(args)?;
     }
-    if model.is_typed() || model.get() != "demo" {
+    if model.typed().is_some() || model.get() != "demo" {
         writeln!(stdout(), "{}", fit::describe(model.get(), &args.model.options())?)?;
     }
     Ok(())

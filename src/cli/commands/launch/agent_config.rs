@@ -1,6 +1,7 @@
 //! What an agent needs to know of the server, and the form in which it is told.
 
 use crate::ThinkingMode;
+use crate::server::models::short_name;
 
 /// A key in the environment stays out of the process list.
 pub const KEY_VARIABLE: &str = "RUMINATE_API_KEY";
@@ -19,10 +20,8 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// The model's name without the slashes, brackets and braces that agents read as syntax. The server takes any.
     pub fn short_model(&self) -> String {
-        let last = self.model.rsplit(['/', '\\']).find(|part| !part.is_empty()).unwrap_or("model");
-        last.replace(|letter: char| !letter.is_ascii_alphanumeric() && !"._:".contains(letter), "-")
+        short_name(&self.model)
     }
 
     pub fn reply_tokens(&self) -> u64 {

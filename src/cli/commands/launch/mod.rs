@@ -9,13 +9,15 @@ use std::fs::File;
 use std::io::Write;
 use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 
 use crate::ThinkingMode;
 use crate::cli::flags::ModelArgs;
-use crate::cli::shared::client::ApiClient;
+use crate::cli::shared::client::{self, ApiClient};
 use crate::cli::shared::{executor, log, own_server, state_dir};
 use crate::server::ServerSettings;
+use crate::server::models::short_name;
 use agent_config::{AgentConfig, Endpoint, KEY_VARIABLE};
 use agents::Agent;
 
@@ -63,9 +65,8 @@ impl Args {
                  raise the server's `--ctx` if the model allows it"
             );
         }
-        let model = self.settings.model_name.as_deref().unwrap_or(model).to_owned();
         let mode = self.model.mode.get().unwrap_or(ThinkingMode::Preserved);
-        Endpoint { root, model, context_tokens, mode }
+        Endpoint { root, model: model.to_owned(), context_tokens, mode }
     }
 }
 
@@ -78,19 +79,25 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         Some(url) => running_server(&args, url)?,
         None => {
             args.settings.access.is_loopback = true;
-            if !args.print {
-                app = Some(own_server::prepare(args.settings.clone())?);
-            }
-            let runtime =
-                args.model.load(&args.model.options(), &format!("launch {}", args.agent.program()))?;
-            let context_tokens = runtime.context_length() as u64;
-            let mut root = DEFAULT_SERVER.to_owned();
-            if let Some(app) = &app {
-                app.open(runtime);
-                root = executor.block_on(own_server::listen(app.clone(), std::future::pending()))?;
+            let name = args.model.name.get();
+            let options = args.model.options();
+            let (root, context_tokens) = if args.print {
+                (DEFAULT_SERVER.to_owned(), args.model.load(&options)?.context_length())
+            } else {
+                args.model.check_cache_flags(&options);
+                let (own, runtime) = own_server::open(args.settings.clone(), name, options)?;
+                app = Some(own.clone());
+                (
+                    executor.block_on(own_server::listen(own, std::future::pending()))?,
+                    runtime.context_length(),
+                )
+            };
+            args.model.warn_of_demo(&format!("launch {}", args.agent.program()));
+            if app.is_some() {
                 redirect_log(&root)?;
             }
-            args.endpoint(root, args.model.name.get(), context_tokens)
+            let name = args.settings.model_name.first().map_or(name, String::as_str);
+            args.endpoint(root, name, context_tokens as u64)
         }
     };
     let mut config = args.agent.config(&endpoint);
@@ -106,7 +113,7 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     command.envs(args.agent.key_variables().iter().map(|name| (name, &key)));
     let code = executor.block_on(process::supervise(command));
     if let Some(app) = app {
-        app.close();
+        app.models.close();
     }
     executor.shutdown_background();
     code
@@ -125,12 +132,22 @@ fn running_server(args: &Args, url: &str) -> Result<Endpoint> {
         tracing::warn!("`--record` has no effect beside `--url`; give it to that server");
     }
     let client = ApiClient::new(url, args.settings.access.api_key.first().map(String::as_str))?;
-    let model = client.first_model()?;
-    let context_tokens =
-        model["max_model_len"].as_u64().or(args.model.options().context_length.map(|n| n as u64));
+    let models = client.wait_for_models()?;
+    let model = client::choose_model(&models, args.model.name.typed())?;
+    let id = model["id"].as_str().unwrap_or_default();
+    let is_namesake = |other: &&Value| short_name(other["id"].as_str().unwrap_or_default()) == short_name(id);
+    ensure!(
+        models.iter().filter(is_namesake).count() == 1,
+        "the agent would call two of the server's models {:?}; give each a `--model-name` there",
+        short_name(id)
+    );
+    let given = args.model.options().context_length.map(|tokens| tokens as u64);
+    let context_tokens = model["max_model_len"].as_u64().or(given).or_else(|| client.context_once_loaded(id));
     let context_tokens =
         context_tokens.context("the server does not say how long its context is; give `--ctx`")?;
-    Ok(args.endpoint(client.root, model["id"].as_str().unwrap_or_default(), context_tokens))
+    // The only model answers to any name.
+    let name = args.settings.model_name.first().filter(|_| models.len() == 1).map_or(id, String::as_str);
+    Ok(args.endpoint(client.root, name, context_tokens))
 }
 
 /// The log goes on in a file, as the terminal will be the agent's.

@@ -13,8 +13,20 @@ import { setting } from "./store.js";
  * @property {number} computed_tokens
  * @property {number} generated_tokens
  *
+ * @typedef {{text: string, done_bytes: number, total_bytes: number}} LoadProgress
+ *
+ * @typedef {object} Model
+ * @property {string} id
+ * @property {boolean} is_loaded
+ * @property {boolean} is_demo
+ * @property {{thinks: boolean, can_skip: boolean, has_modes: boolean} | null} thinking Known once it has been loaded.
+ *
  * @typedef {object} Status
- * @property {string} model
+ * @property {string} version
+ * @property {string} model The one that was loaded last.
+ * @property {boolean} is_loaded
+ * @property {{model: string, progress: LoadProgress | null} | null} loading
+ * @property {Model[]} models
  * @property {string} device
  * @property {number} context_length
  * @property {import("./store.js").Mode} mode
@@ -25,11 +37,21 @@ import { setting } from "./store.js";
  */
 
 const UNREACHABLE = "The server cannot be reached. Is ruminate still running?";
+const STARTING_RETRY_MS = 500;
 const STATUS_TIMEOUT_MS = 10_000;
 const FORGET_TIMEOUT_MS = 60_000;
 
 /** A failure whose message is meant for the user. */
 export class UserError extends Error {}
+
+/** The server is loading its first model. */
+export class StartingError extends UserError {
+  /** @param {LoadProgress | undefined} progress */
+  constructor(progress) {
+    super("The model is still loading.");
+    this.progress = progress;
+  }
+}
 
 /**
  * @param {unknown} error
@@ -52,7 +74,7 @@ async function call(path, options) {
     throw new UserError(`${key ? "The API key is wrong." : "This server needs an API key."} Enter it under Server.`);
   }
   const body = await response.json().catch(() => undefined);
-  if (body?.error?.code === "loading") throw new UserError("The model is still loading.");
+  if (body?.error?.code === "loading") throw new StartingError(body.error.progress);
   throw new UserError(body?.error?.message ?? `The server answered ${response.status}.`);
 }
 
@@ -64,22 +86,30 @@ export async function status() {
 /**
  * Sanitised HTML, or null for a text that is too long or too deeply nested.
  * @param {string} text
+ * @param {boolean} highlight Whether to colour its code.
  * @returns {Promise<string | null>}
  */
-export async function markdown(text) {
-  const response = await call("page/markdown", { method: "POST", body: JSON.stringify({ text }) });
+export async function markdown(text, highlight) {
+  const response = await call("page/markdown", { method: "POST", body: JSON.stringify({ text, highlight }) });
   return (await response.json()).html;
 }
 
 /**
- * Starts a reply. Returns the request's id, and its chunks as they arrive.
+ * Starts a reply, once the server has started. Returns the request's id, and its chunks as they arrive.
  * @param {object} request
  * @param {AbortSignal} signal
  */
 export async function chat(request, signal) {
   const body = JSON.stringify({ ...request, stream: true });
-  const response = await call("v1/chat/completions", { method: "POST", body, signal });
-  return { id: response.headers.get("x-request-id"), chunks: chunks(response) };
+  for (;;) {
+    try {
+      const response = await call("v1/chat/completions", { method: "POST", body, signal });
+      return { id: response.headers.get("x-request-id"), chunks: chunks(response) };
+    } catch (error) {
+      if (!(error instanceof StartingError)) throw error;
+      await new Promise((resume) => setTimeout(resume, STARTING_RETRY_MS));
+    }
+  }
 }
 
 /**

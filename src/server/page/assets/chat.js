@@ -4,6 +4,10 @@
 
 import * as api from "./api.js";
 import { Branches, isBlank } from "./branches.js";
+import { fateOnServer } from "./chat-list.js";
+import { deleteChat, forgetChat } from "./forgetting.js";
+import { toMessages } from "./messages.js";
+import { mayPrefill, modelFor, thinkingOf } from "./models.js";
 import * as store from "./store.js";
 import { TurnView } from "./turn.js";
 
@@ -32,13 +36,15 @@ export class Chat {
   #views = new Map();
   /** @type {Reply | undefined} */
   #reply;
+  /** Settles once the latest reply has ended. */
+  #asking = Promise.resolve();
   /** @type {AbortController | undefined} */
   #prefill;
 
   /**
    * @param {Conversation} conversation
    * @param {HTMLElement} container An element that is this chat's alone, as its reply may end after it has been left.
-   * @param {(chat: Chat) => void} onChange Called when a reply starts or ends, or another branch is shown.
+   * @param {(chat: Chat) => void} onChange Called when a reply starts or ends, or the turns in view change.
    */
   constructor(conversation, container, onChange) {
     this.conversation = conversation;
@@ -78,7 +84,9 @@ export class Chat {
   /** @param {Partial<Omit<Conversation, "id" | "turns">>} changes */
   set(changes) {
     this.conversation = { ...(store.load(this.conversation.id) ?? this.conversation), ...changes };
-    if (store.exists(this.conversation.id)) store.save(this.conversation);
+    const { id, system, sampling, model } = this.conversation;
+    if (store.exists(id)) store.save(this.conversation);
+    else if (!this.#isStored) store.saveDraft(id, "settings", { system, sampling, model });
     this.update();
   }
 
@@ -91,7 +99,7 @@ export class Chat {
   /** Has the server compute the branch that is shown, so that the next message waits only for itself. */
   prefill() {
     this.#prefill?.abort();
-    if (this.isBusy || this.isDeleted || this.#branch.length === 0) return;
+    if (this.isBusy || this.isDeleted || this.#branch.length === 0 || !mayPrefill(this.conversation)) return;
     this.#prefill = new AbortController();
     // After a failure the next message only takes longer, and reports any error that is still there.
     api.prefill(request(this.#branch, this.conversation), this.#prefill.signal).catch(() => {});
@@ -109,23 +117,46 @@ export class Chat {
 
   /**
    * @param {string} question
+   * @param {store.Attachment[]} files
    * @param {Turn} [replaced] The turn to make a new version of. Its branch stays in view unless that succeeds.
    */
-  async ask(question, replaced) {
-    if (this.isBusy) return;
+  ask(question, files, replaced) {
+    if (!this.isBusy) this.#asking = this.#ask(question, files, replaced);
+  }
+
+  /**
+   * An edit that was begun before the reply in progress takes its place.
+   * @param {string} question
+   * @param {Turn} replaced
+   */
+  async #resend(question, replaced) {
+    const writing = this.#reply?.turn;
+    if (writing?.parent === replaced.parent && writing.question === question) return;
+    this.stop();
+    await this.#asking;
+    this.ask(question, replaced.files ?? [], replaced);
+  }
+
+  /**
+   * @param {string} question
+   * @param {store.Attachment[]} files
+   * @param {Turn} [replaced]
+   */
+  async #ask(question, files, replaced) {
     this.#prefill?.abort();
     this.update();
     const oldEnd = this.#branch.at(-1);
     const hasFallback = replaced !== undefined && (!isBlank(replaced) || replaced.id !== oldEnd?.id);
-    const reply = this.#begin(question, replaced ? replaced.parent : (oldEnd?.id ?? null));
+    const reply = this.#begin(question, files, replaced ? replaced.parent : (oldEnd?.id ?? null));
     const { turn } = reply;
-    this.set({ updated: Date.now(), shown: hasFallback ? oldEnd?.id : turn.id });
+    const model = this.conversation.model ?? modelFor(this.conversation)?.id;
+    this.set({ updated: Date.now(), model, shown: hasFallback ? oldEnd?.id : turn.id });
     this.#onChange(this);
 
     await this.#write(reply);
     const fallsBack = hasFallback && (turn.state === "failed" || (turn.state === "stopped" && isBlank(turn)));
     if (fallsBack && turn.error) this.failure = `${turn.error} The chat is as it was.`;
-    if (replaced && !fallsBack) this.#viewOf(replaced).closeEditor();
+    if (replaced && !fallsBack) this.#viewOf(replaced).question.closeEditor();
     this.saveReply();
     this.#reply = undefined;
     this.set({ shown: fallsBack ? oldEnd?.id : turn.id });
@@ -134,15 +165,20 @@ export class Chat {
 
   /**
    * @param {string} question
+   * @param {store.Attachment[]} files
    * @param {string | null} parent
    */
-  #begin(question, parent) {
-    if (!this.#isStored) store.save(this.conversation);
+  #begin(question, files, parent) {
+    if (!this.#isStored) {
+      store.saveDraft(this.conversation.id, "settings", undefined);
+      store.save(this.conversation);
+    }
     this.#isStored = true;
     this.failure = "";
     const order = (this.conversation.turns.at(-1)?.order ?? -1) + 1;
     /** @type {Turn} */
     const turn = { id: store.newId(), parent, order, question, reasoning: "", answer: "", state: "writing" };
+    if (files.length > 0) turn.files = files;
     this.conversation.turns.push(turn);
     this.#reply = { turn, abort: new AbortController(), id: null };
     this.saveReply();
@@ -177,10 +213,35 @@ export class Chat {
   #viewOf(turn) {
     let view = this.#views.get(turn.id);
     if (!view) {
-      view = new TurnView(turn, { resend: (question, old) => this.ask(question, old), show: (id) => this.#show(id) });
+      const chatId = this.conversation.id;
+      // The turn's parent changes if that is deleted.
+      const current = () => this.conversation.turns.find(({ id }) => id === turn.id) ?? turn;
+      view = new TurnView(turn, {
+        resend: (question) => this.#resend(question, current()),
+        remove: () => this.#remove(current()),
+        show: (id) => this.#show(id),
+        draft: () => store.draft(chatId, turn.id),
+        saveDraft: (text) => store.saveDraft(chatId, turn.id, text),
+      });
       this.#views.set(turn.id, view);
     }
     return view;
+  }
+
+  /** @param {Turn} turn */
+  #remove(turn) {
+    const { id, turns, system } = this.conversation;
+    if (!confirm(`Delete this message and its answer? ${fateOnServer(id)}`)) return;
+    this.stop();
+    this.#views.delete(turn.id);
+    if (turns.length === 1 && !system) {
+      deleteChat(id);
+    } else {
+      store.removeTurn(id, turn);
+      forgetChat(id);
+      this.set({ shown: this.#branch.findLast((other) => other.id !== turn.id)?.id });
+    }
+    this.#onChange(this);
   }
 
   /** @param {string} id */
@@ -193,19 +254,15 @@ export class Chat {
 }
 
 /**
- * The whole history goes back in either mode; the flag decides what the model sees of it.
  * @param {Turn[]} turns
  * @param {Conversation} conversation
  */
-function request(turns, { id, mode, thinks }) {
-  const messages = [];
-  for (const { question, reasoning, answer } of turns) {
-    messages.push({ role: "user", content: question });
-    if (reasoning || answer) messages.push({ role: "assistant", content: answer, reasoning_content: reasoning });
-  }
-  // `enable_thinking` is left out while on, so that a model that never thinks has nothing to remark on.
-  const thinking = { clear_thinking: mode === "interleaved", enable_thinking: thinks ? undefined : false };
-  return { messages, ...thinking, cache_salt: store.salt(id) };
+function request(turns, conversation) {
+  const { id, mode, thinks, system, sampling, model } = conversation;
+  // `enable_thinking` is left out unless it can turn thinking off, so that the server has nothing to remark on.
+  const skipsThinking = !thinks && thinkingOf(conversation).can_skip;
+  const thinking = { clear_thinking: mode === "interleaved", enable_thinking: skipsThinking ? false : undefined };
+  return { ...sampling, model, messages: toMessages(turns, system), ...thinking, cache_salt: store.salt(id) };
 }
 
 /**
@@ -214,6 +271,7 @@ function request(turns, { id, mode, thinks }) {
  */
 function applyChunk(turn, chunk) {
   const { delta, finish_reason } = chunk.choices[0];
+  turn.model = chunk.model;
   turn.reasoning += delta.reasoning_content ?? "";
   turn.answer += delta.content ?? "";
   if (!finish_reason) return;

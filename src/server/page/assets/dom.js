@@ -32,16 +32,74 @@ export function smallButton(label, onclick) {
   return element("button", { className: "small", type: "button", onclick }, label);
 }
 
-/** @param {() => string} text */
+/** @param {(button: HTMLElement) => string} text */
 export function copyButton(text) {
   const button = smallButton("Copy", async () => {
-    await navigator.clipboard.writeText(text());
+    await copy(text(button));
     button.textContent = "Copied";
     setTimeout(() => (button.textContent = "Copy"), 1500);
   });
-  // Browsers have no clipboard for a page that came over plain HTTP from another machine.
-  button.hidden = !isSecureContext;
   return button;
+}
+
+/**
+ * A page that came over plain HTTP from another machine has no `navigator.clipboard`.
+ * @param {string} text
+ */
+async function copy(text) {
+  if (navigator.clipboard) return navigator.clipboard.writeText(text);
+  const focused = document.activeElement;
+  const field = document.body.appendChild(element("textarea", { className: "offscreen", value: text, readOnly: true }));
+  field.select();
+  document.execCommand("copy");
+  field.remove();
+  if (focused instanceof HTMLElement) focused.focus();
+}
+
+/**
+ * Whether the user has selected text inside an element.
+ * @param {Node} node
+ */
+export function hasSelection(node) {
+  const selection = getSelection();
+  return !!selection && !selection.isCollapsed && selection.getRangeAt(0).intersectsNode(node);
+}
+
+/**
+ * Gives `parent` children like these. What is there already stays, and with it a selection or a click in progress.
+ * @param {Node} parent
+ * @param {Node[]} wanted
+ */
+export function patchChildren(parent, wanted) {
+  const old = [...parent.childNodes];
+  for (const surplus of old.slice(wanted.length)) surplus.remove();
+  for (const [index, node] of wanted.entries()) {
+    const current = old[index];
+    if (!current) parent.appendChild(node);
+    else if (current instanceof Text && node instanceof Text) patchText(current, node.data);
+    else if (!current.cloneNode().isEqualNode(node.cloneNode())) current.replaceWith(node);
+    else if (!(current instanceof HTMLButtonElement || current.isEqualNode(node))) patchChildren(current, [...node.childNodes]);
+  }
+}
+
+/**
+ * @param {Text} node
+ * @param {string} text
+ */
+function patchText(node, text) {
+  const old = node.data;
+  let same = text.startsWith(old) ? old.length : 0;
+  while (same < old.length && old[same] === text[same]) same++;
+  if (text !== old) node.replaceData(same, old.length - same, text.slice(same));
+}
+
+/**
+ * Makes a field as high as its text, up to what the style allows.
+ * @param {HTMLTextAreaElement} field
+ */
+export function fitHeight(field) {
+  field.style.height = "";
+  if (field.scrollHeight > field.clientHeight) field.style.height = `${field.scrollHeight + field.offsetHeight - field.clientHeight}px`;
 }
 
 /**

@@ -1,4 +1,4 @@
-// Has the server forget the chats that were deleted here.
+// Has the server forget the chats and messages that were deleted here.
 //
 // Invariant: a deleted chat's id stays in storage until the server has confirmed, so any tab can ask again later.
 
@@ -15,8 +15,16 @@ let failedAt = -Infinity;
 
 /** @param {string} id */
 export function deleteChat(id) {
-  store.markDeleted(id);
+  forgetChat(id);
   store.remove(id);
+}
+
+/**
+ * The server cannot forget one message alone, so it forgets the chat, and computes the rest again when it is next used.
+ * @param {string} id
+ */
+export function forgetChat(id) {
+  store.markDeleted(id);
   // `askAgain` repeats this request, whether or not it succeeds.
   api.forget(store.salt(id)).catch(() => (failedAt = performance.now()));
 }

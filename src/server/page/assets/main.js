@@ -1,31 +1,36 @@
 // Joins the page's controls to the open chat, the stored ones and the server.
 
 import * as api from "./api.js";
-import { Branches } from "./branches.js";
+import { connectTransfer, showList } from "./chat-list.js";
+import * as chatSettings from "./chat-settings.js";
 import { Chat } from "./chat.js";
-import { element, find, showNotice, smallButton, submitOnEnter } from "./dom.js";
+import * as composer from "./composer.js";
+import { element, find, hasSelection, showNotice } from "./dom.js";
 import * as forgetting from "./forgetting.js";
-import { clearStatus, showStatus } from "./monitor.js";
+import * as models from "./models.js";
+import { clearStatus, showLoading, showStatus } from "./monitor.js";
 import * as store from "./store.js";
+import { download } from "./transfer.js";
 
 const POLL_MS = 1000;
 /** Within this many pixels of the end, the page follows a growing reply. */
 const FOLLOW_PIXELS = 60;
 const UNSAVED =
   "A chat is not saved, and would go with this tab: the browser's storage is full or off. Delete older chats to save it.";
-const UNFORGOTTEN = "The server has not yet forgotten a deleted chat. This page will keep asking it to.";
-const UNSALTED = "It began under an earlier release, and what it sent then stays in the server's cache until that is evicted.";
+const UNFORGOTTEN = "The server has not yet forgotten what was deleted here. This page will keep asking it to.";
+/** The demo model takes the likeliest token unless it is told otherwise, and would always pick the same secret. */
+const DEMO_TEMPERATURE = 0.7;
 const MODE_HINTS = {
   interleaved: "Earlier reasoning is hidden from the model.",
   preserved: "The model sees all its earlier reasoning.",
 };
 
-const composer = find("composer", HTMLFormElement);
-const modes = /** @type {RadioNodeList} */ (composer.elements.namedItem("thinking-mode"));
-const message = find("message", HTMLTextAreaElement);
+const form = find("composer", HTMLFormElement);
+const modes = /** @type {RadioNodeList} */ (form.elements.namedItem("thinking-mode"));
 const think = find("think", HTMLInputElement);
 const turns = find("turns", HTMLElement);
 const scroller = find("scroller", HTMLElement);
+const examples = [...find("examples", HTMLElement).querySelectorAll("button")];
 
 /**
  * The mode of a new chat: the user's last choice, or else the server's.
@@ -33,13 +38,20 @@ const scroller = find("scroller", HTMLElement);
  */
 let defaultMode;
 let isFollowing = true;
+let isConnected = false;
 let chat = chatInAddress();
 
 function chatInAddress() {
-  const conversation = store.load(location.hash.slice(1)) ?? store.create(defaultMode ?? "interleaved");
+  const conversation = store.load(location.hash.slice(1)) ?? newConversation();
+  composer.showDraft(conversation.id);
   const container = element("div");
   turns.replaceChildren(container);
   return new Chat(conversation, container, chatChanged);
+}
+
+function newConversation() {
+  const created = store.create(defaultMode ?? "interleaved");
+  return { ...created, ...store.draft(created.id, "settings") };
 }
 
 function openChat() {
@@ -55,15 +67,17 @@ function goTo(id) {
   history.pushState(null, "", `#${id}`);
   openChat();
   showDrawer(undefined);
-  message.focus();
+  composer.focus();
 }
 
 /** @param {Chat} changed A chat that may have been left since its reply began. */
 function chatChanged(changed) {
-  if (changed === chat) history.replaceState(null, "", `#${chat.conversation.id}`);
+  if (chat.isDeleted) syncWithStorage();
+  else if (changed === chat) history.replaceState(null, "", `#${chat.conversation.id}`);
   if (changed.isBusy) isFollowing = true;
   showControls();
-  if (document.activeElement === document.body && matchMedia("(pointer: fine)").matches) message.focus();
+  const isFocusFree = document.activeElement === document.body && !hasSelection(turns);
+  if (isFocusFree && matchMedia("(pointer: fine)").matches) composer.focus();
 }
 
 /** Shows what storage has after a chat has been changed or deleted, in this tab or another. */
@@ -82,41 +96,51 @@ function syncWithStorage() {
 
 function showControls() {
   const { conversation } = chat;
+  const thinking = models.thinkingOf(conversation);
+  models.showModel(conversation);
   modes.value = conversation.mode;
   think.checked = conversation.thinks;
-  find("mode-hint", HTMLElement).textContent = MODE_HINTS[conversation.mode];
-  find("welcome", HTMLElement).hidden = conversation.turns.length > 0;
+  find("mode", HTMLElement).hidden = !thinking.has_modes;
+  find("think-label", HTMLElement).hidden = !thinking.can_skip;
+  showNotice(find("mode-hint", HTMLElement), thinking.has_modes ? MODE_HINTS[conversation.mode] : "");
+  showNotice(find("system-prompt", HTMLElement), conversation.system.trim() && `System prompt: ${conversation.system}`);
+  showWelcome();
   find("send", HTMLElement).hidden = chat.isBusy;
   find("stop", HTMLElement).hidden = !chat.isBusy;
   showNotice(find("failure", HTMLElement), chat.failure);
   showNotice(find("storage", HTMLElement), store.unsaved().size > 0 ? UNSAVED : "");
-  showList();
+  showList(conversation.id, { open: (id) => (id === chat.conversation.id ? showDrawer(undefined) : goTo(id)), remove });
 }
 
-function showList() {
-  const list = find("chat-list", HTMLElement);
-  const items = store.list().map(listItem);
-  const isSame = items.length === list.children.length && items.every((item, index) => item.isEqualNode(list.children[index]));
-  // Another tab saves every second while it gets a reply, and a new list would lose a click or the focus.
-  if (!isSame) list.replaceChildren(...items);
+/** The examples stay for as long as the chat has nothing else. */
+function showWelcome() {
+  const { conversation } = chat;
+  const { thinks, has_modes } = models.thinkingOf(conversation);
+  const asked = conversation.turns.map(({ question }) => question);
+  const greeting = thinks ? "The model thinks before it answers" : "Ask the model anything";
+  showNotice(find("welcome", HTMLElement), asked.length > 0 ? "" : greeting);
+  const hasOnlyExamples = asked.every((question) => examples.some(({ textContent }) => textContent === question));
+  find("examples", HTMLElement).hidden = !has_modes || !hasOnlyExamples || chat.isBusy;
+  find("invitation", HTMLElement).hidden = asked.length > 0;
+  for (const example of examples) example.hidden = asked.includes(example.textContent ?? "");
 }
 
-/** @param {store.Conversation} conversation */
-function listItem({ id, turns, shown }) {
-  const title = new Branches(turns).through(shown)[0].question.slice(0, 80);
-  const isOpen = id === chat.conversation.id;
-  const open = element("button", { className: "title", title, ariaCurrent: isOpen ? "true" : null }, title);
-  open.onclick = () => (isOpen ? showDrawer(undefined) : goTo(id));
-  const remove = smallButton("✕", () => {
-    if (!confirm(`Delete “${title}”? ${store.isSalted(id) ? "The server forgets it too." : UNSALTED}`)) return;
-    forgetting.deleteChat(id);
-    if (isOpen) goTo("");
-    syncWithStorage();
-  });
-  remove.ariaLabel = `Delete ${title}`;
-  const item = element("li", {}, open, remove);
-  item.dataset.chat = id;
-  return item;
+/** @param {string} id */
+function remove(id) {
+  forgetting.deleteChat(id);
+  syncWithStorage();
+}
+
+/**
+ * @param {string} question
+ * @param {store.Attachment[]} files
+ */
+function send(question, files) {
+  if (chat.isDeleted) syncWithStorage();
+  // A new chat gets its own drafts with its first message.
+  const unsent = composer.take();
+  chat.ask(question, files);
+  composer.putBack(unsent);
 }
 
 /** @param {string | undefined} name */
@@ -131,44 +155,64 @@ async function poll() {
   try {
     const status = await api.status();
     showStatus(status);
+    if (models.remember(status)) showControls();
     chat.showProgress(status);
     if (!defaultMode && chat.conversation.turns.length === 0) {
       chat.conversation.mode = status.mode;
       showControls();
     }
     defaultMode ??= status.mode;
-    if (!connection.hidden) {
+    if (!isConnected) {
       // Answers that were shown as plain text can now be rendered, and the server may have lost its cache.
       chat.update();
       chat.prefill();
     }
+    isConnected = true;
     showNotice(connection, "");
   } catch (error) {
+    const isStarting = error instanceof api.StartingError;
+    isConnected = false;
     clearStatus();
-    showNotice(connection, api.errorMessage(error));
+    showLoading(isStarting ? "the model" : undefined, isStarting ? error.progress : null);
+    showNotice(connection, isStarting ? "" : api.errorMessage(error));
   }
   forgetting.askAgain().then(() => showNotice(find("unforgotten", HTMLElement), forgetting.isBehind() ? UNFORGOTTEN : ""));
 }
 
 function connectComposer() {
-  composer.onsubmit = (event) => {
+  composer.connect();
+  form.onsubmit = (event) => {
     event.preventDefault();
-    if (chat.isBusy || !message.value.trim()) return;
-    if (chat.isDeleted) syncWithStorage();
-    chat.ask(message.value);
-    message.value = "";
+    if (chat.isBusy || composer.isEmpty()) return;
+    const { question, files } = composer.take();
+    send(question, files);
   };
-  submitOnEnter(message);
-  find("stop", HTMLElement).onclick = () => chat.stop();
+  // Stop takes the place of Send, and so gets the second half of a double click.
+  find("stop", HTMLElement).onclick = ({ detail }) => detail < 2 && chat.stop();
   think.onchange = find("mode", HTMLElement).onchange = () => {
     defaultMode = /** @type {store.Mode} */ (modes.value);
     chat.set({ mode: defaultMode, thinks: think.checked });
     chat.prefill();
     showControls();
   };
-  for (const example of document.querySelectorAll("button.example")) {
-    example.addEventListener("click", () => chat.ask(example.textContent ?? ""));
+  for (const example of examples) {
+    example.onclick = () => {
+      const { conversation } = chat;
+      if (models.modelFor(conversation)?.is_demo) chat.set({ sampling: { temperature: DEMO_TEMPERATURE, ...conversation.sampling } });
+      send(example.textContent ?? "", []);
+    };
   }
+}
+
+function connectChatSettings() {
+  const choice = find("model-choice", HTMLSelectElement);
+  choice.onchange = () => {
+    chat.set({ model: choice.value });
+    chat.prefill();
+    showControls();
+  };
+  find("show-settings", HTMLElement).onclick = () => chatSettings.open(chat, showControls);
+  find("export", HTMLElement).onclick = () => download([chat.conversation]);
 }
 
 function connectSettings() {
@@ -191,7 +235,7 @@ function connectWindow() {
     find(`show-${drawer}`, HTMLElement).onclick = () => showDrawer(document.body.dataset.drawer === drawer ? undefined : drawer);
   }
   addEventListener("keydown", (event) => {
-    if (event.key !== "Escape") return;
+    if (event.key !== "Escape" || chatSettings.isOpen()) return;
     if (document.body.dataset.drawer) showDrawer(undefined);
     else chat.stop();
   });
@@ -205,7 +249,8 @@ function connectWindow() {
   addEventListener("pagehide", () => chat.saveReply());
   addEventListener("pageshow", syncWithStorage);
   addEventListener("storage", ({ key, newValue }) => {
-    // Only a chat's deletion removes keys. What this tab has written since must go too.
+    if (key && store.isDraft(key)) return;
+    // Only a chat's deletion removes its keys. What this tab has written since must go too.
     const deleted = key && newValue === null && store.chatOf(key);
     if (deleted) store.remove(deleted);
     syncWithStorage();
@@ -217,14 +262,16 @@ function connectWindow() {
     if (isNearEnd || scroller.scrollTop < lastTop) isFollowing = isNearEnd;
     lastTop = scroller.scrollTop;
   };
-  new ResizeObserver(() => isFollowing && scroller.scrollTo(0, scroller.scrollHeight)).observe(turns);
+  const follow = () => isFollowing && !hasSelection(turns) && scroller.scrollTo(0, scroller.scrollHeight);
+  new ResizeObserver(follow).observe(find("content", HTMLElement));
 }
 
 connectComposer();
+connectChatSettings();
 connectSettings();
+connectTransfer(showControls);
 connectWindow();
 showControls();
-chat.prefill();
 (async () => {
   for (;;) {
     if (!document.hidden) await poll();

@@ -4,6 +4,7 @@ import { bar, element, find, tokenSegment } from "./dom.js";
 
 /** Requests past this many are counted, not listed. */
 const LISTED_REQUESTS = 12;
+const UNLOADED = "No model is in memory. The next message loads one.";
 
 /** @param {import("./api.js").OpenRequest} request */
 export function progressBar(request) {
@@ -16,12 +17,25 @@ export function progressBar(request) {
 /** @param {import("./api.js").Status} status */
 export function showStatus(status) {
   find("live", HTMLElement).hidden = false;
-  find("model", HTMLElement).textContent = status.model;
+  find("version", HTMLElement).textContent = `ruminate ${status.version}`;
+  showLoading(status.loading?.model, status.loading?.progress);
   const context = status.context_length.toLocaleString("en");
-  find("device", HTMLElement).textContent = `${status.device}; a context of ${context} tokens`;
+  find("device", HTMLElement).textContent = status.is_loaded ? `${status.device}; a context of ${context} tokens` : UNLOADED;
   find("requests", HTMLElement).replaceChildren(...requests(status));
   find("memory", HTMLElement).replaceChildren(memory(status));
   find("disk", HTMLElement).replaceChildren(disk(status));
+}
+
+/**
+ * @param {string | undefined} model What is being loaded, if anything.
+ * @param {import("./api.js").LoadProgress | null} [progress]
+ */
+export function showLoading(model, progress) {
+  find("loading", HTMLElement).hidden = model === undefined;
+  find("loading-text", HTMLElement).textContent = `Loading ${model ?? ""}${progress ? `: ${progress.text}` : "…"}`;
+  const drawn = find("loading-bar", HTMLProgressElement);
+  if (progress) drawn.value = progress.done_bytes / Math.max(progress.total_bytes, 1);
+  else drawn.removeAttribute("value");
 }
 
 /** What was last seen of a server that does not answer is no longer true. */

@@ -1,7 +1,8 @@
 // How chats and settings are stored.
 //
 // Invariant: each turn has a key of its own, which only the tab that asked for it writes. So no tab can overwrite
-// another's text, and no lock is needed. A chat exists for as long as its own key does.
+// another's text, and no lock is needed. Deleting a turn leaves a tombstone under its key. A chat exists for as long
+// as its own key does.
 
 import * as storage from "./storage.js";
 
@@ -13,29 +14,38 @@ import * as storage from "./storage.js";
  * @property {{mode: Mode, note?: string}} thinking
  * @property {{cause: string, detail: string}} [cache_miss]
  *
+ * @typedef {{name: string, text: string}} Attachment
+ *
  * @typedef {object} Turn
  * @property {string} id
  * @property {string | null} parent The turn before it. Turns with one parent are versions of each other.
  * @property {number} order Greater than that of every turn that its tab knew of.
  * @property {string} question
+ * @property {Attachment[]} [files]
+ * @property {string} [model] The model that answered.
  * @property {string} reasoning
  * @property {string} answer
  * @property {"writing" | "done" | "cut" | "stopped" | "failed"} state
  * @property {string} [error]
  * @property {Report} [report]
+ * @property {boolean} [deleted]
  *
  * @typedef {object} Conversation
  * @property {string} id
  * @property {number} updated
  * @property {Mode} mode
  * @property {boolean} thinks
+ * @property {string} system
+ * @property {Record<string, number>} sampling Fields of a request.
+ * @property {string} [model]
  * @property {string} [shown] A turn of the branch that is shown.
  * @property {Turn[]} turns The turns of all branches, in order.
  */
 
-const VERSION = 2;
+const VERSION = 3;
 const CHAT_PREFIX = "ruminate.chat.";
 const TURN_PREFIX = "ruminate.turn.";
+const DRAFT_PREFIX = "ruminate.draft.";
 const DELETED_PREFIX = "ruminate.deleted.";
 
 /** @param {"key" | "theme"} name */
@@ -60,7 +70,7 @@ export function newId() {
  * @returns {Conversation}
  */
 export function create(mode) {
-  return { id: newId(), updated: Date.now(), mode, thinks: true, turns: [] };
+  return { id: newId(), updated: Date.now(), mode, thinks: true, system: "", sampling: {}, turns: [] };
 }
 
 /**
@@ -77,14 +87,30 @@ export function load(id, keys = storage.keys()) {
   });
   const turns = [...first, ...turnKeys(id, keys).map(parsed)].filter(isTurn);
   turns.sort((a, b) => a.order - b.order || a.id.localeCompare(b.id));
-  return { id, updated: record.updated, mode: record.mode, thinks: record.thinks, shown: record.shown, turns };
+  const { updated, mode, thinks, system = "", sampling = {}, model, shown } = record;
+  return { id, updated, mode, thinks, system, sampling, model, shown, turns: withoutDeleted(turns) };
+}
+
+/**
+ * What followed a deleted turn now follows its parent.
+ * @param {Turn[]} turns In order.
+ */
+function withoutDeleted(turns) {
+  /** @type {Map<string | null, string | null>} */
+  const heirs = new Map();
+  for (const turn of turns) {
+    const heir = heirs.get(turn.parent);
+    if (heir !== undefined) turn.parent = heir;
+    if (turn.deleted) heirs.set(turn.id, turn.parent);
+  }
+  return turns.filter((turn) => !turn.deleted);
 }
 
 /** The stored chats, newest first. */
 export function list() {
   const keys = storage.keys();
   const ids = keys.filter((key) => key.startsWith(CHAT_PREFIX)).flatMap((key) => chatOf(key) ?? []);
-  const chats = ids.flatMap((id) => load(id, keys) ?? []).filter((chat) => chat.turns.length > 0);
+  const chats = ids.flatMap((id) => load(id, keys) ?? []).filter((chat) => chat.turns.length > 0 || chat.system);
   return chats.sort((a, b) => b.updated - a.updated);
 }
 
@@ -113,8 +139,9 @@ export function isSalted(id) {
  * Saves a chat, but not its turns.
  * @param {Conversation} conversation
  */
-export function save({ id, updated, mode, thinks, shown }) {
-  const record = { ...(chatRecord(id) ?? { salted: true }), version: VERSION, id, updated, mode, thinks, shown };
+export function save({ id, updated, mode, thinks, system, sampling, model, shown }) {
+  const fields = { id, updated, mode, thinks, system, sampling, model, shown };
+  const record = { ...(chatRecord(id) ?? { salted: true }), version: VERSION, ...fields };
   storage.set(CHAT_PREFIX + id, JSON.stringify(record));
 }
 
@@ -124,13 +151,66 @@ export function save({ id, updated, mode, thinks, shown }) {
  * @param {Turn} turn
  */
 export function saveTurn(id, turn) {
+  const key = `${TURN_PREFIX}${id}.${turn.id}`;
   const state = turn.state === "writing" ? "stopped" : turn.state;
-  storage.set(`${TURN_PREFIX}${id}.${turn.id}`, JSON.stringify({ ...turn, state }));
+  // Another tab may have deleted the turn while it was being written.
+  if (!parsed(key)?.deleted) storage.set(key, JSON.stringify({ ...turn, state }));
+}
+
+/**
+ * @param {string} id The chat's id.
+ * @param {Turn} turn
+ */
+export function removeTurn(id, { id: turnId, parent, order }) {
+  const tombstone = { id: turnId, parent, order, question: "", reasoning: "", answer: "", deleted: true };
+  const key = `${TURN_PREFIX}${id}.${turnId}`;
+  const record = chatRecord(id);
+  saveDraft(id, turnId, undefined);
+  if (storage.get(key) !== undefined) {
+    storage.set(key, JSON.stringify(tombstone));
+  } else if (record?.turns?.[order]) {
+    record.turns[order] = tombstone;
+    storage.set(CHAT_PREFIX + id, JSON.stringify(record));
+  }
 }
 
 /** @param {string} id */
 export function remove(id) {
-  for (const key of [CHAT_PREFIX + id, ...turnKeys(id, storage.keys())]) storage.remove(key);
+  const keys = storage.keys();
+  const drafts = keys.filter((key) => key.startsWith(`${DRAFT_PREFIX}${id}.`));
+  for (const key of [CHAT_PREFIX + id, ...turnKeys(id, keys), ...drafts]) storage.remove(key);
+}
+
+/**
+ * Something that was typed or attached, and has not been sent.
+ * @param {string} id The chat's id. All chats that have no message yet share their drafts.
+ * @param {string} part
+ */
+export function draft(id, part) {
+  return parsed(draftKey(id, part));
+}
+
+/**
+ * @param {string} id
+ * @param {string} part
+ * @param {unknown} value `undefined` removes the draft.
+ */
+export function saveDraft(id, part, value) {
+  if (value === undefined) storage.remove(draftKey(id, part));
+  else storage.set(draftKey(id, part), JSON.stringify(value));
+}
+
+/** @param {string} key */
+export function isDraft(key) {
+  return key.startsWith(DRAFT_PREFIX);
+}
+
+/**
+ * @param {string} id
+ * @param {string} part
+ */
+function draftKey(id, part) {
+  return `${DRAFT_PREFIX}${exists(id) ? id : "new"}.${part}`;
 }
 
 /**
@@ -185,7 +265,7 @@ function deletionTime(key) {
 /** @param {string} id */
 function chatRecord(id) {
   const record = parsed(CHAT_PREFIX + id);
-  return [1, VERSION].includes(record?.version) && Array.isArray(record.turns ?? []) ? record : undefined;
+  return [1, 2, VERSION].includes(record?.version) && Array.isArray(record.turns ?? []) ? record : undefined;
 }
 
 /**
@@ -206,6 +286,6 @@ function parsed(key) {
  * @param {any} turn
  * @returns {turn is Turn}
  */
-function isTurn(turn) {
+export function isTurn(turn) {
   return ["id", "question", "reasoning", "answer"].every((field) => typeof turn?.[field] === "string");
 }

@@ -1,20 +1,22 @@
 // One turn on the page: the question, the reasoning, the answer and what it cost.
 
-import { bar, copyButton, element, smallButton, submitOnEnter, tokenSegment } from "./dom.js";
+import { bar, copyButton, element, hasSelection, patchChildren, smallButton, tokenSegment } from "./dom.js";
 import { AnswerView } from "./markdown.js";
+import { isLeftOut } from "./messages.js";
+import { hasSeveral } from "./models.js";
 import { progressBar } from "./monitor.js";
+import { QuestionView } from "./question.js";
 
 /**
  * @typedef {import("./store.js").Turn} Turn
  * @typedef {{mode: import("./store.js").Mode, isLast: boolean, isBusy: boolean, versions: Turn[]}} TurnContext
  *
- * @typedef {object} TurnActions
- * @property {(question: string, turn: Turn) => void} resend Asks for a new version of a turn.
- * @property {(id: string) => void} show Shows another version.
+ * @typedef {import("./question.js").QuestionActions & {show: (id: string) => void}} TurnActions `show` shows another version.
  */
 
 /** Longer reasoning folds away once the answer starts. */
 const OPEN_REASONING_CHARS = 300;
+const LEFT_OUT = "The model will not see this message unless you send it again.";
 const ENDINGS = {
   writing: "",
   done: "",
@@ -29,10 +31,7 @@ export class TurnView {
   #chat;
   /** @type {TurnContext | undefined} */
   #context;
-  /** @type {HTMLFormElement | undefined} */
-  #editor;
-  #questionRow = element("div", { className: "asked" });
-  #edit = smallButton("Edit", () => this.#openEditor());
+  question;
   #summary = element("summary");
   #reasoningText = element("p");
   #reasoning = element("details", { className: "reasoning" }, this.#summary, this.#reasoningText);
@@ -42,7 +41,7 @@ export class TurnView {
   #remarks = element("div");
   #actions = element("div", { className: "actions" });
   #copy = copyButton(() => this.#turn.answer);
-  #regenerate = smallButton("Regenerate", () => this.#chat.resend(this.#turn.question, this.#turn));
+  #regenerate = smallButton("Regenerate", () => this.#chat.resend(this.#turn.question));
   #earlier = smallButton("‹", () => this.#showVersion(-1));
   #position = element("span", { className: "quiet" });
   #later = smallButton("›", () => this.#showVersion(1));
@@ -58,9 +57,9 @@ export class TurnView {
     this.#earlier.ariaLabel = "Previous version";
     this.#later.ariaLabel = "Next version";
     this.#summary.onclick = () => (this.#isFoldedByUser = true);
-    this.#questionRow.append(this.#edit, element("p", { className: "question" }, turn.question));
+    this.question = new QuestionView(turn, chat);
     this.#actions.append(this.#versions, this.#copy, this.#regenerate);
-    this.root.append(this.#questionRow, this.#reasoning, this.#answer.root, this.#costs, this.#remarks, this.#actions);
+    this.root.append(this.question.root, this.#reasoning, this.#answer.root, this.#costs, this.#remarks, this.#actions);
   }
 
   /**
@@ -79,29 +78,22 @@ export class TurnView {
     this.#position.textContent = `${versions.indexOf(turn) + 1} of ${versions.length}`;
     this.#earlier.disabled = turn === versions[0];
     this.#later.disabled = turn === versions.at(-1);
-    this.#edit.disabled = isBusy;
-    this.#actions.hidden = isWriting;
-    this.#copy.disabled = !turn.answer;
-    this.#regenerate.hidden = !isLast;
+    this.question.update(isBusy);
+    this.#regenerate.hidden = !isLast || isWriting;
     this.#regenerate.textContent = turn.state === "failed" ? "Try again" : "Regenerate";
     if (isWriting) return;
-    this.#costs.replaceChildren(...(turn.report ? [costBar(turn.report)] : []));
+    this.#costs.replaceChildren(...(turn.report ? [costBar(turn.report, turn.model)] : []));
     this.#remarks.replaceChildren(...remarks(turn));
   }
 
   showText() {
     this.#showReasoning(this.#context?.mode);
-    this.#answer.show(this.#turn.answer);
+    this.#answer.show(this.#turn.answer, this.#turn.state !== "writing");
+    this.#copy.disabled = !this.#turn.answer;
   }
 
   focusVersions() {
     (this.#earlier.disabled ? this.#later : this.#earlier).focus();
-  }
-
-  closeEditor() {
-    this.#editor?.remove();
-    this.#editor = undefined;
-    this.#edit.hidden = false;
   }
 
   /** @param {import("./api.js").OpenRequest} request */
@@ -126,48 +118,24 @@ export class TurnView {
     this.#reasoning.hidden = !reasoning;
     this.#reasoning.classList.toggle("masked", isMasked);
     this.#summary.textContent = isThinking ? "Thinking…" : isWriting ? "Reasoning" : `Reasoning: ${fate}`;
-    if (this.#reasoningText.textContent !== reasoning) this.#reasoningText.textContent = reasoning;
-    if (!this.#isFoldedByUser) this.#reasoning.open = isThinking || reasoning.length <= OPEN_REASONING_CHARS;
-  }
-
-  #openEditor() {
-    const field = element("textarea", { value: this.#turn.question, ariaLabel: "Edited message" });
-    const close = () => {
-      this.closeEditor();
-      this.#edit.focus();
-    };
-    const buttons = element(
-      "div",
-      { className: "row" },
-      element("button", { className: "primary" }, "Send again"),
-      element("button", { type: "button", onclick: close }, "Cancel"),
-      element("span", { className: "quiet" }, "What is here now is kept as another version."),
-    );
-    const editor = element("form", { className: "editor" }, field, buttons);
-    editor.onsubmit = (event) => {
-      event.preventDefault();
-      if (field.value.trim()) this.#chat.resend(field.value, this.#turn);
-    };
-    editor.onkeydown = (event) => {
-      if (event.key === "Escape") close();
-    };
-    submitOnEnter(field);
-    this.#editor = editor;
-    this.#edit.hidden = true;
-    this.#questionRow.after(editor);
-    field.focus();
+    patchChildren(this.#reasoningText, [new Text(reasoning)]);
+    if (this.#isFoldedByUser || hasSelection(this.#reasoningText)) return;
+    this.#reasoning.open = isThinking || reasoning.length <= OPEN_REASONING_CHARS;
   }
 }
 
-/** @param {import("./store.js").Report} report */
-function costBar({ timings, thinking }) {
+/**
+ * @param {import("./store.js").Report} report
+ * @param {string | undefined} model
+ */
+function costBar({ timings, thinking }, model) {
   const segments = [
     tokenSegment("cached", timings.cache_n),
     tokenSegment("computed", timings.prompt_n),
     tokenSegment("generated", timings.predicted_n),
   ];
   const wait = timings.prompt_ms < 1000 ? `${Math.ceil(timings.prompt_ms)} ms` : `${(timings.prompt_ms / 1000).toFixed(1)} s`;
-  const facts = [thinking.mode, `first token in ${wait}`];
+  const facts = [...(model && hasSeveral() ? [model] : []), thinking.mode, `first token in ${wait}`];
   if (timings.predicted_n > 1) {
     facts.push(`${((1000 * (timings.predicted_n - 1)) / timings.predicted_ms).toFixed(1)} tokens/s`);
   }
@@ -175,10 +143,12 @@ function costBar({ timings, thinking }) {
 }
 
 /** @param {Turn} turn */
-function remarks({ state, error, report }) {
+function remarks(turn) {
+  const { state, error, report } = turn;
   const miss = report?.cache_miss;
   const notes = [ENDINGS[state], report?.thinking.note, miss && `Cache miss (${miss.cause.replace("_", " ")}): ${miss.detail}`];
   const shown = notes.flatMap((note) => (note ? [element("p", { className: "remark" }, note)] : []));
   if (error) shown.push(element("p", { className: "remark error", role: "alert" }, error));
+  if (isLeftOut(turn)) shown.push(element("p", { className: "remark" }, LEFT_OUT));
   return shown;
 }

@@ -8,6 +8,7 @@ use super::message::{self, logprob_json};
 use crate::server::app::App;
 use crate::server::error::{ApiError, Result};
 use crate::server::json::{RawJson, extended, merged, raw};
+use crate::server::models::ModelLease;
 use crate::server::reply::action::{GenerationRequest, RouteAction};
 use crate::server::reply::blocks::{BlockBuilder, BlockEvent, BlockKind, CallHeader, ContentBlock};
 use crate::server::reply::protocol::{Frames, Protocol, finish_reason};
@@ -37,7 +38,7 @@ pub fn read(app: &App, body: &JsonField) -> Result<ParsedRequest> {
     Ok(parsed)
 }
 
-pub fn create(app: &App, body: &JsonField) -> Result<RouteAction> {
+pub fn create(app: &App, model: &ModelLease, body: &JsonField) -> Result<RouteAction> {
     let mut parsed = read(app, body)?;
     let ends_with_reply = parsed.request.messages.last().is_some_and(|last| last.role == Role::Assistant);
     if parsed.request.omit_generation_prompt && !ends_with_reply {
@@ -64,10 +65,10 @@ pub fn create(app: &App, body: &JsonField) -> Result<RouteAction> {
         whole: None,
     };
     let chat = ChatProtocol {
-        envelope: Envelope::new(app, body, "chatcmpl-", object, count, 1)?,
+        envelope: Envelope::new(model.name(), body, "chatcmpl-", object, count, 1)?,
         choices: (0..count).map(choice).collect(),
     };
-    RouteAction::generate(app, body, GenerationRequest::Chat(Box::new(parsed.request), count), chat)
+    RouteAction::generate(app, model, body, GenerationRequest::Chat(Box::new(parsed.request), count), chat)
 }
 
 struct ChatChoice {

@@ -7,6 +7,7 @@ use super::tokenize;
 use crate::server::app::App;
 use crate::server::error::{ApiError, Result};
 use crate::server::json::{RawJson, extended, raw};
+use crate::server::models::ModelLease;
 use crate::server::reply::action::{GenerationRequest, RouteAction};
 use crate::server::reply::protocol::{Frames, Protocol, finish_reason};
 use crate::server::request::constraint::OutputConstraint;
@@ -17,7 +18,7 @@ use crate::{CompletionRequest, Event, Runtime, TokenLogprob};
 /// OpenAI's default for this route.
 const DEFAULT_MAX_TOKENS: usize = 16;
 
-pub fn create(app: &App, body: &JsonField) -> Result<RouteAction> {
+pub fn create(app: &App, model: &ModelLease, body: &JsonField) -> Result<RouteAction> {
     refuse_unsupported(body)?;
     let prompt = body.get("prompt");
     let is_batch = prompt.value[0].is_string() || prompt.value[0].is_array();
@@ -25,23 +26,24 @@ pub fn create(app: &App, body: &JsonField) -> Result<RouteAction> {
     let echoes = body.get("echo").is_set()?;
     let mut request = read_settings(app, body, prompts.len(), echoes)?;
 
-    let runtime = app.runtime()?;
     let mut choices = Vec::new();
     for prompt in &prompts {
-        let tokens = tokenize::prompt(app, prompt, body)?;
+        let tokens = tokenize::prompt(model, prompt, body)?;
         // A prompt past the context is refused when the replies start, and must not be copied for each before.
-        let is_too_long = tokens.len() >= runtime.context_length();
+        let is_too_long = tokens.len() >= model.context_length();
         let echoed = if echoes && !is_too_long { &tokens[..] } else { &[] };
-        let choice = CompletionChoice::new(runtime, echoed, request.scores_prompt)?;
+        let choice = CompletionChoice::new(model, echoed, request.scores_prompt)?;
         choices.extend(std::iter::repeat_n(choice, request.choices));
         request.prompts.push(tokens);
         if is_too_long {
             break;
         }
     }
-    let envelope = Envelope::new(app, body, "cmpl-", "text_completion", request.choices, prompts.len())?;
+    let envelope =
+        Envelope::new(model.name(), body, "cmpl-", "text_completion", request.choices, prompts.len())?;
     RouteAction::generate(
         app,
+        model,
         body,
         GenerationRequest::Completion(Box::new(request)),
         CompletionsProtocol { envelope, choices },

@@ -4,7 +4,6 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use crate::Usage;
-use crate::server::app::App;
 use crate::server::error::{ApiError, Result};
 use crate::server::json::{RawJson, extended, merged, raw};
 use crate::server::reply::protocol::{Frames, new_id, now};
@@ -25,14 +24,13 @@ pub struct Envelope {
 
 impl Envelope {
     pub fn new(
-        app: &App,
+        model: &str,
         body: &JsonField,
         id_prefix: &str,
         object: &str,
         choices: usize,
         prompts: usize,
     ) -> Result<Self> {
-        let model = app.model_name()?;
         Ok(Self {
             head: json!({"id": new_id(id_prefix), "object": object, "created": now(), "model": model}),
             has_usage_chunk: body.get("stream_options").get("include_usage").is_set()?,

@@ -5,6 +5,7 @@
 
 use crate::server::app::App;
 use crate::server::error::Result;
+use crate::server::models::ModelLease;
 use crate::server::request::field::JsonField;
 use crate::server::store::StoreOwner;
 use crate::{ChatRequest, Message, Role, ToolChoice};
@@ -12,7 +13,7 @@ use crate::{ChatRequest, Message, Role, ToolChoice};
 /// The tools stay out if the summary would be left less than the context divided by this.
 const SUMMARY_SHARE: usize = 32;
 
-pub fn keep_tools(app: &App, body: &JsonField, request: &mut ChatRequest) -> Result<()> {
+pub fn keep_tools(app: &App, model: &ModelLease, body: &JsonField, request: &mut ChatRequest) -> Result<()> {
     let Some(key) = body.get("prompt_cache_key").text()? else { return Ok(()) };
     let is_reply = |message: &Message| message.role == Role::Assistant;
     let id = conversation_id(key, request);
@@ -29,9 +30,8 @@ pub fn keep_tools(app: &App, body: &JsonField, request: &mut ChatRequest) -> Res
     let mut with_tools = request.clone().with_tools(tools);
     with_tools.tool_choice = ToolChoice::None;
 
-    let runtime = app.runtime()?;
-    let longest = runtime.context_length() - runtime.context_length() / SUMMARY_SHARE;
-    if runtime.render(with_tools.clone()).is_ok_and(|prompt| prompt.tokens.len() < longest) {
+    let longest = model.context_length() - model.context_length() / SUMMARY_SHARE;
+    if model.render(with_tools.clone()).is_ok_and(|prompt| prompt.tokens.len() < longest) {
         *request = with_tools;
         let note =
             "is empty, so the model may call none; it still sees this conversation's, which keeps the cache";

@@ -16,6 +16,7 @@ use serde_json::{Value, json};
 use crate::server::app::App;
 use crate::server::error::{ApiError, Result};
 use crate::server::json::raw;
+use crate::server::models::ModelLease;
 use crate::server::reply::action::{GenerationRequest, RouteAction};
 use crate::server::reply::writer::json_response;
 use crate::server::request::field::JsonField;
@@ -23,15 +24,21 @@ use crate::server::settings::keys::Tenant;
 use crate::server::store::StoreOwner;
 use output::ResponsesProtocol;
 
-pub fn create(app: &App, body: &JsonField) -> Result<RouteAction> {
+pub fn create(app: &App, model: &ModelLease, body: &JsonField) -> Result<RouteAction> {
     let mut input = input::read(app, body)?;
-    compaction::keep_tools(app, body, &mut input.parsed.request)?;
-    let responses = ResponsesProtocol::new(app, body, &mut input)?;
-    RouteAction::generate(app, body, GenerationRequest::Chat(Box::new(input.parsed.request), 1), responses)
+    compaction::keep_tools(app, model, body, &mut input.parsed.request)?;
+    let responses = ResponsesProtocol::new(app, model, body, &mut input)?;
+    RouteAction::generate(
+        app,
+        model,
+        body,
+        GenerationRequest::Chat(Box::new(input.parsed.request), 1),
+        responses,
+    )
 }
 
-pub fn count_tokens(app: &App, body: &JsonField) -> Result<RouteAction> {
-    let tokens = input::read(app, body)?.parsed.count_tokens(app)?;
+pub fn count_tokens(app: &App, model: &ModelLease, body: &JsonField) -> Result<RouteAction> {
+    let tokens = input::read(app, body)?.parsed.count_tokens(model)?;
     Ok(RouteAction::Json(raw(&json!({"object": "response.input_tokens", "input_tokens": tokens}))))
 }
 

@@ -11,6 +11,7 @@ use super::items::{self, IN_PROGRESS, ReasoningCopies};
 use crate::server::app::App;
 use crate::server::error::{ApiError, Result};
 use crate::server::json::{RawJson, extended, merged, raw};
+use crate::server::models::ModelLease;
 use crate::server::protocols::openai::message::logprob_json;
 use crate::server::reply::blocks::{BlockBuilder, BlockEvent, BlockKind, ContentBlock};
 use crate::server::reply::protocol::{Frames, Protocol, new_id, now};
@@ -50,7 +51,7 @@ fn no_logprobs() -> RawJson {
 }
 
 impl ResponsesProtocol {
-    pub fn new(app: &App, body: &JsonField, input: &mut ResponsesInput) -> Result<Self> {
+    pub fn new(app: &App, model: &ModelLease, body: &JsonField, input: &mut ResponsesInput) -> Result<Self> {
         let request = &input.parsed.request;
         let stores = input.stored_history.is_some();
         let asked = |key: &str, default: Value| {
@@ -60,7 +61,7 @@ impl ResponsesProtocol {
             "id": new_id("resp_"),
             "object": "response",
             "created_at": now(),
-            "model": app.model_name()?,
+            "model": model.name(),
             "status": IN_PROGRESS,
             "error": null,
             "incomplete_details": null,

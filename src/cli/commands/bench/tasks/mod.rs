@@ -7,7 +7,7 @@ mod watcher;
 use std::process::Command;
 use std::sync::Arc;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
@@ -78,7 +78,7 @@ fn run_once(
     seed: u64,
     mode: BenchPolicy,
 ) -> Result<(TaskRun, String)> {
-    let runtime = app.runtime()?;
+    let runtime = app.models.loaded().context("the model has been unloaded")?;
     let watcher = Arc::new(RunWatcher::new(mode.mode(), seed));
     app.watch(watcher.clone());
     let (stop, stopped) = oneshot::channel::<()>();
@@ -91,7 +91,7 @@ fn run_once(
         shell.run(prepare(&command, &root, seed, mode), args.task_timeout)?;
     let prewarm_tokens = runtime.stats().prewarm_tokens - prewarmed_before;
     drop(stop);
-    let traffic = watcher.finish(runtime)?;
+    let traffic = watcher.finish(&runtime)?;
     ensure!(runtime.is_healthy(), "the engine has stopped, so the run does not count; see the log above");
 
     let outcome = match status {

@@ -1,21 +1,25 @@
 //! `ruminate serve`: listens, loads the model, and shuts down in order on a signal or a lost GPU.
 
+mod temporary_cache;
+
 use std::num::NonZeroUsize;
 use std::pin::pin;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use crate::cli::flags::ModelArgs;
+use crate::cli::flags::{ModelArgs, paths};
 use crate::cli::shared::log::LogFormat;
 use crate::cli::shared::signals::ShutdownSignals;
 use crate::cli::shared::{executor, own_server};
+use crate::server::settings::units;
 use crate::server::{self, App, ServerSettings};
 use crate::{Error, Options};
+use temporary_cache::TemporaryCache;
 
 /// How long streams get to take in their last event, once the engine has stopped.
 const LAST_EVENT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -29,11 +33,19 @@ Examples:
   ruminate serve HuggingFaceTB/SmolLM3-3B --quantize q4_k
   # Remember conversations across restarts
   ruminate serve model.gguf --cache-dir ~/.cache/ruminate
+  # Two models in turn, and none in memory after five idle minutes
+  ruminate serve small.gguf large.gguf --cache-dir ~/.cache/ruminate --idle-unload 300
   # For other machines too
   ruminate serve model.gguf --host 0.0.0.0 --api-key SECRET";
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Further models. One is in memory at a time, and a request's `model` picks it
+    #[arg(index = 2, value_name = "MODEL", value_parser = paths::expand_text)]
+    pub further_models: Vec<String>,
+    /// Give the model's memory back after so long without work; the next request loads it again [default: never]
+    #[arg(long, value_name = "SECONDS", value_parser = units::seconds)]
+    idle_unload: Option<Duration>,
     /// The address to listen on
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
@@ -62,13 +74,32 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    let models = args.model.name.all();
+    ensure!(
+        args.settings.model_name.len() <= models.len(),
+        "there are more `--model-name`s than models; give one for each, in their order"
+    );
+    let mut options =
+        Options { max_running: args.max_running.get(), max_queue: args.max_queue, ..args.model.options() };
+    temporary_cache::remove_leftovers();
+    let mut _temporary = None;
+    if options.cache_dir.is_none() && args.idle_unload.is_some() {
+        let cache = TemporaryCache::create().context("`--idle-unload` needs a folder; give `--cache-dir`")?;
+        tracing::info!("conversations are kept in {} until the server stops", cache.path().display());
+        options.cache_dir = Some(cache.path().to_owned());
+        _temporary = Some(cache);
+    } else if options.cache_dir.is_none() && models.len() > 1 {
+        tracing::warn!("a switch of models empties the cache; `--cache-dir` keeps it");
+    }
+    args.model.check_cache_flags(&options);
+
     let executor = executor::for_server()?;
-    let result = executor.block_on(serve(args));
+    let result = executor.block_on(serve(args, options));
     executor.shutdown_background();
     result
 }
 
-async fn serve(args: Args) -> Result<()> {
+async fn serve(args: Args, options: Options) -> Result<()> {
     let host = args.host.trim();
     let listener = TcpListener::bind((host, args.port)).await.with_context(|| {
         format!("cannot listen on {host}:{}; choose another `--host` or `--port`", args.port)
@@ -84,18 +115,17 @@ async fn serve(args: Args) -> Result<()> {
     }
 
     let mut signals = ShutdownSignals::listen()?;
-    let app = own_server::prepare(settings)?;
+    let app = own_server::prepare(settings, args.model.name.all(), options, args.idle_unload)?;
     let (stop, stopped) = oneshot::channel::<()>();
     let server = tokio::spawn(server::serve(listener, app.clone(), async { stopped.await.unwrap_or(()) }));
 
     tracing::info!("loading the model; until it is ready, http://{address} answers 503");
-    let options =
-        Options { max_running: args.max_running.get(), max_queue: args.max_queue, ..args.model.options() };
-    let loading = spawn_blocking(move || args.model.load(&options, "serve"));
+    let opening = app.clone();
     tokio::select! {
-        runtime = loading => app.open(runtime??),
+        opened = spawn_blocking(move || opening.open()) => opened??,
         _ = signals.next() => return Ok(()),
     }
+    args.model.warn_of_demo("serve");
     tracing::info!("listening on http://{address}");
     tracing::info!("open that address in a browser to chat; the API is under /v1");
 
@@ -111,7 +141,7 @@ async fn serve(args: Args) -> Result<()> {
         _ = &mut server => true,
         _ = timeout(grace, signals.next()) => false,
     };
-    spawn_blocking(move || app.close()).await?;
+    spawn_blocking(move || app.models.close()).await?;
     if !has_drained {
         timeout(LAST_EVENT_TIMEOUT, server).await.ok();
     }
@@ -122,7 +152,7 @@ async fn serve(args: Args) -> Result<()> {
 async fn device_loss(app: &App) -> Error {
     loop {
         tokio::time::sleep(DEVICE_POLL).await;
-        if let Ok(Err(lost)) = app.runtime().map(|runtime| runtime.check_devices()) {
+        if let Some(Err(lost)) = app.models.loaded().map(|runtime| runtime.check_devices()) {
             return lost;
         }
     }
