@@ -1,14 +1,12 @@
-"""The chat page in headless Chromium, on the demo model."""
+"""The chat page in a browser, on the demo model."""
 
 import json
-import re
 import urllib.request
 
 import pytest
-from browsing import PICK, RECALL, picture, say, steer
+from browsing import PICK, RECALL, panel, picture, press_in_list, say, set_key, steer, wait_for
 from playwright.sync_api import expect
 
-PHONE = {"width": 375, "height": 700}
 HOSTILE = """# Title
 
 <script>window.pwned = 1</script>
@@ -74,12 +72,12 @@ def test_a_reload_keeps_the_chat_and_its_mode(page, url):
     assert shares(page.locator(".turn")) == bar
     expect(say(page, RECALL).locator(".answer")).to_contain_text("It was")
 
-    page.get_by_role("button", name="New chat").click()
+    press_in_list(page, "New chat")
     say(page, "Say tiger.")
-    page.get_by_role("button", name=PICK, exact=True).click()
+    press_in_list(page, PICK)
     expect(page.locator(".turn")).to_have_count(2)
     page.on("dialog", lambda dialog: dialog.accept())
-    page.get_by_role("button", name=f"Delete {PICK}").click()
+    press_in_list(page, f"Delete {PICK}")
     page.reload()
     expect(page.locator("#chat-list .title")).to_have_text(["Say tiger."])
 
@@ -143,19 +141,19 @@ def test_a_restart_of_the_server(page, start, tmp_path):
 def test_a_wrong_key(page, start):
     page.goto(start("--api-key", "sesame").url)
     expect(page.locator("#connection")).to_contain_text("needs an API key")
-    page.get_by_label("API key").fill("sésame’s")
+    expect(page.locator("#connection")).to_be_in_viewport()
+    set_key(page, "sésame’s")
     turn = say(page, "Say tiger.", "failed")
     expect(turn).to_contain_text("The API key is wrong.")
-    page.get_by_label("API key").fill("sesame")
+    set_key(page, "sesame")
     page.reload()
     page.get_by_role("button", name="Try again").click()
     expect(turn.locator(".answer")).to_have_text("You said tiger.")
 
 
-def test_a_hostile_reply_is_text_and_fits_a_phone(page, url):
+def test_a_hostile_reply_is_text_and_fits_the_screen(page, url):
     paths = []
     page.on("request", lambda request: paths.append(request.url))
-    page.set_viewport_size(PHONE)
     page.emulate_media(color_scheme="dark")
     page.goto(url)
     steer(page, guided_choice=[HOSTILE], enable_thinking=False)
@@ -168,14 +166,13 @@ def test_a_hostile_reply_is_text_and_fits_a_phone(page, url):
     assert page.locator("main :is(img, script, b, [href])").count() == 0
     assert page.evaluate("window.pwned") is None
     assert not [path for path in paths if "pixel" in path or not path.startswith(url)]
-    assert page.evaluate("document.getElementById('scroller').scrollWidth") <= PHONE["width"]
-    picture(page, "phone")
+    assert page.evaluate("document.getElementById('scroller').scrollWidth") <= page.viewport_size["width"]
+    picture(page, "hostile")
 
-    page.get_by_role("button", name="Server").click()
-    page.get_by_label("Theme").select_option("light")
-    expect(page.locator("body")).to_have_css("background-color", "rgb(255, 255, 255)")
-    picture(page, "phone-server")
-    page.get_by_role("button", name="Chats").click()
+    with panel(page, "server"):
+        page.get_by_label("Theme").select_option("light")
+        expect(page.locator("body")).to_have_css("background-color", "rgb(255, 255, 255)")
+        picture(page, "server")
     expect(page.locator("#chat-list .title")).to_have_text(question)
 
 
@@ -184,10 +181,8 @@ def test_the_policy_stops_what_a_sanitiser_might_miss(browser, url):
     page.goto(url)
     unsafe = '<img src="/health" onerror="window.pwned = 1"><img src="http://127.0.0.1:1/pixel">'
     page.route("**/page/markdown", lambda route: route.fulfill(json={"html": unsafe}))
-    refusals = []
-    page.on("console", lambda line: refusals.append(line.text))
+    page.evaluate("window.refused = []; addEventListener('securitypolicyviolation', (e) => refused.push(e.blockedURI))")
     expect(say(page, "Say tiger.").locator(".answer img")).to_have_count(2)
-    while not all(any(re.search(f"{word}.*Policy", line) for line in refusals) for word in ["inline", "pixel"]):
-        page.wait_for_event("console")
+    wait_for(page, lambda: {"inline", "http://127.0.0.1:1/pixel"} <= set(page.evaluate("window.refused")))
     assert page.evaluate("window.pwned") is None
     page.close()

@@ -1,10 +1,23 @@
 """The chat page prepares the server's cache for a chat that is opened, and clears it of one that is deleted."""
 
 import json
-import time
 
 import pytest
-from browsing import CHAT, PICK, RECALL, RELEASED, another_tab, begin, install, picture, press, say, steer, stored
+from browsing import (
+    CHAT,
+    PICK,
+    RECALL,
+    RELEASED,
+    another_tab,
+    begin,
+    install,
+    picture,
+    press_in_list,
+    say,
+    steer,
+    stored,
+    wait_for,
+)
 from playwright.sync_api import expect
 
 FORGET = "**/cache?*"
@@ -18,19 +31,12 @@ def questions(page):
     return asked
 
 
-def wait_for(page, is_done):
-    deadline = time.monotonic() + 60
-    while not is_done():
-        assert time.monotonic() < deadline
-        page.wait_for_timeout(20)
-
-
 def files(folder):
     return {path for path in folder.glob("v1/*/*") if not path.suffix}
 
 
 def is_prefill(request):
-    return request.url.endswith("/chat/completions") and "prompt_cache_options" in request.post_data_json
+    return request.headers.get("x-is-prefill") == "true"
 
 
 def prefilled(page):
@@ -50,20 +56,20 @@ def test_deleting_a_chat_takes_it_from_the_server_and_leaves_the_others(page, st
     begin(page, start("--cache-dir", tmp_path).url)
     page.get_by_label("Preserved").check()
     say(page, "Say tiger.")
-    press(page, "New chat")
+    press_in_list(page, "New chat")
     say(page, PICK)
 
     def is_on_disk(text):
         return any(text in path.read_bytes() for path in files(tmp_path) if path.parent.name == "ledger")
 
     wait_for(page, lambda: is_on_disk(b"The secret is"))
-    press(page, f"Delete {PICK}")
+    press_in_list(page, f"Delete {PICK}")
     assert "server forgets" in questions[0]
     wait_until_forgotten(page)
     assert not is_on_disk(b"The secret is")
     assert {path.parent.name for path in files(tmp_path)} == {"pages", "ledger", "roots"}
     assert len(list(tmp_path.glob("v1/roots/*"))) == 1
-    press(page, "Delete Say tiger.")
+    press_in_list(page, "Delete Say tiger.")
     wait_until_forgotten(page)
     assert not files(tmp_path)
 
@@ -73,7 +79,7 @@ def test_a_chat_that_was_deleted_while_the_server_was_down_is_forgotten_later(pa
     begin(page, server.url, "tiger")
     server.terminate()
     server.wait()
-    press(page, "Delete Say tiger.")
+    press_in_list(page, "Delete Say tiger.")
     expect(page.locator("#unforgotten")).to_be_visible()
     picture(page, "unforgotten")
     assert files(tmp_path) and "tiger" not in stored(page)
@@ -90,7 +96,7 @@ def test_a_chat_that_was_deleted_while_the_server_was_down_is_forgotten_later(pa
 def test_a_server_that_refuses_to_forget_is_asked_again(page, start, tmp_path):
     begin(page, start("--cache-dir", tmp_path).url, "tiger")
     page.route(FORGET, lambda route: route.fulfill(status=503, json={"error": {"message": "Busy."}}))
-    press(page, "Delete Say tiger.")
+    press_in_list(page, "Delete Say tiger.")
     expect(page.locator("#unforgotten")).to_be_visible()
     assert files(tmp_path)
     page.unroute(FORGET)
@@ -105,7 +111,7 @@ def test_a_reply_in_progress_leaves_nothing_of_its_deleted_chat(page, start, tmp
     other = another_tab(page)
     steer(page, ignore_eos=True)
     expect(say(page, "Say glass.", "writing").locator(".answer")).to_contain_text("glass")
-    press(page if where == "here" else other, "Delete Say tiger.")
+    press_in_list(page if where == "here" else other, "Delete Say tiger.")
     expect(page.locator(".turn")).to_have_count(0)
     wait_until_forgotten(page)
     server.terminate()
@@ -116,10 +122,10 @@ def test_a_reply_in_progress_leaves_nothing_of_its_deleted_chat(page, start, tmp
 def test_a_chat_of_an_earlier_release_is_prefilled_when_opened_and_its_deletion_says_what_stays(page, url, questions):
     install(page, url, RELEASED)
     with prefilled(page):
-        page.get_by_title(PICK).click()
+        press_in_list(page, PICK)
     turn = say(page, "Say tiger.")
     assert tokens(turn, "cached") > tokens(turn, "computed")
-    press(page, f"Delete {PICK}")
+    press_in_list(page, f"Delete {PICK}")
     assert "earlier release" in questions[0]
 
 
@@ -133,7 +139,7 @@ def test_switching_the_mode_prefills_the_history_as_that_mode_shows_it(page, sta
     switched = tokens(say(page, "Say tiger."), "computed")
     expect(page.get_by_text("Cache miss")).to_have_count(0)
 
-    press(page, "New chat")
+    press_in_list(page, "New chat")
     alone = say(page, "Say tiger.")
     assert tokens(alone, "cached") == 0, "chats share nothing"
     assert switched <= tokens(alone, "computed")
@@ -145,10 +151,11 @@ def test_a_prefill_ends_when_its_chat_is_left_never_runs_beside_its_reply_and_fa
     page.route(CHAT, lambda route: held.append(route))
     page.reload()
     wait_for(page, lambda: held)
-    with page.expect_event("requestfailed", is_prefill):
-        press(page, "New chat")
+    assert not page.evaluate("prefillSignal.aborted")
+    press_in_list(page, "New chat")
+    assert page.evaluate("prefillSignal.aborted")
 
-    press(page, "Say tiger.")
+    press_in_list(page, "Say tiger.")
     wait_for(page, lambda: len(held) == 2)
     held[1].fulfill(status=500, body=json.dumps({"error": {"message": "Broken."}}))
     say(page, "Say glass.", "writing")
@@ -160,11 +167,13 @@ def test_a_prefill_ends_when_its_chat_is_left_never_runs_beside_its_reply_and_fa
     expect(page.locator(".notice:visible")).to_have_count(0)
 
 
-def test_a_page_of_another_origin_cannot_make_the_server_forget(page, start, tmp_path):
+def test_a_page_of_another_origin_cannot_make_the_server_forget(page, browser, start, tmp_path):
     url = start("--cache-dir", tmp_path).url
     begin(page, url, "tiger")
-    page.goto(f"{start().url}/health")
+    foreign = browser.new_page()
+    foreign.goto(f"{start().url}/health")
     attempt = "([url, mode]) => fetch(url, {method: 'DELETE', mode}).then(() => 'sent', () => 'refused')"
     for mode in ["cors", "no-cors"]:
-        assert page.evaluate(attempt, [f"{url}/cache", mode]) == "refused"
+        assert foreign.evaluate(attempt, [f"{url}/cache", mode]) == "refused"
+    foreign.close()
     assert files(tmp_path)

@@ -3,7 +3,23 @@
 import json
 
 import pytest
-from browsing import CHAT, PICK, RECALL, RELEASED, another_tab, begin, install, picture, press, say, steer, stored
+from browsing import (
+    CHAT,
+    PICK,
+    RECALL,
+    RELEASED,
+    another_tab,
+    begin,
+    hold,
+    install,
+    picture,
+    press,
+    press_in_list,
+    say,
+    shows,
+    steer,
+    stored,
+)
 from playwright.sync_api import expect
 
 FILL = """() => {
@@ -22,21 +38,6 @@ def edit_first(page, text):
     page.get_by_role("button", name="Edit").first.click()
     page.get_by_label("Edited message").fill(text)
     page.keyboard.press("Enter")
-
-
-def shows(page, *words):
-    expect(page.locator(".question")).to_have_text([f"Say {word}." for word in words])
-    expect(page.locator(".answer")).to_have_text([f"You said {word}." for word in words])
-
-
-def hold(page, text):
-    """Sends a message, and returns its request, which waits until it is told to continue."""
-    held = []
-    page.route(CHAT, lambda route: held.append(route), times=1)
-    say(page, text, "writing")
-    while not held:
-        page.wait_for_timeout(10)
-    return held[0]
 
 
 def test_two_tabs_on_one_chat_keep_both_turns(page, url):
@@ -74,7 +75,7 @@ def test_a_chat_that_is_deleted_in_mid_reply_stays_deleted(page, url, where):
     other = another_tab(page)
     steer(page, ignore_eos=True)
     expect(say(page, "Say glass.", "writing").locator(".answer")).to_contain_text("glass")
-    press(page if where == "here" else other, "Delete Say tiger.")
+    press_in_list(page if where == "here" else other, "Delete Say tiger.")
     for tab in [page, other]:
         expect(tab.locator(".turn")).to_have_count(0)
     expect(page.locator("#requests")).to_have_text("None.")
@@ -138,19 +139,19 @@ def test_full_storage_loses_nothing_and_deleting_makes_room(page, url):
     page.evaluate(FILL)
     say(page, "Say glass.")
     expect(page.locator("#storage")).to_contain_text("not saved")
-    press(page, "New chat")
+    press_in_list(page, "New chat")
     say(page, "Say apple.")
     page.reload()
     shows(page, "apple")
-    press(page, "Say tiger.")
+    press_in_list(page, "Say tiger.")
     shows(page, "tiger", "glass")
     picture(page, "full")
 
-    press(page, f"Delete {PICK}")
+    press_in_list(page, f"Delete {PICK}")
     expect(page.locator("#storage")).to_be_hidden()
     other = another_tab(page)
     shows(other, "tiger", "glass")
-    press(other, "Say apple.")
+    press_in_list(other, "Say apple.")
     shows(other, "apple")
 
 
@@ -162,7 +163,7 @@ def test_what_waited_for_room_goes_with_its_chat(page, url):
     page.on("dialog", lambda dialog: questions.append(dialog.type))
     page.goto(f"{url}/health")
     assert questions == ["beforeunload"]
-    press(another_tab(page, url), "Delete Say tiger.")
+    press_in_list(another_tab(page, url), "Delete Say tiger.")
     page.wait_for_function("!JSON.stringify({...localStorage}).includes('tiger')")
     page.goto(url)
     expect(page.locator("#storage")).to_be_hidden()
@@ -175,7 +176,7 @@ def test_the_chat_of_an_earlier_release_opens_whole_and_goes_on(page, url, is_fu
     install(page, url, RELEASED | {"ruminate.chat.damaged": '{"version": 1, "turns": [7]}'})
     if is_full:
         page.evaluate(FILL)
-    page.get_by_title(PICK).click()
+    press_in_list(page, PICK)
     expect(page.locator("html")).to_have_attribute("data-theme", "dark")
     say(page, "Say tiger.")
     page.reload()

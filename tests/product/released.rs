@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use crate::support::dialogue::{CHAT, cached, count, message};
-use crate::support::files::{HYBRID_DENSE, checkpoint, path_str, read_json};
+use crate::support::files::{HYBRID_DENSE, checkpoint, demo_folder, path_str, read_json};
 use crate::support::server::{Server, assert_contains, ruminate};
 
 fn left_by(release: &str) -> PathBuf {
@@ -95,7 +95,7 @@ fn copy_folder(from: &Path, to: &Path) {
 /// Each cache folder comes with the request that followed, and what that release answered.
 #[test]
 fn every_cache_folder_opens_whole() {
-    let demo = Path::new(env!("CARGO_MANIFEST_DIR")).join("models/demo");
+    let demo = demo_folder();
     for (release, kind, model, flags) in [
         ("91d4009", "", demo.clone(), &[][..]),
         ("924bc99", "-keyed", demo, &["--api-key", "released"]),

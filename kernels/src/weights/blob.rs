@@ -64,6 +64,14 @@ impl Blob {
         })
     }
 
+    /// Has the disk start on a few mapped bytes. Touching them would read up to megabytes around them too.
+    pub fn prefetch(&self) {
+        #[cfg(unix)]
+        if let Some(mapping) = self.mapping() {
+            let _ = mapping.map.advise_range(memmap2::Advice::WillNeed, self.range.start, self.len());
+        }
+    }
+
     /// Takes mapped bytes out of this process's resident memory. They can still be read.
     pub fn release(&self) {
         #[cfg(unix)]

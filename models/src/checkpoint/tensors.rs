@@ -201,8 +201,10 @@ impl Tensors {
                 hasher.update(bytes);
             } else {
                 hasher.update(&file.modified_nanos().to_le_bytes());
-                for piece in bytes.chunks(bytes.len().div_ceil(1000)) {
-                    hasher.update(&piece[..piece.len().min(1024)]);
+                let samples = samples(bytes);
+                samples.iter().for_each(Blob::prefetch);
+                for sample in samples {
+                    hasher.update(&sample);
                     // Each read maps the pages around it too, which would add up to much of the file.
                     bytes.release();
                 }
@@ -210,6 +212,13 @@ impl Tensors {
             bytes.release();
         }
     }
+}
+
+/// The first kilobyte of each thousandth.
+fn samples(bytes: &Blob) -> Vec<Blob> {
+    let stride = bytes.len().div_ceil(1000);
+    let sample = |start: usize| bytes.slice(start, stride.min(1024).min(bytes.len() - start));
+    (0..bytes.len()).step_by(stride).filter_map(sample).collect()
 }
 
 /// The layer that a tensor belongs to. Draft layers are numbered from `layers`, after the model's own.

@@ -133,8 +133,7 @@ pub fn list_stored() -> Vec<StoredModel> {
 /// Removes a downloaded model with its quantised copies, or only copies. Returns what was removed, with the bytes that
 /// this freed.
 pub fn remove_stored(model: &str) -> Result<Vec<StoredModel>> {
-    let named = copies::remove_named(model)?;
-    if !named.is_empty() {
+    if let Some(named) = copies::remove_named(model)? {
         return Ok(named);
     }
     let downloads = repository(model).and_then(|repository| inventory::remove(&repository, &supported()));

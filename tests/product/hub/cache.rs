@@ -8,7 +8,7 @@ use super::mock_hub::{Files, MockHub, files_of};
 use super::{WEIGHTS, assert_pulls, one_gguf};
 use crate::support::files::{CheckpointCopy, FLASH, Gguf, checkpoint};
 use crate::support::reference::assert_serves;
-use crate::support::server::{assert_contains, failure};
+use crate::support::server::{Server, assert_contains, failure};
 
 fn pull(hub: &MockHub, model: &str) -> PathBuf {
     hub.output(&["pull", model]).trim().into()
@@ -43,6 +43,20 @@ fn a_file_that_was_damaged_in_the_cache_is_mended() {
     assert_contains(&hub.output(&["list"]), &["damaged"]);
     assert_serves(&hub.serve("acme/flash"), FLASH);
     assert_contains(&hub.output(&["list"]), &["ready"]);
+}
+
+#[test]
+fn a_quantised_copy_has_its_repositorys_name_and_goes_with_it() {
+    let hub = MockHub::with(files_of(&CheckpointCopy::of(&checkpoint(FLASH))));
+    for format in ["q8_0", "q4_k"] {
+        let mut command = hub.command(&["serve", "acme/flash", "--quantize", format]);
+        Server::spawn(command.env_remove("RUMINATE_NO_KEEP_QUANTIZED"));
+    }
+    assert_contains(&hub.output(&["list"]), &["acme/flash ", "acme/flash+q8_0", "acme/flash+q4_k"]);
+    assert_eq!(hub.output(&["rm", "ACME/flash+Q8_0"]).lines().count(), 1);
+    assert_contains(&hub.output(&["list"]), &["ready", "+q4_k"]);
+    assert_contains(&hub.output(&["rm", "acme/flash"]), &["removed acme/flash,", "removed acme/flash+q4_k"]);
+    assert_eq!(hub.output(&["list"]), "");
 }
 
 #[test]

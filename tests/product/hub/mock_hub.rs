@@ -16,7 +16,7 @@ use tempfile::TempDir;
 
 use super::mock_xet;
 use crate::support::files::CheckpointCopy;
-use crate::support::server::{Server, ruminate, stdout_of};
+use crate::support::server::{Server, ruminate, stdout_of, wait_for};
 
 pub const TOKEN: &str = "made-up";
 /// The most that the store sends in one response.
@@ -31,6 +31,8 @@ pub enum Fault {
     Cut,
     /// The connection stays open, and silent.
     Stall,
+    /// The second half waits for `HubState::is_released`.
+    Held,
     /// The response claims no more than the half that it has.
     EndsEarly,
     DamagedAndCut,
@@ -49,6 +51,7 @@ pub struct HubState {
     limit: Mutex<Option<Limit>>,
     pub is_down: AtomicBool,
     pub is_gated: AtomicBool,
+    pub is_released: AtomicBool,
     pub has_xet: AtomicBool,
     pub is_xet_blocked: AtomicBool,
     pub corrupts_tokenizer: AtomicBool,
@@ -276,9 +279,8 @@ impl HubService {
         let start = (fault != Some(Fault::IgnoresRange)).then_some(range.start);
         let mut body = start.map_or(&bytes[..], |start| &bytes[start..bytes.len().min(range.end)]).to_vec();
         let mut claimed = body.len();
-        if !matches!(fault, None | Some(Fault::IgnoresRange)) {
-            body.truncate(claimed / 2);
-        }
+        let is_halved = !matches!(fault, None | Some(Fault::IgnoresRange));
+        let rest = body.split_off(if is_halved { claimed / 2 } else { claimed });
         match fault {
             Some(Fault::EndsEarly) => claimed = body.len(),
             Some(Fault::DamagedAndCut) => body[claimed / 4] ^= 1,
@@ -295,9 +297,12 @@ impl HubService {
             }
             None => head(200, "", claimed),
         };
-        let connection = write(request, &head, &body);
+        let mut connection = write(request, &head, &body);
         if fault == Some(Fault::Stall) {
             std::mem::forget(connection);
+        } else if fault == Some(Fault::Held) {
+            wait_for("the test to release the download", || self.state.is_released.load(SeqCst));
+            _ = connection.write_all(&rest);
         }
     }
 }

@@ -5,6 +5,7 @@ mod downloads;
 mod mock_hub;
 mod mock_xet;
 mod names;
+mod progress;
 mod transport;
 
 use std::fs;

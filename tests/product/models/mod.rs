@@ -5,6 +5,7 @@ mod file_variants;
 mod hybrid_files;
 mod ollama;
 mod overwritten_weights;
+mod quantized_copies;
 mod references;
 mod sampling_defaults;
 mod tensor_layouts;

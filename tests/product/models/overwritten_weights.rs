@@ -2,20 +2,19 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, PermissionsExt};
-use std::path::Path;
 use std::time::SystemTime;
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::support::dialogue::{CHAT, ask, cached, message};
-use crate::support::files::{CheckpointCopy, path_str};
+use crate::support::files::{CheckpointCopy, demo_folder, path_str};
 use crate::support::server::{Server, assert_contains, shut_down};
 
 const WEIGHTS: &str = "model.safetensors";
 
 fn demo() -> CheckpointCopy {
-    CheckpointCopy::of(&Path::new(env!("CARGO_MANIFEST_DIR")).join("models/demo"))
+    CheckpointCopy::of(&demo_folder())
 }
 
 fn serve(model: &CheckpointCopy, flags: &[&str]) -> Server {

@@ -6,8 +6,8 @@ use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 
 use clap::{Args, FromArgMatches};
-use ruminate::server::{App, ServerSettings, serve};
-use ruminate::{Options, Runtime};
+use ruminate::Options;
+use ruminate::server::{App, Catalog, Models, ServerSettings, serve};
 use serde_json::{Value, json};
 
 use crate::support::dialogue::{CHAT, ask, message};
@@ -64,15 +64,16 @@ fn while_the_model_loads_everything_gets_a_503() {
 #[test]
 fn health_is_a_503_once_the_engine_has_stopped() {
     let matches = ServerSettings::augment_args(clap::Command::new("test")).get_matches_from(["test"]);
-    let app = Arc::new(App::new(ServerSettings::from_arg_matches(&matches).unwrap()));
+    let models = Models::new(Catalog::new(&["demo".into()], &[]).unwrap(), Options::default(), None);
+    let app = Arc::new(App::new(ServerSettings::from_arg_matches(&matches).unwrap(), models));
     let executor = tokio::runtime::Runtime::new().unwrap();
     let listener = executor.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     executor.spawn(serve(listener, app.clone(), std::future::pending()));
     let health = || raw_get(&url, "/health", "Host: localhost");
-    app.open(Runtime::load("demo", &Options::default()).unwrap());
+    app.open().unwrap();
     assert_contains(&health(), &["HTTP/1.1 200"]);
-    app.close();
+    app.models.close();
     assert_contains(&health(), &["HTTP/1.1 503", "engine_stopped"]);
 }
 

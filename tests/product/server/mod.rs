@@ -2,7 +2,9 @@
 
 mod access;
 mod connections;
+mod idle_unload;
 mod limits;
 mod logs;
 mod page;
+mod several_models;
 mod tenants;

@@ -9,10 +9,11 @@ use serde_json::Value;
 use ureq::Body;
 use ureq::http::Response;
 
-/// The binary, with the two threads that the smallest CI machine has.
+/// The binary, with the two threads that the smallest CI machine has. It leaves no quantised copy in the user's home.
 pub fn ruminate(args: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_ruminate"));
     command.args(args).env("RUMINATE_THREADS", "2").stdin(Stdio::null());
+    command.env("RUMINATE_NO_KEEP_QUANTIZED", "true");
     command
 }
 
@@ -53,12 +54,22 @@ impl Server {
     }
 
     pub fn spawn(command: &mut Command) -> Self {
+        Self::spawn_until(command, "listening on ")
+    }
+
+    /// Returns as soon as the port is open, while the model is still loading.
+    pub fn spawn_loading(command: &mut Command) -> Self {
+        Self::spawn_until(command, "until it is ready, ")
+    }
+
+    /// `words` stand before the address in the log.
+    fn spawn_until(command: &mut Command, words: &str) -> Self {
         let mut process = command.stderr(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(process.stderr.take().unwrap()).lines().map_while(Result::ok);
         let mut text = String::new();
         let url = lines.find_map(|line| {
             text += &format!("{line}\n");
-            line.split_once("listening on ").and_then(|(_, rest)| rest.split('"').next()).map(str::to_owned)
+            line.split_once(words).and_then(|(_, rest)| rest.split(['"', ' ']).next()).map(str::to_owned)
         });
         let url = url.unwrap_or_else(|| panic!("the server did not start: {text}"));
         let log = Arc::new(Mutex::new(text));
@@ -107,6 +118,10 @@ impl Server {
 
     pub fn get(&self, path: &str) -> String {
         self.agent.get(format!("{}{path}", self.url)).call().unwrap().body_mut().read_to_string().unwrap()
+    }
+
+    pub fn get_json(&self, path: &str) -> Value {
+        serde_json::from_str(&self.get(path)).unwrap()
     }
 
     pub fn metric(&self, name: &str) -> usize {

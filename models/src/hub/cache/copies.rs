@@ -6,16 +6,21 @@ use super::inventory::StoredModel;
 use crate::error::{Error, Result};
 use crate::hub::env;
 use crate::hub::repository::Repository;
-use crate::weights::CopyFile;
+use crate::weights::{CopyFile, Quantize};
 
 pub fn list() -> Vec<StoredModel> {
     CopyFile::all_in(&env::quantized_copies()).iter().map(describe).collect()
 }
 
-/// Removes the copies that are called `name`.
-pub fn remove_named(name: &str) -> Result<Vec<StoredModel>> {
-    let Some((model, format)) = name.trim().rsplit_once('+') else { return Ok(Vec::new()) };
-    remove(|copy| copy.header.format.eq_ignore_ascii_case(format) && is_of(copy, model))
+/// Removes the copies that are called `name`. Gives `None` if that is not the name of a copy.
+pub fn remove_named(name: &str) -> Result<Option<Vec<StoredModel>>> {
+    let parts = name.trim().rsplit_once('+').filter(|(_, format)| format.parse::<Quantize>().is_ok());
+    let Some((model, format)) = parts else { return Ok(None) };
+    let removed = remove(|copy| copy.header.format.eq_ignore_ascii_case(format) && is_of(copy, model))?;
+    if removed.is_empty() {
+        return Err(Error::at(name, "there is no such quantised copy; `ruminate list` shows them"));
+    }
+    Ok(Some(removed))
 }
 
 /// Removes a model's copies. Those of a repository stay while their source does, as it may have several models.

@@ -99,10 +99,13 @@ export class Chat {
   /** Has the server compute the branch that is shown, so that the next message waits only for itself. */
   prefill() {
     this.#prefill?.abort();
-    if (this.isBusy || this.isDeleted || this.#branch.length === 0 || !mayPrefill(this.conversation)) return;
+    if (this.isBusy || this.isDeleted || this.#branch.length === 0) return;
     this.#prefill = new AbortController();
-    // After a failure the next message only takes longer, and reports any error that is still there.
-    api.prefill(request(this.#branch, this.conversation), this.#prefill.signal).catch(() => {});
+    const { signal } = this.#prefill;
+    mayPrefill(this.conversation)
+      .then((may) => (may ? api.prefill(request(this.#branch, this.conversation), signal) : undefined))
+      // After a failure the next message only takes longer, and reports any error that is still there.
+      .catch(() => {});
   }
 
   saveReply() {
@@ -196,7 +199,7 @@ export class Chat {
       for await (const chunk of chunks) {
         const wasBlank = isBlank(turn);
         applyChunk(turn, chunk);
-        this.#viewOf(turn).showText();
+        this.#viewOf(turn).showTextSoon();
         if (wasBlank && !isBlank(turn)) {
           this.saveReply();
           this.set({ shown: turn.id });

@@ -1,5 +1,6 @@
 // The server's models, as its last status had them, and what each can do.
 
+import * as api from "./api.js";
 import { element, find } from "./dom.js";
 
 /** @typedef {import("./store.js").Conversation} Conversation */
@@ -7,12 +8,12 @@ import { element, find } from "./dom.js";
 /** A model that has not been loaded yet may have all of it. */
 const ALL_THINKING = { thinks: true, can_skip: true, has_modes: true };
 
-/** @type {import("./api.js").Status | undefined} */
+/** @type {api.Status | undefined} */
 let latest;
 
 /**
  * Returns whether anything has changed that the controls show.
- * @param {import("./api.js").Status} status
+ * @param {api.Status} status
  */
 export function remember(status) {
   const hasChanged = JSON.stringify(status.models) !== JSON.stringify(latest?.models);
@@ -38,11 +39,13 @@ export function hasSeveral() {
 }
 
 /**
- * Merely opening a chat must not push another model out of memory.
+ * Merely opening a chat must not push another model out of memory. The last status may be from before a switch.
  * @param {Conversation} conversation
  */
-export function mayPrefill(conversation) {
-  return latest !== undefined && (!hasSeveral() || modelFor(conversation)?.is_loaded === true);
+export async function mayPrefill(conversation) {
+  if (!hasSeveral()) return latest !== undefined;
+  const { model, loading } = await api.status();
+  return !loading && model === modelFor(conversation)?.id;
 }
 
 /** @param {Conversation} conversation */

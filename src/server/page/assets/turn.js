@@ -36,6 +36,7 @@ export class TurnView {
   #reasoningText = element("p");
   #reasoning = element("details", { className: "reasoning" }, this.#summary, this.#reasoningText);
   #isFoldedByUser = false;
+  #frame = 0;
   #answer = new AnswerView();
   #costs = element("div", { className: "costs" });
   #remarks = element("div");
@@ -73,7 +74,7 @@ export class TurnView {
     const isWriting = turn.state === "writing";
     this.root.ariaBusy = String(isWriting);
     this.root.dataset.state = turn.state;
-    this.showText();
+    this.#showText();
     this.#versions.hidden = versions.length < 2 || isBusy;
     this.#position.textContent = `${versions.indexOf(turn) + 1} of ${versions.length}`;
     this.#earlier.disabled = turn === versions[0];
@@ -86,7 +87,15 @@ export class TurnView {
     this.#remarks.replaceChildren(...remarks(turn));
   }
 
-  showText() {
+  /** Showing text lays the page out, which a fast model's every token cannot wait for. */
+  showTextSoon() {
+    this.#frame ||= requestAnimationFrame(() => {
+      this.#frame = 0;
+      this.#showText();
+    });
+  }
+
+  #showText() {
     this.#showReasoning(this.#context?.mode);
     this.#answer.show(this.#turn.answer, this.#turn.state !== "writing");
     this.#copy.disabled = !this.#turn.answer;

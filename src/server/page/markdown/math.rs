@@ -4,14 +4,23 @@
 //! backslashes for escapes, and some of its lines for lists and headings.
 
 use std::ops::Range;
+use std::sync::LazyLock;
 
-use math_core::{LatexToMathML, MathDisplay};
+use math_core::{LatexToMathML, MathCoreConfig, MathDisplay};
 use pulldown_cmark::{Event, Options, Parser, Tag};
 
 /// This stands on both sides of a formula's number.
 const MARK: char = '\u{fffc}';
 /// The converter recurses, at worst once for each byte.
 const MAX_FORMULA_BYTES: usize = 4096;
+/// Reasoning models put their result in `\boxed`, which math-core has only in versions that need Rust 1.96. So that
+/// takes the markup of `\bcancel`, which the page's style sheet draws as a box.
+const MACROS: [(&str, &str); 2] = [("boxed", r"\bcancel{#1}"), ("bcancel", r"\cancel{#1}")];
+
+static CONVERTER: LazyLock<LatexToMathML> = LazyLock::new(|| {
+    let macros = MACROS.map(|(name, definition)| (name.into(), definition.into())).into();
+    LatexToMathML::new(MathCoreConfig { macros, ..Default::default() }).expect("the macros are valid")
+});
 
 #[derive(Default)]
 pub struct Formulas<'a>(Vec<Formula<'a>>);
@@ -87,7 +96,8 @@ impl Formula<'_> {
         }
         let is_block = matches!(self.delimiter, Delimiter::Dollars | Delimiter::Bracket);
         let display = if is_block { MathDisplay::Block } else { MathDisplay::Inline };
-        Some(LatexToMathML::default().convert_with_local_state(tex, display).ok()?.mathml)
+        let mathml = CONVERTER.convert_with_local_state(tex, display).ok()?.mathml;
+        Some(mathml.replace("<menclose ", "<mrow ").replace("</menclose>", "</mrow>"))
     }
 }
 

@@ -103,6 +103,24 @@ fn each_spelling_of_a_formula_is_mathml() {
 }
 
 #[test]
+fn a_boxed_result_is_told_from_one_that_is_struck_out() {
+    assert!(to_html(r"$\boxed{7}$").unwrap().contains("downdiagonalstrike"));
+    assert!(to_html(r"$\bcancel{7}$").unwrap().contains("updiagonalstrike"));
+}
+
+#[test]
+fn the_deepest_formula_fits_a_threads_stack() {
+    for (open, close) in
+        [("{", "}"), ("{", ""), (r"\sqrt", ""), ("a^{", "}"), (r"\boxed", ""), (r"\left(", r"\right)")]
+    {
+        let depth = 4090 / (open.len() + close.len());
+        let text = format!("$${} a{}$$", open.repeat(depth), close.repeat(depth));
+        let html = std::thread::spawn(move || to_html(&text)).join().unwrap();
+        assert!(html.is_none_or(|html| html.starts_with("<p>")));
+    }
+}
+
+#[test]
 fn prices_code_and_broken_formulas_stay_text() {
     for text in ["$5 and $10", "$5-$10", "$HOME/$USER and $PATH", "$ a $", r"$\nosuch{a}$", "$a"] {
         assert_eq!(to_html(text).unwrap(), format!("<p>{text}</p>\n"));
