@@ -27,11 +27,24 @@ pub fn wirable_memory(working_set: usize, host: usize) -> usize {
     working_set.min(host - host / 10)
 }
 
-/// Hands the allocator's free pages back to the system. glibc keeps them otherwise; other allocators need no call.
-pub fn return_free_memory() {
+/// Runs `work`, and hands all that it frees back to the system. glibc keeps much of that otherwise.
+///
+/// `malloc_trim` leaves the end of every thread's heap, which only a `free` can shorten. That would be slow if it
+/// went on during steps, so its threshold is low only meanwhile.
+pub fn with_memory_returned<T>(work: impl FnOnce() -> T) -> T {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: the call takes no pointer, and touches no memory that is in use.
+    // SAFETY: the call only changes a threshold.
     unsafe {
-        libc::malloc_trim(0)
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 0)
     };
+    let result = work();
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: the calls take no pointer, and touch no memory that is in use.
+    unsafe {
+        libc::malloc_trim(0);
+        // glibc no longer raises these by itself once one has been set, so they get the most that it would give them.
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 64 << 20);
+    }
+    result
 }

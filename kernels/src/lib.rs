@@ -39,7 +39,7 @@ pub use backend::{Backend, BackendOptions, Op};
 pub use cpu::simd::Isa;
 pub use format::Format;
 pub use gpu::{DeviceHealth, cuda_device_count};
-pub use host_memory::{available_host_memory, return_free_memory, wirable_memory};
+pub use host_memory::{available_host_memory, wirable_memory, with_memory_returned};
 pub use options::{DeviceChoice, KvDtype};
 pub use spec::{PAGE_TOKENS, RowShape, Span, StateSave, StateShape, StateSlots, Step, TopLogits};
 pub use storage::{KvRows, OwnerId, RecurrentStates, StepMetadata, Tensor, run_pass};

@@ -7,7 +7,7 @@ use ruminate_models::placement::CacheSize;
 use ruminate_models::{Checkpoint, Model, QuantizedCopy};
 
 use super::drafts::{self, DrafterFactory};
-use super::{MemoryReturn, Runtime, sizing};
+use super::{Runtime, sizing};
 use crate::cache::{DiskCache, RootRegistry, SaveBudget, derive};
 use crate::chat::{ChatPipeline, Encoder, Ledger, MissTracker, Renderer, Template};
 use crate::decode::{Vocabulary, sampling_defaults};
@@ -24,7 +24,6 @@ impl Runtime {
     ///
     /// The call blocks, for a download too; in async code, make it on a blocking thread.
     pub fn load(model: &str, options: &Options) -> Result<Self> {
-        let _scratch = MemoryReturn;
         let (files, weights) = ModelFiles::load(model, options)?;
         let size = sizing::choose(options, files.checkpoint.max_positions(), &weights)?;
         let (info, config) = files.describe(model, options, Footprint::of(&weights), size);
@@ -195,7 +194,6 @@ impl ModelFiles {
             generation,
             drafts,
             identity: derive(&fingerprint.into(), settings.as_bytes()),
-            _memory: MemoryReturn,
         })
     }
 }

@@ -37,17 +37,6 @@ pub struct Runtime {
     /// Names the weights, and all settings that decide a page's bytes.
     identity: Hash,
     roots: RootRegistry,
-    /// The last field, and so the last to be dropped.
-    _memory: MemoryReturn,
-}
-
-/// Gives freed memory back to the system when it is dropped.
-struct MemoryReturn;
-
-impl Drop for MemoryReturn {
-    fn drop(&mut self) {
-        ruminate_kernels::return_free_memory();
-    }
 }
 
 impl Runtime {
@@ -171,6 +160,16 @@ impl Runtime {
     /// [`Error::Stopped`](crate::Error::Stopped).
     pub fn shut_down(&self) {
         self.engine.stop();
+    }
+
+    /// Drops the runtime, and has the process's allocator hand what it took back to the system. Returns the last counts.
+    pub fn unload(self) -> Stats {
+        ruminate_kernels::with_memory_returned(move || {
+            self.shut_down();
+            let stats = self.stats();
+            drop(self);
+            stats
+        })
     }
 
     /// The hash that every page hash of a salt is chained from. Whoever stores under it holds [`Self::use_root`].

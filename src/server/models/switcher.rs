@@ -162,10 +162,9 @@ impl Switcher {
     }
 
     fn unload(&self, model: Arc<ResidentModel>) {
-        model.runtime.shut_down();
-        self.shared.lock().unloaded.disk_bytes = model.runtime.stats().disk_bytes;
-        let name = model.name.clone();
-        drop(model);
+        let ResidentModel { name, runtime, .. } = Arc::into_inner(model).expect("the model has no lease");
+        let disk_bytes = runtime.unload().disk_bytes;
+        self.shared.lock().unloaded.disk_bytes = disk_bytes;
         tracing::info!("unloaded {name}");
     }
 
