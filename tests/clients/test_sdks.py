@@ -171,6 +171,19 @@ class TestDialogues:
         assert (answered.text, answered.cached) == ("It is snowy in Oslo and sunny in Lima.", asked.total - 1)
 
 
+@pytest.mark.parametrize("kind", [Chat, Responses, Anthropic, Zai])
+def test_a_stream_that_begins_before_its_model_is_loaded(start, tmp_path, kind):
+    url = start("--idle-unload", "0.05", "--keep-alive", "0.001", "--cache-dir", tmp_path).url
+    client = kind(url, streams=True, clear=False, tools=[])
+    picked = client.say("Pick a secret number.")
+    deadline = time.monotonic() + 60
+    while json.load(urllib.request.urlopen(f"{url}/status"))["is_loaded"]:
+        assert time.monotonic() < deadline
+    recalled = client.say("What was the secret?")
+    assert recalled.text == picked.reasoning.strip().replace("The secret is", "It was")
+    assert recalled.cached == picked.total - 1
+
+
 def typed(kind, value):
     """The value, once it has met one of the SDK's types for a request."""
     assert pydantic.TypeAdapter(kind).validate_python(value, extra="forbid")

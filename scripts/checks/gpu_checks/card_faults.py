@@ -2,6 +2,7 @@
 
 import re
 import time
+from pathlib import Path
 
 from real_model.servers import Json
 
@@ -70,6 +71,36 @@ def lost_card(setup: Setup) -> str:
     return "503, exit status 1, and the same reply from the disk cache after a restart"
 
 
+def unloading(setup: Setup) -> str:
+    """`--idle-unload` frees all that the card held. The second load reads the quantised copy that the first made."""
+    report = setup.folder / "unloading-report"
+    flags = ("--cache-tokens", "1024", "--cache-dir", str(setup.folder / "unloading-cache"), "--quantize", "q8_0")
+    body = {"prompt": list(range(100, 170)), "max_tokens": 4, "temperature": 0, "ignore_eos": True}
+    answers = []
+    with (
+        environment("EMULATOR_REPORT", str(report)),
+        environment("HF_ASSETS_CACHE", str(setup.folder / "copies")),
+        setup.serve(*flags, "--idle-unload", "1") as server,
+    ):
+        for _ in range(2):
+            answers.append(server.post("/v1/completions", body))
+            deadline = time.monotonic() + 60
+            while held := held_bytes(report):
+                require(time.monotonic() < deadline, f"an idle server still holds {held} bytes of the card")
+                time.sleep(0.2)
+    before, after = answers
+    require(bool(events_of(read_report(report), "alloc")), "nothing was allocated")
+    require(after["choices"] == before["choices"], f"after unloading, {before} became {after}")
+    require(after["timings"]["prompt_n"] == 1, f"the prompt was computed again: {after}")
+    return "every allocation is freed, and the reply is the same from the disk cache"
+
+
+def held_bytes(report: Path) -> int:
+    events = read_report(report)
+    signs = {"alloc": 1, "graph_alloc": 1, "free": -1, "graph_free": -1}
+    return sum(sign * event["bytes"] for kind, sign in signs.items() for event in events_of(events, kind))
+
+
 def further_cards(setup: Setup) -> str:
     """`--device auto` opens a second card only if the first is too small."""
     tokens = 1 << 20
@@ -103,6 +134,7 @@ CHECKS: list[Check] = [
     graphs_that_fill_the_card,
     broken_graphs,
     lost_card,
+    unloading,
     further_cards,
     integrated_card,
 ]

@@ -48,7 +48,8 @@ EMULATED_SECONDS = 1800
 def emulated_checks(device: str) -> list[Check]:
     on_any = [check for check in CORRECTNESS if check.__module__ == product.__name__ and check not in ONLY_CUDA]
     if device == "metal":
-        return on_any + budgets.CHECKS + metal_faults.CHECKS + [metal_rules.planted_metal_faults, card_faults.lost_card]
+        on_metal = [metal_rules.planted_metal_faults, card_faults.lost_card, card_faults.unloading]
+        return on_any + budgets.CHECKS + metal_faults.CHECKS + on_metal
     on_cuda = [product.long_chunk, product.two_cards, machine_code.machine_code]
     return on_any + budgets.CHECKS + kernel_faults.ON_CUDA + card_faults.CHECKS + on_cuda
 

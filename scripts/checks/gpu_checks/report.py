@@ -31,7 +31,8 @@ class Step:
 
 
 def read_report(path: Path) -> list[Json]:
-    return [json.loads(line) for line in path.read_text().splitlines()]
+    """A server that still runs may be in the middle of a line."""
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]]
 
 
 def events_of(events: list[Json], kind: str) -> list[Json]:

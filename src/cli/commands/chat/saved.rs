@@ -15,6 +15,7 @@ use crate::server::settings::defaults;
 const FORMAT: &str = "ruminate-chats";
 const VERSION: u64 = 1;
 const MAX_BYTES: u64 = 64_000_000;
+const NO_CHAT: &str = "this is no saved chat; give a file from /save or the page's Export";
 
 /// Only the owner can read the file. One that exists is an error, unless it `may_replace` that.
 pub fn save(path: &Path, request: &ChatRequest, may_replace: bool) -> Result<()> {
@@ -59,12 +60,13 @@ fn read(path: &Path) -> Result<Value> {
     ensure!(file.metadata()?.len() <= MAX_BYTES, "it is larger than 64 MB, the most for a saved chat");
     let mut text = String::new();
     file.take(MAX_BYTES).read_to_string(&mut text)?;
-    let mut contents: Value = serde_json::from_str(text.trim_start_matches('\u{feff}')).unwrap_or_default();
+    let mut contents: Value = serde_json::from_str(text.trim_start_matches('\u{feff}')).context(NO_CHAT)?;
+    ensure!(contents["format"] == FORMAT, NO_CHAT);
+    let version = &contents["version"];
     ensure!(
-        contents["format"] == FORMAT,
-        "this is no saved chat; give a file from /save or the page's Export"
+        *version == VERSION,
+        "its version is {version}, and this release reads {VERSION}; upgrade ruminate"
     );
-    ensure!(contents["version"] == VERSION, "a later release saved this chat; upgrade ruminate");
     match contents["chats"].as_array_mut().map(Vec::as_mut_slice) {
         Some([chat]) if chat.is_object() => Ok(chat.take()),
         _ => bail!("it must hold one chat; in the page, open the chat and export it alone"),

@@ -127,7 +127,7 @@ fn reference_error(checkpoint: &Path, model: &Path, options: &Options) -> Result
 
 fn quantized_error(checkpoint: &Path, options: &Options) -> Result<f32> {
     let prompt = expected(checkpoint)?.prompt;
-    let on_device = Options { quantize: Some(Quantize::Q4K), ..options.clone() };
+    let on_device = Options { quantize: Some(Quantize::Q4K), keep_quantized: false, ..options.clone() };
     let run =
         |options| logprobs(&checkpoint.to_string_lossy(), options, GENERATED_TOKENS, |_| Ok(prompt.clone()));
     let differences = differences(&run(&on_device)?, &run(&on_cpu(&on_device))?)?;
