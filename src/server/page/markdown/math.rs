@@ -9,9 +9,11 @@ use std::sync::LazyLock;
 use math_core::{LatexToMathML, MathCoreConfig, MathDisplay};
 use pulldown_cmark::{Event, Options, Parser, Tag};
 
+use super::limits::MAX_DEPTH;
+
 /// This stands on both sides of a formula's number.
 const MARK: char = '\u{fffc}';
-/// The converter recurses, at worst once for each byte.
+/// The converter recurses for each open brace, and for each command that is another's argument.
 const MAX_FORMULA_BYTES: usize = 4096;
 /// Reasoning models put their result in `\boxed`, which math-core has only in versions that need Rust 1.96. So that
 /// takes the markup of `\bcancel`, which the page's style sheet draws as a box.
@@ -86,12 +88,13 @@ impl<'a> Formulas<'a> {
 }
 
 impl Formula<'_> {
-    /// Gives `None` for TeX that is wrong, not known, or too long.
+    /// Gives `None` for TeX that is wrong, not known, or too large.
     pub fn to_mathml(&self) -> Option<String> {
         let edge = if self.delimiter == Delimiter::Dollar { 1 } else { 2 };
         let tex = &self.source[edge..self.source.len() - edge];
+        let is_too_large = tex.len() > MAX_FORMULA_BYTES || brace_depth(tex) > MAX_DEPTH;
         // These two would give the page an id or a link of the text's choosing.
-        if tex.len() > MAX_FORMULA_BYTES || tex.contains(r"\label") || tex.contains(r"\eqref") {
+        if is_too_large || tex.contains(r"\label") || tex.contains(r"\eqref") {
             return None;
         }
         let is_block = matches!(self.delimiter, Delimiter::Dollars | Delimiter::Bracket);
@@ -159,4 +162,21 @@ fn find(text: &str) -> Vec<(Range<usize>, Delimiter)> {
         at += len;
     }
     found
+}
+
+/// An escaped brace closes nothing.
+fn brace_depth(tex: &str) -> usize {
+    let mut depth = 0_usize;
+    let mut deepest = 0;
+    let mut bytes = tex.bytes();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => _ = bytes.next(),
+            b'{' => depth += 1,
+            b'}' => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        deepest = deepest.max(depth);
+    }
+    deepest
 }

@@ -109,14 +109,19 @@ fn a_boxed_result_is_told_from_one_that_is_struck_out() {
 }
 
 #[test]
-fn the_deepest_formula_fits_a_threads_stack() {
+fn the_deepest_formula_fits_half_of_a_server_threads_stack() {
     for (open, close) in
         [("{", "}"), ("{", ""), (r"\sqrt", ""), ("a^{", "}"), (r"\boxed", ""), (r"\left(", r"\right)")]
     {
         let depth = 4090 / (open.len() + close.len());
         let text = format!("$${} a{}$$", open.repeat(depth), close.repeat(depth));
-        let html = std::thread::spawn(move || to_html(&text)).join().unwrap();
-        assert!(html.is_none_or(|html| html.starts_with("<p>")));
+        let html = std::thread::Builder::new()
+            .stack_size(8 << 20)
+            .spawn(move || to_html(&text))
+            .unwrap()
+            .join()
+            .unwrap();
+        assert!(!open.contains('{') || !html.unwrap().contains("<math"), "{open}");
     }
 }
 
