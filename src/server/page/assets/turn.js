@@ -36,7 +36,7 @@ export class TurnView {
   #reasoningText = element("p");
   #reasoning = element("details", { className: "reasoning" }, this.#summary, this.#reasoningText);
   #isFoldedByUser = false;
-  #frame = 0;
+  #awaitsFrame = false;
   #answer = new AnswerView();
   #costs = element("div", { className: "costs" });
   #remarks = element("div");
@@ -89,8 +89,10 @@ export class TurnView {
 
   /** Showing text lays the page out, which a fast model's every token cannot wait for. */
   showTextSoon() {
-    this.#frame ||= requestAnimationFrame(() => {
-      this.#frame = 0;
+    if (this.#awaitsFrame) return;
+    this.#awaitsFrame = true;
+    requestAnimationFrame(() => {
+      this.#awaitsFrame = false;
       this.#showText();
     });
   }
