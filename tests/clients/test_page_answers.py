@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from browsing import PICK, begin, panel, picture, press, reply_with, say, steer
+from browsing import PICK, begin, panel, picture, press, reply_with, say
 from playwright.sync_api import expect
 
 RICH = r"""The roots are \(x_1\) and $x_2$, for $5 or $10:
@@ -26,6 +26,16 @@ WATCH_COPIES = """() => {
   addEventListener("copy", () => copied.push(document.activeElement.value));
   const clipboard = {writeText: async (text) => copied.push(text)};
   Object.defineProperty(navigator, "clipboard", {get: () => (window.isRemote ? undefined : clipboard)});
+}"""
+# The demo model writes too fast to be caught in mid-reply, so `write` takes its place.
+STREAM_BY_HAND = """() => {
+  const send = window.fetch;
+  const stream = new TransformStream();
+  const writer = stream.writable.getWriter();
+  const event = (content) => `data: ${JSON.stringify({choices: [{delta: {content}}]})}\\n\\n`;
+  window.write = (content) => void writer.write(new TextEncoder().encode(event(content)));
+  const isReply = (options) => options.body?.includes('"stream"');
+  window.fetch = async (path, options) => (isReply(options) ? new Response(stream.readable) : send(path, options));
 }"""
 LEFT_OF = """(paragraph, text) => {
   const range = new Range();
@@ -55,18 +65,23 @@ def test_maths_code_columns_links_and_right_to_left_text_are_rendered(page, url)
 def test_a_selection_and_copy_work_while_a_reply_streams(page, url):
     page.goto(url)
     page.evaluate(WATCH_COPIES)
-    steer(page, regex=r"```python\nprint\(1\)\n```\n\nchosen\n\n(tiger )+", enable_thinking=False, ignore_eos=True)
+    page.evaluate(STREAM_BY_HAND)
     turn = say(page, "Go on.", "writing")
-    expect(turn.locator(".answer p")).to_contain_text(["chosen", "tiger"])
-    turn.get_by_text("chosen").evaluate("node => getSelection().selectAllChildren(node)")
-    shown = turn.locator(".answer").text_content()
-    expect(turn.locator(".answer")).not_to_have_text(shown)
-    assert page.evaluate("getSelection().toString()") == "chosen"
-    turn.locator(".listing button").click(delay=300)
-    turn.locator(".actions").get_by_text("Copy").evaluate("button => button.click()")
-    code, whole = page.evaluate("copied")
-    assert code == "print(1)\n" and whole.startswith("```python")
-    expect(turn).to_have_attribute("data-state", "writing")
+
+    def write(text, shown):
+        page.evaluate("text => write(text)", text)
+        expect(turn.locator(".answer p").last).to_have_text(shown)
+
+    write("```python\nprint(1)\n```\n\none", "one")
+    turn.locator(".answer p").evaluate("({firstChild: text}) => getSelection().setBaseAndExtent(text, 0, text, 3)")
+    write(" two", "one two")
+    assert page.evaluate("getSelection().toString()") == "one"
+    turn.locator(".listing button").hover()
+    page.mouse.down()
+    write(" three", "one two three")
+    page.mouse.up()
+    press(turn.locator(".actions"), "Copy")
+    assert page.evaluate("copied") == ["print(1)\n", "```python\nprint(1)\n```\n\none two three"]
 
 
 def test_copy_works_on_a_page_from_another_machine(page, url):

@@ -5,6 +5,7 @@ import urllib.request
 
 import pytest
 from browsing import (
+    CHAT,
     PICK,
     RECALL,
     another_tab,
@@ -19,6 +20,7 @@ from browsing import (
     shows,
     steer,
     stored,
+    wait_for,
 )
 from playwright.sync_api import expect
 
@@ -104,10 +106,13 @@ def test_a_refused_message_is_not_sent_again_and_a_long_one_is_folded(page, star
 
 def test_a_double_click_on_send_is_one_message_that_is_answered(page, url):
     page.goto(url)
-    steer(page, ignore_eos=True, max_tokens=500)
+    held = []
+    page.route(CHAT, lambda route: held.append(route))
     message_box(page).fill("Say tiger.")
-    page.get_by_role("button", name="Send").dblclick(delay=30)
-    expect(page.locator(".turn")).to_have_attribute("data-state", "cut")
+    page.get_by_role("button", name="Send").dblclick()
+    wait_for(page, lambda: held)
+    held[0].continue_()
+    shows(page, "tiger")
 
 
 def test_an_open_edit_outlives_other_work_and_each_key_does_one_thing(page, url):

@@ -13,6 +13,7 @@ import * as store from "./store.js";
 import { download } from "./transfer.js";
 
 const POLL_MS = 1000;
+const DOUBLE_CLICK_MS = 500;
 /** Within this many pixels of the end, the page follows a growing reply. */
 const FOLLOW_PIXELS = 60;
 const UNSAVED =
@@ -187,8 +188,10 @@ function connectComposer() {
     const { question, files } = composer.take();
     send(question, files);
   };
-  // Stop takes the place of Send, and so gets the second half of a double click.
-  find("stop", HTMLElement).onclick = ({ detail }) => detail < 2 && chat.stop();
+  // Stop takes the place of Send, and so gets the second half of a double click. Firefox counts that as a first click.
+  let sendClicked = -Infinity;
+  find("send", HTMLElement).onclick = ({ timeStamp }) => void (sendClicked = timeStamp);
+  find("stop", HTMLElement).onclick = ({ timeStamp }) => timeStamp - sendClicked > DOUBLE_CLICK_MS && chat.stop();
   think.onchange = find("mode", HTMLElement).onchange = () => {
     defaultMode = /** @type {store.Mode} */ (modes.value);
     chat.set({ mode: defaultMode, thinks: think.checked });
