@@ -149,6 +149,12 @@ impl Backend {
         Self { repack: false, ..self.clone() }
     }
 
+    /// This backend with a cache of sixteen bits at least.
+    pub fn without_q8_cache(&self) -> Self {
+        let kv_dtype = if self.kv_dtype == KvDtype::Q8 { KvDtype::Auto } else { self.kv_dtype };
+        Self { kv_dtype, ..self.clone() }
+    }
+
     /// This backend without its GPUs.
     pub fn host(&self) -> Self {
         Self { gpu: None, extra_gpus: Vec::new(), ..self.clone() }

@@ -41,6 +41,8 @@ pub use format::Format;
 pub use gpu::{DeviceHealth, cuda_device_count};
 pub use host_memory::{available_host_memory, wirable_memory, with_memory_returned};
 pub use options::{DeviceChoice, KvDtype};
-pub use spec::{PAGE_TOKENS, RowShape, Span, StateSave, StateShape, StateSlots, Step, TopLogits};
+pub use spec::{
+    Coordinates, PAGE_TOKENS, RowShape, Span, StateSave, StateShape, StateSlots, Step, TopLogits,
+};
 pub use storage::{KvRows, OwnerId, RecurrentStates, StepMetadata, Tensor, run_pass};
 pub use weights::{Blob, FileChanged, FileWatcher, Matrix};

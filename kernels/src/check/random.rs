@@ -5,6 +5,7 @@ use fastrand::Rng;
 
 use crate::backend::Backend;
 use crate::format::Format;
+use crate::spec::{Axis, RotaryPair};
 use crate::storage::Tensor;
 use crate::weights::Matrix;
 
@@ -56,4 +57,9 @@ pub fn random_stack(
     rng: &mut Rng,
 ) -> Result<Vec<Matrix>> {
     (0..count).map(|_| random_matrix(format, rows, cols, rng)).collect()
+}
+
+pub fn random_pairs(count: usize, rng: &mut Rng) -> Vec<RotaryPair> {
+    let axes = [Axis::Time, Axis::Row, Axis::Column].into_iter().cycle();
+    noise(count, rng).into_iter().zip(axes).map(|(frequency, axis)| RotaryPair { frequency, axis }).collect()
 }

@@ -23,5 +23,5 @@ pub use context::Cpu;
 pub use delta::Delta;
 pub use kv_rows::HostRows;
 pub use matmul::{PREFETCH, Packing, Panels};
-pub use rowwise::Rotation;
+pub use rowwise::{NormWeights, Rotation};
 pub use view::{View, on_host, with_view, with_views};

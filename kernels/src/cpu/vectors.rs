@@ -89,15 +89,25 @@ pub fn dot<S: Simd>(s: S, left: &[f32], right: &[f32]) -> f32 {
 }
 
 #[inline(always)]
+pub fn sum(values: &[f32]) -> f32 {
+    sum_by(values, |value| value)
+}
+
+#[inline(always)]
 pub fn sum_of_squares(values: &[f32]) -> f32 {
+    sum_by(values, |value| value * value)
+}
+
+#[inline(always)]
+fn sum_by(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
     let (vectors, rest) = values.as_chunks::<LANES>();
     let mut sums = [0.0; LANES];
     for vector in vectors {
         for lane in 0..LANES {
-            sums[lane] += vector[lane] * vector[lane];
+            sums[lane] += term(vector[lane]);
         }
     }
-    sums.iter().sum::<f32>() + rest.iter().map(|value| value * value).sum::<f32>()
+    sums.iter().sum::<f32>() + rest.iter().map(|&value| term(value)).sum::<f32>()
 }
 
 /// The largest magnitude. Compared as bits, a NaN is the largest, so it reaches a scale and is not rounded away.

@@ -42,7 +42,7 @@ arguments! {
         rows: u32, heads: u32, width: u32, threads_per_row: u32, is_centred: u32, eps: f32,
     }
     Rotate {
-        plain: Rows, x: Rows, out: Cache, frequencies: DeviceAddress, step: DeviceAddress,
+        plain: Rows, x: Rows, out: Cache, frequencies: DeviceAddress, axes: DeviceAddress, step: DeviceAddress,
         rows: u32, plain_width: u32, pairs: u32, is_interleaved: u32, is_paged: u32, magnitude: f32,
     }
     WeightedSum {
@@ -55,7 +55,7 @@ arguments! {
     }
     Gate {
         x: Rows, gate: Rows, out: DeviceAddress,
-        tokens: u32, heads: u32, width: u32, is_per_value: u32, is_silu: u32, unused: u32,
+        tokens: u32, heads: u32, width: u32, is_per_value: u32, activation: u32, limit: f32,
     }
     PackedJob { kind: u32, blocks: u32, args: Matmul }
     Jobs { jobs: [PackedJob; MAX_JOBS] }

@@ -22,7 +22,7 @@ pub struct Linear {
     weights: LinearImpl,
     heads: usize,
     rows: usize,
-    bias: Option<candle_core::Tensor>,
+    bias: Option<Vec<f32>>,
 }
 
 impl Linear {
@@ -45,29 +45,32 @@ impl Linear {
             Implementation::Gpu(gpu) => LinearImpl::Gpu(DeviceLinear::new(gpu, &stack, bias, backend.exact)?),
             Implementation::Portable => LinearImpl::Portable(stack),
         };
-        let bias = bias.map(|bias| candle_core::Tensor::new(bias, &Device::Cpu)).transpose()?;
-        Ok(Self { weights, heads, rows, bias })
+        Ok(Self { weights, heads, rows, bias: bias.map(Vec::from) })
     }
 
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let dims = self.output_dims(x);
-        let y = match &self.weights {
+        match &self.weights {
             LinearImpl::Cpu(cpu, panels) => {
-                on_host(with_view(&x.on_host()?, |x| cpu.linear(panels, x))?, dims)?
+                let mut y = with_view(&x.on_host()?, |x| cpu.linear(panels, x))?;
+                if let Some(bias) = &self.bias {
+                    cpu.add_bias(&mut y, bias);
+                }
+                Ok(on_host(y, dims)?.into())
             }
             LinearImpl::Gpu(linear) => {
-                return Tensor::from(linear.forward(&self.by_head(x)?.on_gpu(linear.gpu())?)?).reshape(dims);
+                Tensor::from(linear.forward(&self.by_head(x)?.on_gpu(linear.gpu())?)?).reshape(dims)
             }
             LinearImpl::Portable(stack) => {
                 let x = self.by_head(x)?.on_host()?;
                 let head = |(head, weight)| product(&x.narrow(1, head, 1)?.squeeze(1)?, weight);
                 let heads = stack.iter().enumerate().map(head).collect::<Result<Vec<_>>>()?;
-                candle_core::Tensor::stack(&heads, 1)?.reshape(dims)?
+                let mut y = candle_core::Tensor::stack(&heads, 1)?.reshape(dims)?;
+                if let Some(bias) = &self.bias {
+                    y = y.broadcast_add(&candle_core::Tensor::new(&bias[..], &Device::Cpu)?)?;
+                }
+                Ok(y.into())
             }
-        };
-        match &self.bias {
-            Some(bias) => Ok(y.broadcast_add(bias)?.into()),
-            None => Ok(y.into()),
         }
     }
 

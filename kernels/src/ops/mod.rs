@@ -16,14 +16,15 @@ pub(crate) use attention::pool_scores;
 pub use attention::{Attention, KeyPools, Selection, select_tokens};
 pub use delta::GatedDelta;
 pub use embedding::Embedding;
-pub use gate::SigmoidGate;
+pub use gate::Gate;
 pub use linear::Linear;
 pub use logits::Logits;
 pub use moe::{Experts, GatedMlp, Mixture, Router};
-pub use norm::{LayerNorm, RmsNorm};
+pub use norm::Norm;
 pub use rope::{Angles, Rope};
 pub use streams::{HyperConnection, PendingResidual, Streams};
 
 pub use crate::spec::{
-    Decay, DeltaInputs, DeltaRule, Gating, HeadOrder, OutputGate, RouterConfig, StreamMixing,
+    Activation, Axis, Decay, DeltaInputs, DeltaRule, Gating, HeadOrder, OutputGate, RotaryPair, RouterConfig,
+    StreamMixing,
 };

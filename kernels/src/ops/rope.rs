@@ -8,11 +8,12 @@ use candle_nn::rotary_emb::{rope_i_slow, rope_slow};
 use crate::backend::{Backend, Implementation, Op};
 use crate::cpu::{Rotation, View, on_host, with_view};
 use crate::gpu::DeviceRope;
+use crate::spec::RotaryPair;
 use crate::storage::{KvRows, KvStore, StepMetadata, Tensor};
 
-/// Rotates the first `2 * frequencies.len()` values of each head.
+/// Rotates the first `2 * pairs.len()` values of each head.
 pub struct Rope {
-    frequencies: Vec<f32>,
+    pairs: Vec<RotaryPair>,
     magnitude: f32,
     /// Whether a pair is two neighbours, or one value from each half.
     interleaved: bool,
@@ -28,12 +29,12 @@ pub struct Angles<'a> {
 }
 
 impl Rope {
-    pub fn new(backend: &Backend, frequencies: Vec<f32>, magnitude: f32, interleaved: bool) -> Result<Self> {
+    pub fn new(backend: &Backend, pairs: Vec<RotaryPair>, magnitude: f32, interleaved: bool) -> Result<Self> {
         let on_device = match backend.implementation(Op::Rope) {
-            Implementation::Gpu(gpu) => Some(DeviceRope::new(gpu, &frequencies, magnitude, interleaved)?),
+            Implementation::Gpu(gpu) => Some(DeviceRope::new(gpu, &pairs, magnitude, interleaved)?),
             Implementation::Cpu | Implementation::Portable => None,
         };
-        Ok(Self { frequencies, magnitude, interleaved, backend: backend.clone(), on_device })
+        Ok(Self { pairs, magnitude, interleaved, backend: backend.clone(), on_device })
     }
 
     pub fn angles<'a>(&'a self, step: &'a StepMetadata<'a>) -> Angles<'a> {
@@ -102,7 +103,7 @@ impl Angles<'_> {
     }
 
     fn portable(&self, x: &candle_core::Tensor) -> Result<candle_core::Tensor> {
-        let pairs = self.rope.frequencies.len();
+        let pairs = self.rope.pairs.len();
         let (tokens, _, width) = x.dims3()?;
         let [cos, sin] = self.cos_and_sin().clone().map(|values| on_host(values, (tokens, pairs)));
         let rotate = if self.rope.interleaved { rope_i_slow } else { rope_slow };
@@ -115,8 +116,7 @@ impl Angles<'_> {
     }
 
     fn rotation(&self) -> Rotation<'_> {
-        let [cos, sin] =
-            self.cos_and_sin().each_ref().map(|values| View::new(values, self.rope.frequencies.len()));
+        let [cos, sin] = self.cos_and_sin().each_ref().map(|values| View::new(values, self.rope.pairs.len()));
         Rotation { cos, sin, interleaved: self.rope.interleaved }
     }
 
@@ -124,9 +124,9 @@ impl Angles<'_> {
         self.cos_and_sin.get_or_init(|| {
             let mut cos = Vec::new();
             let mut sin = Vec::new();
-            for position in self.step.step.positions() {
-                for frequency in &self.rope.frequencies {
-                    let (sine, cosine) = (position as f32 * frequency).sin_cos();
+            for coordinates in self.step.step.coordinates() {
+                for pair in &self.rope.pairs {
+                    let (sine, cosine) = (coordinates[pair.axis as usize] as f32 * pair.frequency).sin_cos();
                     cos.push(cosine * self.rope.magnitude);
                     sin.push(sine * self.rope.magnitude);
                 }

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::weights::Matrix;
+
 /// Tokens in one page of the KV cache.
 pub const PAGE_TOKENS: usize = 64;
 
@@ -12,9 +14,15 @@ pub struct RowShape {
     pub width: usize,
 }
 
+/// Where RoPE puts a token: its time, its row and its column. Text has all three equal.
+pub type Coordinates = [u32; 3];
+
 #[derive(Default)]
 pub struct Step {
     tokens: Vec<u32>,
+    coordinates: Vec<Coordinates>,
+    /// Rows that replace embeddings, each run with the row of the step where it starts.
+    features: Vec<(usize, Matrix)>,
     spans: Vec<Span>,
     outputs: Vec<u32>,
 }
@@ -26,6 +34,8 @@ pub struct Span {
     /// The position of the span's first token; all earlier ones are cached.
     pub(crate) start: usize,
     pages: Vec<u32>,
+    /// For a span that is not causal, the positions that each of its tokens sees.
+    unmasked_context: Option<usize>,
     pub(crate) state: StateSlots,
 }
 
@@ -55,7 +65,32 @@ impl Step {
         let rows = self.tokens.len()..self.tokens.len() + tokens.len();
         self.tokens.extend(tokens);
         self.outputs.extend((rows.end - outputs..rows.end).map(|row| row as u32));
-        self.spans.push(Span { rows, start, pages: pages.to_vec(), state: StateSlots::default() });
+        self.coordinates.extend((start..start + tokens.len()).map(|position| [position as u32; 3]));
+        let state = StateSlots::default();
+        self.spans.push(Span { rows, start, pages: pages.to_vec(), unmasked_context: None, state });
+    }
+
+    /// Gives the tokens of the span that was pushed last these coordinates, in place of their positions.
+    pub fn set_coordinates(&mut self, coordinates: &[Coordinates]) {
+        let span = self.spans.last().expect("a span comes before its coordinates");
+        self.coordinates[span.rows.clone()].copy_from_slice(coordinates);
+    }
+
+    /// Has these rows replace the embeddings of the span that was pushed last, from its token `first` on.
+    pub fn set_features(&mut self, first: usize, features: Matrix) {
+        let span = self.spans.last().expect("a span comes before its features");
+        assert!(first + features.rows() <= span.rows.len(), "the features are in the span");
+        self.features.push((span.rows.start + first, features));
+    }
+
+    /// Has each token of the span that was pushed last see the first `context` positions, later ones too.
+    pub fn unmask(&mut self, context: usize) {
+        let span = self.spans.last_mut().expect("a span comes before its context");
+        assert!(
+            (span.end()..=span.pages.len() * PAGE_TOKENS).contains(&context),
+            "the pages hold the context"
+        );
+        span.unmasked_context = Some(context);
     }
 
     /// Gives the span that was pushed last its recurrent state.
@@ -89,6 +124,14 @@ impl Step {
         &self.spans
     }
 
+    pub(crate) fn features(&self) -> &[(usize, Matrix)] {
+        &self.features
+    }
+
+    pub(crate) fn coordinates(&self) -> &[Coordinates] {
+        &self.coordinates
+    }
+
     pub(crate) fn positions(&self) -> impl Iterator<Item = usize> + '_ {
         self.spans.iter().flat_map(|span| span.start..span.end())
     }
@@ -101,6 +144,16 @@ impl Span {
 
     pub(crate) fn position(&self, row: usize) -> usize {
         self.start + row - self.rows.start
+    }
+
+    /// The last position that the token in this row attends to.
+    pub(crate) fn last_visible(&self, row: usize) -> usize {
+        self.unmasked_context.map_or(self.position(row), |context| context - 1)
+    }
+
+    /// The positions that any of the span's tokens sees.
+    pub(crate) fn context(&self) -> usize {
+        self.unmasked_context.unwrap_or(self.end())
     }
 
     /// The KV slot of the token at this position.

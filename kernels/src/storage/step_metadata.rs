@@ -34,7 +34,7 @@ pub(crate) struct SlotRun {
 /// What one span attends to.
 pub(crate) struct SpanContext<'a> {
     pub span: &'a Span,
-    /// The KV slot of every position up to the span's end.
+    /// The KV slot of every position that the span sees.
     pub slots: Tensor,
     pub tiles: Vec<QueryTile>,
 }
@@ -86,7 +86,7 @@ impl<'a> StepMetadata<'a> {
     pub(crate) fn fits_context(&self, tokens: usize) -> bool {
         match &self.device {
             Some(step) => step.fits_context(tokens),
-            None => self.step.spans().iter().all(|span| span.end() <= tokens),
+            None => self.step.spans().iter().all(|span| span.context() <= tokens),
         }
     }
 
@@ -99,13 +99,13 @@ impl<'a> StepMetadata<'a> {
 impl<'a> SpanContext<'a> {
     fn new(span: &'a Span) -> Result<Self> {
         let slots =
-            Tensor::from_iter((0..span.end()).map(|position| span.slot(position) as u32), &Device::Cpu)?;
+            Tensor::from_iter((0..span.context()).map(|position| span.slot(position) as u32), &Device::Cpu)?;
         let mut tiles = Vec::new();
         for rows in split_range(span.rows.clone(), QUERY_TILE) {
             let mut keys = Vec::new();
-            for positions in split_range(0..span.position(rows.end - 1) + 1, KEY_TILE) {
-                let hides_some = positions.end > span.position(rows.start) + 1;
-                let is_hidden = |row, key| key > span.position(row);
+            for positions in split_range(0..span.last_visible(rows.end - 1) + 1, KEY_TILE) {
+                let hides_some = positions.end > span.last_visible(rows.start) + 1;
+                let is_hidden = |row, key| key > span.last_visible(row);
                 let causal_mask = hides_some.then(|| mask(&rows, &positions, is_hidden)).transpose()?;
                 keys.push(KeyTile { positions, causal_mask });
             }

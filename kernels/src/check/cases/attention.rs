@@ -6,7 +6,7 @@ use candle_core::Result;
 use fastrand::Rng;
 
 use crate::backend::Backend;
-use crate::check::random::{noise, random_stack, random_tensor};
+use crate::check::random::{noise, random_pairs, random_stack, random_tensor};
 use crate::format::Format;
 use crate::ops::{Attention, KeyPools, Linear, Rope, Selection, pool_scores, select_tokens};
 use crate::spec::{PAGE_TOKENS, RowShape, Step};
@@ -64,6 +64,23 @@ impl TestSequences {
     }
 }
 
+/// Some of an image's patches attend to all of them, with the heads of Qwen's tower.
+pub fn unmasked(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
+    const SHAPE: RowShape = RowShape { heads: 2, width: 72 };
+    let patches = rng.usize(130..200);
+    let start = rng.usize(..70);
+    let mut sequences = TestSequences { whole: Step::default(), step: Step::default(), pages: 4 };
+    let pages = [2, 0, 3, 1];
+    sequences.whole.push(&vec![0; patches], 0, &pages, 0);
+    sequences.step.push(&vec![0; rng.usize(1..40)], start, &pages, 0);
+    sequences.step.unmask(patches);
+    let keys = sequences.random_rows(backend, SHAPE, rng)?;
+    let values = sequences.random_rows(backend, SHAPE, rng)?;
+    let queries = sequences.random_heads(backend, SHAPE.heads, SHAPE.width, rng)?;
+    let step = StepMetadata::new(backend, &sequences.step)?;
+    Attention::grouped(&keys, &values, 0.4).forward(&queries, None, &step)?.to_vec()
+}
+
 /// Stores rotated rows. Attention then reads them among older ones, so that a row in the wrong slot shows.
 pub fn rotate_and_store(backend: &Backend, is_latent: bool, rng: &mut Rng) -> Result<Vec<f32>> {
     let sequences = TestSequences::new([70..71, 60..66, 0..9], rng);
@@ -75,7 +92,7 @@ pub fn rotate_and_store(backend: &Backend, is_latent: bool, rng: &mut Rng) -> Re
     let plain = is_latent.then(|| both.narrow(2, 0, plain_width)).transpose()?;
 
     let mut rows = sequences.random_rows(backend, RowShape { heads, width: plain_width + width }, rng)?;
-    let rope = Rope::new(backend, noise(pairs, rng), 1.1, rng.bool())?;
+    let rope = Rope::new(backend, random_pairs(pairs, rng), 1.1, rng.bool())?;
     let step = StepMetadata::new(backend, &sequences.step)?;
     rope.angles(&step).rotate_and_store(plain.as_ref(), &both.narrow(2, plain_width, width)?, &mut rows)?;
     Attention::grouped(&rows, &rows, 0.3).forward(&both, None, &step)?.to_vec()
@@ -298,7 +315,7 @@ pub fn wide_grouped(backend: &Backend, rng: &mut Rng) -> Result<Vec<f32>> {
     let sequences = TestSequences::new([40..41, 0..3], rng);
     let mut keys = sequences.random_rows(backend, SHAPE, rng)?;
     let values = sequences.random_rows(backend, SHAPE, rng)?;
-    let rope = Rope::new(backend, noise(SHAPE.width / 8, rng), 1.0, false)?;
+    let rope = Rope::new(backend, random_pairs(SHAPE.width / 8, rng), 1.0, false)?;
     let step = StepMetadata::new(backend, &sequences.step)?;
     let angles = rope.angles(&step);
     angles.rotate_and_store(

@@ -15,7 +15,7 @@ use crate::backend::{Backend, Op};
 use crate::format::Format;
 use crate::gpu::{FastPath, MAX_CHOSEN};
 use crate::options::KvDtype;
-use crate::spec::{Decay, Gating, HeadOrder};
+use crate::spec::{Activation, Decay, Gating, HeadOrder};
 
 const STEP_SIZES: [(&str, usize); 3] = [("one token", 1), ("few tokens", 8), ("a small tile", 19)];
 
@@ -165,6 +165,7 @@ fn attention_cases() -> Vec<Case> {
         Case::new(Op::Attention, "storing keys", |b, rng| attention::rotate_and_store(b, false, rng)),
         Case::new(Op::Attention, "storing latents", |b, rng| attention::rotate_and_store(b, true, rng)),
         Case::new(Op::Attention, "grouped", attention::grouped),
+        Case::new(Op::Attention, "unmasked", attention::unmasked),
         Case::new(Op::Attention, "wide heads", attention::wide_grouped),
         Case::new(Op::Attention, "latent", |b, rng| attention::latent(b, false, rng)),
         Case::new(Op::Attention, "sparse", |b, rng| attention::latent(b, true, rng)),
@@ -191,7 +192,10 @@ fn other_cases() -> Vec<Case> {
             delta::ragged(b, Decay::PerChannel { lower_bound: -5.0 }, HeadOrder::Tiled, rng)
         }),
         Case::new(Op::Delta, "a wide head", delta::wide),
-        Case::new(Op::Gate, "sigmoid", rows::gate),
+        Case::new(Op::Gate, "sigmoid", |b, rng| rows::gate(b, Activation::Sigmoid, rng)),
+        Case::new(Op::Gate, "limited SiLU", |b, rng| rows::gate(b, Activation::Silu { limit: 0.7 }, rng)),
+        Case::new(Op::Gate, "GELU", |b, rng| rows::gate(b, Activation::Gelu, rng)),
+        Case::new(Op::Gate, "GELU by tanh", |b, rng| rows::gate(b, Activation::GeluTanh, rng)),
         Case::new(Op::Streams, "four", |b, rng| streams::residual(b, 4, 9, rng)),
         Case::new(Op::Streams, "three", |b, rng| streams::residual(b, 3, 2, rng)),
         Case::new(Op::Logits, "the best", |b, rng| rows::top_logits(b, 300, rng)),

@@ -6,7 +6,7 @@ use fastrand::Rng;
 use crate::backend::Backend;
 use crate::check::random::{noise, random_matrix, random_stack, random_tensor};
 use crate::format::Format;
-use crate::ops::{Experts, GatedMlp, Gating, Linear, Mixture, RmsNorm, Router, RouterConfig};
+use crate::ops::{Experts, GatedMlp, Gating, Linear, Mixture, Norm, Router, RouterConfig};
 use crate::storage::Tensor;
 
 /// A limit below the size of a typical product.
@@ -29,7 +29,7 @@ pub fn linear(
 pub fn normed(backend: &Backend, tokens: usize, rng: &mut Rng) -> Result<Vec<f32>> {
     const ROWS: usize = 21;
     let cols = 32 * rng.usize(81..100);
-    let norm = RmsNorm::new(backend, noise(cols, rng), 1e-3)?;
+    let norm = Norm::rms(backend, noise(cols, rng), 1e-3)?;
     let weight = random_matrix(Format::Q8_0, ROWS, cols, rng)?;
     let linear = Linear::with_bias(backend, vec![weight], Some(&noise(ROWS, rng)))?;
     linear.forward(&norm.forward(&random_tensor(backend, &[tokens, cols], rng)?)?)?.to_vec()
@@ -38,7 +38,7 @@ pub fn normed(backend: &Backend, tokens: usize, rng: &mut Rng) -> Result<Vec<f32
 /// Two products of one norm, which a GPU's mat-vecs take themselves, and the sum that the norm leaves.
 pub fn after_add_norm(backend: &Backend, tokens: usize, rng: &mut Rng) -> Result<Vec<f32>> {
     let cols = 32 * rng.usize(1..24);
-    let norm = RmsNorm::new(backend, noise(cols, rng), 1e-3)?;
+    let norm = Norm::rms(backend, noise(cols, rng), 1e-3)?;
     let quantized = Linear::new(backend, random_matrix(Format::Q8_0, 70, cols, rng)?)?;
     let float = Linear::new(backend, random_matrix(Format::F32, 50, cols, rng)?)?;
     let x = random_tensor(backend, &[tokens, cols], rng)?;

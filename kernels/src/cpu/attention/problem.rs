@@ -54,7 +54,7 @@ pub struct QueryBlock<'a> {
 
 impl QueryBlock<'_> {
     pub fn key_count(&self) -> usize {
-        self.selected.map_or(self.span.position(self.tokens.end - 1) + 1, <[u32]>::len)
+        self.selected.map_or(self.span.last_visible(self.tokens.end - 1) + 1, <[u32]>::len)
     }
 
     #[inline(always)]
@@ -70,7 +70,7 @@ impl QueryBlock<'_> {
     /// Whether the tile is full, and every query sees all of it.
     #[inline(always)]
     pub fn sees_all(&self, tile: &Range<usize>) -> bool {
-        tile.len() == TILE && self.position(tile.end - 1) <= self.span.position(self.tokens.start)
+        tile.len() == TILE && self.position(tile.end - 1) <= self.span.last_visible(self.tokens.start)
     }
 }
 

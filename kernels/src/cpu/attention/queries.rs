@@ -23,7 +23,7 @@ pub struct Queries {
     /// order.
     pub tail_words: Vec<Vector>,
     pub parts: Vec<QueryPart>,
-    /// By lane: the position of the query's token.
+    /// By lane: the last position that the query sees.
     pub positions: Vec<Vector>,
 }
 
@@ -91,7 +91,7 @@ impl Queries {
                 }
             }
             queries.set_words(query, &words);
-            let position = block.span.position(block.tokens.start + query / problem.group());
+            let position = block.span.last_visible(block.tokens.start + query / problem.group());
             queries.positions[vector].0[lane] = (position as f32).to_bits();
         }
         queries

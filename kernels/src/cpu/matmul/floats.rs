@@ -121,7 +121,8 @@ fn tiled<S: Simd, F: Float>(s: S, band: &[u8], x: &Activations, all: &[u32], all
             _ if S::MANY_REGISTERS => scoped!(s, tile::<S, F, 2, 6>(s, band, x, tokens, out)),
             1 => scoped!(s, tile::<S, F, 1, 1>(s, band, x, tokens, out)),
             2 => scoped!(s, tile::<S, F, 1, 2>(s, band, x, tokens, out)),
-            _ => scoped!(s, tile::<S, F, 1, 4>(s, band, x, tokens, out)),
+            3 | 4 | 7 | 8 => scoped!(s, tile::<S, F, 1, 4>(s, band, x, tokens, out)),
+            _ => scoped!(s, tile::<S, F, 1, 6>(s, band, x, tokens, out)),
         };
     }
 }

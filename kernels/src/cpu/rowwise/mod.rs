@@ -6,4 +6,5 @@ mod rope;
 mod router;
 mod streams;
 
+pub use norm::NormWeights;
 pub use rope::Rotation;

@@ -1,20 +1,53 @@
-//! RMSNorm, and the residual sum that comes before it.
+//! RMS and layer norms, and the residual sum that comes before them.
 
 use crate::cpu::context::{Cpu, TASK_VALUES};
 use crate::cpu::pool::UninitVec;
-use crate::cpu::vectors::sum_of_squares;
+use crate::cpu::vectors::{sum, sum_of_squares};
 use crate::cpu::view::View;
 
-fn normalize(row: &[f32], weight: &[f32], eps: f32, out: &mut [f32]) {
-    let scale = (sum_of_squares(row) / row.len() as f32 + eps).sqrt().recip();
-    for ((out, value), weight) in out.iter_mut().zip(row).zip(weight) {
-        *out = value * scale * weight;
+pub struct NormWeights {
+    pub weight: Vec<f32>,
+    /// A bias makes this a layer norm, which centres the values first.
+    pub bias: Option<Vec<f32>>,
+    pub eps: f32,
+}
+
+impl NormWeights {
+    fn normalize(&self, row: &[f32], out: &mut [f32]) {
+        let inverse_rms =
+            |values: &[f32]| (sum_of_squares(values) / row.len() as f32 + self.eps).sqrt().recip();
+        let Some(bias) = &self.bias else {
+            let scale = inverse_rms(row);
+            for ((out, value), weight) in out.iter_mut().zip(row).zip(&self.weight) {
+                *out = value * scale * weight;
+            }
+            return;
+        };
+        let mean = sum(row) / row.len() as f32;
+        for (out, value) in out.iter_mut().zip(row) {
+            *out = value - mean;
+        }
+        let scale = inverse_rms(out);
+        for ((out, weight), bias) in out.iter_mut().zip(&self.weight).zip(bias) {
+            *out = *out * scale * weight + bias;
+        }
     }
 }
 
 impl Cpu {
-    pub fn rms_norm(&self, x: View, weight: &[f32], eps: f32) -> Vec<f32> {
-        self.map_rows(x, |_, row, out| normalize(row, weight, eps, out))
+    pub fn norm(&self, x: View, weights: &NormWeights) -> Vec<f32> {
+        self.map_rows(x, |_, row, out| weights.normalize(row, out))
+    }
+
+    /// Adds `bias` to each row of `values`.
+    pub fn add_bias(&self, values: &mut [f32], bias: &[f32]) {
+        self.pool.chunks(values, TASK_VALUES.next_multiple_of(bias.len()), |_, rows| {
+            for row in rows.chunks_mut(bias.len()) {
+                for (value, bias) in row.iter_mut().zip(bias) {
+                    *value += bias;
+                }
+            }
+        });
     }
 
     pub fn add(&self, x: View, update: View) -> Vec<f32> {
@@ -26,7 +59,7 @@ impl Cpu {
     }
 
     /// The sum of `x` and `update`, and the norm of that sum.
-    pub fn add_norm(&self, x: View, update: View, weight: &[f32], eps: f32) -> (Vec<f32>, Vec<f32>) {
+    pub fn add_norm(&self, x: View, update: View, weights: &NormWeights) -> (Vec<f32>, Vec<f32>) {
         let sums = UninitVec::new(x.rows * x.cols);
         let normed = self.map_rows(x, |index, row, out| {
             // SAFETY: `map_rows` visits each row once.
@@ -34,7 +67,7 @@ impl Cpu {
             for ((sum, value), update) in sum.iter_mut().zip(row).zip(update.row(index)) {
                 *sum = value + update;
             }
-            normalize(sum, weight, eps, out);
+            weights.normalize(sum, out);
         });
         // SAFETY: `map_rows` has visited every row.
         (unsafe { sums.finish() }, normed)

@@ -108,6 +108,6 @@ impl DeviceDelta {
             self.gpu().launch(Kernel::DeltaStrips, span_count * shape.value_heads * shape.strips(), 0, args);
         }
         let normed = self.norm.forward(&out)?.reshape(inputs.gate.shape().clone())?;
-        gated(&normed, &inputs.gate, self.output_gate)
+        gated(&normed, &inputs.gate, self.output_gate.into())
     }
 }

@@ -16,7 +16,7 @@ use crate::gpu::args::{self, JobKind, MatmulMode};
 use crate::gpu::driver::THREADS;
 use crate::gpu::queue::{DeviceBuffer, Gpu, KernelJob, address_of};
 use crate::gpu::storage::DeviceTensor;
-use crate::spec::OutputGate;
+use crate::spec::Activation;
 use crate::weights::Matrix;
 
 /// Experts in host memory are uploaded in batches of about this many bytes.
@@ -122,7 +122,7 @@ impl MlpActivations<'_> {
         // SAFETY: both tensors were made to fit.
         unsafe { Matmul::dense(&stacks.down, &self.hidden, &out, *is_exact).launch()? };
         match &self.output_gate {
-            Some(gate) => gated(&out, gate, OutputGate::Sigmoid),
+            Some(gate) => gated(&out, gate, Activation::Sigmoid),
             None => Ok(out),
         }
     }

@@ -6,16 +6,23 @@ use crate::gpu::args::{self, JobKind};
 use crate::gpu::driver::THREADS;
 use crate::gpu::queue::KernelJob;
 use crate::gpu::storage::DeviceTensor;
-use crate::spec::OutputGate;
+use crate::spec::Activation;
 
 /// `x * activation(gate)`. The gate is shaped like `x`, or has one value for each of its rows.
-pub fn gated(x: &DeviceTensor, gate: &DeviceTensor, activation: OutputGate) -> Result<DeviceTensor> {
+pub fn gated(x: &DeviceTensor, gate: &DeviceTensor, activation: Activation) -> Result<DeviceTensor> {
     let (tokens, heads, width) = x.by_head();
     let is_per_value = gate.by_head() == x.by_head();
     if !(is_per_value || gate.by_head() == (tokens, heads, 1)) || x.gpu() != gate.gpu() {
         bail!("{:?} cannot gate {:?}", gate.shape(), x.shape());
     }
     let out = DeviceTensor::empty(x.gpu(), x.shape())?;
+    // The numbers are those of `source/args.h`.
+    let (activation, limit) = match activation {
+        Activation::Sigmoid => (0, f32::INFINITY),
+        Activation::Silu { limit } => (1, limit),
+        Activation::Gelu => (2, f32::INFINITY),
+        Activation::GeluTanh => (3, f32::INFINITY),
+    };
     let args = args::Gate {
         x: x.rows(),
         gate: gate.rows(),
@@ -24,8 +31,8 @@ pub fn gated(x: &DeviceTensor, gate: &DeviceTensor, activation: OutputGate) -> R
         heads: heads as u32,
         width: width as u32,
         is_per_value: is_per_value.into(),
-        is_silu: (activation == OutputGate::Silu).into(),
-        unused: 0,
+        activation,
+        limit,
     };
     let job = KernelJob::small(JobKind::Gate, x.shape().elem_count().div_ceil(THREADS), args);
     // SAFETY: the shapes were checked, and `out` was made to fit.

@@ -6,19 +6,24 @@ use crate::gpu::args::{self, Cache, JobKind, RowFormat};
 use crate::gpu::driver::{LANES, WARPS};
 use crate::gpu::queue::{DeviceBuffer, Gpu, KernelJob, address_of};
 use crate::gpu::storage::{DeviceRows, DeviceStep, DeviceTensor};
+use crate::spec::RotaryPair;
 
 pub struct DeviceRope {
     frequencies: DeviceBuffer,
+    axes: DeviceBuffer,
     pairs: usize,
     magnitude: f32,
     is_interleaved: bool,
 }
 
 impl DeviceRope {
-    pub fn new(gpu: &Gpu, frequencies: &[f32], magnitude: f32, is_interleaved: bool) -> Result<Self> {
+    pub fn new(gpu: &Gpu, pairs: &[RotaryPair], magnitude: f32, is_interleaved: bool) -> Result<Self> {
+        let frequencies: Vec<f32> = pairs.iter().map(|pair| pair.frequency).collect();
+        let axes: Vec<u32> = pairs.iter().map(|pair| pair.axis as u32).collect();
         Ok(Self {
-            frequencies: gpu.constant(frequencies)?,
-            pairs: frequencies.len(),
+            frequencies: gpu.constant(&frequencies)?,
+            axes: gpu.constant(&axes)?,
+            pairs: pairs.len(),
             magnitude,
             is_interleaved,
         })
@@ -94,6 +99,7 @@ fn write_rows(
         x: x.rows(),
         out: destination.rows,
         frequencies: address_of(rope.map(|rope| &rope.frequencies)),
+        axes: address_of(rope.map(|rope| &rope.axes)),
         step: step.address(),
         rows: (tokens * heads) as u32,
         plain_width: plain_width as u32,

@@ -17,7 +17,8 @@ struct Cache { Address start; uint format; uint row_bytes; uint heads; uint widt
 // `in_span` counts the tokens before it in its span. `from` is the slot of recurrent state that its span starts from,
 // and `save` the one that takes the state after it.
 enum { PAGE_TOKENS = 64, NO_SLOT = 0x7fffffff };
-struct Token { uint position; uint slot; uint pages; uint in_span; uint from; uint save; };
+// `position` is the last that it attends to. RoPE goes by `time`, `row` and `column`.
+struct Token { uint position, slot, pages, in_span, from, save, time, row, column; };
 struct Span { uint first_token; uint tokens; };
 
 enum { MAX_CHOSEN = 16 };
@@ -82,7 +83,7 @@ struct Norm {
 struct Rotate {
   Rows plain, x;
   Cache out;
-  Address frequencies, step;
+  Address frequencies, axes, step;
   uint rows, plain_width, pairs, is_interleaved, is_paged;
   float magnitude;
 };
@@ -94,7 +95,8 @@ struct WeightedSum { Address x, weights, addend, out; uint top_k, width; };
 struct Gather { Address from, indexes, to; uint from_stride, to_stride, rows, row_bytes; };
 
 // Each value of x times the sigmoid or the SiLU of its own gate, or of its row's.
-struct Gate { Rows x, gate; Address out; uint tokens, heads, width, is_per_value, is_silu, unused; };
+enum { BY_SIGMOID, BY_SILU, BY_GELU, BY_GELU_TANH };
+struct Gate { Rows x, gate; Address out; uint tokens, heads, width, is_per_value, activation; float limit; };
 
 struct Attend {
   Rows front, back;  // The two parts of the queries.

@@ -1,4 +1,4 @@
-// Causal attention with an online softmax, over keys that pass through shared memory. No score leaves it.
+// Attention with an online softmax, over keys that pass through shared memory. No score leaves it.
 //
 // A block takes its rows through one split of their keys, `KEYS` at a time. With two buffers, the next keys arrive
 // while it multiplies these. Each warp keeps an eighth of the columns of the mixed values.

@@ -13,7 +13,9 @@ INLINE void normalize_rows(CONSTANT Norm& args, ThreadId tid) {
 
   float mean = 0;
   if (args.is_centred) {
-    KEEP_ROLLED for (uint col = own_col; col < args.width; col += stride) mean += sum_of(load_quad(x, col, args.width));
+    KEEP_ROLLED for (uint col = own_col; col < args.width; col += stride) {
+      mean += sum_of(added(load_quad(x, col, args.width), load_quad(update, col, update ? args.width : 0)));
+    }
     mean = lanes_sum(mean, LANES) * share;
   }
   float squares = 0;

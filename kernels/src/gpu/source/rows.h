@@ -19,6 +19,20 @@ INLINE void weighted_sum(CONSTANT WeightedSum& args, ThreadId tid) {
   store_quad(advance<float>(args.out, token * args.width), col, args.width, sum);
 }
 
+// The normal distribution function, to 1e-7 (Abramowitz and Stegun, 26.2.17).
+INLINE float normal_distribution(float x) {
+  const float t = inverse(1 + 0.2316419f * magnitude(x));
+  const float series = t * (0.31938153f + t * (-0.35656378f + t * (1.78147794f + t * (-1.82125598f + t * 1.33027443f))));
+  const float tail = 0.39894228f * exponential(-0.5f * x * x) * series;
+  return x < 0 ? tail : 1 - tail;
+}
+
+INLINE float gate_factor(CONSTANT Gate& args, float gate) {
+  if (args.activation == BY_GELU) return normal_distribution(gate);
+  if (args.activation == BY_SILU) return silu(capped(gate, args.limit));
+  return sigmoid(args.activation == BY_GELU_TANH ? gate * (1.59576912f + 0.07135482f * gate * gate) : gate);
+}
+
 // A thread does a value.
 INLINE void apply_gate(CONSTANT Gate& args, ThreadId tid) {
   const uint index = tid.block * THREADS + tid.index;
@@ -27,8 +41,8 @@ INLINE void apply_gate(CONSTANT Gate& args, ThreadId tid) {
   const uint col = index % args.width;
   if (token >= args.tokens) return;
   const float gate = at<float>(row_address(args.gate, token, head))[args.is_per_value ? col : 0];
-  const float factor = args.is_silu ? silu(gate) : sigmoid(gate);
-  at<float>(args.out)[index] = at<float>(row_address(args.x, token, head))[col] * factor;
+  const float x = at<float>(row_address(args.x, token, head))[col];
+  at<float>(args.out)[index] = clamped(x, args.limit) * gate_factor(args, gate);
 }
 
 // A block copies up to 4 KB of a row.

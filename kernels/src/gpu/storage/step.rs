@@ -15,7 +15,7 @@ use crate::gpu::driver::{DeviceAddress, FastPath};
 use crate::gpu::queue::{DeviceBuffer, Gpu, ReplayKey, StepLimits};
 use crate::spec::{PAGE_TOKENS, Span, Step};
 
-const TOKEN_WORDS: usize = 6;
+const TOKEN_WORDS: usize = 9;
 const SPAN_WORDS: usize = 2;
 /// Stands for no slot of recurrent state.
 const NO_SLOT: u32 = 0x7fff_ffff;
@@ -55,8 +55,8 @@ impl DeviceStep {
         let mut words = Vec::new();
         let mut tables = Vec::new();
         for span in step.spans() {
-            push_tokens(&mut words, span, tables_start + tables.len());
-            let page_starts = (0..span.end()).step_by(PAGE_TOKENS);
+            push_tokens(&mut words, step, span, tables_start + tables.len());
+            let page_starts = (0..span.context()).step_by(PAGE_TOKENS);
             tables.extend(page_starts.map(|position| span.slot(position) / PAGE_TOKENS));
         }
         let mut spans: Vec<&Span> = step.spans().iter().collect();
@@ -70,12 +70,12 @@ impl DeviceStep {
         Ok(Self {
             words: buffer,
             tokens,
-            spans: spans.iter().map(|span| (span.rows.clone(), span.end())).collect(),
+            spans: spans.iter().map(|span| (span.rows.clone(), span.context())).collect(),
             is_all_outputs: step.outputs().len() == tokens,
             temperatures: temperatures.len(),
             pages: tables.iter().max().map_or(0, |page| page + 1),
             state_slots: state_slots(step),
-            longest_context: spans.iter().map(|span| span.end()).max().unwrap_or(0),
+            longest_context: spans.iter().map(|span| span.context()).max().unwrap_or(0),
             limits: RefCell::new(StepLimits {
                 pages: usize::MAX,
                 state_slots: usize::MAX,
@@ -186,12 +186,13 @@ impl DeviceStep {
 }
 
 /// Adds a `Token` for each token of a span, whose page table starts at word `table`.
-fn push_tokens(words: &mut Vec<usize>, span: &Span, table: usize) {
+fn push_tokens(words: &mut Vec<usize>, step: &Step, span: &Span, table: usize) {
     let mut saves = span.state.saves.iter().peekable();
-    for (in_span, position) in (span.start..span.end()).enumerate() {
+    for (in_span, row) in span.rows.clone().enumerate() {
         let save = saves.next_if(|save| save.tokens == in_span + 1).map(|save| save.slot);
-        words.extend([position, span.slot(position), table, in_span]);
+        words.extend([span.last_visible(row), span.slot(span.position(row)), table, in_span]);
         words.extend([span.state.from, save].map(|slot| slot.unwrap_or(NO_SLOT) as usize));
+        words.extend(step.coordinates()[row].map(|coordinate| coordinate as usize));
     }
 }
 

@@ -1,4 +1,4 @@
-//! Causal attention over the paged KV cache, and the indexers that make it sparse.
+//! Attention over the paged KV cache, and the indexers that make it sparse.
 
 mod indexer;
 mod key_pools;

@@ -75,7 +75,7 @@ impl PortableAttention<'_> {
         }
         let is_hidden = |row: usize, key: usize| match chosen(row) {
             Some(chosen) => chosen.binary_search(&(key as u32)).is_err(),
-            None => key > span.position(row),
+            None => key > span.last_visible(row),
         };
         mask(rows, &keys.positions, is_hidden).map(Some)
     }
