@@ -58,6 +58,7 @@ pub mod cli;
 mod decode;
 mod engine;
 mod error;
+mod images;
 mod runtime;
 // The fuzzer calls the server's request readers.
 #[cfg(feature = "cli")]
@@ -70,10 +71,12 @@ pub use api::{
 pub use cache::CacheLock;
 pub use chat::parser::{CallSyntax, Parser, Phase};
 pub use chat::{
-    AppendedChange, CacheMiss, Change, ChatRequest, Effort, Event, Finish, Grammar, Message, MissCause,
-    Prompt, Reply, Role, Sampling, Thinking, ThinkingMode, TokenLogprob, Tool, ToolCall, ToolChoice, Usage,
+    AppendedChange, CacheMiss, Change, ChatRequest, Effort, Event, Finish, Grammar, Message, MessageImage,
+    MissCause, Prompt, Reply, Role, Sampling, Thinking, ThinkingMode, TokenLogprob, Tool, ToolCall,
+    ToolChoice, Usage,
 };
 pub use error::{Error, Result};
+pub use images::Image;
 pub use ruminate_kernels::{DeviceChoice, KvDtype};
 pub use ruminate_models::{LoadObserver, LoadProgress, LoadStage, Quantize};
 pub use runtime::Runtime;

@@ -1,7 +1,8 @@
 //! Finds and reads a model's files, places its weights on devices, and runs its forward pass.
 //!
 //! A model loads in this order: `hub` turns its name into files, `checkpoint` reads their headers into a `config`,
-//! `placement` chooses the devices, and its `arch` builds `layers` from `weights`.
+//! `placement` chooses the devices, and its `arch` builds `layers` from `weights`. `vision` turns an
+//! image into rows that stand in for embeddings.
 //!
 //! This crate is internal to ruminate and makes no promise of a stable API, apart from [`Quantize`] and the
 //! reports of a [`LoadObserver`].
@@ -18,6 +19,7 @@ mod layers;
 mod model;
 pub mod placement;
 mod progress;
+pub mod vision;
 mod weights;
 
 pub use checkpoint::gguf::header as gguf_header;

@@ -1,5 +1,6 @@
 //! Requests for raw prompts, and the replies to a request with several choices.
 
+use crate::images::Image;
 use crate::{ReplyStream, Sampling};
 
 /// Raw prompts to continue, with no template and no parsing.
@@ -8,6 +9,8 @@ use crate::{ReplyStream, Sampling};
 pub struct CompletionRequest {
     /// The tokens of each prompt.
     pub prompts: Vec<Vec<u32>>,
+    /// The images that each prompt's runs of placeholder tokens stand for, in order.
+    pub images: Vec<Image>,
     /// The replies to each prompt.
     pub choices: usize,
     /// How tokens are chosen.
@@ -22,6 +25,7 @@ impl Default for CompletionRequest {
     fn default() -> Self {
         Self {
             prompts: Vec::new(),
+            images: Vec::new(),
             choices: 1,
             sampling: Sampling::default(),
             scores_prompt: false,

@@ -22,6 +22,8 @@ pub struct Info {
     pub can_skip_thinking: bool,
     /// Whether the two thinking modes give the model different prompts.
     pub has_modes: bool,
+    /// The most tokens that an image takes. `None` if the model reads text only.
+    pub image_tokens: Option<usize>,
     /// The folder of the disk cache, if there is one.
     pub cache_dir: Option<PathBuf>,
     /// The most that the disk cache may take, if there is one.
@@ -62,6 +64,10 @@ pub struct Stats {
     pub draft_tokens: u64,
     /// The part of `draft_tokens` that was accepted.
     pub accepted_draft_tokens: u64,
+    /// Images that were decoded for a request, as they were new.
+    pub decoded_images: u64,
+    /// Images that went through the vision tower.
+    pub encoded_images: u64,
     /// Replies that came to their end.
     pub finished: u64,
     /// Replies whose stream was dropped.
@@ -88,6 +94,8 @@ pub struct Stats {
     pub ledger_bytes: u64,
     /// Memory taken by the tokens of texts that may be sent again.
     pub tokenized_bytes: u64,
+    /// Memory taken by the features of images.
+    pub feature_bytes: u64,
     /// The size of the disk cache.
     pub disk_bytes: u64,
 }

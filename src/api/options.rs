@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use ruminate_kernels::{Backend, BackendOptions, DeviceChoice, Isa, KvDtype};
+use ruminate_models::vision::VisionOptions;
 use ruminate_models::{LoadObserver, LoadOptions, Quantize};
 
 use crate::{Error, Result, ThinkingMode};
@@ -91,6 +92,11 @@ pub struct Options {
     pub draft: Draft,
     /// Drafts this many tokens a step, up to 32, whether that pays or not. By default as many as pay.
     pub draft_tokens: Option<usize>,
+    /// A GGUF file with the model's vision tower. By default it is found beside the model.
+    pub mmproj: Option<PathBuf>,
+    /// The most tokens that an image takes; a larger one is scaled down. Zero leaves the vision tower out. By default
+    /// 1,280 on a CPU, 2,048 on Metal and 4,096 on CUDA.
+    pub image_tokens: Option<usize>,
     /// The CPU kernels' instruction set. By default the best that this CPU runs.
     pub(crate) isa: Option<Isa>,
 }
@@ -122,6 +128,8 @@ impl Default for Options {
             max_queue: 512,
             draft: Draft::Auto,
             draft_tokens: None,
+            mmproj: None,
+            image_tokens: None,
             isa: None,
         }
     }
@@ -134,6 +142,10 @@ impl Options {
         load.cpu_moe = self.cpu_moe;
         load.tokens = self.cache_tokens.max(self.context_length);
         load
+    }
+
+    pub(crate) fn for_vision(&self) -> VisionOptions<'_> {
+        VisionOptions { mmproj: self.mmproj.as_deref(), max_tokens: self.image_tokens.unwrap_or(usize::MAX) }
     }
 
     /// The ordinals of `devices` after the first.

@@ -20,8 +20,9 @@ mod template;
 mod turn;
 
 pub use api::{
-    AppendedChange, CacheMiss, Change, ChatRequest, Effort, Event, Finish, Grammar, Message, MissCause,
-    Prompt, Reply, Role, Sampling, Thinking, ThinkingMode, TokenLogprob, Tool, ToolCall, ToolChoice, Usage,
+    AppendedChange, CacheMiss, Change, ChatRequest, Effort, Event, Finish, Grammar, Message, MessageImage,
+    MissCause, Prompt, Reply, Role, Sampling, Thinking, ThinkingMode, TokenLogprob, Tool, ToolCall,
+    ToolChoice, Usage,
 };
 #[cfg(feature = "cli")]
 pub use history::lift_inline_reasoning;

@@ -1,5 +1,6 @@
 //! What the next turn will start with, if it shows this one otherwise, so that it can be computed before it is asked for.
 
+use super::api::Prompt;
 use super::history::Conversation;
 use super::ledger::Ledger;
 use super::prompt::PromptEnd;
@@ -23,8 +24,8 @@ impl Turn {
     }
 
     /// The turn so far as the next one will show it: up to the user's next words, or the results of the reply's calls.
-    /// With the tokens come the points in their history that only this conversation has.
-    pub fn render_prewarm(&self, reply: Message) -> Option<(Vec<u32>, Vec<Hash>)> {
+    /// With the prompt come the points in its history that only this conversation has.
+    pub fn render_prewarm(&self, reply: Message) -> Option<(Prompt, Vec<Hash>)> {
         let renderer = &self.chat.renderer;
         let mut next = self.conversation.clone();
         let mut lineage = Vec::from_iter(next.hashes.last().map(|hashes| hashes.history));
@@ -36,7 +37,7 @@ impl Turn {
         }
         let Some(call) = next.request.messages.last()?.tool_calls.first() else {
             next.push(Message::user(""));
-            return Some((renderer.render(&next, PromptEnd::BeforeLastText).ok()?.tokens, lineage));
+            return Some((renderer.render(&next, PromptEnd::BeforeLastText).ok()?, lineage));
         };
         let result = next.hashes.len();
         next.push(Message::tool_result(call.id.clone(), "?"));
@@ -44,7 +45,7 @@ impl Turn {
         let mut prompt = renderer.render(&next, PromptEnd::BeforeLastText).ok()?;
         // The offset is that of the last marker before the result, as the text after it may be tokenised otherwise.
         prompt.tokens.truncate(prompt.offsets[result]);
-        (!prompt.tokens.is_empty()).then_some((prompt.tokens, lineage))
+        (!prompt.tokens.is_empty()).then_some((prompt, lineage))
     }
 
     /// The points in a history that this request goes on from: its last reply, and for a retry its last message.

@@ -387,8 +387,14 @@ impl ReplyHandler for ReplyDecoder {
         let message = self.sent.message;
         let context_length = self.context_length;
         Some(Box::new(move || {
-            let (tokens, lineage) = turn.render_prewarm(message)?;
-            (tokens.len() < context_length).then_some(Prewarm { tokens, lineage, replaces_reply })
+            let (prompt, lineage) = turn.render_prewarm(message)?;
+            let tokens = prompt.keys();
+            (tokens.len() < context_length).then_some(Prewarm {
+                tokens,
+                images: prompt.images,
+                lineage,
+                replaces_reply,
+            })
         }))
     }
 }

@@ -3,17 +3,21 @@
 use std::sync::Arc;
 
 use ruminate_kernels::ops::Logits;
-use ruminate_kernels::{DeviceHealth, FileWatcher, StateSlots, Step, Tensor};
+use ruminate_kernels::{Coordinates, DeviceHealth, FileWatcher, Matrix, StateSlots, Step, Tensor};
 pub use ruminate_models::DraftChunk;
 use ruminate_models::{KvCache, Model};
 
 use super::config::EngineConfig;
 use crate::cache::{PageId, SlotId};
+use crate::images::ImageEncoder;
 use crate::{Error, Result};
 
 /// One sequence's part of a forward pass.
 pub struct Chunk<'a> {
     pub tokens: Vec<u32>,
+    pub coordinates: Vec<Coordinates>,
+    /// The rows that stand for images' placeholders, each run with its offset in the tokens.
+    pub features: Vec<(usize, Matrix)>,
     /// The position of the first token. The pages hold the KV of all earlier ones.
     pub start: usize,
     pub pages: &'a [PageId],
@@ -41,6 +45,11 @@ pub trait Forward {
     /// last call, in order. The call frees them all, even if it fails or has no chunks.
     fn draft(&mut self, chunks: &[DraftChunk]) -> Result<Vec<Vec<u32>>>;
 
+    /// `None` if the model reads text only.
+    fn image_encoder(&mut self) -> Option<&mut ImageEncoder> {
+        None
+    }
+
     /// Copies a page's first `tokens` tokens to another page.
     fn copy_page(&mut self, from: PageId, to: PageId, tokens: usize) -> Result<()>;
 
@@ -59,6 +68,7 @@ pub trait Forward {
 pub struct LoadedModel {
     model: Model,
     cache: KvCache,
+    images: Option<ImageEncoder>,
     /// One tensor for each pass of this step, on the model's device. None outlives the step: on a GPU, like steps
     /// must get the same buffers to be replayed as a graph.
     hidden_states: Vec<Tensor>,
@@ -84,9 +94,21 @@ impl DeviceWatcher {
 }
 
 impl LoadedModel {
-    pub fn new(model: Model, files: Arc<FileWatcher>, config: EngineConfig) -> Result<Self> {
+    pub fn new(
+        model: Model,
+        images: Option<ImageEncoder>,
+        files: Arc<FileWatcher>,
+        config: EngineConfig,
+    ) -> Result<Self> {
         let cache = model.new_cache(config.pages, config.state_slots).map_err(Error::load)?;
-        Ok(Self { devices: DeviceWatcher::of(&model), model, cache, hidden_states: Vec::new(), files })
+        Ok(Self {
+            devices: DeviceWatcher::of(&model),
+            model,
+            cache,
+            images,
+            hidden_states: Vec::new(),
+            files,
+        })
     }
 }
 
@@ -96,6 +118,10 @@ impl Forward for LoadedModel {
         let mut temperatures = Vec::new();
         for chunk in chunks {
             step.push(&chunk.tokens, chunk.start, chunk.pages, chunk.outputs);
+            step.set_coordinates(&chunk.coordinates);
+            for (first, features) in &chunk.features {
+                step.set_features(*first, features.clone());
+            }
             step.carry_state(chunk.state.clone());
             temperatures.resize(step.outputs().len(), chunk.temperature);
         }
@@ -117,6 +143,10 @@ impl Forward for LoadedModel {
             return Ok(Vec::new());
         }
         self.model.draft(&hidden_states, chunks, &mut self.cache, argmax).map_err(Error::compute)
+    }
+
+    fn image_encoder(&mut self) -> Option<&mut ImageEncoder> {
+        self.images.as_mut()
     }
 
     fn copy_page(&mut self, from: PageId, to: PageId, tokens: usize) -> Result<()> {

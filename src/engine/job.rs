@@ -6,12 +6,14 @@ use std::time::Duration;
 use ruminate_kernels::ops::Logits;
 
 use crate::cache::Hash;
+use crate::images::ImageSpans;
 use crate::{Error, Result};
 
 /// The tokens to have ready for a later request of a reply's conversation.
 #[derive(Clone, Default)]
 pub struct Prewarm {
     pub tokens: Vec<u32>,
+    pub images: ImageSpans,
     /// The points in the conversation's history. A request that [follows](Job::follows) one ends the pre-warm.
     pub lineage: Vec<Hash>,
     /// Whether the conversation is done with the reply's own tokens, from where they depart from these.
@@ -80,7 +82,9 @@ pub trait Drafter: Send {
 pub struct Job {
     /// Only jobs with the same root share pages.
     pub root: Hash,
+    /// The prompt's tokens, with its images' keys in place of their placeholders.
     pub prompt: Vec<u32>,
+    pub images: ImageSpans,
     /// The lengths at which a later prompt is likely to depart from this one.
     pub resume_points: Vec<usize>,
     /// The points in earlier histories that the prompt goes on from.
@@ -98,6 +102,7 @@ impl Job {
         Self {
             root,
             prompt,
+            images: ImageSpans::default(),
             resume_points: Vec::new(),
             follows: Vec::new(),
             scores_prompt: false,

@@ -8,6 +8,7 @@ mod batch;
 mod config;
 pub mod draft;
 pub mod forward;
+mod held_images;
 mod job;
 mod memory;
 mod metrics;

@@ -4,9 +4,11 @@ use std::time::Instant;
 
 use ruminate_kernels::ops::Logits;
 
+use super::held_images::HeldImages;
 use super::job::{Drafter, Job, Prewarm, ReplyHandler, ReplyStats, catch_panic};
 use super::snapshot_plan::SnapshotPlan;
 use crate::cache::{Hash, Reuse, StateHandle, TreePath, common_prefix};
+use crate::images::is_image_key;
 use crate::{Error, Result};
 
 /// The rank of a pre-warm, behind every reply.
@@ -17,7 +19,9 @@ pub struct Sequence {
     pub request: u64,
     /// How many open replies of the same request are before this one.
     pub rank: usize,
+    /// An image's tokens are its keys.
     pub tokens: Vec<u32>,
+    pub images: HeldImages,
     /// The page table, and how many of the tokens it holds. A waiting sequence's is empty.
     pub path: TreePath,
     /// The recurrent state, if the model has any and the path is not empty.
@@ -86,6 +90,7 @@ impl Sequence {
         let plan = SnapshotPlan::for_request(job.resume_points, prompt_len);
         let prewarm = Self {
             handler: Some(job.handler),
+            images: HeldImages::new(job.images),
             arrived,
             ..Self::new(job.prompt, TreePath::new(job.root), plan)
         };
@@ -102,6 +107,7 @@ impl Sequence {
         let plan = SnapshotPlan::for_prewarm(prewarm.tokens.len(), shared);
         Self {
             reuse,
+            images: HeldImages::new(prewarm.images),
             lineage: prewarm.lineage,
             replaces: prewarm.replaces_reply.then_some(Branch { tokens: reply, from: shared }),
             ..Self::new(prewarm.tokens, path, plan)
@@ -115,6 +121,7 @@ impl Sequence {
             prompt_len: tokens.len(),
             wanted_from: tokens.len(),
             tokens,
+            images: HeldImages::default(),
             path,
             state: None,
             snapshot_plan,
@@ -158,9 +165,16 @@ impl Sequence {
         self.tokens.len() - self.path.len()
     }
 
-    /// Whether a running reply has just its last token to compute.
+    /// The pending tokens before the first image that waits for its features.
+    pub fn computable(&self) -> usize {
+        let missing = self.images.first_missing(self.path.len()..self.tokens.len());
+        missing.map_or(self.tokens.len(), |(_, first_token)| first_token) - self.path.len()
+    }
+
+    /// Whether a running reply has just its last token to compute, and that is text.
     pub fn is_decoding(&self) -> bool {
-        self.is_running && !self.is_prewarm() && !self.is_restoring && self.pending() == 1
+        let has_one_token = matches!(self.tokens[self.path.len()..], [last] if !is_image_key(last));
+        self.is_running && !self.is_prewarm() && !self.is_restoring && has_one_token
     }
 
     pub fn is_prefilling(&self) -> bool {
@@ -168,7 +182,7 @@ impl Sequence {
     }
 
     pub fn can_prefill(&self) -> bool {
-        self.is_prefilling() && !self.is_restoring
+        self.is_prefilling() && !self.is_restoring && self.computable() > 0
     }
 
     /// Whether logits are still wanted for the prompt's tokens.
@@ -238,7 +252,7 @@ impl Sequence {
         let Some(handler) = &mut self.handler else { return Ok(true) };
         for row in rows {
             if let Some(&next) = self.tokens.get(self.wanted_from + 1) {
-                handler.score(row.whole().map_err(Error::compute)?, next);
+                handler.score(row.whole().map_err(Error::compute)?, self.images.spans.token_id(next));
                 self.wanted_from += 1;
                 continue;
             }

@@ -6,6 +6,7 @@ use ruminate_models::{Checkpoint, DraftLayerUse, Model, QuantizedCopy};
 use crate::chat::Turn;
 use crate::engine::Drafter;
 use crate::engine::draft::{GrammarDrafter, MAX_DRAFT, MtpDrafter, NgramDrafter, PromptIndex};
+use crate::images::ImageSpans;
 use crate::{Draft, Error, Options, Result};
 
 /// Refuses wrong options before any file is read.
@@ -75,11 +76,12 @@ impl DrafterFactory {
     pub fn for_prompt(
         self,
         prompt: &[u32],
+        images: &ImageSpans,
         turn: Option<&Turn>,
     ) -> impl Fn() -> Vec<Box<dyn Drafter>> + use<> {
         let index = self.from_request.then(|| {
             let masked = turn.map(Turn::masked_reasoning).unwrap_or_default();
-            PromptIndex::new([&masked, prompt].concat())
+            PromptIndex::new([&masked[..], &images.text_of(prompt)].concat())
         });
         let prompt_len = prompt.len();
         move || {

@@ -59,6 +59,9 @@ impl Runtime {
         self.chat.renderer.ledger.forget(&roots);
         self.chat.renderer.encoder.forget(&roots);
         self.chat.misses.forget(&roots);
+        if let Some(features) = &self.features {
+            features.forget(&roots);
+        }
         self.disk.as_ref().map_or(Ok(()), |disk| disk.finish_forgetting(roots))
     }
 }

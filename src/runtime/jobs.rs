@@ -7,6 +7,7 @@ use crate::cache::Hash;
 use crate::chat::Turn;
 use crate::decode::{Guide, ReplyDecoder, ReplySource, Sampler};
 use crate::engine::Job;
+use crate::images::{ImagePlanner, ImageSpans};
 use crate::{ChatRequest, CompletionRequest, Error, ReplyStream, Result, Sampling, ToolChoice};
 
 impl Runtime {
@@ -26,12 +27,14 @@ impl Runtime {
         self.check_length(turn.prompt.tokens.len())?;
         tracing::trace!(target: "prompts", "{:?}", turn.prompt.text);
         let guide = Guide::new(&turn, &self.vocabulary)?;
-        let drafters = self.drafts.for_prompt(&turn.prompt.tokens, Some(&turn));
+        let images = &turn.prompt.images;
+        self.admit_images(images)?;
+        let drafters = self.drafts.for_prompt(&turn.prompt.tokens, images, Some(&turn));
         let resume_points = if self.info.cache_snapshots > 0 { turn.resume_points() } else { Vec::new() };
         let job = |choice| {
             let source = ReplySource::Chat(turn.clone(), Box::new(guide.clone()));
             let (mut job, stream) =
-                self.job(source, &turn.prompt.tokens, &turn.request().sampling, root, choice)?;
+                self.job(source, &turn.prompt.tokens, images, &turn.request().sampling, root, choice)?;
             job.resume_points = resume_points.clone();
             job.follows = turn.follows();
             job.is_prewarm = turn.request().prewarm;
@@ -51,13 +54,23 @@ impl Runtime {
             self.check_length(prompt.len())?;
         }
         let root = self.root(request.cache_salt.as_deref());
+        let planner = ImagePlanner::for_images(self.chat.renderer.images.as_ref(), &request.images)?;
         let mut jobs = Vec::new();
         let mut streams = Vec::new();
         for prompt in &request.prompts {
-            let drafters = self.drafts.for_prompt(prompt, None);
+            let in_prompt = |planner| ImageSpans::in_raw_prompt(planner, prompt, &request.images, &root);
+            let images = planner.map(in_prompt).transpose()?.unwrap_or_default();
+            self.admit_images(&images)?;
+            let drafters = self.drafts.for_prompt(prompt, &images, None);
             for choice in 0..request.choices {
-                let (job, stream) =
-                    self.job(ReplySource::Text(prompt.len()), prompt, &request.sampling, root, choice)?;
+                let (job, stream) = self.job(
+                    ReplySource::Text(prompt.len()),
+                    prompt,
+                    &images,
+                    &request.sampling,
+                    root,
+                    choice,
+                )?;
                 jobs.push(Job { scores_prompt: request.scores_prompt, drafters: drafters(), ..job });
                 streams.push(stream);
             }
@@ -69,14 +82,26 @@ impl Runtime {
         &self,
         source: ReplySource,
         prompt: &[u32],
+        images: &ImageSpans,
         sampling: &Sampling,
         root: Hash,
         choice: usize,
     ) -> Result<(Job, ReplyStream)> {
-        let sampler = Sampler::new(sampling, &self.generation, prompt, self.vocabulary.size(), choice)?;
+        let sampler = Sampler::new(
+            sampling,
+            &self.generation,
+            &images.text_of(prompt),
+            self.vocabulary.size(),
+            choice,
+        )?;
         let (decoder, stream) =
             ReplyDecoder::new(source, sampling, sampler, self.vocabulary.clone(), self.info.context_length);
-        Ok((Job::new(root, prompt.to_vec(), Box::new(decoder)), stream))
+        let job = Job { images: images.clone(), ..Job::new(root, images.keyed(prompt), Box::new(decoder)) };
+        Ok((job, stream))
+    }
+
+    fn admit_images(&self, images: &ImageSpans) -> Result<()> {
+        self.features.as_ref().map_or(Ok(()), |features| features.admit(images))
     }
 
     pub(super) fn check_tokens(&self, tokens: &[u32]) -> Result<()> {

@@ -4,14 +4,17 @@ use std::sync::Arc;
 
 use ruminate_kernels::{Backend, FileWatcher, PAGE_TOKENS};
 use ruminate_models::placement::CacheSize;
+use ruminate_models::vision::Vision;
 use ruminate_models::{Checkpoint, Model, QuantizedCopy};
 
 use super::drafts::{self, DrafterFactory};
+use super::vision::size_cache_beside_tower;
 use super::{Runtime, sizing};
 use crate::cache::{DiskCache, RootRegistry, SaveBudget, derive};
 use crate::chat::{ChatPipeline, Encoder, Ledger, MissTracker, Renderer, Template};
 use crate::decode::{Vocabulary, sampling_defaults};
 use crate::engine::{Engine, EngineConfig};
+use crate::images::{FeatureStore, ImageEncoder, ImagePlanner};
 use crate::{Error, Info, Options, Result};
 
 /// Changes when the same weights and settings would give other bytes in a page.
@@ -24,14 +27,30 @@ impl Runtime {
     ///
     /// The call blocks, for a download too; in async code, make it on a blocking thread.
     pub fn load(model: &str, options: &Options) -> Result<Self> {
-        let (files, weights) = ModelFiles::load(model, options)?;
-        let size = sizing::choose(options, files.checkpoint.max_positions(), &weights)?;
+        let (mut files, weights, mut vision) = ModelFiles::load(model, options)?;
+        let (size, tower) = size_cache_beside_tower(
+            options,
+            files.checkpoint.max_positions(),
+            sizing::budgets(&weights)?,
+            weights.devices()[0].backend,
+            vision.as_ref().map_or(0, Vision::weight_bytes),
+        )?;
+        if let Some(vision) = &mut vision {
+            vision.limit_tokens(tower.image_tokens);
+            tracing::info!(
+                "images take up to {} tokens; the vision tower runs on {}",
+                vision.max_tokens(),
+                tower.backend
+            );
+        }
+        files.features = vision.map(|vision| Arc::new(FeatureStore::new(vision.into(), files.disk.clone())));
         let (info, config) = files.describe(model, options, Footprint::of(&weights), size);
         files.log(&info, config);
         let drafts = DrafterFactory::new(options.draft, weights.has_draft_layer());
-        let copy = files.copy.as_ref().and_then(QuantizedCopy::file);
-        let watcher = FileWatcher::start(files.checkpoint.files().chain(copy)).map_err(Error::load)?;
-        let start_engine = |disk| Engine::start(weights, watcher, disk, config);
+        let watcher = Arc::new(files.watch()?);
+        let encoder = |store| ImageEncoder::new(store, tower.backend, watcher.clone(), config.prefill_chunk);
+        let images = files.features.clone().map(encoder);
+        let start_engine = |disk| Engine::start(weights, images, watcher, disk, config);
         files.into_runtime(info, drafts, options, start_engine)
     }
 }
@@ -43,6 +62,7 @@ pub struct ModelFiles {
     pub checkpoint: Checkpoint,
     pub copy: Option<QuantizedCopy>,
     pub template: Template,
+    pub features: Option<Arc<FeatureStore>>,
 }
 
 /// Where a model runs, and what its cache takes there.
@@ -65,7 +85,7 @@ impl Footprint {
 
 impl ModelFiles {
     /// The weights are read last, so that wrong options are refused at once.
-    pub fn load(name: &str, options: &Options) -> Result<(Self, Model)> {
+    pub fn load(name: &str, options: &Options) -> Result<(Self, Model, Option<Vision>)> {
         drafts::check(options)?;
         let backend = options.backend()?;
         let open_disk = |folder| DiskCache::open(folder, options.cache_disk_bytes).map(Arc::new);
@@ -74,11 +94,19 @@ impl ModelFiles {
         let mut checkpoint = opened.map_err(Error::load)?;
         sizing::check(options, checkpoint.max_positions())?;
         let template = Template::choose(&checkpoint, options.chat_template.as_deref())?;
+        let vision = Vision::open(&checkpoint, options.for_vision()).map_err(Error::load)?;
         drafts::find_layer(&mut checkpoint, options.draft)?;
         let kept = options.quantize.filter(|_| options.keep_quantized);
         let copy = kept.and_then(|quantize| checkpoint.quantized_copy(quantize));
         let (backend, model) = drafts::load_model(&mut checkpoint, &backend, options, copy.as_ref())?;
-        Ok((Self { backend, disk, checkpoint, copy, template }, model))
+        Ok((Self { backend, disk, checkpoint, copy, template, features: None }, model, vision))
+    }
+
+    fn watch(&self) -> Result<FileWatcher> {
+        let copy = self.copy.as_ref().and_then(QuantizedCopy::file);
+        let tower = self.features.iter().flat_map(|features| features.vision.files());
+        let tower_alone = tower.filter(|file| self.checkpoint.files().all(|own| own.path() != file.path()));
+        FileWatcher::start(self.checkpoint.files().chain(copy).chain(tower_alone)).map_err(Error::load)
     }
 
     pub fn describe(
@@ -99,6 +127,7 @@ impl ModelFiles {
             thinks: self.template.format.thinks,
             can_skip_thinking: self.template.can_skip_thinking(),
             has_modes: self.template.format.thinks && self.template.shows_past_reasoning,
+            image_tokens: self.features.as_ref().map(|features| features.vision.max_tokens()),
             cache_dir: options.cache_dir.clone(),
             cache_disk_bytes: self.disk.is_some().then_some(options.cache_disk_bytes),
             cache_pages,
@@ -155,7 +184,7 @@ impl ModelFiles {
         options: &Options,
         start_engine: impl FnOnce(Option<Arc<DiskCache>>) -> Result<Engine>,
     ) -> Result<Runtime> {
-        let Self { backend, disk, checkpoint, template, .. } = self;
+        let Self { backend, disk, checkpoint, template, features, .. } = self;
         let settings = format!("{KV_LAYOUT_VERSION} {}", options.for_loading().kv_identity(&backend));
         let vocabulary =
             Arc::new(Vocabulary::new(checkpoint.tokenizer.clone(), &checkpoint.stop_tokens, &template));
@@ -168,6 +197,10 @@ impl ModelFiles {
             template,
             encoder: Encoder::new(checkpoint.tokenizer.clone(), info.context_length)?,
             ledger: Ledger::new(disk.clone()),
+            images: features.as_ref().map(|features| ImagePlanner {
+                vision: features.vision.clone(),
+                are_keys_stored: disk.is_some(),
+            }),
             mode: info.mode,
             replay: options.replay,
             restore_reasoning: options.restore_reasoning,
@@ -189,6 +222,7 @@ impl ModelFiles {
             }),
             roots: RootRegistry::new(disk.clone()),
             disk,
+            features,
             info,
             vocabulary,
             generation,

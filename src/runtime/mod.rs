@@ -1,6 +1,6 @@
 //! Joins chat, decoding and the engine into one flow. `load.rs` builds a [`Runtime`], with the cache that `sizing.rs`
 //! chooses. `jobs.rs` turns its requests into the engine's jobs, and `drafts.rs` gives those their drafters.
-//! `forget.rs` empties its stores.
+//! `vision.rs` places its vision tower, and `forget.rs` empties its stores.
 
 pub mod drafts;
 mod forget;
@@ -9,6 +9,7 @@ pub mod load;
 pub mod sizing;
 #[cfg(test)]
 mod tests;
+pub mod vision;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Acquire};
@@ -20,6 +21,7 @@ use crate::cache::{DiskCache, Hash, RootRegistry, derive};
 use crate::chat::ChatPipeline;
 use crate::decode::Vocabulary;
 use crate::engine::Engine;
+use crate::images::FeatureStore;
 use crate::{ChatRequest, Choices, CompletionRequest, Info, Prompt, ReplyStream, Result, Sampling, Stats};
 
 /// A loaded model with its cache. Share it between threads: their requests are batched together.
@@ -30,6 +32,8 @@ pub struct Runtime {
     pub(crate) engine: Engine,
     pub(crate) chat: Arc<ChatPipeline>,
     disk: Option<Arc<DiskCache>>,
+    /// `None` if the model reads text only.
+    features: Option<Arc<FeatureStore>>,
     pub(crate) info: Info,
     pub(crate) vocabulary: Arc<Vocabulary>,
     generation: GenerationConfig,
@@ -60,6 +64,7 @@ impl Runtime {
         let pending_prewarms = read(&metrics.pending_prewarms);
         let held_pages = read(&metrics.held_pages);
         let cached_pages = read(&metrics.idle_pages);
+        let features = self.features.as_deref();
         Stats {
             prefill_tokens: read(&metrics.request_prefill_tokens),
             prewarm_tokens: read(&metrics.prewarm_tokens),
@@ -68,6 +73,9 @@ impl Runtime {
             generated_tokens: read(&metrics.generated_tokens),
             draft_tokens: read(&metrics.draft_tokens),
             accepted_draft_tokens: read(&metrics.accepted_draft_tokens),
+            decoded_images: features.map_or(0, |features| read(&features.decoded_images)),
+            encoded_images: features.map_or(0, |features| read(&features.encoded_images)),
+            feature_bytes: features.map_or(0, |features| features.bytes() as u64),
             finished: read(&metrics.finished),
             cancelled: read(&metrics.cancelled),
             failed: read(&metrics.failed),

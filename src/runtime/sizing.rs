@@ -31,8 +31,8 @@ pub fn check(options: &Options, positions: usize) -> Result<()> {
     Err(Error::Load(problem))
 }
 
-/// Sizes the cache from what is free now that the model is loaded.
-pub fn choose(options: &Options, positions: usize, model: &Model) -> Result<CacheSize> {
+/// What each of a model's devices has for the cache, now that the model is loaded.
+pub fn budgets(model: &Model) -> Result<Vec<CacheBudget>> {
     let mut budgets = Vec::new();
     for device in model.devices() {
         let available = device.backend.available_memory().map_err(Error::load)?;
@@ -43,7 +43,7 @@ pub fn choose(options: &Options, positions: usize, model: &Model) -> Result<Cach
         };
         budgets.push(CacheBudget::new(available, kind, device.page_bytes, device.state_bytes));
     }
-    choose_among(options, positions, budgets)
+    Ok(budgets)
 }
 
 /// Sizes the cache from the budget of each device that has layers.

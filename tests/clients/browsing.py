@@ -1,5 +1,6 @@
 """Drives the chat page in a headless browser. SCREENSHOTS names a folder to keep pictures in."""
 
+import base64
 import json
 import os
 import time
@@ -27,6 +28,14 @@ WATCH_REQUESTS = """{
   };
 }"""
 
+# Firefox empties the data of an event that a script makes, so the data is set afterwards.
+HAND_OVER = """(target, [type, name, mediaType, base64]) => {
+  const data = new DataTransfer();
+  const bytes = Uint8Array.from(atob(base64), (byte) => byte.charCodeAt(0));
+  data.items.add(new File([bytes], name, {type: mediaType}));
+  const event = new Event(type, {bubbles: true, cancelable: true});
+  target.dispatchEvent(Object.assign(event, {clipboardData: data, dataTransfer: data}));
+}"""
 expect.set_options(timeout=60_000)
 
 
@@ -46,6 +55,11 @@ def wait_for(page, is_done):
 
 def message_box(page):
     return page.get_by_label("Message", exact=True)
+
+
+def hand_over(page, way, name, media_type, data):
+    """Pastes or drops a file."""
+    message_box(page).evaluate(HAND_OVER, [way, name, media_type, base64.b64encode(data).decode()])
 
 
 def say(page, text, state="done"):

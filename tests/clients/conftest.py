@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import threading
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -15,9 +16,9 @@ os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1"
 SCREENS = {"desktop": {"width": 1200, "height": 700}, "phone": {"width": 375, "height": 700}}
 
 
-@pytest.fixture
-def start():
-    """Starts a server with some flags. The process has its address as `url`."""
+@contextmanager
+def servers():
+    """Gives a function that starts a server with some flags. The process has its address as `url`."""
     processes = []
 
     def start(*flags, port="0"):
@@ -32,6 +33,12 @@ def start():
     for process in processes:
         process.kill()
         process.wait()
+
+
+@pytest.fixture
+def start():
+    with servers() as start:
+        yield start
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ mod chat;
 mod cli;
 mod engine;
 mod hub;
+mod images;
 mod models;
 mod protocols;
 mod released;

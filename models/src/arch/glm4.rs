@@ -1,4 +1,4 @@
-//! GLM-4-0414 and GLM-Z1: dense, with a norm on each side of attention and of the MLP.
+//! GLM-4-0414, GLM-Z1, GLM-4.1V and 4.6V-Flash: dense, with a norm on each side of attention and of the MLP.
 
 use super::architecture::Architecture;
 use crate::checkpoint::ArchInfo;
@@ -10,6 +10,7 @@ use crate::weights::Weights;
 pub const ARCHITECTURE: Architecture = Architecture {
     info: ArchInfo {
         model_type: "glm4",
+        vision_types: &["glm4v"],
         gguf_name: "glm4",
         chat_format: "glm-4.5",
         gguf_tensors: &[
@@ -18,7 +19,11 @@ pub const ARCHITECTURE: Architecture = Architecture {
         ],
         ..ArchInfo::DEFAULT
     },
-    rotary: Some(|checkpoint| Rotary::leading(&checkpoint.config, 0.5, true)),
+    rotary: Some(|checkpoint| {
+        // For three axes, the GGUF converter reorders the rows of Q and K into halves.
+        let has_halves = checkpoint.is_gguf() && checkpoint.config.rope_parameters.has_three_axes();
+        Rotary::leading(&checkpoint.config, 0.5, !has_halves)
+    }),
     block,
 };
 

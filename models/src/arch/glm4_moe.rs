@@ -1,4 +1,4 @@
-//! GLM-4.5, 4.5-Air, 4.6 and 4.7: grouped-query attention and a mixture of experts.
+//! GLM-4.5, 4.5-Air, 4.6, 4.7, 4.5V and 4.6V: grouped-query attention and a mixture of experts.
 
 use super::architecture::Architecture;
 use crate::checkpoint::ArchInfo;
@@ -10,6 +10,7 @@ use crate::weights::Weights;
 pub const ARCHITECTURE: Architecture = Architecture {
     info: ArchInfo {
         model_type: "glm4_moe",
+        vision_types: &["glm4v_moe"],
         gguf_name: "glm4moe",
         chat_format: "glm-4.7",
         gguf_tensors: &[("post_attention_layernorm", "post_attention_norm")],

@@ -1,4 +1,4 @@
-//! Llama, and so SmolLM2.
+//! Llama, and so SmolLM2 and SmolVLM.
 
 use super::architecture::Architecture;
 use crate::checkpoint::ArchInfo;
@@ -8,7 +8,13 @@ use crate::layers::{Block, FeedForward, GroupedAttention, QkNorm, Rotary};
 use crate::weights::Weights;
 
 pub const ARCHITECTURE: Architecture = Architecture {
-    info: ArchInfo { model_type: "llama", gguf_name: "llama", chat_format: "chatml", ..ArchInfo::DEFAULT },
+    info: ArchInfo {
+        model_type: "llama",
+        vision_types: &["idefics3", "smolvlm"],
+        gguf_name: "llama",
+        chat_format: "chatml",
+        ..ArchInfo::DEFAULT
+    },
     // The GGUF converter reorders the rows of Q and K so that pairs are neighbours.
     rotary: Some(|checkpoint| Rotary::leading(&checkpoint.config, 1.0, checkpoint.is_gguf())),
     block,

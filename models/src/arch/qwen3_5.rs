@@ -16,6 +16,7 @@ pub const ARCHITECTURE: Architecture = Architecture {
         end_of_turn: Some("<|im_end|>"),
         is_hybrid: true,
         has_zero_centered_norms: true,
+        ..ArchInfo::DEFAULT
     },
     rotary: Some(|checkpoint| Rotary::leading(&checkpoint.config, 0.25, false)),
     block: |w, layout| block_with(w, layout, FeedForward::dense(w)?),

@@ -3,6 +3,8 @@
 pub struct ArchInfo {
     /// The architecture's name in `config.json`.
     pub model_type: &'static str,
+    /// Its other names there, where it is the text model behind a vision tower.
+    pub vision_types: &'static [&'static str],
     /// The architecture's name in GGUF.
     pub gguf_name: &'static str,
     /// The chat format of a checkpoint that ships no template.
@@ -21,6 +23,7 @@ impl ArchInfo {
     /// Defaults for the fields that few architectures set.
     pub const DEFAULT: Self = Self {
         model_type: "",
+        vision_types: &[],
         gguf_name: "",
         chat_format: "",
         gguf_tensors: &[],

@@ -18,7 +18,7 @@ use serde::Deserialize;
 pub use arch_info::{ArchInfo, SupportedArchs};
 pub use file_format::open_path;
 pub use summary::{LayerCacheSpec, MatrixRole, ModelSummary};
-use tensors::Tensors;
+pub use tensors::{Tensors, map_file};
 use tokenizer::Tokenizer;
 
 use crate::config::Config;
@@ -49,6 +49,8 @@ pub struct Checkpoint {
     pub(crate) arch: &'static ArchInfo,
     pub(crate) config: Config,
     pub(crate) tensors: Tensors,
+    /// All of `config.json`, if it has the settings of a vision tower.
+    pub(crate) config_with_tower: Option<serde_json::Value>,
     is_gguf: bool,
     /// Files that hold only the draft layer, and are opened only if that is wanted.
     draft_shards: Vec<PathBuf>,

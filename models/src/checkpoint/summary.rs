@@ -45,6 +45,8 @@ pub struct ModelSummary {
     /// Whether the head is the embedding. `None` for a GGUF, which shows it by having no head of its own.
     is_tied: Option<bool>,
     matrices: Vec<MatrixInfo>,
+    /// The size of the vision tower's weights, where the summary was read with them.
+    pub tower_bytes: u64,
 }
 
 impl MatrixInfo {
@@ -81,6 +83,7 @@ impl ModelSummary {
             indexer_rows: vec![RowShape { heads: 1, width: config.index_head_dim }; indexer_row_count],
             is_tied: (!is_gguf).then_some(config.tie_word_embeddings),
             matrices: Vec::new(),
+            tower_bytes: 0,
         }
     }
 

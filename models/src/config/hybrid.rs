@@ -34,9 +34,9 @@ pub fn normalize(json: &mut Map<String, Value>) {
             json.extend(both.map(|key| (key.to_owned(), value.clone())));
         }
     }
-    // Text has the same position on all three axes, so M-RoPE comes to plain RoPE.
+    // Qwen's axes always take turns, which GGUF has no key for.
     if let Some(Value::Object(rope)) = json.get_mut("rope_parameters") {
-        rope.remove("mrope_section");
+        rope.insert("mrope_interleaved".into(), true.into());
     }
 }
 

@@ -97,6 +97,9 @@ pub struct RopeParameters {
     pub mscale: Option<f64>,
     pub mscale_all_dim: Option<f64>,
     pub truncate: Option<bool>,
+    /// How many pairs go by a token's time, its row and its column. Without these, all go by its time.
+    pub mrope_section: Vec<usize>,
+    pub mrope_interleaved: bool,
 }
 
 impl Config {
@@ -220,6 +223,10 @@ impl Config {
 }
 
 impl RopeParameters {
+    pub fn has_three_axes(&self) -> bool {
+        self.mrope_section.iter().skip(1).any(|&pairs| pairs > 0)
+    }
+
     pub fn is_yarn(&self) -> bool {
         self.rope_type.as_deref() == Some("yarn")
     }

@@ -24,7 +24,6 @@ pub fn refuse(json: &Value) -> Result<(), String> {
         "shared_intermediate_size": [0],
         "scoring_func": ["sigmoid", "softmax"],
         "rope_parameters.rope_type": ["default", "none", "yarn"],
-        "rope_parameters.mrope_section": [],
         "quantization_config.quant_method": ["fp8", "compressed-tensors"],
         "quantization_config.format": ["float-quantized"],
         "quantization_config.transform_config": [null, {}],

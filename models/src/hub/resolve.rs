@@ -14,6 +14,7 @@ use crate::checkpoint::{self, Checkpoint, DraftLayerUse, ModelSummary, safetenso
 use crate::error::{Error, Result};
 use crate::placement::MachineMemory;
 use crate::progress::LoadObserver;
+use crate::vision::{Vision, VisionOptions};
 use crate::weights::{LoadOptions, Quantize, QuantizedCopy, machine_memory};
 
 impl Checkpoint {
@@ -76,17 +77,28 @@ impl Checkpoint {
 
 impl ModelSummary {
     /// Summarises the model that [`Checkpoint::open_for`] would open. Nothing is downloaded but headers.
-    pub fn read(model: &str, machine: &MachineMemory, draft_layer: DraftLayerUse) -> Result<Self> {
+    pub fn read(
+        model: &str,
+        machine: &MachineMemory,
+        draft_layer: DraftLayerUse,
+        vision: VisionOptions,
+    ) -> Result<Self> {
         match resolve(model, machine)? {
             Resolved::Local(mut checkpoint) => {
                 checkpoint.use_draft_layer(draft_layer)?;
-                Ok(checkpoint.summary())
+                let mut summary = checkpoint.summary();
+                summary.tower_bytes =
+                    Vision::open(&checkpoint, vision)?.map_or(0, |vision| vision.weight_bytes());
+                Ok(summary)
             }
             Resolved::OnHub(repository) => {
                 let mut summary = download::summary(&repository, machine, &supported())?;
                 summary.set_draft_layer_loaded(
                     draft_layer != DraftLayerUse::Skipped && summary.has_draft_layer(),
                 );
+                if vision.max_tokens == 0 {
+                    summary.tower_bytes = 0;
+                }
                 Ok(summary)
             }
         }

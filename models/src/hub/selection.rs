@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::repository::is_gguf;
-use crate::checkpoint::gguf::file_names;
+use crate::checkpoint::gguf::file_names::{self, is_type_name};
 use crate::placement::{MachineMemory, gigabytes};
 
 /// Paths in a repository, with their sizes.
@@ -154,12 +154,6 @@ pub fn label(path: &str) -> String {
     let words: Vec<&str> = stem.split(['-', '.', '/']).collect();
     let index = words.iter().rposition(|word| is_type_name(word)).unwrap_or(words.len() - 1);
     if words[..index].ends_with(&["UD"]) { format!("UD-{}", words[index]) } else { words[index].to_owned() }
-}
-
-fn is_type_name(word: &str) -> bool {
-    let mut bits =
-        ["Q", "IQ", "TQ", "F", "BF", "MXFP"].into_iter().filter_map(|prefix| word.strip_prefix(prefix));
-    bits.any(|bits| bits.starts_with(|letter: char| letter.is_ascii_digit()))
 }
 
 #[cfg(test)]

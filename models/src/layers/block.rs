@@ -2,7 +2,7 @@
 
 use candle_core::Result;
 use ruminate_kernels::Tensor;
-use ruminate_kernels::ops::{HyperConnection, RmsNorm, StreamMixing};
+use ruminate_kernels::ops::{HyperConnection, Norm, StreamMixing};
 
 use super::attention::SelfAttention;
 use super::context::ForwardContext;
@@ -14,15 +14,15 @@ use crate::weights::Weights;
 const DEFAULT_HC_EPS: f32 = 1e-6;
 
 pub struct Block {
-    input_layernorm: RmsNorm,
+    input_layernorm: Norm,
     self_attn: Box<dyn SelfAttention>,
-    post_attention_layernorm: RmsNorm,
+    post_attention_layernorm: Norm,
     mlp: FeedForward,
     /// The hyper-connections around attention and around the MLP, in a model with several residual streams.
     connections: Option<[HyperConnection; 2]>,
     /// Some architectures also normalise each half's output, before it joins the residual stream.
-    pub attention_output_norm: Option<RmsNorm>,
-    pub mlp_output_norm: Option<RmsNorm>,
+    pub attention_output_norm: Option<Norm>,
+    pub mlp_output_norm: Option<Norm>,
 }
 
 impl Block {
@@ -86,7 +86,7 @@ fn hyper_connections(w: &Weights) -> error::Result<Option<[HyperConnection; 2]>>
     Ok(Some([load("attn")?, load("ffn")?]))
 }
 
-fn normed(norm: &Option<RmsNorm>, x: Tensor) -> Result<Tensor> {
+fn normed(norm: &Option<Norm>, x: Tensor) -> Result<Tensor> {
     match norm {
         Some(norm) => norm.forward(&x),
         None => Ok(x),

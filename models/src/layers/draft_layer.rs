@@ -11,7 +11,7 @@
 
 use candle_core::Result;
 use ruminate_kernels::Tensor;
-use ruminate_kernels::ops::{Linear, RmsNorm};
+use ruminate_kernels::ops::{Linear, Norm};
 
 use super::block::Block;
 use super::context::ForwardContext;
@@ -20,11 +20,11 @@ use crate::error;
 use crate::weights::Weights;
 
 pub struct DraftLayer {
-    enorm: RmsNorm,
-    hnorm: RmsNorm,
+    enorm: Norm,
+    hnorm: Norm,
     eh_proj: Linear,
     block: Block,
-    head_norm: RmsNorm,
+    head_norm: Norm,
 }
 
 impl DraftLayer {

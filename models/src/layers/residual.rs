@@ -4,7 +4,7 @@
 
 use candle_core::Result;
 use ruminate_kernels::Tensor;
-use ruminate_kernels::ops::{HyperConnection, RmsNorm, Streams};
+use ruminate_kernels::ops::{HyperConnection, Norm, Streams};
 
 /// `[tokens, width]`, or `[tokens, streams, width]` between `spread` and `merge`.
 pub struct Residual {
@@ -19,7 +19,7 @@ impl Residual {
     }
 
     /// `x += layer(norm(x))`
-    pub fn add(&mut self, norm: &RmsNorm, layer: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<()> {
+    pub fn add(&mut self, norm: &Norm, layer: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<()> {
         self.pending = Some(layer(&self.normed(norm)?)?);
         Ok(())
     }
@@ -28,7 +28,7 @@ impl Residual {
     pub fn mix(
         &mut self,
         connection: &HyperConnection,
-        norm: &RmsNorm,
+        norm: &Norm,
         layer: impl FnOnce(&Tensor) -> Result<Tensor>,
     ) -> Result<()> {
         let (x, streams) = connection.open(&self.sum)?;
@@ -48,7 +48,7 @@ impl Residual {
         Ok(())
     }
 
-    pub fn normed(&mut self, norm: &RmsNorm) -> Result<Tensor> {
+    pub fn normed(&mut self, norm: &Norm) -> Result<Tensor> {
         let Some(update) = self.pending.take() else { return norm.forward(&self.sum) };
         let (sum, normed) = norm.add_norm(&self.sum, &update)?;
         self.sum = sum;

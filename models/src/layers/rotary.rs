@@ -3,7 +3,7 @@
 use std::f64::consts::TAU;
 
 use ruminate_kernels::Backend;
-use ruminate_kernels::ops::Rope;
+use ruminate_kernels::ops::{Axis, Rope, RotaryPair};
 
 use crate::config::{Config, RopeParameters};
 
@@ -60,8 +60,25 @@ impl Rotary {
                 _ => yarn_gain(config, 1.0),
             });
         }
-        let frequencies = frequencies.iter().map(|&frequency| frequency as f32).collect();
-        Rope::new(backend, frequencies, magnitude as f32, self.interleaved).map_err(|error| error.to_string())
+        let pair =
+            |(index, frequency)| RotaryPair { frequency: frequency as f32, axis: axis_of(index, rope) };
+        let pairs = frequencies.into_iter().enumerate().map(pair).collect();
+        Rope::new(backend, pairs, magnitude as f32, self.interleaved).map_err(|error| error.to_string())
+    }
+}
+
+/// Multimodal RoPE (Wang et al., 2024) shares the pairs out among three axes: in turns, or else in runs.
+fn axis_of(pair: usize, rope: &RopeParameters) -> Axis {
+    let [times, rows, columns, ..] = rope.mrope_section[..] else { return Axis::Time };
+    let (is_row, is_column) = if rope.mrope_interleaved {
+        (pair % 3 == 1 && pair / 3 < rows, pair % 3 == 2 && pair / 3 < columns)
+    } else {
+        (pair >= times && pair - times < rows, pair >= times)
+    };
+    match (is_row, is_column) {
+        (true, _) => Axis::Row,
+        (_, true) => Axis::Column,
+        _ => Axis::Time,
     }
 }
 

@@ -4,7 +4,7 @@
 //! prefix with another token than the one that cached it, it inherits one row that is not its own. That can cost a
 //! draft, and never a reply. In return the pages need no identity of their own, and no state outlives a step.
 
-use ruminate_kernels::{Step, Tensor};
+use ruminate_kernels::{Coordinates, Step, Tensor};
 
 use super::Model;
 use super::shortlist::shortlist;
@@ -19,6 +19,8 @@ pub struct DraftChunk<'a> {
     pub next_tokens: Vec<u32>,
     /// The position of the first token.
     pub start: usize,
+    /// The coordinates of the chunk's tokens, and of its chain.
+    pub coordinates: Vec<Coordinates>,
     /// The page table, which must cover the chunk, and all of its chain but the last token.
     pub pages: &'a [u32],
     /// The sequence so far, whose latest tokens are among those that may be drafted.
@@ -47,6 +49,7 @@ impl Model {
         let mut step = Step::default();
         for chunk in chunks {
             step.push(&chunk.next_tokens, chunk.start, chunk.pages, 1);
+            step.set_coordinates(&chunk.coordinates[..chunk.next_tokens.len()]);
         }
         // The embeddings come first, as an upload would cut the launches before it off into a graph of their own.
         let embeddings = self.embed_tokens.forward(step.tokens())?;
@@ -67,6 +70,7 @@ impl Model {
                 let last = chunk.next_tokens.len() - 1;
                 let token = chains[index].last().unwrap_or(&chunk.next_tokens[last]);
                 step.push(&[*token], chunk.start + last + depth, chunk.pages, 1);
+                step.set_coordinates(&[chunk.coordinates[last + depth]]);
             }
             let rows: Vec<u32> = open.iter().map(|&(_, row)| row).collect();
             let selected = inputs.select_rows(&rows)?;

@@ -6,7 +6,7 @@ mod stage;
 
 use std::ops::Range;
 
-use ruminate_kernels::ops::{Embedding, Linear, Logits, RmsNorm};
+use ruminate_kernels::ops::{Embedding, Linear, Logits, Norm};
 use ruminate_kernels::{Backend, OwnerId, Step, StepMetadata, Tensor, run_pass};
 
 pub use draft::DraftChunk;
@@ -34,7 +34,7 @@ pub struct Model {
     id: OwnerId,
     embed_tokens: Embedding,
     stages: Vec<PipelineStage>,
-    norm: RmsNorm,
+    norm: Norm,
     lm_head: Linear,
     draft_layer: Option<DraftLayer>,
     layout: KvLayout,
@@ -163,7 +163,7 @@ impl Model {
         let prepare =
             |stage: &PipelineStage| StepMetadata::with_temperatures(&stage.backend, step, temperatures);
         let prepared = self.stages.iter().map(prepare).collect::<Result<Vec<_>, _>>()?;
-        let embeddings = self.embed_tokens.forward(step.tokens())?;
+        let embeddings = self.embed_tokens.forward_step(step)?;
         let cache_id = cache.id;
         let pass = || self.pass(&embeddings, &prepared, step.outputs(), cache);
         let mut outputs = run_pass(&prepared[0], [self.id, cache_id], &embeddings, pass)?;

@@ -16,7 +16,8 @@ pub fn shortlist(vocab_size: usize, sequence: &[u32]) -> Vec<Range<usize>> {
     let frequent = 0..FREQUENT_TOKENS.min(vocab_size);
     let last = vocab_size.saturating_sub(LAST_TOKENS)..vocab_size;
     let recent = &sequence[sequence.len().saturating_sub(RECENT_TOKENS)..];
-    let is_rare = |token: &usize| !frequent.contains(token) && !last.contains(token);
+    // An image's keys lie past the vocabulary.
+    let is_rare = |token: &usize| (frequent.end..last.start).contains(token);
     let rare: Vec<usize> = recent.iter().map(|&token| token as usize).filter(is_rare).collect();
     // In English and code, up to a tenth of the tokens are rare. In Chinese or Russian it is four tenths.
     if 4 * rare.len() > recent.len() {

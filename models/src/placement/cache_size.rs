@@ -39,6 +39,7 @@ pub enum MemoryKind {
 }
 
 /// One device's memory for the cache, and its share of a page and of a slot.
+#[derive(Clone)]
 pub struct CacheBudget {
     available: usize,
     /// The part of `available` that the cache takes unless the options say otherwise.
@@ -98,6 +99,16 @@ impl Placement {
 }
 
 impl CacheBudget {
+    /// Sets memory aside for a vision tower, unless that would take over half of the cache.
+    pub fn reserve_for_tower(&mut self, bytes: usize) -> bool {
+        let has_room = bytes <= self.default_bytes / 2;
+        if has_room {
+            self.available -= bytes;
+            self.default_bytes -= bytes;
+        }
+        has_room
+    }
+
     /// `available` is what is free with the weights loaded.
     pub fn new(available: usize, kind: MemoryKind, page_bytes: usize, state_bytes: usize) -> Self {
         // The placement left the working memory free, but another program may have taken some since.

@@ -50,7 +50,7 @@ impl LoadOptions {
         let is_needed = |op: &Op| match op {
             Op::Router => config.n_routed_experts > 0,
             Op::Indexer => summary.has_indexer(),
-            Op::Delta | Op::Gate => is_hybrid,
+            Op::Delta => is_hybrid,
             Op::Streams => config.hc_mult > 0,
             _ => true,
         };

@@ -11,7 +11,7 @@ mod quantizer;
 use std::fmt::Display;
 use std::ops::Range;
 
-use ruminate_kernels::ops::{Experts, GatedMlp, Linear, RmsNorm};
+use ruminate_kernels::ops::{Experts, GatedMlp, Linear, Norm};
 use ruminate_kernels::{Backend, Matrix};
 
 pub use copy::{CopyFile, QuantizedCopy};
@@ -118,18 +118,18 @@ impl<'a> Weights<'a> {
         self.loader.quantizer.matrix(&self.key(name), false, self.backend(), || self.tensor(name, dims))
     }
 
-    pub fn norm(&self, module: &str, len: usize) -> Result<RmsNorm> {
+    pub fn norm(&self, module: &str, len: usize) -> Result<Norm> {
         self.norm_with_eps(module, len, self.config().eps())
     }
 
-    pub fn norm_with_eps(&self, module: &str, len: usize, eps: f32) -> Result<RmsNorm> {
+    pub fn norm_with_eps(&self, module: &str, len: usize, eps: f32) -> Result<Norm> {
         let mut weight = self.vector(&format!("{module}.weight"), len)?;
         if self.loader.checkpoint.arch.has_zero_centered_norms && !self.is_gguf() {
             for value in &mut weight {
                 *value += 1.0;
             }
         }
-        Ok(RmsNorm::new(self.backend(), weight, eps)?)
+        Ok(Norm::rms(self.backend(), weight, eps)?)
     }
 
     /// A projection, with its bias if the checkpoint has one.

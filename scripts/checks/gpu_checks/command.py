@@ -30,6 +30,7 @@ CORRECTNESS: dict[Check, int] = {
     product.chat: 40,
     product.host_experts: 30,
     product.drafts: 40,
+    product.images: 40,
     product.replays: 40,
     product.long_chunk: 30,
     card.whole_model: 180,

@@ -1,5 +1,7 @@
 """Runs the product on the device. These checks are the same on a real GPU and under the emulator."""
 
+import base64
+import json
 import tempfile
 from pathlib import Path
 
@@ -8,6 +10,7 @@ from real_model.servers import Json, Server
 from .setup import CHECKPOINTS, Setup, environment, require
 
 TURNS = ["Say tiger.", "Pick a secret number.", "Say apple.", "What was the secret?"]
+TOWERS = sorted(CHECKPOINTS.with_name("images").glob("*-vision"), reverse=True)
 SMALL_CACHE = ("--cache-tokens", "2048")
 
 
@@ -102,6 +105,29 @@ def drafts(setup: Setup) -> str:
         lines.append(f"{draft}: {accepted} drafted tokens accepted")
     require(texts[1:] == [texts[0]] * 2, f"drafts changed a reply: {texts}")
     return "; ".join(lines)
+
+
+def images(setup: Setup) -> str:
+    """Each vision tower against transformers: in f32, and one at the default precision too."""
+    exact = ("--dtype", "f32")
+    cases = [(folder, exact, "unresized", 5e-3) for folder in TOWERS]
+    cases += [(TOWERS[0], exact, "resized", 0.1), (TOWERS[0], ("--prefill-chunk", "40"), "unresized", 0.1)]
+    lines = []
+    for folder, flags, case, tolerance in cases:
+        with setup.serve("--model", str(folder), *flags, *SMALL_CACHE) as server:
+            worst = image_error(server, folder, case)
+        lines.append(f"{folder.name}, {case}, {' '.join(flags)}: {worst:.1e}")
+        require(worst < tolerance, lines[-1])
+    return "; ".join(lines)
+
+
+def image_error(server: Server, folder: Path, case: str) -> float:
+    expected = json.loads((folder / "expected.json").read_text())[case]
+    files = [base64.b64encode((folder / name).read_bytes()).decode() for name in expected["images"]]
+    body = {"prompt": expected["prompt"], "image_data": [f"data:image/png;base64,{data}" for data in files]}
+    body |= {"max_tokens": 2, "temperature": 0, "ignore_eos": True, "echo": True, "logprobs": 0}
+    scores = server.post("/v1/completions", body)["choices"][0]["logprobs"]["token_logprobs"]
+    return max(abs(ours - theirs) for ours, theirs in zip(scores[1:], expected["token_logprobs"][1:], strict=False))
 
 
 def two_cards(setup: Setup) -> str:

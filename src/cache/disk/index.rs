@@ -30,7 +30,7 @@ pub struct IndexEntry {
 #[derive(Default)]
 pub struct RecordIndex {
     entries: HashMap<Hash, IndexEntry>,
-    /// The pages and snapshots that follow each parent. Ledger entries are left out.
+    /// The pages and snapshots that follow each parent. Ledger entries and features are left out.
     children: HashMap<Hash, Vec<Hash>>,
     /// Every leaf, in the order of eviction. An entry that proves to be none is out until its last child has gone.
     candidates: BTreeSet<(Priority, [u8; blake3::OUT_LEN])>,

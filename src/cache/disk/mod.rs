@@ -1,5 +1,5 @@
-//! The disk cache: KV pages, snapshots, ledger entries, and whose each root is. Callers read for themselves, and
-//! leave all else to the writer's thread.
+//! The disk cache: KV pages, snapshots, images' features, ledger entries, and whose each root is. Callers read for
+//! themselves, and leave all else to the writer's thread.
 
 mod index;
 mod lock;
@@ -51,7 +51,7 @@ fn unusable(folder: &Path, cause: &io::Error) -> Error {
 }
 
 pub struct DiskCache {
-    /// The pages, and the snapshots of recurrent state.
+    /// The pages, the snapshots of recurrent state, and the features of images.
     pub pages: Arc<RecordStore>,
     pub ledger: Arc<RecordStore>,
     roots: Arc<RecordStore>,
@@ -157,6 +157,19 @@ impl DiskCache {
         self.backlog.fetch_add(payload.len(), Relaxed);
         let header = RecordHeader { id, parent: root, tokens: Vec::new() };
         self.send(DiskCommand::SaveEntry(Record { header, payload, priority: Priority::now(Reuse::Proven) }));
+    }
+
+    /// A writer that is far behind does not get the features.
+    pub fn save_features(&self, root: Hash, id: Hash, payload: Vec<u8>) {
+        if self.backlog.load(Relaxed) < 4 * MAX_BACKLOG_BYTES {
+            self.backlog.fetch_add(payload.len(), Relaxed);
+            let header = RecordHeader { id, parent: root, tokens: Vec::new() };
+            self.send(DiskCommand::SaveFeatures(Record {
+                header,
+                payload,
+                priority: Priority::now(Reuse::Proven),
+            }));
+        }
     }
 
     pub fn forget_pages(&self, ids: Vec<Hash>) {

@@ -8,7 +8,7 @@ const VERSION: u32 = 1;
 const CHECKSUM_BYTES: usize = blake3::OUT_LEN;
 pub const MAX_HEADER_BYTES: usize = MAGIC.len() + 4 + 2 * blake3::OUT_LEN + 4 + 4 * PAGE_TOKENS;
 
-/// The start of a record. For a ledger entry, the parent is its root and there are no tokens.
+/// The start of a record. For a ledger entry or an image's features, the parent is its root and there are no tokens.
 #[derive(Clone, Debug, PartialEq)]
 pub struct RecordHeader {
     pub id: Hash,

@@ -28,6 +28,7 @@ pub enum DiskCommand {
     },
     SetPriorities(Vec<(Hash, Priority)>),
     SaveEntry(Record),
+    SaveFeatures(Record),
     SaveRoot(Record),
     FinishForgetting(Roots, flume::Sender<io::Result<()>>),
     ForgetPages(Vec<Hash>),
@@ -49,7 +50,7 @@ pub struct DiskWriter {
     pub pages: Arc<RecordStore>,
     pub ledger: Arc<RecordStore>,
     pub roots: Arc<RecordStore>,
-    /// The bytes of pages and ledger entries that are waiting to be written.
+    /// The bytes of pages, features and ledger entries that are waiting to be written.
     pub backlog: Arc<AtomicUsize>,
     pub snapshot_backlog: Arc<AtomicUsize>,
     pub lock: FolderLock,
@@ -92,6 +93,12 @@ impl DiskWriter {
                         self.save(&self.ledger.clone(), &entry);
                     }
                     self.backlog.fetch_sub(entry.payload.len(), Relaxed);
+                }
+                DiskCommand::SaveFeatures(features) => {
+                    if self.owns_folder() {
+                        self.save(&self.pages.clone(), &features);
+                    }
+                    self.backlog.fetch_sub(features.payload.len(), Relaxed);
                 }
                 DiskCommand::SaveRoot(record) => {
                     if self.owns_folder() {
@@ -144,8 +151,8 @@ impl DiskWriter {
             return Err(io::Error::other("the folder cannot be locked"));
         }
         let entries = self.ledger.purge(|entry| roots.contains(&entry.parent));
-        // The engine has deleted the pages, but does not learn whether their files went.
-        self.pages.purge(|_| false).and(entries)?;
+        // The engine has deleted the pages, but does not learn whether their files went. Features are left to here.
+        self.pages.purge(|record| record.tokens.is_empty() && roots.contains(&record.parent)).and(entries)?;
         // The roots' own records go last, so that after a failure or a crash the rest can still be found.
         self.roots.purge(|record| roots.contains(&record.id))
     }

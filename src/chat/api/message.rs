@@ -3,6 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::change::Change;
+use crate::images::Image;
 
 /// Who wrote a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
@@ -27,6 +28,8 @@ pub struct Message {
     pub role: Role,
     /// The visible text, without reasoning or calls.
     pub content: String,
+    /// The images in a user's message or a tool's result, in their order.
+    pub images: Vec<MessageImage>,
     /// What the assistant thought first.
     pub reasoning: Option<String>,
     /// What the assistant asked to have run.
@@ -54,6 +57,7 @@ impl Message {
         Self {
             role,
             content: content.into(),
+            images: Vec::new(),
             reasoning: None,
             tool_calls: Vec::new(),
             tool_call_id: None,
@@ -83,10 +87,48 @@ impl Message {
         Self { tool_call_id: Some(call_id.into()), ..Self::new(Role::Tool, content) }
     }
 
+    /// This message with an image after its text so far.
+    pub fn with_image(mut self, image: Image) -> Self {
+        self.push_image(image);
+        self
+    }
+
+    /// Adds an image after the text so far.
+    pub fn push_image(&mut self, image: Image) {
+        self.images.push(MessageImage { offset: self.content.len(), image });
+    }
+
+    /// This message with more text, after its images so far.
+    pub fn with_text(mut self, text: &str) -> Self {
+        self.content += text;
+        self
+    }
+
+    /// The content in its order: each image with the text before it, and then the text that is left.
+    pub fn parts(&self) -> impl Iterator<Item = (&str, Option<&Image>)> {
+        let mut start = 0;
+        self.images.iter().map(Some).chain([None]).map(move |placed| {
+            let offset = placed.map_or(usize::MAX, |placed| placed.offset);
+            let end = self.content.floor_char_boundary(offset).max(start);
+            let text = &self.content[std::mem::replace(&mut start, end)..end];
+            (text, placed.map(|placed| &placed.image))
+        })
+    }
+
     /// The reasoning as it is compared: without the whitespace that clients and templates trim.
     pub(crate) fn trimmed_reasoning(&self) -> &str {
         self.reasoning.as_deref().unwrap_or_default().trim()
     }
+}
+
+/// An image, and its place in a message.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct MessageImage {
+    /// The bytes of the message's text that come before the image.
+    pub offset: usize,
+    /// The image.
+    pub image: Image,
 }
 
 /// The model's request to run a tool.

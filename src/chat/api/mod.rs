@@ -13,7 +13,7 @@ pub use cache_miss::{CacheMiss, MissCause};
 pub use change::{AppendedChange, Change};
 pub use effort::Effort;
 pub use event::{Event, Finish, Reply, Thinking, TokenLogprob, Usage};
-pub use message::{Message, Role, ToolCall};
+pub use message::{Message, MessageImage, Role, ToolCall};
 pub use prompt::Prompt;
 pub use request::{ChatRequest, Grammar, Sampling, ThinkingMode, ToolChoice};
 pub use tool::Tool;

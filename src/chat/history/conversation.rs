@@ -129,7 +129,6 @@ impl Conversation {
 
     /// Temporary messages before this index are hidden.
     pub fn temporary_from(&self) -> usize {
-        let is_input = |message: &Message| matches!(message.role, Role::User | Role::Tool);
         self.request.messages.iter().rposition(is_input).unwrap_or(0)
     }
 
@@ -212,6 +211,10 @@ impl Conversation {
     }
 }
 
+fn is_input(message: &Message) -> bool {
+    matches!(message.role, Role::User | Role::Tool)
+}
+
 fn check_messages(messages: &[Message]) -> Result<()> {
     let problem = if messages.is_empty() {
         "is empty; send at least one message"
@@ -219,6 +222,8 @@ fn check_messages(messages: &[Message]) -> Result<()> {
         "has a change in an assistant message; put it in a system message"
     } else if messages.iter().any(|message| message.is_temporary && message.role != Role::System) {
         "has a temporary message that is no system message; only those can be temporary"
+    } else if messages.iter().any(|message| !message.images.is_empty() && !is_input(message)) {
+        "has an image in a system or assistant message; put it in a user's message or a tool's result"
     } else {
         return Ok(());
     };

@@ -48,6 +48,13 @@ fn visible_hash(message: &Message, content: &str) -> Hash {
     };
     hash_text(&mut hasher, b'r', role);
     hash_text(&mut hasher, b's', content);
+    for placed in &message.images {
+        hash_text(
+            &mut hasher,
+            b'i',
+            &format!("{} {}", placed.offset.min(content.len()), placed.image.file.hash),
+        );
+    }
     for call in &message.tool_calls {
         hash_text(&mut hasher, b'c', &call.name);
         hash_json(&mut hasher, &call.argument_map().into());

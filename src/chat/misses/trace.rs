@@ -70,7 +70,7 @@ impl RequestTrace {
             tools: blake3::hash(tools.as_bytes()),
             effort: blake3::hash(effort.as_bytes()),
             digests,
-            tokens: prompt.tokens.clone(),
+            tokens: prompt.keys(),
         }
     }
 

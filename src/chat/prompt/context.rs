@@ -27,7 +27,7 @@ impl Renderer {
         let thinks = self.head_thinking(conversation).enable_thinking != Some(false);
         let kept_from = conversation.kept_from();
         let shown = shown_reasoning(&request.messages, kept_from, &format.dialect, thinks);
-        let layout = lay_out(&self.template, &self.encoder, conversation);
+        let layout = lay_out(&self.template, &self.encoder, conversation, placeholders);
         let last_question =
             layout.iter().rposition(|&(placement, _)| placement == Placement::Own(Role::User));
         let turn_start = last_question.map_or(0, |index| index + 1);
@@ -121,6 +121,9 @@ impl Renderer {
             content.extend([gap, &call_text::write(&message.tool_calls, syntax, &self.encoder)]);
         }
         json["content"] = content.into();
+        if message.images.first().is_some_and(|first| first.offset == 0) {
+            json["starts_with_image"] = true.into();
+        }
         if let Some(reasoning) = reasoning {
             json["reasoning_content"] = reasoning.into();
         }

@@ -5,6 +5,7 @@
 
 use super::change_notes::NoteWriter;
 use super::encoder::Encoder;
+use super::placeholders::{Placeholder, Placeholders};
 use crate::chat::history::Conversation;
 use crate::chat::template::Template;
 use crate::{Message, Role};
@@ -26,6 +27,7 @@ pub fn lay_out(
     template: &Template,
     encoder: &Encoder,
     conversation: &Conversation,
+    placeholders: &mut Placeholders,
 ) -> Vec<(Placement, String)> {
     let temporary_from = conversation.temporary_from();
     let mut notes = NoteWriter::new(template, encoder, conversation);
@@ -37,7 +39,8 @@ pub fn lay_out(
             is_reply_due = message.role != Role::Assistant;
         }
         let is_hidden = message.is_temporary && index < temporary_from;
-        let mut text = if is_hidden { String::new() } else { encoder.escape_markers(&message.content) };
+        let mut text =
+            if is_hidden { String::new() } else { escaped_content(message, encoder, placeholders) };
         if let Some(change) = &message.change {
             let note = notes.write(change, is_reply_due);
             let gap = if text.is_empty() || note.is_empty() { "" } else { PARAGRAPH };
@@ -48,6 +51,16 @@ pub fn lay_out(
         layout.push((placement, text));
     }
     layout
+}
+
+/// An image passes through the template as a placeholder, so any template that shows text shows it too.
+fn escaped_content(message: &Message, encoder: &Encoder, placeholders: &mut Placeholders) -> String {
+    let mut escaped = String::new();
+    for (text, image) in message.parts() {
+        escaped += &encoder.escape_markers(text);
+        escaped.extend(image.map(|image| placeholders.add(Placeholder::Image(image.clone()))));
+    }
+    escaped
 }
 
 fn is_note(message: &Message) -> bool {

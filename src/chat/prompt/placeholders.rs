@@ -4,12 +4,14 @@ use std::sync::Arc;
 
 use crate::chat::ledger::SampledReply;
 use crate::chat::template::escape::{placeholder, split_placeholders};
+use crate::images::Image;
 
 pub enum Placeholder {
     /// The start of the message with this index.
     Offset(usize),
     /// A reply of ours, as it was sampled.
     Replay(Arc<SampledReply>),
+    Image(Image),
     /// Text that the template would not have shown.
     Paste(String),
     /// The prompt ends here.

@@ -1,5 +1,7 @@
 //! Renders a request as tokens. Replies of ours that came back unchanged are spliced in as they were sampled.
 
+use std::sync::Arc;
+
 use serde_json::Value;
 
 use super::canaries::Canaries;
@@ -9,6 +11,7 @@ use crate::chat::history::{Conversation, ThinkingSettings};
 use crate::chat::ledger::Ledger;
 use crate::chat::template::Template;
 use crate::chat::template::escape::{split_placeholders, unescape};
+use crate::images::{ImagePlanner, PlannedImage};
 use crate::{Error, Prompt, Result, ThinkingMode};
 
 /// Where a rendering stops.
@@ -24,6 +27,8 @@ pub struct Renderer {
     pub template: Template,
     pub encoder: Encoder,
     pub ledger: Ledger,
+    /// `None` if the model reads text only.
+    pub images: Option<ImagePlanner>,
     pub mode: ThinkingMode,
     pub replay: bool,
     pub restore_reasoning: bool,
@@ -32,6 +37,8 @@ pub struct Renderer {
 
 impl Renderer {
     pub fn render(&self, conversation: &Conversation, end: PromptEnd) -> Result<Prompt> {
+        let images = conversation.request.messages.iter().flat_map(|message| &message.images);
+        let planner = ImagePlanner::for_images(self.images.as_ref(), images.map(|placed| &placed.image))?;
         let (text, placeholders) = self.render_text(conversation, end)?;
         let unknown = vec![0; conversation.hashes.len()];
         let mut prompt = Prompt { offsets: unknown.clone(), leads: unknown, ..Prompt::default() };
@@ -42,6 +49,17 @@ impl Renderer {
             match placeholders.get(number) {
                 Some(Placeholder::Offset(message)) => offsets.push((pending.len(), *message)),
                 Some(Placeholder::Paste(text)) => pending += text,
+                Some(Placeholder::Image(image)) => {
+                    let planner = planner.expect("a request with an image has a planner");
+                    let image = planner.plan(image, &conversation.root);
+                    let mut markup = planner.vision.markup(&image.plan).into_iter();
+                    pending.extend(markup.next());
+                    for (frame, after_frame) in markup.enumerate() {
+                        self.flush(&pending, &mut offsets, conversation, &mut prompt)?;
+                        self.push_frame(planner, &image, frame, &mut prompt);
+                        pending = after_frame;
+                    }
+                }
                 Some(Placeholder::Replay(sampled)) => {
                     pending.truncate(self.last_tag(&pending).unwrap_or(pending.len()));
                     self.flush(&(pending + &sampled.opening), &mut offsets, conversation, &mut prompt)?;
@@ -62,6 +80,19 @@ impl Renderer {
             self.drop_user_tag(&mut prompt);
         }
         Ok(prompt)
+    }
+
+    fn push_frame(
+        &self,
+        planner: &ImagePlanner,
+        image: &Arc<PlannedImage>,
+        frame: usize,
+        prompt: &mut Prompt,
+    ) {
+        let placeholders = vec![planner.vision.placeholder; image.plan.grid.area()];
+        prompt.images.push(planner, prompt.tokens.len(), image, frame);
+        prompt.text += &self.encoder.decode(&placeholders);
+        prompt.tokens.extend(placeholders);
     }
 
     /// Ends a prompt where a note could come in place of the user's message. Recurrent state cannot be rewound to there.

@@ -40,6 +40,8 @@ pub struct Template {
     /// The template's own words for those levels of effort that it states.
     effort_statements: Vec<(&'static str, String)>,
     reads_system_switches: bool,
+    /// Whether the template shows a message's content only if that is a list of parts, as some for images do.
+    needs_parts: bool,
     /// The text that every assistant message starts with. Without one there is no replay.
     pub assistant_tag: Option<String>,
     /// Whether the template shows the reasoning of turns before the last user message.
@@ -144,6 +146,7 @@ impl Template {
             states_effort_first: false,
             effort_statements: Vec::new(),
             reads_system_switches: source.contains(SYSTEM_SWITCHES[0]),
+            needs_parts: false,
             assistant_tag: None,
             shows_past_reasoning: false,
             shows_running_reasoning: false,
@@ -156,6 +159,7 @@ impl Template {
             tools_variable: TOOL_VARIABLES[0],
             before_opening_tag: None,
         };
+        template.needs_parts = !template.shows(probes::question(None), probes::QUESTION);
         template.assistant_tag = template.find_assistant_tag()?;
         template.find_efforts();
         template.find_dropped_parts();
@@ -312,6 +316,11 @@ impl Template {
     }
 
     pub fn render(&self, mut context: Value, now: DateTime) -> Result<String, minijinja::Error> {
+        if self.needs_parts {
+            for message in context["messages"].as_array_mut().into_iter().flatten() {
+                message["content"] = json!([{"type": "text", "text": message["content"].take()}]);
+            }
+        }
         context["bos_token"] = self.bos_token.as_str().into();
         context["eos_token"] = self.eos_token.as_str().into();
         context["dialect"] = json!(self.format.dialect);

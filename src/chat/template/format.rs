@@ -102,7 +102,7 @@ const QWEN3_5: ChatFormat = ChatFormat {
 };
 
 /// Every built-in format.
-pub const FORMATS: [ChatFormat; 13] = [
+pub const FORMATS: [ChatFormat; 14] = [
     ChatFormat {
         names: &["glm-4.5", "glm-4.6"],
         dialect: ChatDialect { newlines: true, nothink: true, empty_pair: true, ..PLAIN },
@@ -166,6 +166,12 @@ pub const FORMATS: [ChatFormat; 13] = [
         stop_markers: &["[e~["],
         before_closing_tag: "\n",
         ..GLM
+    },
+    ChatFormat {
+        names: &["smolvlm"],
+        source: include_str!("builtin/smolvlm.jinja"),
+        stop_markers: &["<end_of_utterance>", "<|endoftext|>"],
+        ..CHATML
     },
     CHATML,
 ];

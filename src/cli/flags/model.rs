@@ -56,6 +56,12 @@ pub struct ModelArgs {
     #[arg(long, value_name = "N")]
     draft_tokens: Option<usize>,
 
+    /// A GGUF file with the model's vision tower [default: found beside the model]
+    #[arg(long, value_name = "FILE")]
+    mmproj: Option<PathBuf>,
+    /// The most tokens that an image takes; 0 turns images off [default: 1280, 2048 on Metal, or 4096 on CUDA]
+    #[arg(long, value_name = "N")]
+    image_tokens: Option<usize>,
     /// How many tokens of past conversations to remember in memory, taken as they are used [default: from free memory]
     #[arg(long, value_name = "N", help_heading = "Cache")]
     cache_tokens: Option<usize>,
@@ -113,6 +119,8 @@ impl ModelArgs {
             prefill_chunk: self.prefill_chunk.map(NonZeroUsize::get),
             draft: self.draft,
             draft_tokens: self.draft_tokens,
+            mmproj: self.mmproj.clone(),
+            image_tokens: self.image_tokens,
             ..self.device.options()
         }
     }

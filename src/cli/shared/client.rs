@@ -121,6 +121,11 @@ pub fn choose_model<'a>(models: &'a [Value], name: Option<&str>) -> Result<&'a V
     Ok(&models[index.with_context(advice)?])
 }
 
+/// Whether a listed model takes images. One that has not been loaded yet may, and its server then decides.
+pub fn may_see_images(model: &Value) -> bool {
+    model.get("sees_images").is_some_and(|sees| *sees != false)
+}
+
 fn is_loopback(uri: &Uri) -> bool {
     let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
     host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())

@@ -84,11 +84,13 @@ fn run_draft_layer(
     let mut chunks = Vec::new();
     for (range, &chain) in ranges.iter().zip(chains) {
         let sequence = &sequences[range.sequence];
+        let images = &sequence.images.spans;
         // Nothing follows the end of a pre-warm yet, so its last token stands in.
         let next = |position: usize| sequence.tokens[(position + 1).min(sequence.tokens.len() - 1)];
         chunks.push(DraftChunk {
             first_row: range.first_hidden_row,
-            next_tokens: range.positions.clone().map(next).collect(),
+            next_tokens: range.positions.clone().map(next).map(|token| images.token_id(token)).collect(),
+            coordinates: images.coordinates(range.positions.start..range.positions.end + chain),
             start: range.positions.start,
             pages: sequence.path.pages(),
             sequence: &sequence.tokens,

@@ -27,7 +27,7 @@ pub fn reply_batch(sequences: &[Sequence], tree: &Tree, prefill_chunk: usize) ->
 /// The running pre-warm computes up to `chunk` tokens, alone.
 pub fn prewarm_batch(sequences: &[Sequence], chunk: usize) -> Vec<BatchEntry> {
     let size = |sequence: &Sequence| {
-        if sequence.is_prewarm() && sequence.can_prefill() { sequence.pending().min(chunk) } else { 0 }
+        if sequence.is_prewarm() && sequence.can_prefill() { sequence.computable().min(chunk) } else { 0 }
     };
     entries(sequences, sequences.iter().map(size).collect())
 }
@@ -78,7 +78,7 @@ fn share_prefill(
             continue;
         }
         let limit = if sequence.is_scoring() { SCORING_CHUNK } else { usize::MAX };
-        let wanted = sequence.pending().min(limit) - sizes[index];
+        let wanted = sequence.computable().min(limit) - sizes[index];
         let given = wanted.min(most).min(budget);
         sizes[index] += given;
         budget -= given;

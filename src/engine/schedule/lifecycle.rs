@@ -85,6 +85,7 @@ impl Scheduler {
             let id = self.unrendered.add(prewarm_path, sequence.tokens, reuse);
             self.ended.push(EndedReply { handler, result, id });
         }
+        self.drop_unwanted_tower_runs();
     }
 
     /// Ends every sequence with [`Error::Stopped`].

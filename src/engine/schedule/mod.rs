@@ -4,6 +4,7 @@
 
 mod background;
 mod budget;
+mod images;
 mod lifecycle;
 mod queue;
 mod scheduler;

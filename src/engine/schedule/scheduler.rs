@@ -37,7 +37,9 @@ pub struct Scheduler {
     pub restore_bytes: usize,
     pub background: BackgroundShare,
     pub unrendered: Unrendered,
-    prefill_chunk: usize,
+    pub(super) prefill_chunk: usize,
+    /// How long the model took in the last step.
+    pub(super) model_time: Duration,
     policy: DraftPolicy,
     pub(super) metrics: Arc<EngineMetrics>,
     pub(super) ended: Vec<EndedReply>,
@@ -67,6 +69,7 @@ impl Scheduler {
             background: BackgroundShare::new(config.prefill_chunk),
             unrendered: Unrendered::default(),
             prefill_chunk: config.prefill_chunk,
+            model_time: Duration::ZERO,
             policy: DraftPolicy::new(config.draft_tokens),
             metrics,
             ended: Vec::new(),
@@ -84,6 +87,7 @@ impl Scheduler {
         let batch = self.schedule(demand, lane);
         let started = Instant::now();
         let mut output = self.run(&batch);
+        self.model_time = started.elapsed();
         let samples = self.sample(&batch, &mut output);
         self.draft(&batch, &samples, &output);
         self.commit(&batch, samples, started);
@@ -95,6 +99,7 @@ impl Scheduler {
     /// Decides what to compute, and reserves the pages for it.
     fn schedule(&mut self, demand: Demand, lane: Lane) -> Vec<BatchEntry> {
         self.reuse_prefixes(lane);
+        self.prepare_images(lane);
         let sequences = &self.queue.sequences;
         // A pre-warm that a client waits for has an idle engine as any request would.
         let is_own_engine = !demand.is_decoding && sequences.first().is_some_and(Sequence::is_requested);
@@ -228,8 +233,12 @@ impl Scheduler {
         }
         let chunk = |entry: &BatchEntry| {
             let sequence = &self.queue.sequences[entry.sequence];
+            let spans = &sequence.images.spans;
+            let tokens = sequence.tokens[entry.tokens.clone()].iter().chain(&entry.draft);
             Chunk {
-                tokens: [&sequence.tokens[entry.tokens.clone()], &entry.draft].concat(),
+                tokens: tokens.map(|&token| spans.token_id(token)).collect(),
+                coordinates: spans.coordinates(entry.tokens.start..entry.tokens.end + entry.draft.len()),
+                features: sequence.images.rows_for(entry.tokens.clone()),
                 start: entry.tokens.start,
                 pages: sequence.path.pages(),
                 state: recurrent::slots(entry, sequence),
@@ -252,6 +261,7 @@ impl Scheduler {
     fn accept(&mut self, entry: &BatchEntry, sampled: &SampledTokens, started: Instant) {
         let sequence = &mut self.queue.sequences[entry.sequence];
         recurrent::commit(entry, sequence, entry.tokens.end + sampled.kept_drafts, &mut self.cache);
+        sequence.images.keep_for(entry.tokens.end..entry.tokens.end.saturating_add(self.prefill_chunk));
         let prefilled = sequence.prompt_len.min(entry.tokens.end).saturating_sub(entry.tokens.start);
         sequence.stats.prefilled += prefilled;
         sequence.report_progress();

@@ -266,6 +266,7 @@ impl FakeRequest {
             is_prewarm: self.is_prewarm,
             drafters: self.drafts.iter().map(|&drafts| self.drafter(drafts)).collect(),
             prompt: self.prompt,
+            images: Default::default(),
             resume_points: self.resume_points,
             scores_prompt: self.scores_prompt,
             handler: Box::new(LoggingHandler(log.clone())),
@@ -351,6 +352,7 @@ impl ReplyHandler for LoggingHandler {
         *self.0.result.lock() = Some(result);
         let request = &self.0.request;
         let prewarm = Prewarm {
+            images: Default::default(),
             tokens: request.prewarm.clone().filter(|_| !is_forgotten)?,
             lineage: request.lineage(),
             replaces_reply: request.prewarm_replaces_reply,

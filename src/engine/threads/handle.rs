@@ -19,6 +19,7 @@ use crate::engine::job::Job;
 use crate::engine::memory::CacheManager;
 use crate::engine::metrics::EngineMetrics;
 use crate::engine::schedule::Scheduler;
+use crate::images::ImageEncoder;
 use crate::{Error, Result};
 
 /// The sender is `None` once the thread has ended, however it did.
@@ -53,14 +54,15 @@ impl Drop for Mailbox {
 impl Engine {
     pub fn start(
         model: Model,
-        files: FileWatcher,
+        images: Option<ImageEncoder>,
+        files: Arc<FileWatcher>,
         disk: Option<Arc<DiskCache>>,
         config: EngineConfig,
     ) -> Result<Self> {
-        let files = Arc::new(files);
         let shared = files.clone();
         let devices = DeviceWatcher::of(&model);
-        let mut engine = Self::start_with(move || LoadedModel::new(model, shared, config), disk, config)?;
+        let mut engine =
+            Self::start_with(move || LoadedModel::new(model, images, shared, config), disk, config)?;
         engine.files = Some(files);
         engine.devices = devices;
         Ok(engine)

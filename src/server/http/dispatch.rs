@@ -97,7 +97,8 @@ impl ReceivedRequest {
         let Self { app, log, adapter, caller, arrival, size, body, token_lists } = self;
         let (shared, leased) = (app.clone(), model.clone());
         let read = move || -> Result<_> {
-            let context = BodyContext::new(caller, token_lists);
+            let context =
+                BodyContext::new(caller, token_lists).reading_images(leased.info().image_tokens.is_some());
             let action = adapter(&shared, &leased, &context.body(&body))?;
             Ok((action, context.into_warnings(&body)))
         };

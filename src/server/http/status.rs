@@ -108,6 +108,7 @@ fn model_json(app: &App, status: &ModelsStatus, index: usize) -> Value {
         "is_loaded": status.is_loaded && status.latest == index,
         "is_demo": listed.is_demo(),
         "thinking": thinking,
+        "sees_images": info.map(|info| info.image_tokens.is_some()),
     })
 }
 

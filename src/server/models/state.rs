@@ -172,6 +172,8 @@ pub fn add_counts(sum: &mut Stats, more: &Stats) {
     sum.generated_tokens += more.generated_tokens;
     sum.draft_tokens += more.draft_tokens;
     sum.accepted_draft_tokens += more.accepted_draft_tokens;
+    sum.decoded_images += more.decoded_images;
+    sum.encoded_images += more.encoded_images;
     sum.finished += more.finished;
     sum.cancelled += more.cancelled;
     sum.failed += more.failed;

@@ -99,6 +99,8 @@ fn register_counters(registry: &mut Registry, stats: &Stats) {
         ("generated_tokens", "Tokens generated", stats.generated_tokens),
         ("draft_tokens", "Tokens that were drafted, and checked by the model", stats.draft_tokens),
         ("accepted_draft_tokens", "Drafted tokens that replies went on with", stats.accepted_draft_tokens),
+        ("decoded_images", "Images that were decoded for a request, as they were new", stats.decoded_images),
+        ("encoded_images", "Images that went through the vision tower", stats.encoded_images),
         ("preemptions", "Times that a reply gave up its pages, to resume later", stats.preemptions),
     ] {
         registry.register(name, help, ConstCounter::new(count));
@@ -124,6 +126,7 @@ fn register_gauges(registry: &mut Registry, stats: &Stats, page_tokens: usize) {
             "Memory taken by the tokens of texts that may be sent again",
             stats.tokenized_bytes,
         ),
+        ("feature_bytes", "Memory taken by the features of images", stats.feature_bytes),
         ("disk_bytes", "Size of the disk cache", stats.disk_bytes),
     ] {
         registry.register(name, help, ConstGauge::new(value as i64));

@@ -8,9 +8,11 @@ use axum::routing::get;
 
 pub use markdown::to_html;
 
-/// Only the page's own files run or load, whatever a model writes. Formulas and columns need `style` attributes.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
-                      style-src-attr 'unsafe-inline'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+/// Only the page's own files run or load, whatever a model writes. Formulas and columns need `style` attributes, and
+/// attached images are data URLs.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; \
+                      connect-src 'self'; style-src-attr 'unsafe-inline'; base-uri 'none'; form-action 'none'; \
+                      frame-ancestors 'none'";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
 macro_rules! scripts {
@@ -29,7 +31,7 @@ const DOCUMENTS: &[File] = &[
 ];
 const SCRIPTS: &[File] = &scripts! {
     "api", "attachments", "branches", "chat", "chat-list", "chat-settings", "composer", "dom", "forgetting", "main",
-    "markdown", "messages", "models", "monitor", "question", "storage", "store", "transfer", "turn"
+    "markdown", "messages", "models", "monitor", "pictures", "question", "storage", "store", "transfer", "turn"
 };
 
 /// The page's files hold nothing private, and need no key: the page is where a user enters it.

@@ -45,6 +45,7 @@ const LABELS: [&str; 11] = [
 pub struct BodyContext {
     caller: Caller,
     token_lists: TokenLists,
+    reads_images: bool,
     /// The paths of the fields that were read.
     read: RefCell<HashSet<String>>,
     warnings: RefCell<Vec<Warning>>,
@@ -53,6 +54,11 @@ pub struct BodyContext {
 impl BodyContext {
     pub fn new(caller: Caller, token_lists: TokenLists) -> Self {
         Self { caller, token_lists, ..Self::default() }
+    }
+
+    /// Sets whether images are kept, or left out as for a model that reads text only.
+    pub fn reading_images(self, reads_images: bool) -> Self {
+        Self { reads_images, ..self }
     }
 
     pub fn body<'a>(&'a self, value: &'a Value) -> JsonField<'a> {
@@ -101,6 +107,10 @@ impl<'a> JsonField<'a> {
 
     pub fn caller(&self) -> Caller {
         self.context.map(|context| context.caller).unwrap_or_default()
+    }
+
+    pub fn reads_images(&self) -> bool {
+        self.context.is_some_and(|context| context.reads_images)
     }
 
     /// The salt of the request whose body this is: its `cache_salt`, within its tenant.

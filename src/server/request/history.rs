@@ -66,7 +66,7 @@ impl HistoryBuilder {
         Ok(history)
     }
 
-    /// A user who has just attached an image is told that it cannot be seen. Later on it is only a note.
+    /// A user who has just attached what the model cannot read is told so. Later on it is only a note.
     pub fn finish(self) -> Result<Vec<Message>> {
         self.attachment_error.map_or(Ok(self.messages), Err)
     }
@@ -93,18 +93,25 @@ pub fn is_temporary(message: &JsonField) -> Result<bool> {
     }
 }
 
-/// A message of text, or none if it was only a billing line.
-pub fn text_message(role: Role, content: &JsonField, separator: &str) -> Result<Option<Message>> {
-    let text = match role {
-        Role::System => content::system_text(&content.one_or_more(), separator)?,
-        _ => Some(content::text(content, separator)?),
-    };
-    Ok(text.map(|text| Message::new(role, text)))
+/// A message with this content, or none if it was only a billing line.
+pub fn content_message(role: Role, content: &JsonField, separator: &str) -> Result<Option<Message>> {
+    match role {
+        Role::System => Ok(content::system_text(&content.one_or_more(), separator)?.map(Message::system)),
+        _ => content::message(role, content, separator).map(Some),
+    }
 }
 
-/// Marks the result of a tool that failed, as no chat format has a field for that.
-pub fn mark_failed(output: &str) -> String {
-    format!("[the tool failed]\n{output}")
+/// Makes a tool's message the result of a call. A failure is marked in its text, as no chat format has a field for that.
+pub fn into_result(mut output: Message, call_id: &str, has_failed: bool) -> Message {
+    const FAILED: &str = "[the tool failed]\n";
+    if has_failed {
+        output.content.insert_str(0, FAILED);
+        for placed in &mut output.images {
+            placed.offset += FAILED.len();
+        }
+    }
+    output.tool_call_id = Some(call_id.to_owned());
+    output
 }
 
 /// `arguments` is the text of an object, or the object itself.

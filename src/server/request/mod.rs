@@ -8,6 +8,7 @@ pub mod constraint;
 pub mod content;
 pub mod field;
 pub mod history;
+pub mod images;
 pub mod limits;
 pub mod parsed;
 pub mod sampling;

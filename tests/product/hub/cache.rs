@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use super::mock_hub::{Files, MockHub, files_of};
 use super::{WEIGHTS, assert_pulls, one_gguf};
 use crate::support::files::{CheckpointCopy, FLASH, Gguf, checkpoint};
+use crate::support::images::{QWEN, fixture, worst_error};
 use crate::support::reference::assert_serves;
 use crate::support::server::{Server, assert_contains, failure};
 
@@ -154,4 +155,24 @@ fn the_caches_place_is_expanded_as_a_shell_would() {
         assert!(home.join(folder).join("models--acme--flash").is_dir(), "{value}");
     }
     assert_contains(&failure(&mut pull_with("HF_HOME", "~nobody/e")), &["~nobody/e", "in full"]);
+}
+
+#[test]
+fn a_vision_tower_comes_and_goes_with_its_model() {
+    let file = |name: &str| fs::read(fixture(QWEN).join(name)).unwrap();
+    let ggufs = Files::from([
+        ("Q8_0/qwen-Q8_0.gguf".into(), file("model.gguf")),
+        ("mmproj-F16.gguf".into(), file("mmproj.gguf")),
+        ("mmproj-F32.gguf".into(), b"not wanted".into()),
+    ]);
+    let shard = |name: &str| if name.contains("visual") { "tower.safetensors" } else { "text.safetensors" };
+    for files in [ggufs, files_of(&CheckpointCopy::of(&fixture(QWEN)).sharded(shard))] {
+        let hub = MockHub::with(files);
+        assert_contains(&hub.output(&["doctor", "--model", "acme/qwen"]), &["its vision tower takes"]);
+        pull(&hub, "acme/qwen");
+        assert!(!hub.downloads().iter().any(|file| file.contains("F32")));
+        assert!(worst_error(&hub.serve("acme/qwen"), QWEN, "unresized") < 0.1);
+        hub.output(&["rm", "acme/qwen"]);
+        assert!(!hub.cache().join("models--acme--qwen").exists());
+    }
 }

@@ -97,7 +97,8 @@ fn each_model_finds_its_conversation_in_the_shared_folder() {
 fn a_switch_waits_for_running_replies_and_later_requests_wait_for_the_switch() {
     let server = serve_two(&[]);
     let mut running = server.stream(CHAT, endless("toy"));
-    running.next();
+    // Until its first step, it too counts as waiting.
+    wait_for("the first reply", || server.metric("requests_running") == 1);
     thread::scope(|scope| {
         let other = scope.spawn(|| complete(&server, "flash"));
         wait_for("the first in the queue", || server.metric("requests_waiting") == 1);

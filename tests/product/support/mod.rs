@@ -4,6 +4,7 @@ pub mod agent_loop;
 pub mod bench;
 pub mod dialogue;
 pub mod files;
+pub mod images;
 pub mod model_output;
 pub mod protocols;
 pub mod reference;

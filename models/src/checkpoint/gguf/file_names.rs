@@ -58,3 +58,55 @@ fn folder_and_lowercase_name(path: &str) -> (&str, String) {
     let (folder, name) = path.rsplit_once('/').unwrap_or(("", path));
     (folder, name.to_lowercase())
 }
+
+/// The `mmproj` file of a model's vision tower: in its folder, or above a folder that is named for its quantisation.
+///
+/// A file that names another model is passed over. One that names this model comes first, and then one in 16 bits.
+pub fn tower_file<'a>(model: &str, files: impl IntoIterator<Item = &'a String>) -> Option<&'a str> {
+    let (model_folder, model_name) = folder_and_lowercase_name(model);
+    let (above, folder_name) = folder_and_lowercase_name(model_folder);
+    let is_in_type_folder = folder_name.split(['-', '.']).any(is_type_name);
+    let letters = |name: &str| name.replace(|letter: char| !letter.is_alphanumeric(), "");
+    let ranked = |path: &'a String| {
+        let (folder, name) = folder_and_lowercase_name(path);
+        let stem = name.strip_suffix(".gguf").filter(|stem| stem.contains("mmproj"))?;
+        let (types, words): (Vec<&str>, Vec<&str>) =
+            stem.split(['-', '.']).partition(|word| is_type_name(word));
+        let named = letters(&words.concat().replace("mmproj", "").replace("model", ""));
+        let is_near = folder == model_folder || is_in_type_folder && folder == above;
+        let is_for_model = letters(&model_name).contains(&named);
+        let precision = ["q8_0", "f32", "bf16", "f16"].into_iter().position(|known| types.contains(&known));
+        (is_near && is_for_model).then_some((folder == model_folder, named.len(), precision, path.as_str()))
+    };
+    files.into_iter().filter_map(ranked).max().map(|(.., path)| path)
+}
+
+/// Whether a word of a name, in either case, is a type such as `Q4_K_M` or `BF16`.
+pub fn is_type_name(word: &str) -> bool {
+    let word = word.to_uppercase();
+    let mut bits =
+        ["Q", "IQ", "TQ", "F", "BF", "MXFP"].into_iter().filter_map(|prefix| word.strip_prefix(prefix));
+    bits.any(|bits| bits.starts_with(|letter: char| letter.is_ascii_digit()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::tower_file;
+
+    #[test]
+    fn a_model_takes_its_own_tower_in_sixteen_bits() {
+        let cases: [(&str, &[&str], Option<usize>); 7] = [
+            ("Qwen3.5-27B-Q4_K_M.gguf", &["mmproj-BF16.gguf", "mmproj-F16.gguf", "mmproj-F32.gguf"], Some(1)),
+            ("UD-Q2_K_XL/GLM-4.6V-UD-Q2_K_XL-00001-of-00002.gguf", &["mmproj-F16.gguf"], Some(0)),
+            ("other/GLM-4.6V-Q8_0.gguf", &["mmproj-F16.gguf"], None),
+            ("Qwen3.5-27B-Q4_K_M.gguf", &["mmproj-Qwen3.6-27B-f16.gguf"], None),
+            ("Qwen_Qwen3.5-9B-Q8_0.gguf", &["mmproj-F16.gguf", "mmproj-Qwen_Qwen3.5-9B-Q8_0.gguf"], Some(1)),
+            ("GLM-4.1V.i1-IQ4_XS.gguf", &["GLM-4.1V.mmproj-Q8_0.gguf", "GLM-4.1V.mmproj-f16.gguf"], Some(1)),
+            ("a.gguf", &["a.gguf", "MMPROJ-model-f16.GGUF", "mmproj.txt"], Some(1)),
+        ];
+        for (model, files, expected) in cases {
+            let listed: Vec<String> = files.iter().map(|&file| file.to_owned()).collect();
+            assert_eq!(tower_file(model, &listed), expected.map(|index| files[index]), "{model}");
+        }
+    }
+}

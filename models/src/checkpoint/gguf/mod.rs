@@ -68,6 +68,7 @@ pub fn open(path: &Path, supported: SupportedArchs) -> Result<Checkpoint> {
         arch,
         config,
         tensors,
+        config_with_tower: None,
         is_gguf: true,
         draft_shards: Vec::new(),
         draft_layer: DraftLayerUse::Skipped,

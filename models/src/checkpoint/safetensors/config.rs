@@ -11,7 +11,18 @@ pub fn parse_config(json: &Value, supported: SupportedArchs) -> Result<(&'static
     let model_type = json["model_type"].as_str().ok_or("it names no `model_type`")?;
     // A release without a vision tower has the type of its family's `text_config`.
     let family = model_type.strip_suffix("_text").unwrap_or(model_type);
+    let behind_tower = supported.iter().find(|arch| arch.vision_types.contains(&family));
+    let family = behind_tower.map_or(family, |arch| arch.model_type);
     let arch = arch_info::find(supported, family, |arch| arch.model_type)?;
+    if let Some(text_type) = json["text_config"]["model_type"].as_str()
+        && behind_tower.is_some()
+        && text_type != family
+        && text_type.strip_suffix("_text") != Some(model_type)
+    {
+        return Err(format!(
+            "its text model is {text_type:?}, but only {family} is supported behind this tower"
+        ));
+    }
     Ok((arch, Config::parse(text_settings(json), arch.is_hybrid)?))
 }
 

@@ -14,7 +14,7 @@ use serde_json::Value;
 use config::{default_template, listed_stop_tokens};
 pub use config::{parse_config, parse_json, without_bom};
 use shards::is_needed;
-pub use shards::{INDEX, SMALL_FILES, tensor_format, weight_files};
+pub use shards::{INDEX, SMALL_FILES, tensor_format, tower_files, weight_files};
 use tensor_names::is_vision;
 
 use super::arch_info::SupportedArchs;
@@ -44,6 +44,26 @@ pub fn add_draft_shards(shards: &[PathBuf], layers: usize, tensors: &mut Tensors
         }
     }
     Ok(())
+}
+
+/// The JSON of a file beside the weights, which is null if the file is absent.
+pub fn read_json(folder: &Path, file: &str) -> Result<Value> {
+    CheckpointDir::Disk(folder).json(file)
+}
+
+/// The tensors of a checkpoint's vision tower, under the names that `rename` gives them.
+pub fn tower_tensors(checkpoint: &Checkpoint, rename: fn(&str) -> String) -> Result<Tensors> {
+    let folder = CheckpointDir::Disk(Path::new(&checkpoint.place));
+    let mut tensors = Tensors::new(checkpoint.place.clone(), Vec::new());
+    for file in tower_files(&folder.json(INDEX)?) {
+        let path = folder.path_of(file);
+        let mapped = checkpoint.files().find(|bytes| bytes.path() == Some(Path::new(&path)));
+        let bytes = mapped.cloned().map_or_else(|| folder.require(file), Ok)?;
+        folder.add_named(file, bytes, usize::MAX, &mut tensors, |name| {
+            is_vision(&name).then(|| rename(&name))
+        })?;
+    }
+    Ok(tensors)
 }
 
 impl CheckpointDir<'_> {
@@ -115,7 +135,8 @@ impl CheckpointDir<'_> {
         stop_tokens.extend(arch.end_of_turn.and_then(|text| tokenizer.added_id(text)));
         let chat_template = match self.read("chat_template.jinja")? {
             Some(bytes) => Some(String::from_utf8_lossy(without_bom(&bytes)).into_owned()),
-            None => default_template(&tokenizer_config["chat_template"]),
+            None => default_template(&tokenizer_config["chat_template"])
+                .or(default_template(&self.json("chat_template.json")?["chat_template"])),
         };
         let defaults =
             Option::<GenerationConfig>::deserialize(&generation).map_err(|error| error.to_string());
@@ -130,6 +151,7 @@ impl CheckpointDir<'_> {
             arch,
             config,
             tensors,
+            config_with_tower: json["vision_config"].is_object().then_some(json),
             is_gguf: false,
             draft_shards,
             draft_layer: DraftLayerUse::Skipped,
@@ -151,12 +173,24 @@ impl CheckpointDir<'_> {
     }
 
     fn add_tensors(&self, file: &str, layers: usize, tensors: &mut Tensors) -> Result<()> {
-        let bytes = self.require(file)?;
+        self.add_named(file, self.require(file)?, layers, tensors, |name| (!is_vision(&name)).then_some(name))
+    }
+
+    /// Adds those of a file's tensors that `name_of` gives a name.
+    fn add_named(
+        &self,
+        file: &str,
+        bytes: Blob,
+        layers: usize,
+        tensors: &mut Tensors,
+        name_of: impl Fn(String) -> Option<String>,
+    ) -> Result<()> {
         let damaged = |error| format!("the file is damaged or cut short ({error}); download it again");
         let (header_len, header) =
             SafeTensors::read_metadata(&bytes).map_err(damaged).map_err(self.in_file(file))?;
         tensors.begin_file(self.path_of(file), bytes);
-        for (name, info) in header.tensors().into_iter().filter(|(name, _)| !is_vision(name)) {
+        for (name, info) in header.tensors() {
+            let Some(name) = name_of(name) else { continue };
             let dtype = info.dtype.to_string();
             let format = tensor_format(&name, &dtype, layers).map_err(self.in_file(file))?.ok_or(dtype);
             let (start, end) = info.data_offsets;

@@ -11,21 +11,32 @@ use crate::checkpoint::tensors::layer_of;
 pub const INDEX: &str = "model.safetensors.index.json";
 
 /// The files other than weights that are read if they exist.
-pub const SMALL_FILES: [&str; 6] = [
+pub const SMALL_FILES: [&str; 9] = [
     "config.json",
     "generation_config.json",
     "tokenizer_config.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "tokenizer.json",
     INDEX,
 ];
 
 /// The files in which an index lists the text model, or the single one.
 pub fn weight_files(index: &Value) -> BTreeSet<&str> {
+    files_with(index, |name| !is_vision(name))
+}
+
+/// The same for the vision tower.
+pub fn tower_files(index: &Value) -> BTreeSet<&str> {
+    files_with(index, is_vision)
+}
+
+fn files_with(index: &Value, is_wanted: fn(&str) -> bool) -> BTreeSet<&str> {
     match index["weight_map"].as_object() {
         Some(map) => {
-            let text_tensors = map.iter().filter(|(name, _)| !is_vision(name));
-            text_tensors.filter_map(|(_, file)| file.as_str()).collect()
+            map.iter().filter(|(name, _)| is_wanted(name)).filter_map(|(_, file)| file.as_str()).collect()
         }
         None => ["model.safetensors"].into(),
     }

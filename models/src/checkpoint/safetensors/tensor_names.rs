@@ -1,11 +1,11 @@
 //! What safetensors checkpoints call their tensors.
 //!
-//! Layers ask by the names of a text-only GLM. A model with a vision tower nests those under `language_model`, and
+//! Layers ask by the names of a text-only GLM. A model with a vision tower nests those under another name, and
 //! Qwen keeps its draft layer apart, under `mtp`.
 
 use crate::checkpoint::tensors::Tensors;
 
-const NESTED_PREFIX: &str = "model.language_model.";
+const NESTED_PREFIXES: [&str; 2] = ["model.language_model.", "model.text_model."];
 
 /// The draft layer's tensors outside its block, as Qwen calls them.
 const QWEN_DRAFT_TENSORS: &[(&str, &str)] = &[
@@ -17,8 +17,8 @@ const QWEN_DRAFT_TENSORS: &[(&str, &str)] = &[
 
 /// The stored name of a tensor that a layer asks for. The draft layer's index is `layers`.
 pub fn tensor_name(tensors: &Tensors, layers: usize, layer: Option<usize>, name: &str) -> String {
-    let is_nested = tensors.contains("model.language_model.embed_tokens.weight");
-    let prefix = if is_nested { NESTED_PREFIX } else { "model." };
+    let has_embedding = |prefix: &&str| tensors.contains(&format!("{prefix}embed_tokens.weight"));
+    let prefix = NESTED_PREFIXES.into_iter().find(has_embedding).unwrap_or("model.");
     match layer {
         Some(layer) if layer == layers && tensors.contains("mtp.fc.weight") => {
             let renamed = |(glm_name, qwen_name): &(&str, &str)| {
@@ -31,7 +31,7 @@ pub fn tensor_name(tensors: &Tensors, layers: usize, layer: Option<usize>, name:
     }
 }
 
-/// Only text is served, so a vision tower's tensors are neither loaded nor counted.
+/// A vision tower's tensors are read and counted apart from the text model's.
 pub fn is_vision(name: &str) -> bool {
-    name.split('.').any(|part| part == "visual")
+    name.split('.').any(|part| matches!(part, "visual" | "vision_model" | "connector"))
 }

@@ -1,7 +1,7 @@
 //! What the cache holds of models that ruminate runs, and how to remove one.
 //!
 //! Invariant: removal takes a model's own links, and the blobs behind them that nothing else links to.
-//! A draft layer's file belongs to each model that would load it, and goes with the last of them.
+//! A draft layer's or a vision tower's file belongs to each model that would load it, and goes with the last of them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -137,14 +137,15 @@ pub fn models_in(snapshot: &RepoSnapshot, supported: SupportedArchs) -> BTreeMap
     let mut models: BTreeMap<Option<String>, ModelFiles> = BTreeMap::new();
     let is_ours = safetensors::parse_config(&snapshot.json("config.json"), supported).is_ok();
     let index = snapshot.json(safetensors::INDEX);
-    let weights = safetensors::weight_files(&index);
+    let weights = &safetensors::weight_files(&index) | &safetensors::tower_files(&index);
     for file in snapshot.listing.keys().map(String::as_str) {
         let parts = file_names::parts(file);
         if file_names::is_first_model_file(&parts[0]) {
-            let draft_file =
-                file_names::draft_file(file, snapshot.listing.keys()).filter(|_| file == parts[0]);
+            let draft_file = file_names::draft_file(file, snapshot.listing.keys());
+            let tower_file = file_names::tower_file(file, snapshot.listing.keys());
+            let side_files = [draft_file, tower_file].into_iter().flatten().filter(|_| file == parts[0]);
             let model = models.entry(Some(parts[0].clone())).or_default();
-            model.files.extend([file].into_iter().chain(draft_file).map(|file| snapshot.path.join(file)));
+            model.files.extend([file].into_iter().chain(side_files).map(|file| snapshot.path.join(file)));
             model.is_whole = parts.iter().all(|part| snapshot.listing.contains_key(part));
         } else if is_ours && (weights.contains(file) || safetensors::SMALL_FILES.contains(&file)) {
             models.entry(None).or_default().files.push(snapshot.path.join(file));

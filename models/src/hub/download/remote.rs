@@ -1,5 +1,6 @@
 //! One model on the hub: which files it needs, and what their headers say.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::PathBuf;
 
@@ -85,28 +86,41 @@ impl<'a> RemoteModel<'a> {
                 // The draft layer's file comes last, as the model runs without it.
                 files.extend(self.usable_draft_file(first));
             }
+            files.extend(file_names::tower_file(first, self.listing.keys()).map(str::to_owned));
             return Ok(self.fetch(files, observer)?.join(first));
         }
         let index = self.index()?;
         let small = safetensors::SMALL_FILES.into_iter().filter(|file| self.listing.contains_key(*file));
-        let files = small.chain(safetensors::weight_files(&index)).map(str::to_owned).collect();
+        let files = small.chain(self.shards(&index)).map(str::to_owned).collect();
         self.fetch(files, observer)
     }
 
     /// Reads only headers, and keeps nothing.
     pub fn summary(&self) -> Result<ModelSummary> {
         if let Some(first) = &self.gguf {
-            return self.gguf_summary(first);
+            let mut summary = self.gguf_summary(first)?;
+            if let Some(tower) = file_names::tower_file(first, self.listing.keys()) {
+                summary.tower_bytes = self.size(tower)?;
+            }
+            return Ok(summary);
         }
         let config = self.config()?;
         let mut summary = ModelSummary::new(self.repository.to_string(), &config, false);
         self.size("tokenizer.json")?;
-        for file in safetensors::weight_files(&self.index()?) {
+        for file in self.shards(&self.index()?) {
             let header = self.shard_header(file)?;
             add_shard(&mut summary, &header, config.num_hidden_layers)
                 .map_err(|cause| self.error(file, cause))?;
         }
         Ok(summary)
+    }
+
+    /// The text model's shards, and those of the vision tower that the repository has.
+    fn shards<'i>(&self, index: &'i Value) -> BTreeSet<&'i str> {
+        let mut shards = safetensors::tower_files(index);
+        shards.retain(|file| self.listing.contains_key(*file));
+        shards.extend(safetensors::weight_files(index));
+        shards
     }
 
     /// Fetches these files from one commit, in place of their earlier versions, and returns their snapshot.
@@ -273,7 +287,12 @@ fn add_shard(summary: &mut ModelSummary, header: &Value, layers: usize) -> Resul
     }
 
     let tensors = header.as_object().into_iter().flatten();
-    for (name, tensor) in tensors.filter(|(name, _)| *name != "__metadata__" && !is_vision(name)) {
+    for (name, tensor) in tensors.filter(|(name, _)| *name != "__metadata__") {
+        if is_vision(name) {
+            let offset = |index: usize| tensor["data_offsets"][index].as_u64().unwrap_or(0);
+            summary.tower_bytes = summary.tower_bytes.saturating_add(offset(1).saturating_sub(offset(0)));
+            continue;
+        }
         let tensor = TensorHeader::deserialize(tensor).map_err(|error| format!("it is damaged ({error})"))?;
         if let Some(format) = safetensors::tensor_format(name, &tensor.dtype, layers)? {
             summary.add(name.clone(), format, &tensor.shape);

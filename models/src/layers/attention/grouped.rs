@@ -2,7 +2,7 @@
 
 use candle_core::Result;
 use ruminate_kernels::Tensor;
-use ruminate_kernels::ops::{Attention, Linear, RmsNorm, SigmoidGate};
+use ruminate_kernels::ops::{Activation, Attention, Gate, Linear, Norm};
 
 use super::SelfAttention;
 use crate::error;
@@ -22,7 +22,7 @@ pub enum QkNorm {
 struct QkProjection {
     linear: Linear,
     /// The norm, with the width that it normalises over.
-    norm: Option<(RmsNorm, usize)>,
+    norm: Option<(Norm, usize)>,
 }
 
 pub struct GroupedAttention {
@@ -30,7 +30,7 @@ pub struct GroupedAttention {
     k_proj: QkProjection,
     v_proj: Linear,
     /// With an output gate, `q_proj` gives each head's query and then its gate.
-    output_gate: Option<SigmoidGate>,
+    output_gate: Option<Gate>,
     o_proj: Linear,
     heads: usize,
     head_dim: usize,
@@ -46,14 +46,14 @@ impl GroupedAttention {
 
     /// Gated attention (Qiu et al., 2025): a sigmoid of the input scales each value of the output.
     pub fn gated(w: &Weights, layout: &mut KvLayout) -> error::Result<Self> {
-        Self::with_gate(w, layout, QkNorm::PerHead, Some(SigmoidGate::new(w.backend())))
+        Self::with_gate(w, layout, QkNorm::PerHead, Some(Gate::new(w.backend(), Activation::Sigmoid)))
     }
 
     fn with_gate(
         w: &Weights,
         layout: &mut KvLayout,
         qk_norm: QkNorm,
-        output_gate: Option<SigmoidGate>,
+        output_gate: Option<Gate>,
     ) -> error::Result<Self> {
         let c = w.config();
         let width = c.hidden_size;

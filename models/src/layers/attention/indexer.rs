@@ -4,7 +4,7 @@
 
 use candle_core::Result;
 use ruminate_kernels::Tensor;
-use ruminate_kernels::ops::{KeyPools, LayerNorm, Linear, Selection, select_tokens};
+use ruminate_kernels::ops::{KeyPools, Linear, Norm, Selection, select_tokens};
 
 use crate::error;
 use crate::kv_cache::{KvLayout, RowsId};
@@ -14,7 +14,7 @@ use crate::weights::Weights;
 pub struct Indexer {
     wq_b: Linear,
     wk: Linear,
-    k_norm: LayerNorm,
+    k_norm: Norm,
     weights_proj: Linear,
     keys: RowsId,
     pooling: Option<Pooling>,
@@ -58,7 +58,7 @@ impl Indexer {
         Ok(Self {
             wq_b: w.linear("self_attn.indexer.wq_b", heads * head_dim, c.q_lora_rank)?,
             wk: w.linear("self_attn.indexer.wk", head_dim, c.hidden_size)?,
-            k_norm: LayerNorm::new(
+            k_norm: Norm::layer(
                 w.backend(),
                 w.vector("self_attn.indexer.k_norm.weight", head_dim)?,
                 w.vector("self_attn.indexer.k_norm.bias", head_dim)?,

@@ -2,7 +2,7 @@
 //! share.
 
 use candle_core::Result;
-use ruminate_kernels::ops::{Attention, Linear, RmsNorm};
+use ruminate_kernels::ops::{Attention, Linear, Norm};
 use ruminate_kernels::{Format, Tensor};
 
 use super::SelfAttention;
@@ -18,10 +18,10 @@ const INNER_EPS: f32 = 1e-6;
 
 pub struct LatentAttention {
     q_a_proj: Linear,
-    q_a_layernorm: RmsNorm,
+    q_a_layernorm: Norm,
     q_b_proj: Linear,
     kv_a_proj_with_mqa: Linear,
-    kv_a_layernorm: RmsNorm,
+    kv_a_layernorm: Norm,
     k_up_transposed: Linear,
     v_up: Linear,
     o_proj: Linear,

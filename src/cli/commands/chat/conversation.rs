@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use console::Style;
 
+use super::image_paths::message_with_images;
 use super::input::{Entry, Input};
 use super::saved;
 use super::screen::Screen;
@@ -19,7 +20,7 @@ pub struct Conversation {
     /// The file that holds an earlier state of this conversation, and so may be replaced.
     file: Option<PathBuf>,
     /// The last message, if it got an error and so is not in the history.
-    unanswered: Option<String>,
+    unanswered: Option<Message>,
 }
 
 impl Conversation {
@@ -37,9 +38,9 @@ impl Conversation {
     }
 
     /// Returns whether Ctrl-C stopped the reply. After an error, the history is as it was.
-    pub fn say(&mut self, text: &str, target: &ChatTarget, screen: &Screen) -> Result<bool> {
-        self.unanswered = Some(text.to_owned());
-        self.request.messages.push(Message::user(text));
+    pub fn say(&mut self, message: Message, target: &ChatTarget, screen: &Screen) -> Result<bool> {
+        self.unanswered = Some(message.clone());
+        self.request.messages.push(message);
         let shown = target.reply(&self.request).and_then(|deltas| screen.show(deltas));
         let (reply, was_stopped) = shown.inspect_err(|_| drop(self.request.messages.pop()))?;
         self.request.messages.push(reply);
@@ -65,7 +66,9 @@ impl Conversation {
                     Ok(command) => self.obey(command, target, screen),
                     Err(advice) => Ok(screen.note(&advice).map(|()| false)?),
                 },
-                Entry::Typed(text) | Entry::Quoted(text) => self.say(&text, target, screen),
+                Entry::Typed(text) => message_with_images(&text, target.sees_images(), screen)
+                    .and_then(|message| self.say(message, target, screen)),
+                Entry::Quoted(text) => self.say(Message::user(text), target, screen),
             };
             match outcome {
                 Ok(true) if !input.is_interactive => return Ok(()),
@@ -130,14 +133,14 @@ impl Conversation {
 
     /// The earlier answer stays unless a new one has begun.
     fn retry(&mut self, target: &ChatTarget, screen: &Screen) -> Result<bool> {
-        if let Some(text) = self.unanswered.take() {
-            return self.say(&text, target, screen);
+        if let Some(message) = self.unanswered.take() {
+            return self.say(message, target, screen);
         }
         let messages = &mut self.request.messages;
         let last = messages.iter().rposition(|message| message.role == Role::User);
         let last = last.context("there is no message to answer again")?;
         let earlier = messages.split_off(last);
-        let outcome = self.say(&earlier[0].content, target, screen);
+        let outcome = self.say(earlier[0].clone(), target, screen);
         let messages = &mut self.request.messages;
         let has_answer = messages.get(last + 1).is_some_and(|reply| !reply.content.is_empty());
         if !has_answer && !matches!(outcome, Ok(false)) {

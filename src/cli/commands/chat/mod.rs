@@ -1,6 +1,7 @@
 //! `ruminate chat`: a conversation in the terminal, or one question and its answer.
 
 mod conversation;
+mod image_paths;
 mod input;
 mod saved;
 mod screen;
@@ -29,6 +30,8 @@ Examples:
   ruminate chat HuggingFaceTB/SmolLM3-3B --quantize q4_k
   # One answer, from a server that is running
   ruminate chat --url 127.0.0.1:8080 \"Why is the sky blue?\"
+  # About an image
+  ruminate chat HuggingFaceTB/SmolVLM-256M-Instruct \"./sign.png What does it say?\"
   # In a pipe
   git diff | ruminate chat model.gguf \"Review this.\" --stdin > review.md";
 
@@ -93,16 +96,20 @@ pub fn run(args: Args) -> Result<()> {
             screen.warn(&hint)?;
         }
     }
-    let Some(message) = single_message else {
+    let Some((question, piped)) = single_message else {
         return conversation.converse(Input::new(!args.no_history)?, &target, &screen);
     };
-    let was_stopped = conversation.say(&message, &target, &screen)?;
+    // What is piped in may be anyone's text, so no path in it is opened.
+    let message =
+        image_paths::message_with_images(&question, target.sees_images(), &screen)?.with_text(&piped);
+    let was_stopped = conversation.say(message, &target, &screen)?;
     ensure!(!was_stopped, "the answer is not complete");
     Ok(())
 }
 
-/// The question and standard input as one message, or `None` for a conversation.
-fn single_message(question: Option<String>, reads_stdin: bool) -> Result<Option<String>> {
+/// The question and standard input as the two parts of one message, or `None` for a conversation.
+fn single_message(question: Option<String>, reads_stdin: bool) -> Result<Option<(String, String)>> {
+    let question_len = question.as_deref().unwrap_or_default().trim_start_matches('\n').trim_end().len();
     let mut parts = Vec::from_iter(question);
     if reads_stdin {
         let mut bytes = Vec::new();
@@ -115,7 +122,8 @@ fn single_message(question: Option<String>, reads_stdin: bool) -> Result<Option<
     if parts.is_empty() {
         return Ok(None);
     }
-    let message = parts.join("\n\n").trim_start_matches('\n').trim_end().to_owned();
+    let mut message = parts.join("\n\n").trim_start_matches('\n').trim_end().to_owned();
     ensure!(!message.is_empty(), "the message is empty; give a question, or pipe in some text");
-    Ok(Some(message))
+    let piped = message.split_off(question_len);
+    Ok(Some((message, piped)))
 }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::ChatRequest;
 use crate::server::protocols::openai::message;
-use crate::server::request::field::JsonField;
+use crate::server::request::field::BodyContext;
 use crate::server::settings::defaults;
 
 const FORMAT: &str = "ruminate-chats";
@@ -25,11 +25,13 @@ pub fn save(path: &Path, request: &ChatRequest, may_replace: bool) -> Result<()>
         "messages": request.messages.iter().map(message::to_json).collect::<Vec<_>>(),
     });
     let contents = json!({"format": FORMAT, "version": VERSION, "chats": [chat]});
+    let text = format!("{contents:#}\n");
+    ensure!(text.len() as u64 <= MAX_BYTES, "the chat is larger than 64 MB, the most that /load reads");
     let path = std::path::absolute(path)?;
     ensure!(may_replace || !path.exists(), "{} exists; choose another name", path.display());
     let write = || -> Result<()> {
         let mut file = tempfile::NamedTempFile::new_in(path.parent().context("it is no file")?)?;
-        file.write_all(format!("{contents:#}\n").as_bytes())?;
+        file.write_all(text.as_bytes())?;
         file.as_file().sync_all()?;
         Ok(file.persist(&path).map(drop).map_err(|error| error.error)?)
     };
@@ -40,7 +42,8 @@ pub fn save(path: &Path, request: &ChatRequest, may_replace: bool) -> Result<()>
 /// all that the file holds.
 pub fn load(path: &Path, request: &mut ChatRequest) -> Result<bool> {
     let chat = read(path).with_context(|| path.display().to_string())?;
-    let fields = JsonField::new(&chat, "");
+    let context = BodyContext::default().reading_images(true);
+    let fields = context.body(&chat);
     let mut messages = Vec::new();
     for item in fields.get("messages").items()? {
         messages.extend(message::message(&item)?);

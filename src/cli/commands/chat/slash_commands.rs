@@ -19,6 +19,7 @@ pub const HELP: &str = "\
 /quit               leave; so does Ctrl-D
 
 Alt-Enter starts a line. So does Enter, in a message between \"\"\" and \"\"\".
+To show the model an image, write its path in a message, or drop its file here.
 Ctrl-C stops a reply. The up arrow and Ctrl-R find what you typed before.
 After each reply, \"cached\" counts the tokens that were remembered, and \"computed\" those that had to be read.
 ";

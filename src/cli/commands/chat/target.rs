@@ -59,6 +59,13 @@ impl ChatTarget {
         }
     }
 
+    pub fn sees_images(&self) -> bool {
+        match self {
+            Self::Local(runtime) => runtime.info().image_tokens.is_some(),
+            Self::Remote { model, .. } => client::may_see_images(model),
+        }
+    }
+
     pub fn reply(&self, request: &ChatRequest) -> Result<ReplyDeltas> {
         match self {
             Self::Local(runtime) => {

@@ -11,7 +11,7 @@ use ruminate_models::placement::{
 };
 
 use crate::cli::shared::terminal::table;
-use crate::runtime::{drafts, sizing};
+use crate::runtime::{drafts, sizing, vision};
 use crate::{Draft, Options};
 
 /// Fails as loading the model with these options would, if it does not fit.
@@ -19,7 +19,8 @@ pub fn describe(model: &str, options: &Options) -> Result<String> {
     let backend = options.backend()?;
     let every_gpu = backend.with_every_gpu();
     let machine = ruminate_models::machine_memory(&every_gpu)?;
-    let mut summary = ModelSummary::read(model, &machine, drafts::layer_use(options.draft))?;
+    let mut summary =
+        ModelSummary::read(model, &machine, drafts::layer_use(options.draft), options.for_vision())?;
     sizing::check(options, summary.max_positions())?;
     let load = options.for_loading();
     if options.draft == Draft::Auto && load.place(&summary, &every_gpu, &machine).is_err() {
@@ -30,7 +31,13 @@ pub fn describe(model: &str, options: &Options) -> Result<String> {
     let placement = load.place(&summary, &backend, &machine)?;
     let sizes = load.sizes(&summary, &backend);
     let budgets = placement.cache_budgets(&sizes, &machine);
-    let cache = sizing::choose_among(options, summary.max_positions(), budgets)?;
+    let (cache, tower) = vision::size_cache_beside_tower(
+        options,
+        summary.max_positions(),
+        budgets,
+        &backend,
+        summary.tower_bytes,
+    )?;
 
     let mut text = format!(
         "{model}: {} of weights in {} layers, and {:.1} KB of cache a token\n\n{}\n\n{}\n\n",
@@ -44,6 +51,10 @@ pub fn describe(model: &str, options: &Options) -> Result<String> {
         let slot = sizes.state_bytes() as f64 / 1e6;
         let slots = cache.state_slots;
         write!(text, "a recurrent state takes {slot:.1} MB, and the cache has room for {slots}\n\n")?;
+    }
+    if summary.tower_bytes > 0 {
+        let size = gigabytes(summary.tower_bytes);
+        write!(text, "its vision tower takes {size} more on {}, from the first image on\n\n", tower.backend)?;
     }
     match placement.mapped {
         MappedWeights::Nothing => write!(text, "it fits")?,

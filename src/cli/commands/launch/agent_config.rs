@@ -16,6 +16,7 @@ pub struct Endpoint {
     pub root: String,
     pub model: String,
     pub context_tokens: u64,
+    pub sees_images: bool,
     pub mode: ThinkingMode,
 }
 

@@ -97,7 +97,12 @@ fn opencode(endpoint: &Endpoint) -> AgentConfig {
     });
     let limit = json!({"context": endpoint.context_tokens, "output": endpoint.reply_tokens()});
     // opencode puts a model's options in each request. Plan and Build differ in a tool and a passing reminder.
-    let details = json!({"limit": limit, "options": {"append_changes": true}});
+    let mut details = json!({"limit": limit, "options": {"append_changes": true}});
+    // Codex and Claude Code send images unless they are refused. opencode drops them unless it is told.
+    if endpoint.sees_images {
+        details["attachment"] = true.into();
+        details["modalities"] = json!({"input": ["text", "image"], "output": ["text"]});
+    }
     let settings = json!({
         "model": full_name,
         "small_model": full_name,

@@ -58,7 +58,7 @@ pub struct Args {
 }
 
 impl Args {
-    fn endpoint(&self, root: String, model: &str, context_tokens: u64) -> Endpoint {
+    fn endpoint(&self, root: String, model: &str, context_tokens: u64, sees_images: bool) -> Endpoint {
         if context_tokens < MIN_USEFUL_CONTEXT {
             tracing::warn!(
                 "the context is {context_tokens} tokens, and an agent needs about {MIN_USEFUL_CONTEXT}; \
@@ -66,7 +66,7 @@ impl Args {
             );
         }
         let mode = self.model.mode.get().unwrap_or(ThinkingMode::Preserved);
-        Endpoint { root, model: model.to_owned(), context_tokens, mode }
+        Endpoint { root, model: model.to_owned(), context_tokens, sees_images, mode }
     }
 }
 
@@ -81,23 +81,20 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
             args.settings.access.is_loopback = true;
             let name = args.model.name.get();
             let options = args.model.options();
-            let (root, context_tokens) = if args.print {
-                (DEFAULT_SERVER.to_owned(), args.model.load(&options)?.context_length())
+            let (root, info) = if args.print {
+                (DEFAULT_SERVER.to_owned(), args.model.load(&options)?.info().clone())
             } else {
                 args.model.check_cache_flags(&options);
                 let (own, runtime) = own_server::open(args.settings.clone(), name, options)?;
                 app = Some(own.clone());
-                (
-                    executor.block_on(own_server::listen(own, std::future::pending()))?,
-                    runtime.context_length(),
-                )
+                (executor.block_on(own_server::listen(own, std::future::pending()))?, runtime.info().clone())
             };
             args.model.warn_of_demo(&format!("launch {}", args.agent.program()));
             if app.is_some() {
                 redirect_log(&root)?;
             }
             let name = args.settings.model_name.first().map_or(name, String::as_str);
-            args.endpoint(root, name, context_tokens as u64)
+            args.endpoint(root, name, info.context_length as u64, info.image_tokens.is_some())
         }
     };
     let mut config = args.agent.config(&endpoint);
@@ -147,7 +144,7 @@ fn running_server(args: &Args, url: &str) -> Result<Endpoint> {
         context_tokens.context("the server does not say how long its context is; give `--ctx`")?;
     // The only model answers to any name.
     let name = args.settings.model_name.first().filter(|_| models.len() == 1).map_or(id, String::as_str);
-    Ok(args.endpoint(client.root, name, context_tokens))
+    Ok(args.endpoint(client.root, name, context_tokens, client::may_see_images(model)))
 }
 
 /// The log goes on in a file, as the terminal will be the agent's.

@@ -19,6 +19,7 @@ import { setting } from "./store.js";
  * @property {string} id
  * @property {boolean} is_loaded
  * @property {boolean} is_demo
+ * @property {boolean | null} sees_images Known once it has been loaded.
  * @property {{thinks: boolean, can_skip: boolean, has_modes: boolean} | null} thinking Known once it has been loaded.
  *
  * @typedef {object} Status

@@ -1,4 +1,6 @@
-// Reads the text files that go with a message.
+// Reads the text files and pictures that go with a message.
+
+import { pictureUrl } from "./pictures.js";
 
 /** @typedef {import("./store.js").Attachment} Attachment */
 
@@ -10,8 +12,9 @@ const MAX_FILES = 50;
  * Returns the chosen files that a message can take, and a sentence for each one that was refused.
  * @param {Attachment[]} attached
  * @param {File[]} chosen
+ * @param {boolean} seesImages
  */
-export async function attach(attached, chosen) {
+export async function attach(attached, chosen, seesImages) {
   if (attached.length + chosen.length > MAX_FILES) {
     return { added: [], refusals: [`A message takes ${MAX_FILES} files at most; choose fewer.`] };
   }
@@ -19,6 +22,14 @@ export async function attach(attached, chosen) {
   const refusals = [];
   let room = MAX_BYTES - new Blob(attached.map(({ text }) => text)).size;
   for (const file of chosen) {
+    // A drawing in SVG is text.
+    if (file.type.startsWith("image/") && !file.type.includes("svg")) {
+      const image = seesImages ? await pictureUrl(file) : undefined;
+      if (image) added.push({ name: file.name, text: "", image });
+      else if (seesImages) refusals.push(`${file.name} cannot be read as a picture; save it as PNG or JPEG, under 64 MB.`);
+      else refusals.push(`${file.name} is a picture, and this model reads text only.`);
+      continue;
+    }
     const text = file.size <= room ? await readText(file) : undefined;
     if (text !== undefined) {
       added.push({ name: file.name, text });
@@ -33,7 +44,7 @@ export async function attach(attached, chosen) {
 }
 
 /**
- * Gives `undefined` for anything else, such as a picture or a folder.
+ * Gives `undefined` for anything else, such as a PDF or a folder.
  * @param {File} file
  */
 async function readText(file) {
@@ -46,6 +57,7 @@ async function readText(file) {
 }
 
 /** @param {Attachment} file */
-export function fileLabel({ name, text }) {
+export function fileLabel({ name, text, image }) {
+  if (image) return name;
   return `${name} (${Math.ceil(new Blob([text]).size / 1000)} kB)`;
 }

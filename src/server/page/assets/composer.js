@@ -8,6 +8,7 @@ const message = find("message", HTMLTextAreaElement);
 const refused = find("refused-files", HTMLElement);
 
 let chatId = "";
+let seesImages = () => true;
 /** @type {store.Attachment[]} */
 let files = [];
 
@@ -62,7 +63,8 @@ function showFiles() {
       focus();
     });
     remove.ariaLabel = `Remove ${file.name}`;
-    return element("li", {}, fileLabel(file), remove);
+    const thumbnail = file.image ? [element("img", { src: file.image, alt: "" })] : [];
+    return element("li", {}, ...thumbnail, fileLabel(file), remove);
   });
   const list = find("attached", HTMLElement);
   list.replaceChildren(...items);
@@ -72,13 +74,15 @@ function showFiles() {
 /** @param {File[]} chosen */
 async function add(chosen) {
   const id = chatId;
-  const { added, refusals } = await attach(files, chosen);
+  const { added, refusals } = await attach(files, chosen, seesImages());
   if (id !== chatId) return;
   setFiles([...files, ...added]);
   showNotice(refused, refusals.join(" "));
 }
 
-export function connect() {
+/** @param {() => boolean} modelSeesImages */
+export function connect(modelSeesImages) {
+  seesImages = modelSeesImages;
   submitOnEnter(message);
   message.oninput = () => {
     store.saveDraft(chatId, "text", message.value || undefined);

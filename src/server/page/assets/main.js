@@ -181,7 +181,7 @@ async function poll() {
 }
 
 function connectComposer() {
-  composer.connect();
+  composer.connect(() => models.seesImages(chat.conversation));
   form.onsubmit = (event) => {
     event.preventDefault();
     if (chat.isBusy || composer.isEmpty()) return;

@@ -4,7 +4,8 @@ import { isBlank } from "./branches.js";
 
 /**
  * @typedef {import("./store.js").Turn} Turn
- * @typedef {{role: string, content: string, reasoning_content?: string}} Message
+ * @typedef {{type: "text", text: string} | {type: "image_url", image_url: {url: string}}} Part
+ * @typedef {{role: string, content: string | Part[], reasoning_content?: string}} Message
  */
 
 /**
@@ -24,11 +25,22 @@ export function toMessages(turns, system) {
   /** @type {Message[]} */
   const messages = system.trim() ? [{ role: "system", content: system }] : [];
   for (const turn of turns.filter((turn) => !isLeftOut(turn))) {
-    const parts = [...(turn.files ?? []).map(quoted), turn.question];
-    messages.push({ role: "user", content: parts.filter(Boolean).join("\n\n") });
+    messages.push({ role: "user", content: userContent(turn) });
     if (!isBlank(turn)) messages.push({ role: "assistant", content: turn.answer, reasoning_content: turn.reasoning });
   }
   return messages;
+}
+
+/**
+ * The pictures come first, then the text files, and then the question.
+ * @param {Turn} turn
+ * @returns {Message["content"]}
+ */
+function userContent({ files = [], question }) {
+  const text = [...files.filter(({ image }) => !image).map(quoted), question].filter(Boolean).join("\n\n");
+  /** @type {Part[]} */
+  const pictures = files.flatMap(({ image }) => (image ? { type: "image_url", image_url: { url: image } } : []));
+  return pictures.length > 0 ? [...pictures, { type: "text", text }] : text;
 }
 
 /**

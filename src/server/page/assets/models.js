@@ -34,6 +34,11 @@ export function thinkingOf(conversation) {
   return modelFor(conversation)?.thinking ?? ALL_THINKING;
 }
 
+/** @param {Conversation} conversation */
+export function seesImages(conversation) {
+  return modelFor(conversation)?.sees_images ?? true;
+}
+
 export function hasSeveral() {
   return (latest?.models.length ?? 0) > 1;
 }

@@ -107,5 +107,6 @@ function foldButton(text) {
 
 /** @param {import("./store.js").Attachment} file */
 function fileView(file) {
+  if (file.image) return element("img", { className: "picture", src: file.image, alt: file.name });
   return element("details", { className: "file" }, element("summary", {}, fileLabel(file)), element("pre", {}, file.text));
 }

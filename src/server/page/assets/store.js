@@ -14,7 +14,7 @@ import * as storage from "./storage.js";
  * @property {{mode: Mode, note?: string}} thinking
  * @property {{cause: string, detail: string}} [cache_miss]
  *
- * @typedef {{name: string, text: string}} Attachment
+ * @typedef {{name: string, text: string, image?: string}} Attachment A picture has a data URL, and no text.
  *
  * @typedef {object} Turn
  * @property {string} id

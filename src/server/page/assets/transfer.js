@@ -7,6 +7,7 @@ import { Branches } from "./branches.js";
 import { SAMPLING_FIELDS } from "./chat-settings.js";
 import { element } from "./dom.js";
 import { toMessages } from "./messages.js";
+import { isPictureUrl } from "./pictures.js";
 import * as storage from "./storage.js";
 import * as store from "./store.js";
 
@@ -93,7 +94,7 @@ function fromMessages(messages) {
       system = message.content;
     } else if (message?.role === "user") {
       const id = String(turns.length);
-      turns.push({ id, parent: last?.id ?? null, question: message.content, reasoning: "", answer: "", state: "stopped" });
+      turns.push({ id, parent: last?.id ?? null, ...fromUserContent(message.content), reasoning: "", answer: "", state: "stopped" });
     } else if (message?.role === "assistant" && last?.state === "stopped" && !message.tool_calls) {
       Object.assign(last, { reasoning: message.reasoning_content ?? "", answer: message.content, state: "done" });
     } else {
@@ -103,11 +104,24 @@ function fromMessages(messages) {
   return { system, turns };
 }
 
+/** @param {any} content */
+function fromUserContent(content) {
+  if (!Array.isArray(content)) return { question: content };
+  const pictures = content.filter((part) => part?.type !== "text");
+  const files = pictures.map((part, index) => ({ name: `Picture ${index + 1}`, text: "", image: part?.image_url?.url ?? "" }));
+  const question = content.flatMap((part) => (part?.type === "text" ? part.text : [])).join(" ");
+  return { question, files };
+}
+
 /** @param {any} turn */
 function isWhole(turn) {
   const files = turn?.files ?? [];
-  const isFile = (/** @type {any} */ file) => typeof file?.name === "string" && typeof file.text === "string";
   return store.isTurn(turn) && isId(turn.id) && Array.isArray(files) && files.every(isFile);
+}
+
+/** @param {any} file */
+function isFile(file) {
+  return typeof file?.name === "string" && typeof file.text === "string" && (!("image" in file) || isPictureUrl(file.image));
 }
 
 /**

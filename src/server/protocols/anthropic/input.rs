@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use crate::server::app::App;
 use crate::server::error::Result;
 use crate::server::request::changes::{PendingChange, is_changing_message};
-use crate::server::request::content::{self, PARAGRAPH};
+use crate::server::request::content::{self, ContentBuilder, PARAGRAPH};
 use crate::server::request::field::JsonField;
 use crate::server::request::history::{self, HistoryBuilder};
 use crate::server::request::parsed::ParsedRequest;
@@ -70,16 +70,16 @@ fn assistant(blocks: &[JsonField]) -> Result<Message> {
 /// The tool results, and then what the user said, if anything.
 fn user(blocks: &[JsonField], deferred: &mut DeferredTools) -> Result<Vec<Message>> {
     let mut messages = Vec::new();
-    let mut texts = Vec::new();
+    let mut words = ContentBuilder::new(Role::User, PARAGRAPH);
     for block in blocks {
         if block.value["type"] == "tool_result" {
             messages.push(tool_result(block, deferred)?);
         } else {
-            texts.extend(content::part_text(block)?);
+            words.push(block)?;
         }
     }
-    if messages.is_empty() || !texts.is_empty() {
-        messages.push(Message::user(texts.join(PARAGRAPH)));
+    if messages.is_empty() || !words.is_empty() {
+        messages.push(words.finish());
     }
     Ok(messages)
 }
@@ -103,16 +103,13 @@ impl<'a> DeferredTools<'a> {
 }
 
 fn tool_result(block: &JsonField, deferred: &mut DeferredTools) -> Result<Message> {
-    let mut texts = Vec::new();
+    let mut output = ContentBuilder::new(Role::Tool, PARAGRAPH);
     for part in block.get("content").one_or_more() {
         match deferred.announce(&part)? {
-            Some(definition) => texts.push(definition.into()),
-            None => texts.extend(content::part_text(&part)?),
+            Some(definition) => output.push_text(&definition),
+            None => output.push(&part)?,
         }
     }
-    let mut output = texts.join(PARAGRAPH);
-    if block.get("is_error").is_set()? || block.value["status"] == "failed" {
-        output = history::mark_failed(&output);
-    }
-    Ok(Message::tool_result(block.get("tool_use_id").text_or_empty()?, output))
+    let has_failed = block.get("is_error").is_set()? || block.value["status"] == "failed";
+    Ok(history::into_result(output.finish(), block.get("tool_use_id").text_or_empty()?, has_failed))
 }

@@ -12,6 +12,7 @@ use crate::server::reply::action::{GenerationRequest, RouteAction};
 use crate::server::reply::protocol::{Frames, Protocol, finish_reason};
 use crate::server::request::constraint::OutputConstraint;
 use crate::server::request::field::JsonField;
+use crate::server::request::images;
 use crate::server::request::sampling;
 use crate::{CompletionRequest, Event, Runtime, TokenLogprob};
 
@@ -55,6 +56,10 @@ fn read_settings(app: &App, body: &JsonField, prompts: usize, echoes: bool) -> R
     let mut request = CompletionRequest::default();
     request.choices = app.settings.limits.choices(&body.get("n"), prompts)?;
     request.cache_salt = body.salt()?;
+    let image_data = body.get("image_data");
+    if image_data.is_present() {
+        request.images = image_data.one_or_more().iter().map(images::from_url).collect::<Result<_>>()?;
+    }
     request.sampling = sampling::read(body, &app.settings)?;
     if !body.first_of(&sampling::MAX_TOKENS).is_present() {
         request.sampling.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);

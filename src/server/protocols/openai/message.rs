@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 use crate::server::error::Result;
 use crate::server::json::{RawJson, merged, raw, without_nulls};
 use crate::server::request::field::JsonField;
-use crate::server::request::history::{role, text_message, tool_call};
+use crate::server::request::history::{content_message, role, tool_call};
+use crate::server::request::images;
 use crate::server::request::{content, tools};
 use crate::{Message, Role, TokenLogprob, ToolCall};
 
@@ -40,7 +41,7 @@ fn chat_call(call: &JsonField) -> Result<ToolCall> {
 }
 
 fn tool_result(holder: &JsonField, output: &JsonField) -> Result<Message> {
-    let mut message = Message::new(Role::Tool, content::text(output, "")?);
+    let mut message = content::message(Role::Tool, output, "")?;
     message.tool_call_id = holder.first_of(&["tool_call_id", "id"]).text()?.map(str::to_owned);
     Ok(message)
 }
@@ -55,7 +56,7 @@ pub fn message(field: &JsonField) -> Result<Vec<Message>> {
     if role == Role::Tool {
         return Ok(vec![tool_result(field, &content)?]);
     }
-    let Some(mut message) = text_message(role, &content, "")? else { return Ok(Vec::new()) };
+    let Some(mut message) = content_message(role, &content, "")? else { return Ok(Vec::new()) };
     warn_of_name(field);
     if role == Role::Assistant {
         message.reasoning = reasoning(field)?;
@@ -82,7 +83,7 @@ pub fn to_json(message: &Message) -> Value {
     let is_calls_only = !calls.is_empty() && message.content.is_empty();
     let mut json = without_nulls(json!({
         "role": message.role,
-        "content": message.content,
+        "content": content_json(message),
         "reasoning_content": message.reasoning,
         "tool_calls": (!calls.is_empty()).then_some(calls),
         "tool_call_id": message.tool_call_id,
@@ -91,6 +92,20 @@ pub fn to_json(message: &Message) -> Value {
         json["content"] = Value::Null;
     }
     json
+}
+
+fn content_json(message: &Message) -> Value {
+    if message.images.is_empty() {
+        return message.content.as_str().into();
+    }
+    let mut parts = Vec::new();
+    for (text, image) in message.parts() {
+        parts.extend((!text.is_empty()).then(|| json!({"type": "text", "text": text})));
+        parts.extend(
+            image.map(|image| json!({"type": "image_url", "image_url": {"url": images::to_url(image)}})),
+        );
+    }
+    parts.into()
 }
 
 /// A token and its alternatives, as OpenAI's chat and Responses write them.

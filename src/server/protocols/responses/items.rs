@@ -107,7 +107,7 @@ pub fn message(item: &JsonField) -> Result<Option<Message>> {
         "message" => {
             let role = history::role(&item.get("role"))?;
             let separator = if role == Role::Assistant { "" } else { PARAGRAPH };
-            history::text_message(role, &item.get("content"), separator)
+            history::content_message(role, &item.get("content"), separator)
         }
         "reasoning" => Ok(reasoning(item.value)),
         "function_call" => call(item, &declared_name()?, &item.value["arguments"]),
@@ -140,11 +140,9 @@ fn call(item: &JsonField, name: &str, arguments: &Value) -> Result<Option<Messag
 }
 
 fn result(item: &JsonField) -> Result<Option<Message>> {
-    let mut output = content::text(&item.get("output"), PARAGRAPH)?;
-    if item.value["status"] == "failed" {
-        output = history::mark_failed(&output);
-    }
-    Ok(Some(Message::tool_result(item.first_of(&["call_id", "id"]).text_or_empty()?, output)))
+    let output = content::message(Role::Tool, &item.get("output"), PARAGRAPH)?;
+    let call_id = item.first_of(&["call_id", "id"]).text_or_empty()?;
+    Ok(Some(history::into_result(output, call_id, item.value["status"] == "failed")))
 }
 
 fn reasoning(item: &Value) -> Option<Message> {

@@ -55,7 +55,7 @@ pub fn load(name: &str, options: &Options) -> Result<Counter> {
 
     let model = NoModel { vocabulary: checkpoint.tokenizer.token_bytes().len() };
     // Pages that hold nothing must never reach a cache folder.
-    let files = ModelFiles { backend, disk: None, checkpoint, copy: None, template };
+    let files = ModelFiles { backend, disk: None, checkpoint, copy: None, template, features: None };
     let (info, config) = files.describe(name, options, footprint, size);
     let start_engine = |disk| Engine::start_with(move || Ok(model), disk, config);
     let runtime = files.into_runtime(info, DrafterFactory::new(Draft::Off, false), options, start_engine)?;

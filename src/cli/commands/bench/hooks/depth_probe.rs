@@ -46,12 +46,13 @@ impl DepthProbe {
             cache_dir: None,
             ..options.clone()
         };
-        let (files, weights) = ModelFiles::load(name, &options)?;
-        let size = sizing::choose(&options, files.checkpoint.max_positions(), &weights)?;
+        let (files, weights, _) = ModelFiles::load(name, &options)?;
+        let size =
+            sizing::choose_among(&options, files.checkpoint.max_positions(), sizing::budgets(&weights)?)?;
         let (info, config) = files.describe(name, &options, Footprint::of(&weights), size);
         let watcher = Arc::new(FileWatcher::start(files.checkpoint.files())?);
         let mut probe = Self {
-            model: LoadedModel::new(weights, watcher, config)?,
+            model: LoadedModel::new(weights, None, watcher, config)?,
             info,
             chunk: config.prefill_chunk.min(context_length / 2),
             pages: (0..config.pages as PageId).collect(),
@@ -87,7 +88,18 @@ impl DepthProbe {
             state.saves.push(StateSave { tokens: count, slot });
         }
         let pages = &self.pages[..(start + count).div_ceil(PAGE_TOKENS)];
-        self.model.forward(&[Chunk { tokens, start, pages, state, outputs: 1, temperature: 1.0 }])?;
+        let coordinates = (start..start + count).map(|position| [position as u32; 3]).collect();
+        let features = Vec::new();
+        self.model.forward(&[Chunk {
+            tokens,
+            coordinates,
+            features,
+            start,
+            pages,
+            state,
+            outputs: 1,
+            temperature: 1.0,
+        }])?;
         Ok(())
     }
 }
