@@ -125,7 +125,8 @@ impl Vision {
         let most = self.max_tokens();
         let plan = |budget| ImagePlan::new(&self.weights.config, image, budget);
         let enlarged = (1..=tokens.min(most)).map(|fewest| plan(fewest..=most));
-        let shrunk = (tokens.max(1)..=most).map(|most| plan(1..=most)).take_while(|plan| plan.tokens() <= tokens);
+        let shrunk =
+            (tokens.max(1)..=most).map(|most| plan(1..=most)).take_while(|plan| plan.tokens() <= tokens);
         enlarged.chain(shrunk).find(|plan| plan.frames() == 1 && plan.tokens() == tokens)
     }
 

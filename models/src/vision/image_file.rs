@@ -2,16 +2,18 @@
 
 use std::io::Cursor;
 
+use image::buffer::ConvertBuffer;
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits, RgbImage, RgbaImage};
 
+use super::jpeg;
 use super::plan::Size;
 
-const MAX_FILE_BYTES: usize = 64_000_000;
 /// A phone's largest usual photograph has 50.3 million.
 const MAX_PIXELS: usize = 52_000_000;
+/// These take twice the memory or time to decode: WebP, progressive JPEG, and sixteen bits.
+const MAX_COSTLY_PIXELS: usize = MAX_PIXELS / 2;
 const MAX_SIDE: usize = 65_535;
-/// This halves the limit for colour in sixteen bits.
 const MAX_DECODED_BYTES: u64 = 4 * MAX_PIXELS as u64;
 /// A PNG's header may hold a compressed colour profile, which is inflated up to this size.
 const MAX_PNG_METADATA_BYTES: u64 = 16 << 20;
@@ -27,17 +29,25 @@ pub struct ImageFile {
 }
 
 impl ImageFile {
+    pub const MAX_BYTES: usize = 64_000_000;
+
     /// Reads the header. The format is told by the bytes, as clients mislabel it.
     pub fn new(bytes: Vec<u8>) -> Result<Self, String> {
-        if bytes.len() > MAX_FILE_BYTES {
-            return Err(format!("is larger than {} MB; scale it down", MAX_FILE_BYTES / 1_000_000));
+        if bytes.len() > Self::MAX_BYTES {
+            return Err(format!("is larger than {} MB; scale it down", Self::MAX_BYTES / 1_000_000));
         }
         let format = image::guess_format(&bytes).ok().filter(|format| FORMATS.contains(format));
         let format = format.ok_or("is no PNG, JPEG, WebP or GIF image; convert it to one of those")?;
         let mut decoder = decoder(&bytes, format)?;
         let (width, height) = decoder.dimensions();
         let stored = Size { width: width as usize, height: height as usize };
-        check_size(stored, decoder.total_bytes())?;
+        let color = decoder.color_type();
+        let is_costly = match format {
+            ImageFormat::WebP => true,
+            ImageFormat::Jpeg => jpeg::is_progressive(&bytes),
+            _ => color.bytes_per_pixel() > color.channel_count(),
+        };
+        check_size(stored, if is_costly { MAX_COSTLY_PIXELS } else { MAX_PIXELS })?;
         // Viewers show a picture whose EXIF data is damaged as it is stored.
         let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
         drop(decoder);
@@ -55,11 +65,17 @@ impl ImageFile {
 
     /// The pixels as they are stored, not yet upright, on white. Of an animation, the first frame.
     pub(super) fn decode(&self) -> Result<RgbImage, String> {
-        if self.format == ImageFormat::Jpeg && !is_whole_jpeg(&self.bytes) {
+        if self.format == ImageFormat::Jpeg && !jpeg::is_whole(&self.bytes) {
             return Err("is a JPEG image that is cut short; send the whole file".into());
         }
         let image = DynamicImage::from_decoder(decoder(&self.bytes, self.format)?).map_err(damaged)?;
-        Ok(if image.has_alpha() { on_white(image.into_rgba8()) } else { image.into_rgb8() })
+        Ok(match image {
+            // `into_rgb8` goes through floats, and takes half a second for a scanned page.
+            DynamicImage::ImageLuma8(grey) => grey.convert(),
+            DynamicImage::ImageLumaA8(grey) => on_white(grey.convert()),
+            image if image.has_alpha() => on_white(image.into_rgba8()),
+            image => image.into_rgb8(),
+        })
     }
 }
 
@@ -76,17 +92,13 @@ fn damaged(error: ImageError) -> String {
     format!("is a damaged image ({}); send the whole file, or save it again", error.to_string().trim())
 }
 
-fn check_size(size: Size, decoded_bytes: u64) -> Result<(), String> {
+fn check_size(size: Size, most_pixels: usize) -> Result<(), String> {
     let Size { width, height } = size;
     let problem = if width == 0 || height == 0 {
         "; send an image that has some".to_owned()
-    } else if width.max(height) > MAX_SIDE || size.area() > MAX_PIXELS {
-        format!(
-            ", but the limit is {} megapixels, and {MAX_SIDE} a side; scale it down",
-            MAX_PIXELS / 1_000_000
-        )
-    } else if decoded_bytes > MAX_DECODED_BYTES {
-        format!(" of 16 bits, which take over {} MB; scale it down", MAX_DECODED_BYTES / 1_000_000)
+    } else if width.max(height) > MAX_SIDE || size.area() > most_pixels {
+        let megapixels = most_pixels / 1_000_000;
+        format!(", but its kind may have {megapixels} megapixels, and {MAX_SIDE} a side; scale it down")
     } else {
         return Ok(());
     };
@@ -116,24 +128,4 @@ fn on_white(image: RgbaImage) -> RgbImage {
     }
     values.truncate(3 * pixels);
     RgbImage::from_raw(width, height, values).expect("three values for each pixel")
-}
-
-/// Whether an end marker follows the first scan. The decoder would paint what is missing grey.
-fn is_whole_jpeg(bytes: &[u8]) -> bool {
-    const START_OF_SCAN: u8 = 0xda;
-    const END_OF_IMAGE: u8 = 0xd9;
-    // The segments before the scan are stepped over, as a thumbnail in one has markers of its own.
-    let mut rest = &bytes[2..];
-    loop {
-        rest = match *rest {
-            [0xff, START_OF_SCAN, ..] => {
-                return rest.windows(2).rev().any(|pair| pair == [0xff, END_OF_IMAGE]);
-            }
-            [0xff, 0xc0..=0xfe, high, low, ..] => {
-                rest.get(2 + usize::from(u16::from_be_bytes([high, low]))..).unwrap_or_default()
-            }
-            [_, ..] => &rest[1..],
-            [] => return false,
-        };
-    }
 }

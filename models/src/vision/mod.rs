@@ -10,6 +10,7 @@ mod config;
 mod files;
 mod frames;
 mod image_file;
+mod jpeg;
 mod markup;
 mod merger;
 mod patch_embedding;

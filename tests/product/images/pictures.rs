@@ -38,9 +38,9 @@ fn each_encoding_is_seen_as_pillow_shows_it() {
 }
 
 /// A JPEG's header, changed to claim this size.
-fn jpeg_claiming(width: u16, height: u16) -> Vec<u8> {
-    let mut bytes = picture("grey.jpg");
-    let frame = bytes.windows(2).position(|marker| marker == [0xff, 0xc0]).unwrap();
+fn jpeg_claiming(name: &str, width: u16, height: u16) -> Vec<u8> {
+    let mut bytes = picture(name);
+    let frame = bytes.windows(2).position(|marker| matches!(marker, [0xff, 0xc0 | 0xc2])).unwrap();
     bytes[frame + 5..][..4].copy_from_slice([height.to_be_bytes(), width.to_be_bytes()].as_flattened());
     bytes
 }
@@ -55,7 +55,8 @@ fn a_bad_image_gets_a_400_that_names_its_place() {
         (cut("lossy.webp"), "damaged"),
         (cut("progressive.jpg"), "cut short"),
         (b"<svg/>".to_vec(), "no PNG, JPEG, WebP or GIF"),
-        (jpeg_claiming(10_000, 10_000), "52 megapixels"),
+        (jpeg_claiming("grey.jpg", 10_000, 10_000), "52 megapixels"),
+        (jpeg_claiming("progressive.jpg", 6000, 5000), "26 megapixels"),
     ] {
         for path in PROTOCOLS {
             let (status, refusal) =

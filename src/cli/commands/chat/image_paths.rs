@@ -1,9 +1,12 @@
 //! Finds the paths of images in a typed message, as they are typed or as a terminal writes a dropped file.
 
+use std::fs::File;
+use std::io::Read;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
+use ruminate_models::vision::ImageFile;
 
 use super::screen::Screen;
 use crate::{Image, Message};
@@ -12,7 +15,6 @@ const EXTENSIONS: [&str; 5] = [".png", ".jpg", ".jpeg", ".webp", ".gif"];
 const QUOTES: [char; 3] = ['"', '\'', '`'];
 /// A path is looked for over this many words at most.
 const MAX_WORDS: usize = 16;
-const MAX_FILE_BYTES: u64 = 64_000_000;
 
 /// The message, with each path of an image file replaced by that image.
 pub fn message_with_images(text: &str, sees_images: bool, screen: &Screen) -> Result<Message> {
@@ -32,10 +34,12 @@ pub fn message_with_images(text: &str, sees_images: bool, screen: &Screen) -> Re
 
 fn read(path: &Path) -> Result<Image> {
     let name = path.display().to_string();
-    let unreadable = || format!("cannot read {name}");
-    let len = path.metadata().with_context(unreadable)?.len();
-    ensure!(len <= MAX_FILE_BYTES, "{name} is larger than 64 MB; scale it down");
-    Ok(Image::new(&name, std::fs::read(path).with_context(unreadable)?)?)
+    // One byte over the limit is enough for the image to be refused.
+    let mut bytes = Vec::new();
+    let read =
+        File::open(path).and_then(|file| file.take(ImageFile::MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
+    read.with_context(|| format!("cannot read {name}"))?;
+    Ok(Image::new(&name, bytes)?)
 }
 
 /// The first words that name an image file which exists, with any quotes around them.
