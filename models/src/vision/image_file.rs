@@ -4,14 +4,16 @@ use std::io::Cursor;
 
 use image::buffer::ConvertBuffer;
 use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits, RgbImage, RgbaImage};
+use image::{
+    ColorType, DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits, RgbImage, RgbaImage,
+};
 
 use super::jpeg;
 use super::plan::Size;
 
 /// A phone's largest usual photograph has 50.3 million.
 const MAX_PIXELS: usize = 52_000_000;
-/// These take twice the memory or time to decode: WebP, progressive JPEG, and sixteen bits.
+/// For the kinds that take twice the memory or time to decode.
 const MAX_COSTLY_PIXELS: usize = MAX_PIXELS / 2;
 const MAX_SIDE: usize = 65_535;
 const MAX_DECODED_BYTES: u64 = 4 * MAX_PIXELS as u64;
@@ -41,11 +43,12 @@ impl ImageFile {
         let mut decoder = decoder(&bytes, format)?;
         let (width, height) = decoder.dimensions();
         let stored = Size { width: width as usize, height: height as usize };
-        let color = decoder.color_type();
         let is_costly = match format {
-            ImageFormat::WebP => true,
             ImageFormat::Jpeg => jpeg::is_progressive(&bytes),
-            _ => color.bytes_per_pixel() > color.channel_count(),
+            ImageFormat::Png => {
+                !matches!(decoder.color_type(), ColorType::L8 | ColorType::Rgb8 | ColorType::Rgba8)
+            }
+            _ => true,
         };
         check_size(stored, if is_costly { MAX_COSTLY_PIXELS } else { MAX_PIXELS })?;
         // Viewers show a picture whose EXIF data is damaged as it is stored.
@@ -72,7 +75,6 @@ impl ImageFile {
         Ok(match image {
             // `into_rgb8` goes through floats, and takes half a second for a scanned page.
             DynamicImage::ImageLuma8(grey) => grey.convert(),
-            DynamicImage::ImageLumaA8(grey) => on_white(grey.convert()),
             image if image.has_alpha() => on_white(image.into_rgba8()),
             image => image.into_rgb8(),
         })

@@ -13,7 +13,7 @@ use super::plan::Size;
 
 const STRIP_PIXELS: u32 = 32;
 
-/// The width changes first, as in Pillow. Each pass rounds and clips, so the order shows.
+/// The width changes first, as in Pillow before version 13. Each pass rounds and clips, so the order shows.
 pub fn resized(image: RgbImage, size: Size, filter: FilterType) -> RgbImage {
     let height = image.height();
     let narrowed = resized_once(image, size.width as u32, height, filter);
