@@ -8,7 +8,9 @@ INLINE float reduced_angle(uint position, float frequency) {
   return fused(turns, 1.74845553e-7f, fused(turns, -6.28318548f, angle));
 }
 
-INLINE float rotated_value(CONSTANT Rotate& args, DEVICE const float* x, uint col, Token token) {
+struct Coordinates { uint time, row, column; };
+
+INLINE float rotated_value(CONSTANT Rotate& args, DEVICE const float* x, uint col, Coordinates place) {
   if (col >= 2 * args.pairs) return x[col];
   const bool is_second = args.is_interleaved ? col % 2 == 1 : col >= args.pairs;
   const uint distance = args.is_interleaved ? 1 : args.pairs;
@@ -16,7 +18,7 @@ INLINE float rotated_value(CONSTANT Rotate& args, DEVICE const float* x, uint co
   const float own = x[col];
   const float partner = x[is_second ? col - distance : col + distance];
   const uint axis = at<uint>(args.axes)[pair];
-  const uint position = axis == 0 ? token.time : axis == 1 ? token.row : token.column;
+  const uint position = axis == 0 ? place.time : axis == 1 ? place.row : place.column;
   const float angle = reduced_angle(position, at<float>(args.frequencies)[pair]);
   return args.magnitude * (own * cosine(angle) + (is_second ? partner : -partner) * sine(angle));
 }
@@ -44,12 +46,14 @@ INLINE void rotate_rows(CONSTANT Rotate& args, ThreadId tid) {
   const uint col = (tid.block * WARPS + tid.warp) % warps_in_row * LANES + tid.lane;
   const uint index = row / args.out.heads;
   const uint head = row % args.out.heads;
-  const Token token = at<Token>(args.step)[index];
+  DEVICE const Token& token = at<Token>(args.step)[index];
+  const Coordinates place = {token.time, token.row, token.column};
+  const uint slot = token.slot;
   DEVICE const float* plain = at<float>(row_address(args.plain, index, head));
   DEVICE const float* x = at<float>(row_address(args.x, index, head));
   float value = 0;
   if (col < args.plain_width) value = plain[col];
-  else if (col < args.out.width) value = rotated_value(args, x, col - args.plain_width, token);
-  const Address out_row = Address(args.is_paged ? token.slot : index) * args.out.heads + head;
+  else if (col < args.out.width) value = rotated_value(args, x, col - args.plain_width, place);
+  const Address out_row = Address(args.is_paged ? slot : index) * args.out.heads + head;
   store_values(args.out, args.out.start + out_row * args.out.row_bytes, col, value);
 }
