@@ -9,13 +9,11 @@ both have loaded their towers. Each row gives the prompt's tokens, each round's 
 import argparse
 import base64
 import io
-import json
 import random
 import statistics
-import time
-import urllib.request
 
 from PIL import Image
+from race import timed_usage
 
 
 def new_image(width: int, height: int) -> str:
@@ -28,15 +26,8 @@ def first_token(url: str, image: str) -> tuple[float, int]:
     """The seconds that a reply of one token takes, and the tokens of its prompt."""
     content = [{"type": "image_url", "image_url": {"url": image}}, {"type": "text", "text": "What is this?"}]
     body = {"messages": [{"role": "user", "content": content}], "max_tokens": 1, "temperature": 0}
-    body |= {"stream": True, "stream_options": {"include_usage": True}}
-    request = urllib.request.Request(
-        f"{url}/v1/chat/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
-    )
-    start = time.perf_counter()
-    lines = urllib.request.urlopen(request, timeout=3600).read().splitlines()
-    seconds = time.perf_counter() - start
-    last = [line.removeprefix(b"data: ") for line in lines if line.startswith(b"data: {")][-1]
-    return seconds, json.loads(last)["usage"]["prompt_tokens"]
+    seconds, usage = timed_usage(f"{url}/v1/chat/completions", body)
+    return seconds, usage["prompt_tokens"]
 
 
 def main() -> None:
